@@ -1,0 +1,62 @@
+cmake_minimum_required(VERSION 3.22...3.31)
+
+file(STRINGS include/thinmat.h version_line REGEX "define THIN_VERSION")
+string(REGEX MATCH "[0-9.]+" version "${version_line}")
+project(thinmat VERSION ${version} LANGUAGES C)
+
+option(THINMAT_TESTS "Build the tests, the simulator and the examples" OFF)
+option(THINMAT_PYTHON "Build the Python module" OFF)
+option(THINMAT_WERROR "Treat warnings as errors" OFF)
+
+if(NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE Release)
+endif()
+set(CMAKE_C_STANDARD 11)
+set(CMAKE_C_VISIBILITY_PRESET hidden)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+add_compile_definitions($<$<COMPILE_LANGUAGE:C>:_GNU_SOURCE>)
+add_compile_options(-Wall -Wextra $<$<COMPILE_LANGUAGE:C>:-Wshadow> $<$<BOOL:${THINMAT_WERROR}>:-Werror>)
+
+find_package(Threads REQUIRED)
+include(GNUInstallDirs)
+include(cmake/cuda.cmake)
+include(cmake/vector.cmake)
+
+file(GLOB_RECURSE library_sources CONFIGURE_DEPENDS src/*.c)
+file(GLOB_RECURSE kernel_sources CONFIGURE_DEPENDS src/*.cu)
+
+thinmat_embed_cuda(image_sources cuda_images ${kernel_sources})
+add_library(thinmat_images OBJECT ${image_sources})
+target_include_directories(thinmat_images PRIVATE include src)
+
+# The library's host code. The tests build it a second time, with sanitizers.
+function(thinmat_add_host_code name)
+  add_library(${name} OBJECT)
+  thinmat_add_sources(${name} ${library_sources})
+  target_compile_definitions(${name} PRIVATE CUDA_BUILD_MAJOR=${cuda_major})
+  target_include_directories(${name} PUBLIC ${PROJECT_SOURCE_DIR}/include ${PROJECT_SOURCE_DIR}/src)
+  target_link_libraries(${name} PUBLIC Threads::Threads ${CMAKE_DL_LIBS} m)
+endfunction()
+thinmat_add_host_code(thinmat_host)
+
+# For programs of this project, which may use internal headers.
+add_library(thinmat_internal STATIC $<TARGET_OBJECTS:thinmat_images>)
+target_link_libraries(thinmat_internal PUBLIC thinmat_host)
+
+if(NOT SKBUILD)
+  add_library(thinmat SHARED $<TARGET_OBJECTS:thinmat_images>)
+  target_link_libraries(thinmat PRIVATE thinmat_host)
+  target_include_directories(thinmat INTERFACE include)
+  set_target_properties(thinmat PROPERTIES VERSION ${PROJECT_VERSION} SOVERSION 0 PUBLIC_HEADER include/thinmat.h)
+  install(TARGETS thinmat)
+endif()
+
+add_subdirectory(bench)
+if(THINMAT_PYTHON)
+  add_subdirectory(python)
+endif()
+if(THINMAT_TESTS)
+  enable_testing()
+  add_subdirectory(tests)
+endif()

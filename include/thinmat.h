@@ -1,0 +1,234 @@
+/* thinmat: sparse neural-network kernels for NVIDIA GPUs and CPUs.
+ *
+ * Rules that hold for every function:
+ *
+ * - A call returns a status, and thin_last_error() says what went wrong. A call refused as invalid or
+ *   unsupported has written nothing. The library never prints and never aborts.
+ * - A struct that starts with `size` wants sizeof(itself) there and zero in the fields you do not set. Zero
+ *   means the default, so later releases can add fields. A null pointer to options means all defaults.
+ * - Only set-up calls wait or allocate: thin_context_create, thin_pack and thin_import. Every other call can
+ *   be captured in a CUDA graph, and made from many threads and streams at once on one context.
+ * - The same inputs, device and kernel give the same bits. Sums are kept in fp32, never TF32.
+ * - No size of a tensor may exceed THIN_MAX_SIZE. Element counts and offsets are 64-bit.
+ */
+#ifndef THINMAT_H
+#define THINMAT_H
+
+#include <stddef.h>
+#include <stdint.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+#define THIN_API __attribute__((visibility("default")))
+
+#define THIN_VERSION "0.1.0"
+#define THIN_MAX_RANK 4
+#define THIN_MAX_SIZE (INT64_C(1) << 30)
+
+/* The version of the library that is loaded, which may be newer than THIN_VERSION. */
+THIN_API const char *thin_version(void);
+
+/* ---- Statuses ---- */
+
+typedef enum thin_status {
+  THIN_OK = 0,
+  THIN_INVALID = 1,       /* the arguments make no sense */
+  THIN_UNSUPPORTED = 2,   /* they make sense, but not for this device, kernel or build */
+  THIN_OUT_OF_MEMORY = 3, /* a set-up call could not allocate */
+  THIN_DEVICE_ERROR = 4,  /* the CUDA driver failed */
+} thin_status;
+
+/* Why this thread's latest failed call failed. The text lasts until the thread's next failure. */
+THIN_API const char *thin_last_error(void);
+
+/* ---- Tensors ---- */
+
+typedef enum thin_dtype {
+  THIN_F32 = 1,
+  THIN_F16 = 2,
+  THIN_BF16 = 3,
+  THIN_U8 = 4,
+} thin_dtype;
+
+/* A view of memory on the context's device. `data` is aligned to one element. Strides count elements and may
+ * be zero or negative. An output must not overlap itself or an input, unless the function says so. */
+typedef struct thin_tensor {
+  void *data;
+  thin_dtype dtype;
+  int32_t rank;
+  int64_t shape[THIN_MAX_RANK];
+  int64_t strides[THIN_MAX_RANK];
+} thin_tensor;
+
+/* A view of `length` adjacent elements. */
+static inline thin_tensor thin_vector(void *data, thin_dtype dtype, int64_t length) {
+  thin_tensor view = {data, dtype, 1, {length, 0, 0, 0}, {1, 0, 0, 0}};
+  return view;
+}
+
+/* A view of a row-major matrix without gaps. */
+static inline thin_tensor thin_matrix(void *data, thin_dtype dtype, int64_t rows, int64_t columns) {
+  thin_tensor view = {data, dtype, 2, {rows, columns, 0, 0}, {columns, 1, 0, 0}};
+  return view;
+}
+
+/* ---- Contexts ---- */
+
+typedef enum thin_device {
+  THIN_CPU = 0,
+  THIN_CUDA = 1,
+} thin_device;
+
+/* Work on the items from `begin` up to, but not including, `end`. */
+typedef void (*thin_task)(int64_t begin, int64_t end, void *argument);
+
+/* Calls `task` on ranges that cover 0 to `count` once, from any threads, and returns when all have ended.
+ * A task needs up to 128 KiB of stack. */
+typedef void (*thin_parallel_for)(void *pool, int64_t count, thin_task task, void *argument);
+
+typedef struct thin_context_options {
+  size_t size;
+  thin_device device;
+  int32_t index;                  /* CUDA: which GPU. Its primary context is used. */
+  thin_parallel_for parallel_for; /* CPU: your threads. Default: a pool that the context owns. */
+  void *pool;                     /* CPU: passed to parallel_for */
+  int64_t threads;                /* CPU: size of the default pool, up to 1024. Default: the usable cores. */
+} thin_context_options;
+
+/* One device, ready to compute. */
+typedef struct thin_context thin_context;
+
+/* THIN_UNSUPPORTED means that there is no driver or no such GPU, or that either is too old. */
+THIN_API thin_status thin_context_create(const thin_context_options *options, thin_context **context);
+
+/* Work and CUDA graphs that use the context must have ended. Null is allowed. */
+THIN_API void thin_context_destroy(thin_context *context);
+
+/* The hardware in words, such as "NVIDIA H100 80GB HBM3 (sm_90, 132 SMs, CUDA driver 13.0)". */
+THIN_API const char *thin_context_describe(const thin_context *context);
+
+/* The name of the index-th kernel that this device can run, or null past the last. `operation`, if given,
+ * receives the name of the operation that it serves, such as "linear". Kernel names change between releases.
+ */
+THIN_API const char *thin_kernel_name(const thin_context *context, size_t index, const char **operation);
+
+/* ---- How a call runs ---- */
+
+typedef struct thin_plan {
+  size_t size;
+  const char *kernel; /* the kernel that would run; the text is never freed */
+  size_t workspace_bytes;
+} thin_plan;
+
+typedef struct thin_call {
+  size_t size;
+  void *stream; /* CUDA: a cudaStream_t. Default: the legacy default stream. */
+
+  /* Device memory, uninitialised, of any alignment, and private to the call until it has finished. */
+  void *workspace;
+  size_t workspace_bytes;
+
+  /* Forces a kernel by name; one that cannot serve the call gives THIN_UNSUPPORTED. Default: the one with the
+   * lowest estimated time, which depends only on the device and on types, shapes, strides and alignments. */
+  const char *kernel;
+
+  /* When set, the call checks its arguments, fills this in, and runs nothing. */
+  thin_plan *plan;
+} thin_call;
+
+/* ---- Sparse weights ----
+ *
+ * A weight is [out, in], as in PyTorch: fp16 or bf16 on any device, or fp32 on the CPU. */
+
+typedef enum thin_pattern {
+  THIN_2_4 = 1, /* at most two non-zeros in each aligned group of four along a row */
+} thin_pattern;
+
+typedef struct thin_prune_options {
+  size_t size;
+  thin_pattern pattern; /* default: THIN_2_4 */
+  int32_t reserved;     /* zero */
+} thin_prune_options;
+
+/* Copies `weight` to `pruned`, keeping the values of largest magnitude that the pattern allows and zeroing
+ * the rest. Ties keep the earlier column, and NaN counts as largest. The two may be the very same view. */
+THIN_API thin_status thin_prune(const thin_context *context, const thin_tensor *weight,
+                                const thin_tensor *pruned, const thin_prune_options *options,
+                                const thin_call *call);
+
+/* A weight in the form that one device's kernels read. The form is private and changes between releases, so
+ * store what thin_export gives, never these bytes. Only thin_pack and thin_import may write them: kernels
+ * fetch them before earlier work on the stream has ended, which is safe because those two end with a fence.
+ */
+typedef struct thin_packed {
+  size_t size;
+  thin_pattern pattern; /* set by you */
+  thin_dtype dtype;     /* this and the next three are set by packing */
+  int64_t rows;
+  int64_t columns;
+  int64_t form;
+  void *data; /* your memory, aligned to 16 bytes */
+  size_t bytes;
+} thin_packed;
+
+/* Packs a dense weight that has `packed->pattern`. -0.0 counts as zero and NaN does not. A weight without the
+ * pattern gives THIN_INVALID and a message that names the first bad row and columns.
+ *
+ * Call it twice. With `packed->data` null it only fills in the descriptor, `bytes` included. Point `data` at
+ * that many bytes, and the second call packs. */
+THIN_API thin_status thin_pack(const thin_context *context, const thin_tensor *weight, thin_packed *packed,
+                               const thin_call *call);
+
+/* Writes the dense weight, zeros included. */
+THIN_API thin_status thin_unpack(const thin_context *context, const thin_packed *packed,
+                                 const thin_tensor *weight, const thin_call *call);
+
+/* The stored form of a 2:4 weight: the same on every device and in every release (docs/formats.md). */
+typedef struct thin_stored {
+  size_t size;
+  int64_t columns;    /* `in` of the dense weight */
+  thin_tensor values; /* [out, 2 * ceil(in / 4)]: two for each group, in column order */
+  thin_tensor mask;   /* [out, ceil(in / 8)], THIN_U8: a bit for each column, lowest first, two set a group */
+} thin_stored;
+
+/* Writes the stored form into the tensors that `stored` names. */
+THIN_API thin_status thin_export(const thin_context *context, const thin_packed *packed,
+                                 const thin_stored *stored, const thin_call *call);
+
+/* As thin_pack, from the stored form, which is validated. */
+THIN_API thin_status thin_import(const thin_context *context, const thin_stored *stored, thin_packed *packed,
+                                 const thin_call *call);
+
+typedef enum thin_activation {
+  THIN_IDENTITY = 0,
+  THIN_RELU = 1,
+  THIN_GELU = 2,
+  THIN_GELU_TANH = 3,
+  THIN_SILU = 4,
+  THIN_SQUARED_RELU = 5,
+} thin_activation;
+
+typedef struct thin_linear_options {
+  size_t size;
+  const thin_tensor *bias; /* [out], of the weight's type */
+  thin_activation activation;
+  int32_t reserved; /* zero */
+} thin_linear_options;
+
+/* y = activation(x * transpose(weight) + bias), with x [tokens, in] and y [tokens, out] of the weight's type.
+ * The result is rounded once, after the activation. Pruned positions are skipped, so an Inf or NaN in x need
+ * not spread as it would through a dense zero.
+ *
+ * The CPU needs a workspace. A GPU needs none when the rows of x are contiguous, 16-byte aligned and a
+ * non-zero multiple of 8 long. */
+THIN_API thin_status thin_linear(const thin_context *context, const thin_tensor *x, const thin_packed *weight,
+                                 const thin_tensor *y, const thin_linear_options *options,
+                                 const thin_call *call);
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif

@@ -1,0 +1,112 @@
+/* One vocabulary of fp32 vectors for AVX-512, AVX2 and plain C. Arithmetic and comparisons use the compiler's
+ * vector operators; only what those cannot say is written for each instruction set. */
+#pragma once
+
+#include "core/context.h"
+#include "core/dtype.h"
+
+#if defined(VECTOR_AVX512)
+#include <immintrin.h>
+#define VECTOR_NAME(name) name##_avx512
+#define VECTOR_LABEL "avx512"
+#define VECTOR_TARGET TARGET_AVX512
+enum { LANES = 16, VECTOR_REGISTERS = 32 };
+#elif defined(VECTOR_AVX2)
+#include <immintrin.h>
+#define VECTOR_NAME(name) name##_avx2
+#define VECTOR_LABEL "avx2"
+#define VECTOR_TARGET TARGET_AVX2
+enum { LANES = 8, VECTOR_REGISTERS = 16 };
+#else
+#define VECTOR_NAME(name) name##_plain
+#define VECTOR_LABEL "plain"
+#define VECTOR_TARGET TARGET_PLAIN
+enum { LANES = 4, VECTOR_REGISTERS = 16 };
+#endif
+
+/* For functions whose constant arguments must fold away. */
+#define ALWAYS_INLINE static inline __attribute__((always_inline))
+
+typedef float vec __attribute__((vector_size(LANES * 4)));
+typedef int32_t ivec __attribute__((vector_size(LANES * 4)));
+typedef uint32_t uvec __attribute__((vector_size(LANES * 4)));
+
+ALWAYS_INLINE vec vec_splat(float value) { return value - (vec){0}; }
+
+/* Loads and stores need no alignment. */
+ALWAYS_INLINE vec vec_load(const void *from) {
+  vec value;
+  memcpy(&value, from, sizeof value);
+  return value;
+}
+
+ALWAYS_INLINE void vec_store(void *to, vec value) { memcpy(to, &value, sizeof value); }
+
+/* `mask` is the result of a comparison. */
+ALWAYS_INLINE vec vec_select(ivec mask, vec yes, vec no) {
+  return (vec)((mask & (ivec)yes) | (~mask & (ivec)no));
+}
+
+/* For each instruction set:
+ *   vec_fma(a, b, c)        a * b + c
+ *   vec_load_f16, _bf16     LANES 16-bit numbers, widened
+ *   vec_load_four(from)     four floats, repeated across the vector
+ *   vec_pick(four, index)   for each lane, the one of those four that the low two bits of its index name */
+#if defined(VECTOR_AVX512)
+ALWAYS_INLINE vec vec_fma(vec a, vec b, vec c) { return _mm512_fmadd_ps(a, b, c); }
+ALWAYS_INLINE vec vec_load_f16(const void *from) { return _mm512_cvtph_ps(_mm256_loadu_si256(from)); }
+ALWAYS_INLINE vec vec_load_bf16(const void *from) {
+  return (vec)((uvec)_mm512_cvtepu16_epi32(_mm256_loadu_si256(from)) << 16);
+}
+ALWAYS_INLINE vec vec_load_four(const float *from) { return _mm512_broadcast_f32x4(_mm_loadu_ps(from)); }
+ALWAYS_INLINE vec vec_pick(vec four, uvec index) { return _mm512_permutevar_ps(four, (__m512i)index); }
+#elif defined(VECTOR_AVX2)
+ALWAYS_INLINE vec vec_fma(vec a, vec b, vec c) { return _mm256_fmadd_ps(a, b, c); }
+ALWAYS_INLINE vec vec_load_f16(const void *from) { return _mm256_cvtph_ps(_mm_loadu_si128(from)); }
+ALWAYS_INLINE vec vec_load_bf16(const void *from) {
+  return (vec)((uvec)_mm256_cvtepu16_epi32(_mm_loadu_si128(from)) << 16);
+}
+ALWAYS_INLINE vec vec_load_four(const float *from) { return _mm256_broadcast_ps((const __m128 *)from); }
+ALWAYS_INLINE vec vec_pick(vec four, uvec index) { return _mm256_permutevar_ps(four, (__m256i)index); }
+#else
+ALWAYS_INLINE vec vec_fma(vec a, vec b, vec c) { return a * b + c; }
+ALWAYS_INLINE vec vec_load_f16(const void *from) {
+  const uint16_t *bits = from;
+  return (vec){f16_to_float(bits[0]), f16_to_float(bits[1]), f16_to_float(bits[2]), f16_to_float(bits[3])};
+}
+ALWAYS_INLINE vec vec_load_bf16(const void *from) {
+  const uint16_t *bits = from;
+  return (vec)((uvec){bits[0], bits[1], bits[2], bits[3]} << 16);
+}
+ALWAYS_INLINE vec vec_load_four(const float *from) { return vec_load(from); }
+ALWAYS_INLINE vec vec_pick(vec four, uvec index) {
+  return (vec){four[index[0] & 3], four[index[1] & 3], four[index[2] & 3], four[index[3] & 3]};
+}
+#endif
+
+/* LANES adjacent elements, from element `at` of an array of one of DTYPES_FLOAT. */
+ALWAYS_INLINE vec vec_load_as(const void *data, thin_dtype dtype, int64_t at) {
+  if (dtype == THIN_F32) return vec_load((const float *)data + at);
+  const uint16_t *bits = (const uint16_t *)data + at;
+  return dtype == THIN_F16 ? vec_load_f16(bits) : vec_load_bf16(bits);
+}
+
+/* Up to LANES elements, `stride` apart. The other lanes are zero. */
+static inline vec vec_load_strided(const void *data, thin_dtype dtype, int64_t at, int64_t stride,
+                                   int64_t count) {
+  if (stride == 1 && count >= LANES) return vec_load_as(data, dtype, at);
+  vec value = {0};
+  for (int lane = 0; lane < LANES && lane < count; lane++)
+    value[lane] = load_float(data, dtype, at + lane * stride);
+  return value;
+}
+
+static inline void vec_store_strided(void *data, thin_dtype dtype, int64_t at, int64_t stride, int64_t count,
+                                     vec value) {
+  if (dtype == THIN_F32 && stride == 1 && count >= LANES) {
+    vec_store((float *)data + at, value);
+    return;
+  }
+  for (int lane = 0; lane < LANES && lane < count; lane++)
+    store_float(data, dtype, at + lane * stride, value[lane]);
+}

@@ -1,0 +1,20 @@
+/* Every operation in the library. This is the one file that knows all the families. */
+#include "core/kernel.h"
+#include "two_four/two_four.h"
+
+static const kernel_table *const operations[] = {
+    &two_four_convert,
+    &two_four_linear,
+};
+
+const char *thin_kernel_name(const thin_context *context, size_t index, const char **operation) {
+  for (size_t at = 0; context && at < COUNT_OF(operations); at++) {
+    const kernel *row;
+    for (size_t place = 0; (row = kernel_at(operations[at], context, place)); place++) {
+      if (index-- > 0) continue;
+      if (operation) *operation = operations[at]->name;
+      return row->name;
+    }
+  }
+  return NULL;
+}

@@ -1,0 +1,89 @@
+/* The kernels behind pruning, packing and unpacking. */
+#include "two_four/convert.h"
+
+#include <inttypes.h>
+#include <stdatomic.h>
+
+#include "core/dtype.h"
+#include "core/status.h"
+#include "cpu/cpu.h"
+#include "cuda/launch.h"
+#include "two_four/two_four.h"
+
+static bool is_packing(const conversion *job) { return job->to.layout >= LAYOUT_SLABS; }
+
+static thin_status report_verdict(const conversion *job, uint64_t verdict) {
+  if (verdict == NO_FAULT) return THIN_OK;
+  int fault = (int)(verdict % FAULT_KINDS);
+  int64_t number = (int64_t)(verdict / FAULT_KINDS), groups = groups_to_validate(job);
+  int64_t row = number / groups, first = number % groups * 4, last = smaller(first + 3, job->columns - 1);
+  if (fault >= FAULT_VALUE_IN_PADDING) {
+    return FAIL(THIN_INVALID, "stored weight is not 2:4: row %" PRId64 " has %s past its %" PRId64 " columns",
+                row, fault == FAULT_VALUE_IN_PADDING ? "a non-zero value" : "mask bits", job->columns);
+  }
+  bool dense = job->from.layout == LAYOUT_DENSE;
+  return FAIL(THIN_INVALID, "%s is not 2:4: row %" PRId64 ", columns %" PRId64 "-%" PRId64 " hold %d %s",
+              dense ? "weight" : "stored weight", row, first, last, fault, dense ? "non-zeros" : "mask bits");
+}
+
+typedef struct {
+  const conversion *job;
+  _Atomic uint64_t lowest;
+} validation;
+
+static void validate_rows(int64_t begin, int64_t end, void *argument) {
+  validation *state = argument;
+  const conversion job = *state->job;
+  for (int64_t row = begin; row < end; row++) {
+    for (int64_t group = 0; group < groups_to_validate(&job); group++) {
+      uint64_t verdict = verdict_on_group(&job, row, group);
+      if (verdict == NO_FAULT) continue;
+      uint64_t seen = atomic_load(&state->lowest);
+      while (verdict < seen && !atomic_compare_exchange_weak(&state->lowest, &seen, verdict)) {
+      }
+      return;
+    }
+  }
+}
+
+static void convert_rows(int64_t begin, int64_t end, void *argument) {
+  const conversion job = *(const conversion *)argument;
+  for (int64_t row = begin; row < end; row++) {
+    for (int64_t index = 0; index < job.chunks_along; index++) convert_chunk(&job, row, index);
+  }
+}
+
+static thin_status launch_on_cpu(const kernel_job *call) {
+  conversion job = *(const conversion *)call->problem;
+  double work = (double)job.rows * (double)job.columns;
+  if (is_packing(&job)) {
+    validation state = {&job, NO_FAULT};
+    cpu_parallel_for(call->context, job.rows, work, validate_rows, &state);
+    TRY(report_verdict(&job, atomic_load(&state.lowest)));
+  }
+  cpu_parallel_for(call->context, job.padded_rows, work, convert_rows, &job);
+  return THIN_OK;
+}
+
+static thin_status launch_on_gpu(const kernel_job *call) {
+  conversion job = *(const conversion *)call->problem;
+  if (is_packing(&job)) {
+    cuda_grid grid = cuda_striding_grid(call, "sm80_two_four_validate", job.rows * groups_to_validate(&job));
+    uint64_t verdict;
+    TRY(cuda_find_first(call, &grid, &job, &job.first_bad, &verdict));
+    TRY(report_verdict(&job, verdict));
+  }
+  cuda_grid grid = cuda_striding_grid(call, "sm80_two_four_convert", job.padded_rows * job.chunks_along);
+  TRY(cuda_launch(call, &grid, &job));
+  return is_packing(&job) ? cuda_fence(call) : THIN_OK;
+}
+
+static const kernel kernels[] = {
+    {.name = "plain_convert", .target = TARGET_PLAIN, .dtypes = DTYPES_FLOAT, .launch = launch_on_cpu},
+    {.name = "sm80_convert", .target = TARGET_SM80, .dtypes = DTYPES_FLOAT, .launch = launch_on_gpu},
+    {0},
+};
+
+static const kernel *const files[] = {kernels, NULL};
+
+const kernel_table two_four_convert = {"convert", files};

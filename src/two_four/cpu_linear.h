@@ -1,0 +1,69 @@
+/* What the two CPU linear kernels share. */
+#pragma once
+
+#include "cpu/activation.h"
+#include "cpu/cpu.h"
+#include "two_four/form.h"
+#include "two_four/two_four.h"
+
+/* A problem whose x has been widened to fp32, zero-padded and cut into tiles of tokens. */
+typedef struct {
+  const linear_problem *problem;
+  float *x;
+  int64_t width; /* tokens in a tile */
+  int64_t tiles;
+  int64_t blocks; /* along a panel */
+  int64_t panels;
+} tiled_problem;
+
+static inline tiled_problem tile_problem(const kernel_job *job, int64_t width) {
+  const linear_problem *p = job->problem;
+  return (tiled_problem){p,
+                         job->workspace,
+                         width,
+                         divide_up(p->tokens, width),
+                         blocks_along(p->columns),
+                         divide_up(p->rows, PANEL_ROWS)};
+}
+
+/* Where a tile's share of one block of columns starts. Each kernel orders the floats inside in its own way.
+ */
+static inline float *x_block(const tiled_problem *job, int64_t tile, int64_t block) {
+  return job->x + (tile * job->blocks + block) * BLOCK_COLUMNS * job->width;
+}
+
+static inline size_t x_bytes(const tiled_problem *job) {
+  return (size_t)(job->tiles * job->blocks * BLOCK_COLUMNS * job->width) * sizeof(float);
+}
+
+static inline vec load_x(const linear_problem *p, int64_t token, int64_t column) {
+  if (token >= p->tokens || column >= p->columns) return vec_splat(0);
+  return vec_load_strided(p->x.data, p->dtype, token * p->x.strides[0] + column * p->x.strides[1],
+                          p->x.strides[1], p->columns - column);
+}
+
+/* Adds the bias to the sums of LANES rows, activates them, and stores those that exist. */
+static inline void finish_rows(const linear_problem *p, int64_t token, int64_t row, vec sums) {
+  int64_t count = p->rows - row;
+  if (token >= p->tokens || count <= 0) return;
+  if (p->bias.data)
+    sums += vec_load_strided(p->bias.data, p->dtype, row * p->bias.strides[0], p->bias.strides[0], count);
+  vec_store_strided(p->y.data, p->dtype, token * p->y.strides[0] + row * p->y.strides[1], p->y.strides[1],
+                    count, vec_activate(sums, p->activation));
+}
+
+/* Runs `widen` over the blocks of every tile of x, then `multiply` over `items`. */
+static inline thin_status widen_and_multiply(const kernel_job *call, tiled_problem *job, thin_task widen,
+                                             thin_task multiply, int64_t items) {
+  double x_floats = (double)x_bytes(job) / sizeof(float);
+  cpu_parallel_for(call->context, job->tiles * job->blocks, x_floats, widen, job);
+  cpu_parallel_for(call->context, items, x_floats * (double)job->problem->rows / LANES, multiply, job);
+  return THIN_OK;
+}
+
+/* Microseconds on one core, given the cycles that a vector of multiply-adds takes. */
+static inline double multiply_cost(const tiled_problem *job, double cycles) {
+  double products =
+      (double)(job->panels * job->blocks) * PANEL_ROWS * BLOCK_SLOTS * (double)(job->tiles * job->width);
+  return products / LANES * cycles / 3000;
+}

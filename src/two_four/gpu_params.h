@@ -1,0 +1,79 @@
+/* What the GPU linear kernels and their launch code share: parameters, tile lists and shared-memory sizes.
+ *
+ * Only a product's first operand can be sparse, so the kernels compute transpose(y) = weight * transpose(x).
+ * "Rows" are the weight's, and a step is one slab along K. */
+#pragma once
+
+#include "cuda/tensor_map_type.h"
+#include "thinmat.h"
+#include "two_four/form.h"
+
+typedef struct {
+  const char *weight;
+  const uint16_t *x; /* rows of whole, aligned 16-byte pieces */
+  uint16_t *y;
+  const uint16_t *bias;
+  int64_t x_token_stride;
+  int64_t y_token_stride, y_row_stride;
+  int64_t bias_stride;
+  int tokens, rows, x_columns;
+  int slab_rows, steps;
+  thin_activation activation;
+  bool y_is_aligned; /* it too has rows of whole, aligned 16-byte pieces */
+  int prefetch_steps;
+} linear_params;
+
+enum { X_STEP_BYTES = 2 * SLAB_COLUMNS }; /* one token's share of a step */
+
+/* Partial sums pass through shared memory as [token][row]. The padding spreads a fragment over all banks. */
+HOST_DEVICE int partial_bytes(int rows, int tokens) { return tokens * (rows + 4) * (int)sizeof(float); }
+
+/* ---- Decode kernels: X(rows, tokens, warps, steps in flight for each warp) ---- */
+#define SM80_DECODE_TILES(X) X(16, 8, 8, 4) X(32, 8, 8, 4) X(32, 8, 8, 2) X(32, 16, 8, 2) X(64, 32, 8, 1)
+#define SM90_DECODE_TILES(X)                                                                                 \
+  X(16, 8, 8, 4)                                                                                             \
+  X(16, 8, 16, 2) X(16, 8, 4, 4) X(32, 8, 8, 4) X(32, 8, 8, 2) X(32, 8, 4, 4) X(32, 8, 16, 2) X(64, 8, 8, 2) \
+      X(32, 16, 8, 2)
+
+/* ---- sm_80 tiles: X(rows, tokens, tokens for each warp, stages). A warp has one slab's rows. ---- */
+#define SM80_TILES(X) X(64, 64, 16, 6) X(128, 128, 64, 3)
+
+HOST_DEVICE int stage_bytes(int rows, int tokens) {
+  return rows / SLAB_ROWS * SLAB_BYTES + tokens * X_STEP_BYTES;
+}
+
+/* ---- sm_90 tiles: X(rows, tokens, consumer warpgroups) ---- */
+#define SM90_TILES(X)                                                                              \
+  X(64, 16, 1)                                                                                     \
+  X(64, 32, 1) X(64, 64, 1) X(64, 128, 1) X(128, 16, 2) X(128, 32, 2) X(128, 64, 2) X(128, 128, 2) \
+      X(128, 192, 2) X(128, 256, 2) X(192, 128, 3) X(192, 192, 3) X(256, 128, 2) X(256, 176, 2)    \
+          X(256, 192, 2)
+
+/* Whether a tile's partial sums fit where its stages were. */
+#define SM90_CAN_SPLIT(rows, tokens) ((rows) * (tokens) <= 128 * 256)
+
+/* Large tiles need the loader's registers, and only a whole warpgroup can give them up. Else it is one warp.
+ */
+#define SM90_MOVES_REGISTERS(rows, tokens) ((rows) * (tokens) >= 128 * 256)
+#define SM90_THREADS(rows, tokens, consumers) \
+  (128 * (consumers) + (SM90_MOVES_REGISTERS(rows, tokens) ? 128 : 32))
+#define SM90_BLOCKS_PER_SM(rows, tokens) ((rows) * (tokens) <= 128 * 128 ? 2 : 1)
+
+enum {
+  OUTBOX_BYTES = 4096, /* results wait here for the copy engine; each consumer has two */
+  STAGE_BARRIER_BYTES = 16,
+};
+
+/* Tokens in one outbox. */
+#define SM90_STORE_TOKENS(tokens) ((tokens) % 32 == 0 ? 32 : 16)
+
+/* A cluster is row_peers * token_peers * splits blocks, ranked in that order. Row peers have the same tokens
+ * and each loads a share of x for all; token peers share the weights likewise; splits divide K. */
+typedef struct {
+  tensor_map x_map, y_map;
+  linear_params linear;
+  int stages;
+  int row_peers, token_peers, splits;
+  int row_tiles, token_tiles; /* counted in whole clusters' worth */
+  int band;                   /* token tiles that are walked together, so that their x stays in L2 */
+} sm90_params;

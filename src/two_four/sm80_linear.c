@@ -1,0 +1,49 @@
+/* Launching the many-token kernel for any GPU (sm80_linear.cu). */
+#include <math.h>
+
+#include "two_four/gpu_linear.h"
+
+typedef struct {
+  const char *entries[2];
+  int rows, tokens, warp_tokens, stages;
+} sm80_config;
+
+static int64_t block_count(const kernel_job *job) {
+  const linear_problem *p = job->problem;
+  const sm80_config *config = job->config;
+  return divide_up(p->rows, config->rows) * divide_up(p->tokens, config->tokens);
+}
+
+static double cost(const kernel_job *job) {
+  const linear_problem *p = job->problem;
+  const sm80_config *config = job->config;
+  double per_sm =
+      (double)(divide_up(block_count(job), job->context->cuda->sm_count) * slabs_along(p->columns)) *
+      stage_bytes(config->rows, config->tokens);
+  return 4 + fmax(gpu_linear_memory_cost(job), per_sm / 35e3);
+}
+
+static thin_status launch(const kernel_job *job) {
+  const sm80_config *config = job->config;
+  linear_params params;
+  thin_tensor x;
+  TRY(gpu_linear_prepare(job, &params, &x));
+  int pipeline_bytes = config->stages * stage_bytes(config->rows, config->tokens);
+  cuda_grid grid = {.entry = entry_for(config->entries, x.dtype),
+                    .blocks = block_count(job),
+                    .threads = config->rows / SLAB_ROWS * (config->tokens / config->warp_tokens) * 32,
+                    .shared_bytes = (int)larger(pipeline_bytes, partial_bytes(config->rows, config->tokens))};
+  return cuda_launch(job, &grid, &params);
+}
+
+#define ROW(rows, tokens, ...)                                                                             \
+  {"sm80_mma_" #rows "x" #tokens,                                                                          \
+   TARGET_SM80,                                                                                            \
+   DTYPES_16_BIT,                                                                                          \
+   .cost = cost,                                                                                           \
+   .workspace = gpu_linear_workspace,                                                                      \
+   .launch = launch,                                                                                       \
+   .config = &(const sm80_config){ENTRIES_16_BIT("sm80_two_four_linear_" #rows "x" #tokens), rows, tokens, \
+                                  __VA_ARGS__}},
+
+const kernel two_four_sm80_linear[] = {SM80_TILES(ROW){0}};
