@@ -1,0 +1,107 @@
+/* What the parts of thinmat-bench share. A kernel family adds a bench_operation and its suites. */
+#pragma once
+
+#include "core/context.h"
+#include "core/dtype.h"
+#include "core/status.h"
+#include "support/device_memory.h"
+
+typedef struct bench bench;
+typedef struct bench_case bench_case;
+
+typedef struct {
+  const char *name;
+  thin_status (*run)(bench *, const bench_case *); /* checks, times and reports one case */
+} bench_operation;
+
+struct bench_case {
+  const char *suite;
+  const bench_operation *operation;
+  int64_t out, in, tokens;
+  double density; /* the share of the dense weights that counts */
+};
+
+struct bench {
+  const thin_context *context;
+  const thin_context *host; /* its threads compute references */
+  thin_dtype dtype;
+  int threads;
+  const char *kernel_pattern; /* null for the automatic choice */
+  double milliseconds;        /* spent timing each contender */
+  void *stream;
+
+  size_t cache_bytes;
+  double bytes_per_us, multiply_adds_per_us; /* the hardware's limits */
+
+  struct dense_library *dense; /* null if none was found */
+  struct report *report;
+
+  void **owned; /* device memory that lasts until the case ends */
+  size_t owned_count;
+};
+
+/* ---- Suites (suites.c) ---- */
+
+typedef struct {
+  bench_case *cases;
+  size_t count;
+} case_list;
+
+void add_case(case_list *list, bench_case one);
+thin_status add_suite(case_list *list, const char *name, bool on_gpu);
+const char *suite_name(size_t index); /* null past the last */
+
+extern const bench_operation linear_operation;
+
+/* ---- Operands (operands.c) ---- */
+
+thin_status case_allocate(bench *run, size_t bytes, void **data);
+void case_release(bench *run);
+
+/* Standard normal values. */
+thin_status case_random_matrix(bench *run, int64_t rows, int64_t columns, thin_tensor *matrix);
+
+/* How many copies of an operand must take turns, so that none is still in the cache. */
+int64_t cold_copies(const bench *run, size_t bytes);
+
+/* ---- Timing (timing.c, limits.c) ---- */
+
+typedef struct {
+  thin_status (*call)(void *state, int64_t copy); /* on the benchmark's stream */
+  void *state;
+  int64_t copies;
+  double median_us, spread; /* results; the spread is the interquartile range over the median */
+} contender;
+
+thin_status timing_open(bench *run);
+thin_status time_contenders(const bench *run, contender *contenders, size_t count);
+double clock_us(void);
+
+thin_status find_limits(bench *run);
+
+/* ---- The dense baseline (dense_cublas.c, dense_openblas.c) ---- */
+
+typedef struct {
+  struct dense_library *library;
+  thin_tensor x, y;
+  const char *weights; /* [out, in], in copies that are `copy_bytes` apart */
+  size_t copy_bytes;
+  uint64_t algorithm[8];
+  void *handles[4];
+} dense_product;
+
+typedef struct dense_library {
+  char name[160];
+  bench *run;
+  thin_status (*prepare)(dense_product *, int64_t copies);
+  thin_status (*multiply)(void *product, int64_t copy);
+  void (*release)(dense_product *);
+} dense_library;
+
+/* On failure, the message says what is missing. */
+thin_status cublas_open(bench *run);
+thin_status openblas_open(bench *run);
+
+/* Opens the library that an environment variable names, or else the first of a null-terminated list. */
+void *open_library(const char *variable, const char *const *names);
+bool find_entry(void *library, const char *prefix, const char *name, void *entry);

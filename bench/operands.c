@@ -1,0 +1,51 @@
+/* Device memory for one case. */
+#include <stdlib.h>
+#include <unistd.h>
+
+#include "bench.h"
+#include "support/numbers.h"
+
+enum {
+  POOL_ELEMENTS = 1048573, /* a prime, so that no two rows of a matrix are alike */
+  MAX_COPIES = 256,
+};
+
+thin_status case_allocate(bench *run, size_t bytes, void **data) {
+  /* The kernel would grant a hopeless request, and kill the process once it was used. */
+  if (!run->context->cuda && bytes > (size_t)sysconf(_SC_PHYS_PAGES) * (size_t)sysconf(_SC_PAGESIZE) / 4) {
+    return FAIL(THIN_OUT_OF_MEMORY, "an operand of %zu bytes is over a quarter of this machine's memory",
+                bytes);
+  }
+  void **grown = realloc(run->owned, (run->owned_count + 1) * sizeof *grown);
+  if (!grown) return FAIL(THIN_OUT_OF_MEMORY, "out of memory");
+  run->owned = grown;
+  TRY(device_allocate(run->context, bytes, data));
+  run->owned[run->owned_count++] = *data;
+  return THIN_OK;
+}
+
+void case_release(bench *run) {
+  while (run->owned_count > 0) device_free(run->context, run->owned[--run->owned_count]);
+}
+
+/* Drawing billions of values would take longer than the benchmark, so a pool of them is repeated. */
+thin_status case_random_matrix(bench *run, int64_t rows, int64_t columns, thin_tensor *matrix) {
+  static uint64_t seed = 1;
+  static float pool[POOL_ELEMENTS];
+  size_t element = (size_t)dtype_bytes(run->dtype), bytes = (size_t)(rows * columns) * element;
+  *matrix = thin_matrix(NULL, run->dtype, rows, columns);
+  TRY(case_allocate(run, bytes, &matrix->data));
+  int64_t drawn = smaller(rows * columns, POOL_ELEMENTS);
+  for (int64_t at = 0; at < drawn; at++) store_float(pool, run->dtype, at, random_normal(&seed));
+  TRY(device_copy(run->context, matrix->data, pool, (size_t)drawn * element));
+  for (size_t filled = (size_t)drawn * element; filled < bytes; filled *= 2) {
+    size_t left = bytes - filled;
+    TRY(device_copy(run->context, (char *)matrix->data + filled, matrix->data,
+                    left < filled ? left : filled));
+  }
+  return THIN_OK;
+}
+
+int64_t cold_copies(const bench *run, size_t bytes) {
+  return smaller(divide_up(4 * (int64_t)run->cache_bytes, (int64_t)bytes), MAX_COPIES);
+}

@@ -1,0 +1,135 @@
+/* The named sets of cases. Shapes are out x in. */
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "bench.h"
+
+void add_case(case_list *list, bench_case one) {
+  bench_case *grown = realloc(list->cases, (list->count + 1) * sizeof one);
+  if (!grown) {
+    perror("thinmat-bench");
+    exit(2);
+  }
+  list->cases = grown;
+  list->cases[list->count++] = one;
+}
+
+static void add(case_list *list, int64_t out, int64_t in, int64_t tokens) {
+  add_case(list, (bench_case){NULL, &linear_operation, out, in, tokens, 0.5});
+}
+
+#define FOR_EACH(value, ...) \
+  for (const int64_t *(value) = (const int64_t[]){__VA_ARGS__, 0}; *(value); (value)++)
+
+/* Llama-3-8B's layers, with q, k and v fused, and gate and up. */
+static void add_llama(case_list *list, int64_t tokens) {
+  add(list, 6144, 4096, tokens);
+  add(list, 4096, 4096, tokens);
+  add(list, 28672, 4096, tokens);
+  add(list, 4096, 14336, tokens);
+}
+
+static void decode(case_list *list) { add_llama(list, 1); }
+
+static void batch(case_list *list) {
+  FOR_EACH(tokens, 16, 64, 128, 512) { add_llama(list, *tokens); }
+}
+
+static void opt_175b(case_list *list) {
+  add(list, 12288, 12288, 2048);
+  add(list, 49152, 12288, 2048);
+  add(list, 12288, 49152, 2048);
+}
+
+static void prefill(case_list *list) {
+  add_llama(list, 4096);
+  add(list, 3072, 10240, 3072);
+  opt_175b(list);
+}
+
+static void awkward(case_list *list) {
+  static const int64_t shapes[][2] = {{1024, 4096}, {14336, 4096}, {4864, 896},
+                                      {7392, 8192}, {2048, 10944}, {50257, 768}};
+  for (size_t at = 0; at < COUNT_OF(shapes); at++) {
+    FOR_EACH(tokens, 1, 7, 33, 200, 1000) { add(list, shapes[at][0], shapes[at][1], *tokens); }
+  }
+}
+
+static void llama3_activations(case_list *list) {
+  static const int64_t shapes[][2] = {{16384, 13312}, {6560, 16384}, {32768, 22528},
+                                      {11264, 32768}, {16384, 5632}, {2816, 16384}};
+  for (size_t at = 0; at < COUNT_OF(shapes); at++) add(list, 4096, shapes[at][0], shapes[at][1]);
+}
+
+static void llama3_weights(case_list *list) {
+  FOR_EACH(out, 16, 4096, 8192) {
+    add(list, *out, 4096, 11008);
+    add(list, *out, 4096, 4096);
+    add(list, *out, 11008, 4096);
+  }
+}
+
+static void bert_large(case_list *list) {
+  FOR_EACH(out, 3072, 4096, 1024) { add(list, *out, 1024, 16384); }
+  add(list, 1024, 4096, 16384);
+}
+
+static void vit_mlp(case_list *list) {
+  add(list, 768, 3072, 50432);
+  add(list, 3072, 768, 50432);
+  add(list, 1280, 5120, 65792);
+  add(list, 5120, 1280, 65792);
+}
+
+static void nvidia_fixed_k(case_list *list) {
+  for (int64_t size = 3072; size <= 20480; size += 1024) add(list, size, 10240, size);
+}
+
+static void nvidia_fixed_mn(case_list *list) {
+  for (int64_t in = 2560; in <= 20480; in += 1280) add(list, 10240, in, 10240);
+}
+
+static void cpu(case_list *list) {
+  FOR_EACH(tokens, 1, 16, 256) {
+    add(list, 4096, 4096, *tokens);
+    add(list, 4096, 14336, *tokens);
+  }
+}
+
+enum { DEFAULT_ON_GPU = 1, DEFAULT_ON_CPU = 2 };
+
+static const struct {
+  const char *name;
+  void (*add)(case_list *);
+  int defaults;
+} suites[] = {
+    {"decode", decode, DEFAULT_ON_GPU},
+    {"batch", batch, DEFAULT_ON_GPU},
+    {"prefill", prefill, DEFAULT_ON_GPU},
+    {"awkward", awkward, 0},
+    {"llama3-8b-a", llama3_activations, 0},
+    {"llama3-8b-w", llama3_weights, 0},
+    {"opt-175b", opt_175b, 0},
+    {"bert-large", bert_large, 0},
+    {"vit-mlp", vit_mlp, 0},
+    {"nvidia-fixed-k", nvidia_fixed_k, 0},
+    {"nvidia-fixed-mn", nvidia_fixed_mn, 0},
+    {"cpu", cpu, DEFAULT_ON_CPU},
+};
+
+const char *suite_name(size_t index) { return index < COUNT_OF(suites) ? suites[index].name : NULL; }
+
+/* A null name means the device's default suites. */
+thin_status add_suite(case_list *list, const char *name, bool on_gpu) {
+  size_t before = list->count;
+  for (size_t at = 0; at < COUNT_OF(suites); at++) {
+    bool is_default = suites[at].defaults & (on_gpu ? DEFAULT_ON_GPU : DEFAULT_ON_CPU);
+    if (name ? strcmp(name, suites[at].name) != 0 : !is_default) continue;
+    size_t first = list->count;
+    suites[at].add(list);
+    while (first < list->count) list->cases[first++].suite = suites[at].name;
+  }
+  return list->count > before ? THIN_OK
+                              : FAIL(THIN_INVALID, "there is no suite '%s'; --help lists them", name);
+}
