@@ -1,0 +1,58 @@
+/* A small test runner. One set of tests serves the CPU, the simulator and a real GPU. */
+#pragma once
+
+#include "core/context.h"
+#include "core/dtype.h"
+#include "support/numbers.h"
+
+/* The device under test. */
+extern const thin_context *context;
+
+bool on_gpu(void);
+bool on_simulator(void);
+
+/* Seeded afresh for each test. */
+extern uint64_t seed;
+
+typedef enum {
+  ON_CPU = 1,
+  ON_SIMULATOR = 2,
+  ON_REAL_GPU = 4,
+  ON_GPU = ON_SIMULATOR | ON_REAL_GPU,
+  ANYWHERE = 7
+} places;
+
+void register_test(const char *name, places where, kernel_target needs, void (*body)(void));
+
+/* A test that does not apply to the device is not counted at all. */
+#define TEST_FOR(name, where, needs)                               \
+  static void name(void);                                          \
+  __attribute__((constructor)) static void register_##name(void) { \
+    register_test(#name, where, needs, name);                      \
+  }                                                                \
+  static void name(void)
+#define TEST(name, where) TEST_FOR(name, where, TARGET_PLAIN)
+#define SM90_TEST(name, where) TEST_FOR(name, where, TARGET_SM90)
+
+/* Ends the test. */
+__attribute__((noreturn, format(printf, 3, 4))) void fail_test(const char *file, int line, const char *format,
+                                                               ...);
+
+/* Words that a failure will show, to say which case of a loop it was. */
+__attribute__((format(printf, 1, 2))) void describe_case(const char *format, ...);
+
+void check_status(const char *file, int line, thin_status got, thin_status expected, const char *words);
+
+#define FAIL_TEST(...) fail_test(__FILE__, __LINE__, __VA_ARGS__)
+#define CHECK(condition) ((condition) ? (void)0 : FAIL_TEST("not so: %s", #condition))
+#define CHECK_OK(call) check_status(__FILE__, __LINE__, (call), THIN_OK, "")
+#define CHECK_REFUSED(call, status, words) check_status(__FILE__, __LINE__, (call), (status), (words))
+
+/* Memory that lasts until free_test_memory, or the end of the test. Host memory is zeroed. */
+void *host_memory(size_t bytes);
+void *device_memory(size_t bytes);
+void free_test_memory(void);
+
+/* Calls `check` for each kernel of an operation that the device runs, unless --kernel leaves it out. `check`
+ * returns how many cases the kernel accepted, and none at all fails the test. */
+void for_each_kernel(const char *operation, int (*check)(const char *kernel));

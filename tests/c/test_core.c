@@ -1,0 +1,109 @@
+/* Number types, sized structs, contexts and the thread pool. */
+#include <stdatomic.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include "cpu/cpu.h"
+#include "two_four_weights.h"
+
+static double value_of(uint32_t bits, int fraction_bits) {
+  int bias = fraction_bits == 10 ? 15 : 127, exponent = (int)(bits >> fraction_bits);
+  double fraction = bits & ((1U << fraction_bits) - 1);
+  return ldexp(exponent ? fraction + (1 << fraction_bits) : fraction,
+               (int)larger(exponent, 1) - bias - fraction_bits);
+}
+
+static void check_conversions(float (*widen)(uint16_t), uint16_t (*narrow)(float), int fraction_bits,
+                              uint16_t infinity) {
+  for (uint16_t bits = 0; bits < infinity; bits++) {
+    float value = (float)value_of(bits, fraction_bits);
+    float midpoint = (float)((value + value_of(bits + 1U, fraction_bits)) / 2);
+    CHECK(widen(bits) == value && widen(bits | 0x8000) == -value);
+    CHECK(narrow(value) == bits && narrow(-value) == (bits | 0x8000));
+    CHECK(narrow(nextafterf(midpoint, 0)) == bits && narrow(nextafterf(midpoint, INFINITY)) == bits + 1);
+    CHECK(narrow(midpoint) == bits + bits % 2);
+  }
+  CHECK(widen(infinity) == INFINITY && narrow(INFINITY) == infinity && isnan(widen(infinity + 1)));
+  CHECK(isnan(widen(narrow(bits_to_float(0x7F800001)))) && isnan(widen(narrow(bits_to_float(0xFFFFFFFF)))));
+}
+
+TEST(every_16_bit_number_converts_and_rounds_to_even, ON_CPU) {
+  check_conversions(f16_to_float, float_to_f16, 10, 0x7C00);
+  check_conversions(bf16_to_float, float_to_bf16, 7, 0x7F80);
+}
+
+TEST(structs_of_other_releases, ON_CPU) {
+  test_tensor weight = random_two_four(THIN_F32, 4, 8, PLAIN);
+  struct {
+    thin_prune_options known;
+    int64_t added;
+  } newer = {{.size = sizeof newer}, 0};
+  CHECK_OK(thin_prune(context, &weight.view, &weight.view, &newer.known, NULL));
+  newer.added = 1;
+  CHECK_REFUSED(thin_prune(context, &weight.view, &weight.view, &newer.known, NULL), THIN_UNSUPPORTED,
+                "sets a field");
+
+  thin_plan older = {.size = offsetof(thin_plan, workspace_bytes), .workspace_bytes = 77};
+  CHECK_OK(thin_prune(context, &weight.view, &weight.view, NULL,
+                      &(thin_call){.size = sizeof(thin_call), .plan = &older}));
+  CHECK(older.kernel && older.workspace_bytes == 77 && older.size == offsetof(thin_plan, workspace_bytes));
+}
+
+TEST(context_refuses_bad_options, ANYWHERE) {
+  thin_context *made;
+  thin_context_options options = {.size = sizeof options, .threads = -1};
+  CHECK_REFUSED(thin_context_create(&options, &made), THIN_INVALID, "threads is -1");
+  options.device = (thin_device)9;
+  CHECK_REFUSED(thin_context_create(&options, &made), THIN_INVALID, "9 is not a device");
+  options.device = THIN_CUDA;
+  options.index = 1000;
+  CHECK_REFUSED(thin_context_create(&options, &made), THIN_UNSUPPORTED,
+                on_gpu() ? "there is no GPU 1000" : "");
+  CHECK(made == NULL);
+}
+
+static void count_visits(int64_t begin, int64_t end, void *visits) {
+  while (begin < end) atomic_fetch_add((atomic_int *)visits + begin++, 1);
+}
+
+static bool visits_each_once(int64_t count) {
+  atomic_int visits[101] = {0};
+  cpu_parallel_for(context, count, INFINITY, count_visits, visits);
+  for (int64_t at = 0; at <= 100; at++) {
+    if (visits[at] != (at < count)) return false;
+  }
+  return true;
+}
+
+TEST(thread_pool_visits_every_item_once_even_after_fork, ON_CPU) {
+  for (int64_t count = 0; count <= 100; count++) CHECK(visits_each_once(count));
+  pid_t child = fork();
+  if (child == 0) {
+    alarm(10);
+    _exit(!visits_each_once(100));
+  }
+  int status;
+  CHECK(waitpid(child, &status, 0) == child && status == 0);
+}
+
+static void run_backwards(void *calls, int64_t count, thin_task task, void *argument) {
+  (*(int *)calls)++;
+  while (count-- > 0) task(count, count + 1, argument);
+}
+
+TEST(callers_threads_are_used_and_change_no_bit, ON_CPU) {
+  test_tensor weight = random_two_four(THIN_F32, 600, 256, PLAIN), x = make_matrix(THIN_F32, 70, 256, PLAIN);
+  test_tensor y = make_matrix(THIN_F32, 70, 600, PLAIN), again = make_matrix(THIN_F32, 70, 600, PLAIN);
+  fill_normal(&x, 1);
+  thin_packed packed = pack(&weight);
+  thin_call call = {.size = sizeof call, .workspace = host_memory(1 << 20), .workspace_bytes = 1 << 20};
+  int calls = 0;
+  thin_context *borrowing;
+  thin_context_options options = {.size = sizeof options, .parallel_for = run_backwards, .pool = &calls};
+  CHECK_OK(thin_context_create(&options, &borrowing));
+  thin_status status = thin_linear(borrowing, &x.view, &packed, &again.view, NULL, &call);
+  thin_context_destroy(borrowing);
+  CHECK_OK(status);
+  CHECK_OK(thin_linear(context, &x.view, &packed, &y.view, NULL, &call));
+  CHECK(calls > 0 && memcmp(y.device, again.device, y.bytes) == 0);
+}

@@ -1,0 +1,357 @@
+/* thin_linear, element by element against fp64. */
+#include <inttypes.h>
+#include <pthread.h>
+#include <stdio.h>
+#include <stdlib.h>
+
+#include "support/device_memory.h"
+#include "two_four_weights.h"
+
+typedef struct {
+  int64_t rows, columns, tokens;
+  arrangement x_layout, y_layout;
+  bool has_bias;
+  thin_activation activation;
+} linear_case;
+
+typedef struct {
+  linear_case shape;
+  test_tensor weight, x, bias, y;
+  thin_packed packed;
+} layer;
+
+static layer make_layer(linear_case shape, thin_dtype dtype) {
+  layer made = {.shape = shape,
+                .weight = random_two_four(dtype, shape.rows, shape.columns, PLAIN),
+                .x = make_matrix(dtype, shape.tokens, shape.columns, shape.x_layout),
+                .bias = make_vector(dtype, shape.rows, shape.y_layout),
+                .y = make_matrix(dtype, shape.tokens, shape.rows, shape.y_layout)};
+  fill_normal(&made.x, 1);
+  fill_normal(&made.bias, 1);
+  made.packed = pack(&made.weight);
+  return made;
+}
+
+static thin_status call_layer(const layer *l, const thin_call *call) {
+  thin_linear_options options = {sizeof options, l->shape.has_bias ? &l->bias.view : NULL,
+                                 l->shape.activation, 0};
+  return thin_linear(context, &l->x.view, &l->packed, &l->y.view, &options, call);
+}
+
+/* False if the kernel refuses the case. */
+static bool run_layer(const layer *l, const char *kernel) {
+  const linear_case *shape = &l->shape;
+  thin_plan plan = {.size = sizeof plan};
+  thin_status status =
+      call_layer(l, &(thin_call){.size = sizeof(thin_call), .kernel = kernel, .plan = &plan});
+  if (kernel && status == THIN_UNSUPPORTED) return false;
+  CHECK_OK(status);
+  describe_case("%s, %s, %" PRId64 " x %" PRId64 ", %" PRId64 " tokens, layouts %d and %d", plan.kernel,
+                dtype_name(l->packed.dtype), shape->rows, shape->columns, shape->tokens, shape->x_layout,
+                shape->y_layout);
+  CHECK(kernel || strcmp(plan.kernel, "reference") != 0);
+  test_tensor workspace;
+  thin_call call = call_for_plan(&plan, &workspace);
+  call.kernel = kernel;
+  CHECK_OK(device_fill(context, l->y.device, 0xFF, l->y.bytes));
+  CHECK_OK(call_layer(l, &call));
+  download(&workspace);
+  download(&l->y);
+  return true;
+}
+
+/* Most of the tests' time goes here, in memory that they own. */
+__attribute__((no_sanitize("address", "undefined"))) static void exact_dot(const double *a, const double *b,
+                                                                           int64_t count, double *sum,
+                                                                           double *magnitude) {
+  double total = *sum, size = fabs(total);
+  for (int64_t at = 0; at < count; at++) {
+    total += a[at] * b[at];
+    size += fabs(a[at] * b[at]);
+  }
+  *sum = total;
+  *magnitude = size;
+}
+
+static void check_result(const layer *l) {
+  const double *weight = as_doubles(&l->weight), *x = as_doubles(&l->x), *bias = as_doubles(&l->bias);
+  int64_t rows = l->shape.rows, columns = l->shape.columns;
+  for (int64_t at = 0; at < l->y.count; at++) {
+    double sum = l->shape.has_bias ? bias[at % rows] : 0, magnitude, got = get(&l->y, at);
+    exact_dot(weight + at % rows * columns, x + at / rows * columns, columns, &sum, &magnitude);
+    if (error_share(got, sum, magnitude, l->shape.activation, l->packed.dtype) <= 1) continue;
+    FAIL_TEST("y[%" PRId64 ", %" PRId64 "] is %.9g; expected %.9g", at / rows, at % rows, got,
+              exact_activation(sum, l->shape.activation));
+  }
+}
+
+static bool check_case(linear_case shape, thin_dtype dtype, const char *kernel) {
+  layer l = make_layer(shape, dtype);
+  bool ran = run_layer(&l, kernel);
+  if (ran) check_result(&l);
+  free_test_memory();
+  return ran;
+}
+
+/* A GPU kernel's name gives its tile as ROWSxTOKENS. CPU kernels have seams at multiples of these defaults.
+ */
+static void tile_of(const char *kernel, int64_t *rows, int64_t *tokens) {
+  *rows = 64;
+  *tokens = strstr(kernel, "gemm") ? 64 : 16;
+  for (const char *at = kernel; (at = strchr(at, '_')); at++) {
+    char *end;
+    int64_t number = strtol(at + 1, &end, 10);
+    if (number == 0 || *end != 'x') continue;
+    *rows = number;
+    *tokens = strtol(end + 1, NULL, 10);
+  }
+}
+
+static int check_seams(const char *kernel) {
+  int64_t rows, tokens;
+  tile_of(kernel, &rows, &tokens);
+  /* Enough columns to go round the deepest pipeline that fits in shared memory, even when split in four. */
+  int64_t deep =
+      64 * (1 + (strstr(kernel, "split") ? 4 : 2) * (232448 / (72 * larger(rows, 64) + 128 * tokens))) + 8;
+  const linear_case cases[] = {
+      {rows, 512, tokens, TIGHT, TIGHT, false, THIN_IDENTITY},
+      {1, 30, 1, TIGHT, TIGHT, true, THIN_SILU},
+      {rows - 1, 128, tokens - 1, TRANSPOSED, ODD, true, THIN_GELU_TANH},
+      {rows + 8, deep, 3, TIGHT, SLICED, true, THIN_RELU},
+      {rows + 5, 509, tokens + 1, ODD, TRANSPOSED, true, THIN_GELU},
+      {2 * rows + 24, 8, 2, SLICED, BACKWARDS, false, THIN_SQUARED_RELU},
+      /* More tiles than a small GPU has blocks, with an odd number of steps. */
+      {4 * rows + 8, strstr(kernel, "split") ? 520 : 136, tokens + 9, SLICED, PLAIN, true, THIN_IDENTITY},
+  };
+  int reached = 0, types = on_gpu() ? 2 : 3;
+  for (int at = 0; at < (int)COUNT_OF(cases); at++) {
+    for (int type = 0; type < types; type++) {
+      if (on_simulator() && at > 0 && type != at % types) continue; /* the types share all their logic */
+      reached += check_case(cases[at], tested_dtype(type), kernel);
+    }
+  }
+  return reached;
+}
+
+TEST(linear_kernels_at_their_seams, ANYWHERE) { for_each_kernel("linear", check_seams); }
+
+static int check_repeats(const char *kernel) {
+  const linear_case cases[] = {{.rows = 256, .columns = 128, .tokens = 9},
+                               {.rows = 128, .columns = 128, .tokens = 9},
+                               {.rows = 64, .columns = 512, .tokens = 5}};
+  int reached = 0;
+  for (size_t at = 0; at < COUNT_OF(cases); at++) {
+    layer l = make_layer(cases[at], THIN_F16);
+    if (!run_layer(&l, kernel)) continue;
+    check_result(&l);
+    const void *first = memcpy(host_memory(l.y.bytes), l.y.host, l.y.bytes);
+    reached += run_layer(&l, kernel);
+    CHECK(memcmp(first, l.y.host, l.y.bytes) == 0);
+  }
+  return reached;
+}
+
+TEST(linear_kernels_repeat_their_bits, ANYWHERE) { for_each_kernel("linear", check_repeats); }
+
+/* Enough tiles for several waves on a whole GPU, where races have room to show. */
+TEST(linear_kernels_on_a_full_gpu, ON_REAL_GPU) {
+  layer l = make_layer((linear_case){4168, 1160, 2100, PLAIN, PLAIN, true, THIN_IDENTITY}, THIN_F16);
+  /* Small whole numbers make every sum exact, so all kernels must agree to the bit. */
+  for (int64_t at = 0; at < l.weight.count; at++) set(&l.weight, at, roundf(get(&l.weight, at) * 20));
+  for (int64_t at = 0; at < l.x.count; at++) set(&l.x, at, roundf(get(&l.x, at)));
+  for (int64_t at = 0; at < l.bias.count; at++) set(&l.bias, at, roundf(get(&l.bias, at)));
+  upload(&l.weight);
+  upload(&l.x);
+  upload(&l.bias);
+  l.packed = pack(&l.weight);
+  const double *weight = as_doubles(&l.weight), *x = as_doubles(&l.x);
+  CHECK(run_layer(&l, NULL));
+  for (int64_t at = 0; at < l.y.count; at += 1 + random_below(&seed, 64)) {
+    double sum = get(&l.bias, at % l.shape.rows), magnitude;
+    exact_dot(weight + at % l.shape.rows * l.shape.columns, x + at / l.shape.rows * l.shape.columns,
+              l.shape.columns, &sum, &magnitude);
+    CHECK(get(&l.y, at) == sum);
+  }
+  char *other = host_memory(l.y.bytes);
+  const char *kernel, *operation;
+  for (size_t at = 0; (kernel = thin_kernel_name(context, at, &operation)); at++) {
+    if (strcmp(operation, "linear") != 0) continue;
+    describe_case("%s", kernel);
+    CHECK_OK(device_fill(context, l.y.device, 0xFF, l.y.bytes));
+    for (int repeat = 0; repeat < 3; repeat++)
+      CHECK_OK(call_layer(&l, &(thin_call){.size = sizeof(thin_call), .kernel = kernel}));
+    CHECK_OK(device_copy(context, other, l.y.device, l.y.bytes));
+    CHECK(memcmp(other, l.y.host, l.y.bytes) == 0);
+  }
+}
+
+TEST(linear_sizes_that_broke_other_libraries, ANYWHERE) {
+  const int64_t sizes[][3] = {{24, 7392, 1}, {24, 10944, 2}, {24, 6560, 33}, {24, 30, 1},
+                              {1, 64, 5},    {50257, 8, 2},  {59136, 8, 1}};
+  for (size_t at = 0; at < COUNT_OF(sizes); at++) {
+    check_case((linear_case){sizes[at][0], sizes[at][1], sizes[at][2], PLAIN, PLAIN, true, THIN_IDENTITY},
+               THIN_F16, NULL);
+  }
+}
+
+TEST(linear_bias_is_per_output_when_tokens_equal_outputs, ANYWHERE) {
+  check_case((linear_case){40, 32, 40, PLAIN, PLAIN, true, THIN_IDENTITY}, THIN_BF16, NULL);
+}
+
+TEST(linear_with_an_empty_axis, ANYWHERE) {
+  check_case((linear_case){16, 32, 0, PLAIN, PLAIN, true, THIN_RELU}, THIN_F16, NULL);
+  check_case((linear_case){0, 32, 4, TIGHT, TIGHT, true, THIN_RELU}, THIN_F16, NULL);
+  check_case((linear_case){16, 0, 4, TIGHT, PLAIN, true, THIN_RELU}, THIN_F16, NULL);
+  check_case((linear_case){16, 0, 100, TIGHT, PLAIN, false, THIN_RELU}, THIN_F16, NULL);
+}
+
+TEST(linear_random_shapes_and_layouts, ANYWHERE) {
+  for (int round = 0; round < (on_simulator() ? 25 : 200); round++) {
+    linear_case shape = {.rows = 1 + random_below(&seed, 300)};
+    shape.columns = (1 + random_below(&seed, 80)) * (round % 2 ? 8 : 3);
+    shape.tokens = 1 + random_below(&seed, round % 3 ? 20 : 150);
+    shape.x_layout = (arrangement)random_below(&seed, ARRANGEMENTS);
+    shape.y_layout = (arrangement)random_below(&seed, ARRANGEMENTS);
+    shape.has_bias = random_below(&seed, 2);
+    shape.activation = (thin_activation)random_below(&seed, THIN_SQUARED_RELU + 1);
+    check_case(shape, tested_dtype(round % (on_gpu() ? 2 : 3)), NULL);
+  }
+}
+
+TEST(linear_with_one_token_repeated_by_a_zero_stride, ANYWHERE) {
+  layer l = make_layer((linear_case){.rows = 24, .columns = 64, .tokens = 20}, THIN_F16);
+  l.x.view.strides[0] = 0;
+  CHECK(run_layer(&l, NULL));
+  check_result(&l);
+}
+
+/* The bias carries the value, so that the bound is as tight as it gets. */
+TEST(activations_over_their_whole_range, ANYWHERE) {
+  const float extremes[] = {NAN, 1e4F, -1e4F, 200, -200, 88.5F, -88.5F, 0, 1e-6F, -1e-6F};
+  for (int type = 0; tested_dtype(type); type++) {
+    for (thin_activation activation = THIN_IDENTITY; activation <= THIN_SQUARED_RELU; activation++) {
+      layer l = make_layer((linear_case){512, 0, 1, PLAIN, PLAIN, true, activation}, tested_dtype(type));
+      for (int64_t at = 0; at < l.bias.count; at++) set(&l.bias, at, (float)(at - 256) / 23);
+      for (size_t at = 0; at < COUNT_OF(extremes); at++) {
+        set(&l.bias, (int64_t)at, activation == THIN_SQUARED_RELU && extremes[at] > 255 ? 255 : extremes[at]);
+      }
+      upload(&l.bias);
+      CHECK(run_layer(&l, NULL));
+      check_result(&l);
+    }
+  }
+}
+
+TEST(linear_right_after_packing, ON_REAL_GPU) {
+  layer l = make_layer((linear_case){.rows = 2048, .columns = 2048, .tokens = 1}, THIN_F16);
+  test_tensor weights[2] = {l.weight, random_two_four(THIN_F16, 2048, 2048, PLAIN)};
+  for (int round = 0; round < 8; round++) {
+    l.weight = weights[round % 2];
+    CHECK_OK(thin_pack(context, &l.weight.view, &l.packed, NULL));
+    CHECK_OK(call_layer(&l, NULL));
+    download(&l.y);
+    check_result(&l);
+  }
+}
+
+TEST(linear_feeding_linear, ANYWHERE) {
+  const int64_t width = on_gpu() && !on_simulator() ? 1024 : 64, token_counts[] = {1, 24, 200};
+  for (size_t at = 0; at < COUNT_OF(token_counts); at++) {
+    layer chain[4];
+    thin_call call = {.size = sizeof call, .workspace = device_memory(1 << 20), .workspace_bytes = 1 << 20};
+    for (size_t link = 0; link < COUNT_OF(chain); link++) {
+      chain[link] =
+          make_layer((linear_case){width, width, token_counts[at], PLAIN, PLAIN, true, THIN_RELU}, THIN_BF16);
+      if (link > 0) chain[link].x = chain[link - 1].y;
+    }
+    for (size_t link = 0; link < COUNT_OF(chain); link++) CHECK_OK(call_layer(&chain[link], &call));
+    for (size_t link = 0; link < COUNT_OF(chain); link++) {
+      download(&chain[link].y);
+      check_result(&chain[link]);
+    }
+  }
+}
+
+typedef struct {
+  layer own;
+  thin_call call;
+  thin_status status;
+} caller;
+
+static void *call_repeatedly(void *argument) {
+  caller *each = argument;
+  for (int round = 0; round < 10 && each->status == THIN_OK; round++)
+    each->status = call_layer(&each->own, &each->call);
+  return NULL;
+}
+
+TEST(linear_from_many_threads_at_once, ANYWHERE) {
+  caller callers[4];
+  pthread_t threads[COUNT_OF(callers)];
+  for (size_t at = 0; at < COUNT_OF(callers); at++) {
+    callers[at] =
+        (caller){make_layer((linear_case){256, 256, 16, ODD, PLAIN, true, THIN_IDENTITY}, THIN_F16),
+                 {.size = sizeof(thin_call), .workspace = device_memory(1 << 20), .workspace_bytes = 1 << 20},
+                 THIN_OK};
+  }
+  for (size_t at = 0; at < COUNT_OF(callers); at++)
+    CHECK(pthread_create(&threads[at], NULL, call_repeatedly, &callers[at]) == 0);
+  for (size_t at = 0; at < COUNT_OF(callers); at++) pthread_join(threads[at], NULL);
+  for (size_t at = 0; at < COUNT_OF(callers); at++) {
+    CHECK(callers[at].status == THIN_OK);
+    download(&callers[at].own.y);
+    check_result(&callers[at].own);
+  }
+}
+
+TEST(linear_refuses_bad_arguments_and_writes_nothing, ANYWHERE) {
+  const layer good = make_layer((linear_case){24, 30, 4, PLAIN, PLAIN, true, THIN_IDENTITY}, THIN_F16);
+  layer l;
+#define REFUSED_WITH(change, status, words) \
+  (l = good, (change), CHECK_REFUSED(call_layer(&l, NULL), status, words))
+  REFUSED_WITH(l.x.view.dtype = THIN_BF16, THIN_INVALID, "x is bf16; expected fp16");
+  REFUSED_WITH(l.x.view.dtype = (thin_dtype)77, THIN_INVALID, "x is no known type");
+  REFUSED_WITH(l.x.view.shape[1] = 28, THIN_INVALID, "x is [4, 28]; expected [4, 30]");
+  REFUSED_WITH(l.x.view.rank = 3, THIN_INVALID, "x has rank 3");
+  REFUSED_WITH(l.x.view.data = NULL, THIN_INVALID, "x has no data");
+  REFUSED_WITH(l.x.view.data = l.x.device + 1, THIN_INVALID, "x is not aligned");
+  REFUSED_WITH(l.x.view.shape[0] = -1, THIN_INVALID, "x has a size of -1");
+  REFUSED_WITH(l.x.view.shape[0] = THIN_MAX_SIZE + 1, THIN_UNSUPPORTED, "the limit is 2^30");
+  REFUSED_WITH(l.x.view.strides[0] = INT64_MIN, THIN_INVALID, "reaches past any memory");
+  REFUSED_WITH(l.y.view.shape[0] = 5, THIN_INVALID, "y is [5, 24]; expected [4, 24]");
+  REFUSED_WITH(l.y.view.strides[0] = 23, THIN_INVALID, "y overlaps itself");
+  REFUSED_WITH(l.y.view.strides[1] = 0, THIN_INVALID, "y overlaps itself");
+  REFUSED_WITH(l.y.view.data = l.x.view.data, THIN_INVALID, "y overlaps x");
+  REFUSED_WITH(l.y.view.data = l.packed.data, THIN_INVALID, "y overlaps the packed weight");
+  REFUSED_WITH(l.bias.view.data = l.y.view.data, THIN_INVALID, "y overlaps bias");
+  REFUSED_WITH(l.bias.view.shape[0] = 4, THIN_INVALID, "bias is [4]; expected [24]");
+  REFUSED_WITH(l.shape.activation = (thin_activation)-1, THIN_INVALID, "-1 is not an activation");
+  REFUSED_WITH(l.packed.form ^= 3, THIN_INVALID, "another kind of device");
+  REFUSED_WITH(l.packed.bytes--, THIN_INVALID, "the packed weight needs");
+  REFUSED_WITH(l.packed.dtype = 0, THIN_INVALID, "was not filled in");
+  REFUSED_WITH(l.packed.size = 0, THIN_INVALID, "size of the struct");
+  CHECK_REFUSED(call_layer(&good, NULL), THIN_INVALID, "needs a workspace of");
+  CHECK_REFUSED(call_layer(&good, &(thin_call){.size = sizeof(thin_call), .kernel = "magic"}),
+                THIN_UNSUPPORTED, "no kernel 'magic'");
+  CHECK_REFUSED(thin_linear(NULL, &good.x.view, &good.packed, &good.y.view, NULL, NULL), THIN_INVALID,
+                "context is null");
+  CHECK_REFUSED(thin_linear(context, NULL, &good.packed, &good.y.view, NULL, NULL), THIN_INVALID,
+                "x is null");
+  CHECK_REFUSED(thin_linear(context, &good.x.view, NULL, &good.y.view, NULL, NULL), THIN_INVALID,
+                "weight is null");
+  check_untouched(&good.y);
+}
+
+TEST(linear_between_column_slices_of_one_buffer, ANYWHERE) {
+  layer l = make_layer((linear_case){.rows = 16, .columns = 32, .tokens = 5, .x_layout = SLICED}, THIN_F16);
+  l.y = l.x;
+  l.y.count = l.shape.tokens * l.shape.rows;
+  l.y.view.shape[1] = l.shape.rows;
+  l.y.start += l.shape.columns;
+  l.y.view.data = (uint16_t *)l.x.view.data + l.shape.columns;
+  CHECK_OK(call_layer(
+      &l, &(thin_call){
+              .size = sizeof(thin_call), .workspace = device_memory(1 << 16), .workspace_bytes = 1 << 16}));
+  CHECK_OK(device_copy(context, l.y.host, l.y.device, l.y.bytes));
+  check_result(&l);
+}

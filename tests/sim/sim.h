@@ -1,0 +1,93 @@
+// What the twins of the PTX wrappers ask of the simulator. Every call acts for the GPU thread that is
+// running.
+#pragma once
+
+#include <cstdint>
+
+#include "cuda/device/types.cuh"
+#include "cuda/tensor_map_type.h"
+
+namespace sim {
+
+// ---- Kernels ----
+
+struct kernel_info {
+  const char *name;
+  void (*run)(const void *params);
+  int max_threads;
+};
+
+// A later kernel replaces an earlier one of the same name, which is how faults are planted.
+bool register_kernel(const kernel_info &info);
+
+// Stops the launch, which then fails with this message.
+[[noreturn]] void fail(const char *format, ...) __attribute__((format(printf, 1, 2)));
+
+void require_sm90(const char *instruction);
+
+// ---- Threads (scheduler.cpp) ----
+
+int thread_index();
+int block_threads();
+int block_index();
+int grid_blocks();
+void sync_threads(int barrier, int threads);
+void sync_cluster();
+uint32_t shuffle(uint32_t value, int from_lane);
+void wait_for_previous_kernel();
+
+// ---- Memory (memory.cpp) ----
+
+enum class access { read, early_read, write };
+
+// Checks that the bytes lie in one allocation, and that a dependent launch may touch them yet.
+void check_global(const void *address, size_t bytes, size_t alignment, access kind);
+
+shared_address shared_base();
+shared_address in_block(shared_address local, int rank);
+void read_shared(void *to, shared_address from, int bytes);
+void read_cluster(void *to, shared_address from, int bytes);
+void write_shared(shared_address to, const void *from, int bytes);
+void publish_shared_writes();
+void load_matrices(uint32_t *to, shared_address row);
+void store_matrices_transposed(shared_address row, const uint32_t *from);
+void copy_async(shared_address to, const void *from, bool real);
+void commit_copies();
+void wait_for_copies(int pending);
+
+// ---- The copy engine (copy_engine.cpp). A zero `blocks` means no multicast. ----
+
+void barrier_init(shared_address barrier, int arrivals);
+void barrier_arrive(shared_address barrier, int expected_bytes);
+void barrier_wait(shared_address barrier, int parity);
+void bulk_load(shared_address to, const void *from, int bytes, shared_address barrier, unsigned blocks);
+void tensor_load(shared_address to, const tensor_map *map, int row, int column, shared_address barrier,
+                 unsigned blocks);
+void tensor_store(const tensor_map *map, int row, int column, shared_address from);
+void wait_for_store_reads(int pending);
+
+// ---- Tensor cores (tensor_cores.cpp). A null `positions` means a dense product. ----
+
+struct mma_operands {
+  float *sums;
+  const uint32_t *a, *b, *positions;
+  int selector;
+  bool is_bf16;
+};
+
+struct wgmma_operands {
+  float *sums;
+  int width;
+  uint64_t a, b;
+  const uint32_t *positions;
+  int selector;
+  bool is_bf16;
+};
+
+void mma(mma_operands operands);
+void wgmma_begin();
+void wgmma(const wgmma_operands &operands);
+void wgmma_commit();
+void wgmma_wait(int pending);
+
+}  // namespace sim
