@@ -21,6 +21,11 @@ foreach(suffix "" _sanitized)
   set_tests_properties(cpu${suffix} PROPERTIES LABELS cpu)
 endforeach()
 
+add_executable(example-linear ../examples/linear.c)
+target_link_libraries(example-linear PRIVATE thinmat m)
+add_test(NAME example_linear COMMAND example-linear)
+set_tests_properties(example_linear PROPERTIES LABELS cpu)
+
 add_test(NAME gpu COMMAND thinmat-tests cuda)
 set_tests_properties(gpu PROPERTIES LABELS gpu)
 

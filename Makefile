@@ -1,0 +1,77 @@
+# The front door. CMake does the building, and scripts/toolchain.py fetches the tools that are missing.
+PYTHON ?= python3
+JOBS ?= $(shell nproc)
+BUILD := build/c
+VENV := .venv/bin
+CTEST = $(dir $(CMAKE))ctest --test-dir $(BUILD) --output-on-failure --no-tests=error -j $(JOBS)
+C_FILES = $(shell git ls-files -co --exclude-standard '*.c' '*.h' '*.cu' '*.cuh' '*.cpp')
+
+# $(call build,targets,CMake options)
+build = $(CMAKE) -S . -B $(BUILD) -G Ninja --log-level=WARNING -DCMAKE_MAKE_PROGRAM=$(NINJA) \
+	  $(if $(NVCC),-DTHINMAT_CUDA=ON -DTHINMAT_NVCC=$(NVCC),-DTHINMAT_CUDA=OFF) $(if $(CI),-DTHINMAT_WERROR=ON) $(2) \
+	&& $(CMAKE) --build $(BUILD) -j $(JOBS) --target $(1)
+
+.PHONY: all run test test-c test-sim test-python test-gpu lint format clean
+.NOTPARALLEL:
+
+all:
+	$(call build,thinmat thinmat-bench)
+
+run:
+	$(call build,thinmat-bench)
+	$(BUILD)/thinmat-bench $(ARGS)
+
+test: test-c $(if $(filter OFF,$(THINMAT_CUDA)),,test-sim) test-python
+
+test-c:
+	$(call build,all,-DTHINMAT_TESTS=ON)
+	$(CTEST) -L cpu
+
+test-sim:
+	$(call build,sim-tests,-DTHINMAT_TESTS=ON)
+	$(CTEST) -L sim
+
+test-python: $(VENV)/pip
+	$(VENV)/pip install --quiet '.[test]'
+	$(VENV)/python -m pytest -m 'not gpu'
+
+# Offline: it needs nvcc, CMake, Ninja, and a Python with PyTorch and pytest.
+test-gpu: GPU_PYTHON = $(shell command -v $(if $(wildcard $(VENV)/pytest),$(abspath $(VENV)/python),$(PYTHON)))
+test-gpu:
+	$(call build,thinmat-tests python,-DTHINMAT_TESTS=ON -DTHINMAT_PYTHON=ON -DPython_EXECUTABLE=$(GPU_PYTHON))
+	$(CTEST) -L gpu
+	PYTHONPATH=$(CURDIR)/python $(GPU_PYTHON) -m pytest -m gpu --require-gpu
+
+lint: $(VENV)/clang-tidy
+	$(VENV)/clang-format --dry-run --Werror $(C_FILES)
+	$(VENV)/ruff format --check
+	$(VENV)/ruff check
+	$(VENV)/mypy
+	$(call build,help,-DTHINMAT_TESTS=ON -DTHINMAT_PYTHON=ON -DPython_EXECUTABLE=$(abspath $(VENV)/python)) >/dev/null
+	$(VENV)/python scripts/tidy.py $(VENV)/clang-tidy $(BUILD)
+
+format: $(VENV)/clang-tidy
+	$(VENV)/clang-format -i $(C_FILES)
+	$(VENV)/ruff check --fix-only
+	$(VENV)/ruff format
+
+clean:
+	rm -rf build python/thinmat/_native.abi3.so python/thinmat/thinmat-bench
+
+$(VENV)/pip:
+	$(PYTHON) -m venv .venv
+
+$(VENV)/clang-tidy: scripts/lint-requirements.txt | $(VENV)/pip
+	$(VENV)/pip install --quiet -r $<
+	@touch $@
+
+build/%.mk: scripts/toolchain.py
+	@mkdir -p build
+	@$(PYTHON) $< $* >$@.tmp && mv $@.tmp $@
+
+ifneq ($(MAKECMDGOALS),clean)
+include build/build.mk
+endif
+ifneq ($(filter run,$(MAKECMDGOALS)),)
+include build/baselines.mk
+endif

@@ -1,0 +1,112 @@
+"""Prunes a pretrained Hugging Face model to 2:4, packs it, and compares it with the same zeros run densely.
+
+    python examples/sparsify_model.py openai-community/gpt2
+    python examples/sparsify_model.py sentence-transformers/all-MiniLM-L6-v2 --batch 64 --tokens 128
+
+This shows that packing changes no answers. Pruning by magnitude does cost a model much of its quality.
+"""
+
+import argparse
+import copy
+import statistics
+import sys
+import time
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import transformers
+
+import thinmat
+
+TEXT = "Half of these weights are zero, so only the other half has to be read from memory and multiplied. "
+DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
+
+Forward = Callable[[], object]
+
+
+def load(name: str, dtype: torch.dtype, device: torch.device) -> Any:
+    config = transformers.AutoConfig.from_pretrained(name)
+    generates = any(kind.endswith(("ForCausalLM", "LMHeadModel")) for kind in config.architectures or ())
+    loader: Any = transformers.AutoModelForCausalLM if generates else transformers.AutoModel
+    return loader.from_pretrained(name, dtype=dtype, use_safetensors=True).to(device).eval()
+
+
+def megabytes(model: torch.nn.Module) -> float:
+    return sum(parameter.nbytes for parameter in model.parameters()) / 1e6
+
+
+def as_graph(forward: Forward) -> Forward:
+    """Replaying a CUDA graph leaves out Python, which is most of a small model's time on a GPU."""
+    forward()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        forward()
+    return graph.replay
+
+
+def milliseconds(forwards: list[Forward], device: torch.device, rounds: int) -> list[float]:
+    """The median time of each, taking turns."""
+    samples: list[list[float]] = [[] for _ in forwards]
+    for _ in range(rounds):
+        for forward, times in zip(forwards, samples, strict=True):
+            start = time.perf_counter()
+            forward()
+            if device.type == "cuda":
+                torch.cuda.synchronize()
+            times.append(1e3 * (time.perf_counter() - start))
+    return [statistics.median(times) for times in samples]
+
+
+@torch.no_grad()
+def main() -> int:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument(
+        "model", nargs="?", default="openai-community/gpt2", help="a name on the hub, or a folder"
+    )
+    parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu", type=torch.device)
+    parser.add_argument("--dtype", choices=DTYPES, help="default: fp16 on a GPU, fp32 on the CPU")
+    parser.add_argument("--batch", type=int, default=1)
+    parser.add_argument("--tokens", type=int, default=16)
+    parser.add_argument("--rounds", type=int, default=21, help="timed calls of each model")
+    options = parser.parse_args()
+    device = options.device
+    dtype = DTYPES[options.dtype or ("fp16" if device.type == "cuda" else "fp32")]
+
+    dense = load(options.model, dtype, device)
+    thinmat.prune_model(dense, "2:4")
+    sparse = copy.deepcopy(dense)
+    print(thinmat.sparsify(sparse))
+
+    words = transformers.AutoTokenizer.from_pretrained(options.model)(TEXT, return_tensors="pt").input_ids[0]
+    count = options.batch * options.tokens
+    ids = words.repeat(count // len(words) + 1)[:count].view(options.batch, -1).to(device)
+
+    # Both models round, and deep models magnify that, so each is measured against the same weights in fp64.
+    exact = copy.deepcopy(dense).double()(ids)[0]
+    with thinmat.record_kernels() as kernels:
+        errors = [((model(ids)[0] - exact).norm() / exact.norm()).item() for model in (dense, sparse)]
+
+    forwards: list[Forward] = [lambda: dense(ids), lambda: sparse(ids)]
+    rows = {"size, MB": [megabytes(dense), megabytes(sparse)], "relative error": errors}
+    rows["time, ms"] = milliseconds(forwards, device, options.rounds)
+    if device.type == "cuda":
+        rows["as a CUDA graph, ms"] = milliseconds(
+            [as_graph(each) for each in forwards], device, options.rounds
+        )
+    print(
+        f"\n{options.batch} x {options.tokens} tokens, {dtype} on {device}; kernels: {', '.join(sorted(set(kernels)))}"
+    )
+    print(f"{'':20} {'dense':>10} {'sparse':>10}")
+    for label, (before, after) in rows.items():
+        print(f"{label:20} {before:10.4g} {after:10.4g}")
+
+    matches = bool(kernels) and errors[1] <= 3 * errors[0] + torch.finfo(dtype).eps
+    print("The outputs match." if matches else "The outputs DO NOT match, or no layer was packed.")
+    return 0 if matches else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())

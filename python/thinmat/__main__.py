@@ -1,0 +1,3 @@
+from thinmat._cli import main
+
+raise SystemExit(main())

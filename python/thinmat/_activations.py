@@ -1,0 +1,28 @@
+"""The activations that kernels can fuse."""
+
+import torch
+
+# The values of thin_activation.
+ACTIVATION_CODES = {None: 0, "relu": 1, "gelu": 2, "gelu_tanh": 3, "silu": 4, "squared_relu": 5}
+
+
+def activation_code(activation: str | None) -> int:
+    if activation not in ACTIVATION_CODES:
+        raise ValueError(f"activation is {activation!r}; expected one of {list(ACTIVATION_CODES)}")
+    return ACTIVATION_CODES[activation]
+
+
+def activation_backward(grad: torch.Tensor, before: torch.Tensor, activation: str) -> torch.Tensor:
+    """The gradient of an activation's input, given that input."""
+    if activation == "relu":
+        return torch.where(before > 0, grad, 0)
+    if activation == "squared_relu":
+        return 2 * before.relu() * grad
+    result: torch.Tensor
+    if activation == "silu":
+        result = torch.ops.aten.silu_backward(grad, before)
+    else:
+        result = torch.ops.aten.gelu_backward(
+            grad, before, approximate="none" if activation == "gelu" else "tanh"
+        )
+    return result

@@ -1,0 +1,1 @@
+"""`thinmat bench`: the cases of thinmat-bench, run through PyTorch beside more peers."""

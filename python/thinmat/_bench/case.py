@@ -1,0 +1,63 @@
+"""What an operation's benchmark is given, and what it gives back."""
+
+import math
+from dataclasses import dataclass, field
+
+import torch
+
+from thinmat._bench.timing import Calls
+
+MOST_COPIES = 256
+
+
+@dataclass(frozen=True)
+class Case:
+    out: int
+    inputs: int
+    tokens: int
+    density: float
+    dtype: torch.dtype
+    device: torch.device
+    cache_bytes: int
+    kernel: str | None
+    with_peers: bool
+
+    def randn(self, *shape: int) -> torch.Tensor:
+        return torch.randn(shape, dtype=self.dtype, device=self.device)
+
+    def cold_copies(self, size: int) -> range:
+        """How many copies of `size` bytes must take turns, so that none is still in the cache."""
+        return range(min(math.ceil(4 * self.cache_bytes / size), MOST_COPIES))
+
+
+@dataclass
+class Contest:
+    kernel: str
+    error: float  # as a share of its bound
+    bytes: float  # this and the next are the least that the case needs
+    multiply_adds: float
+    sparse: Calls
+    dense: Calls
+    peers: dict[str, Calls] = field(default_factory=dict)  # timed like `sparse`; the fastest is reported
+    torch_sparse: Calls = ()  # PyTorch's own way to do it, timed eagerly
+
+
+def product_error(y: torch.Tensor, x: torch.Tensor, weight: torch.Tensor) -> float:
+    """The worst error of y = x @ weight.T in fp64, as a share of ulp(y) + 32 * 2^-24 * sum |w * x|.
+
+    Small products are checked whole. Large ones are checked at sampled rows, and by a random projection.
+    """
+    numbers, allowance = torch.finfo(y.dtype), 32 * 2.0**-24
+    rows = torch.randperm(len(weight), device=y.device)[: max(32, 2**30 // x.numel())]
+    wide_x, sampled = x.double(), weight[rows].double()
+    expected = wide_x @ sampled.T
+    ulp = numbers.eps * expected.abs().clamp(min=numbers.tiny).log2().floor().exp2()
+    errors = (y[:, rows] - expected).abs() / (ulp + allowance * (wide_x.abs() @ sampled.abs().T))
+
+    signs = torch.randn(len(weight), dtype=torch.float64, device=y.device).sign()
+    projected = sum(
+        part @ block.double() for part, block in zip(signs.split(4096), weight.split(4096), strict=True)
+    )
+    wide_y = y.double()
+    bound = 2 * numbers.eps * wide_y.norm(dim=1) + math.sqrt(len(weight)) * allowance * x.shape[1]
+    return torch.maximum(errors.max(), ((wide_y @ signs - wide_x @ projected).abs() / bound).max()).item()

@@ -1,0 +1,148 @@
+"""Runs the cases, and fills in the columns."""
+
+import argparse
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from thinmat._bench import linear, output, program
+from thinmat._bench.case import Case, Contest
+from thinmat._bench.timing import side_by_side
+
+# By the names that thinmat-bench gives its operations.
+OPERATIONS: dict[str, Callable[[Case], Contest]] = {
+    "linear": linear.prepare,
+}
+
+# These follow the columns of thinmat-bench.
+OWN_COLUMNS = ["peer", "peer_us", "peer_speedup", "eager_us", "dense_eager_us", "torch_eager_us"]
+DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16, "fp32": torch.float32}
+EAGER_SHARE = 0.25  # of the time for each contender
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--suite", action="append", default=[], help="as for thinmat-bench, whose --help lists them"
+    )
+    parser.add_argument("--shape", action="append", default=[], metavar="OUTxINxTOKENS", help="one layer")
+    parser.add_argument("--dtype", choices=DTYPES, help="default: fp16 on a GPU, fp32 on the CPU")
+    parser.add_argument("--device", metavar="cpu|cuda[:N]", help="default: the first GPU, or else the CPU")
+    parser.add_argument("--kernel", help="force a kernel")
+    parser.add_argument("--threads", type=int, help="CPU threads; default: PyTorch's")
+    parser.add_argument(
+        "--time-ms", type=int, help="time spent on each contender; default: 300 on a GPU, 2000 on the CPU"
+    )
+    parser.add_argument(
+        "--no-peers", action="store_true", help="compare only with dense, which starts faster"
+    )
+    parser.add_argument("--csv", metavar="FILE", help="also write the results there; - is standard output")
+    parser.add_argument("--json", metavar="FILE", help="likewise")
+    parser.set_defaults(run=run)
+
+
+def _measure(
+    contest: Contest, device: torch.device, milliseconds: float, limits: dict[str, Any]
+) -> output.Row:
+    rivals = {"sparse": contest.sparse, "dense": contest.dense}
+    times = side_by_side(rivals | contest.peers, device, milliseconds)
+    eager = times
+    if device.type == "cuda" or contest.torch_sparse:
+        rivals |= {"torch": contest.torch_sparse} if contest.torch_sparse else {}
+        eager = side_by_side(rivals, device, EAGER_SHARE * milliseconds, eager=True)
+    sparse, dense = times["sparse"], times["dense"]
+    peer = min(contest.peers, key=lambda name: times[name].us, default=None)
+    limit_us = max(
+        contest.bytes / limits["bytes_per_us"], contest.multiply_adds / limits["multiply_adds_per_us"]
+    )
+    return {
+        "kernel": contest.kernel,
+        "error": contest.error,
+        "sparse_us": sparse.us,
+        "sparse_spread": sparse.spread,
+        "dense_us": dense.us,
+        "dense_spread": dense.spread,
+        "speedup": dense.us / sparse.us,
+        "limit_share": limit_us / sparse.us,
+        "peer": peer,
+        "peer_us": times[peer].us if peer else None,
+        "peer_speedup": times[peer].us / sparse.us if peer else None,
+        "eager_us": eager["sparse"].us,
+        "dense_eager_us": eager["dense"].us,
+        "torch_eager_us": eager["torch"].us if "torch" in eager else None,
+    }
+
+
+def _select(options: argparse.Namespace) -> tuple[torch.device, dict[str, Any]]:
+    name = options.device or ("cuda" if torch.cuda.is_available() and options.dtype != "fp32" else "cpu")
+    flags = [f"--suite={suite}" for suite in options.suite] + [f"--shape={shape}" for shape in options.shape]
+    flags += [
+        f"--device={name}",
+        f"--threads={torch.get_num_threads() if options.threads is None else options.threads}",
+    ]
+    flags += [
+        f"--{flag}={value}"
+        for flag, value in (("dtype", options.dtype), ("time-ms", options.time_ms))
+        if value is not None
+    ]
+    listing = program.listing(flags)
+    torch.set_num_threads(listing["threads"])
+    if name == "cpu":
+        return torch.device("cpu"), listing
+    device = torch.device("cuda", torch.device(name).index or 0)
+    torch.cuda.set_device(device)
+    return device, listing
+
+
+def run(options: argparse.Namespace) -> int:
+    if options.csv is not None and options.csv == options.json:
+        raise ValueError("--csv and --json name the same file")
+    output.write(options.csv, None)
+    output.write(options.json, None)
+    device, header = _select(options)
+    cases, columns = header.pop("cases"), header.pop("columns") + OWN_COLUMNS
+    header["dense"] = f"PyTorch {torch.__version__}"
+    milliseconds = options.time_ms or (300 if device.type == "cuda" else 2000)
+    table = sys.stderr if "-" in (options.csv, options.json) else sys.stdout
+    print(
+        f"thinmat {header['thinmat']}, {header['dtype']}\ndevice: {header['device']}, {header['threads']} threads",
+        file=table,
+    )
+    peer_version = torch.backends.cusparselt.version() if device.type == "cuda" else None
+    print(
+        f"dense:  {header['dense']}"
+        + (f", with cuSPARSELt {peer_version} as a peer" if peer_version else ""),
+        file=table,
+    )
+    print(
+        f"the last three times are wall clock: thinmat, dense, and PyTorch's own sparse layer\n\n{output.heading()}",
+        file=table,
+    )
+
+    torch.manual_seed(1)
+    rows: list[output.Row] = []
+    try:
+        for each in cases:
+            if sys.stderr.isatty():
+                print(f"[{len(rows) + 1}/{len(cases)}]", end="\r", file=sys.stderr, flush=True)
+            case = Case(
+                each["out"],
+                each["in"],
+                each["tokens"],
+                each["density"],
+                DTYPES[header["dtype"]],
+                device,
+                header["cache_bytes"],
+                options.kernel,
+                not options.no_peers,
+            )
+            measured = _measure(OPERATIONS[each["operation"]](case), device, milliseconds, header)
+            rows.append({**each, "dtype": header["dtype"], "device": header["device"], **measured})
+            print(output.line(rows[-1]), file=table, flush=True)
+    finally:  # what was measured before a failure is kept
+        if rows:
+            print(f"\n{output.summaries(rows)}", file=table)
+            output.write(options.csv, output.as_csv(columns, rows))
+            output.write(options.json, output.as_json(header, columns, rows))
+    return 0 if all(row["error"] <= 1 for row in rows) else 1

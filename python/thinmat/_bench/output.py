@@ -1,0 +1,100 @@
+"""The table, and the CSV and JSON files."""
+
+import csv
+import io
+import json
+import math
+import os
+import statistics
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+Row = dict[str, Any]
+
+# (column, heading, width, format)
+TABLE = [
+    ("out", "out", 6, "d"),
+    ("in", "in", 6, "d"),
+    ("tokens", "tokens", 6, "d"),
+    ("density", "density", 7, ".3g"),
+    ("error", "error", 5, ".2f"),
+    ("sparse_us", "sparse us", 9, ".1f"),
+    ("sparse_spread", "+-", 4, ".0%"),
+    ("dense_us", "dense us", 9, ".1f"),
+    ("dense_spread", "+-", 4, ".0%"),
+    ("speedup", "x dense", 7, ".2f"),
+    ("peer_speedup", "x peer", 6, ".2f"),
+    ("limit_share", "limit", 5, ".0%"),
+    ("eager_us", "eager us", 8, ".1f"),
+    ("dense_eager_us", "dense", 8, ".1f"),
+    ("torch_eager_us", "torch", 8, ".1f"),
+]
+
+
+def heading() -> str:
+    return " ".join([f"{'suite':15}", *(f"{title:>{width}}" for _, title, width, _ in TABLE), " kernel"])
+
+
+def line(row: Row) -> str:
+    cells = (
+        ("-" if row[key] is None else format(row[key], spec)).rjust(width) for key, _, width, spec in TABLE
+    )
+    return " ".join([f"{row['suite']:15}", *cells, f" {row['kernel']}"]) + (
+        "" if row["error"] <= 1 else "  WRONG"
+    )
+
+
+def summaries(rows: Sequence[Row]) -> str:
+    lines = []
+    for suite in dict.fromkeys(row["suite"] for row in rows):
+        for column, rival in (("speedup", "dense"), ("peer_speedup", "the fastest peer")):
+            if ratios := [row[column] for row in rows if row["suite"] == suite and row[column]]:
+                mean = statistics.geometric_mean(ratios)
+                lines.append(f"{suite}: geometric mean {mean:.2f}x {rival}, worst {min(ratios):.2f}x")
+    return "\n".join(lines)
+
+
+def _cell(value: Any) -> Any:
+    if isinstance(value, float):
+        return float(f"{value:.6g}") if math.isfinite(value) else None
+    return value
+
+
+def as_csv(columns: Sequence[str], rows: Sequence[Row]) -> str:
+    def as_text(value: Any) -> Any:  # or a spreadsheet would take it for a formula
+        return f"'{value}" if isinstance(value, str) and value.startswith(tuple("=+-@\t\r")) else _cell(value)
+
+    text = io.StringIO()
+    csv.writer(text, lineterminator="\n").writerows(
+        [columns, *([as_text(row[key]) for key in columns] for row in rows)]
+    )
+    return text.getvalue()
+
+
+def as_json(header: Row, columns: Sequence[str], rows: Sequence[Row]) -> str:
+    return (
+        json.dumps({**header, "rows": [{key: _cell(row[key]) for key in columns} for row in rows]}, indent=1)
+        + "\n"
+    )
+
+
+def write(path: str | None, text: str | None) -> None:
+    """Writes the file whole or not at all. With no text, only finds out whether that would work."""
+    if path is None:
+        return
+    if path == "-":
+        sys.stdout.write(text or "")
+        return
+    target, temporary = Path(path), Path(f"{path}.{os.getpid()}.tmp")
+    if target.exists() and not target.is_file():
+        raise ValueError(f"cannot write '{path}': it is not a regular file (use - for standard output)")
+    try:
+        temporary.write_text(text or "", encoding="utf-8")
+        if text is not None:
+            temporary.replace(target)
+    except OSError as error:
+        raise OSError(f"cannot write '{path}': {error.strerror}") from None
+    finally:
+        temporary.unlink(missing_ok=True)

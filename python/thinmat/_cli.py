@@ -1,0 +1,63 @@
+"""The `thinmat` command."""
+
+import argparse
+import itertools
+import platform
+import sys
+import textwrap
+from collections import defaultdict
+from collections.abc import Sequence
+
+import torch
+
+from thinmat import _native
+from thinmat._bench import command as bench
+from thinmat._runtime import context_of
+
+
+def kernels_of(device: torch.device) -> dict[str, list[str]]:
+    """The names of the kernels that the device runs, by operation."""
+    kernels = defaultdict(list)
+    for index in itertools.count():
+        found = _native.kernel_name(context_of(device), index)
+        if found is None:
+            break
+        kernels[found[0]].append(found[1])
+    return kernels
+
+
+def info(_: argparse.Namespace) -> int:
+    print(f"thinmat {_native.version}, PyTorch {torch.__version__}, Python {platform.python_version()}")
+    gpus = [torch.device("cuda", index) for index in range(torch.cuda.device_count())]
+    for device in [torch.device("cpu"), *gpus]:
+        try:
+            print(f"\n{device}: {_native.describe(context_of(device))}")
+        except RuntimeError as error:
+            print(f"\n{device}: not usable: {error}")
+            continue
+        for operation, names in kernels_of(device).items():
+            print(
+                textwrap.fill(
+                    " ".join(names), 110, initial_indent=f"  {operation}: ", subsequent_indent="    "
+                )
+            )
+    if not gpus:
+        print("\ncuda: PyTorch sees no GPU")
+    return 0
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(prog="thinmat", description="Sparse kernels that are faster than dense.")
+    parser.add_argument("--version", action="version", version=f"thinmat {_native.version}")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    commands.add_parser("info", help="print versions, devices and kernels").set_defaults(run=info)
+    bench.add_arguments(commands.add_parser("bench", help="time thinmat through PyTorch, beside its peers"))
+    options = parser.parse_args(arguments)
+    try:
+        status: int = options.run(options)
+    except (MemoryError, OSError, RuntimeError, TypeError, ValueError) as error:
+        print(f"thinmat: {error}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        return 130
+    return status

@@ -1,0 +1,122 @@
+"""The linear operation on a packed weight."""
+
+from typing import Any
+
+import torch
+
+from thinmat import _native
+from thinmat._activations import activation_backward, activation_code
+from thinmat._kernel_form import Descriptor, dtype_of, packed_view
+from thinmat._packed import FUNCTIONS, PackedWeight
+from thinmat._runtime import FLOAT_DTYPES, is_plain_call, library, note_kernel, run
+
+
+def linear(
+    x: torch.Tensor,
+    weight: PackedWeight,
+    bias: torch.Tensor | None = None,
+    *,
+    activation: str | None = None,
+    kernel: str | None = None,
+) -> torch.Tensor:
+    """As `F.linear`, then an optional "relu", "gelu", "gelu_tanh", "silu" or "squared_relu".
+
+    x and the bias have the weight's type and device. Under autocast they are cast to the weight's type, and the
+    result to autocast's. Gradients reach x and the bias. `kernel` forces one of those that `thinmat info` lists.
+    """
+    if not isinstance(weight, PackedWeight):
+        raise TypeError(f"weight is a {type(weight).__name__}; expected a PackedWeight, from thinmat.pack")
+    if not isinstance(x, torch.Tensor):
+        raise TypeError(f"x is a {type(x).__name__}; expected a tensor")
+    if bias is not None and not isinstance(bias, torch.Tensor):
+        raise TypeError(f"bias is a {type(bias).__name__}; expected a tensor or None")
+    data, descriptor = weight._data, weight._descriptor
+    device_type = "cuda" if x.is_cuda else "cpu"
+    autocast = torch.is_autocast_enabled(device_type) and x.dtype in FLOAT_DTYPES
+    if autocast:
+        dtype = dtype_of(descriptor)
+        x, bias = x.to(dtype), None if bias is None else bias.to(dtype)
+    operation = _linear if is_plain_call(x, bias) else torch.ops.thinmat.linear.default
+    y: torch.Tensor = operation(x, data, bias, descriptor, activation, kernel)
+    return y.to(torch.get_autocast_dtype(device_type)) if autocast else y
+
+
+def _allocate(
+    x: torch.Tensor, data: torch.Tensor, bias: torch.Tensor | None, descriptor: Descriptor, *_: object
+) -> torch.Tensor:
+    shape, dtype = x.shape, dtype_of(descriptor)
+    if x.dtype != dtype:
+        raise TypeError(f"x is {x.dtype}, and the weight is {dtype}")
+    if bias is not None and bias.dtype != dtype:
+        raise TypeError(f"bias is {bias.dtype}, and the weight is {dtype}")
+    if x.device != data.device:
+        raise ValueError(f"x is on {x.device}, and the weight is on {data.device}")
+    if bias is not None and bias.device != data.device:
+        raise ValueError(f"bias is on {bias.device}, and the weight is on {data.device}")
+    if not shape or shape[-1] != descriptor[3]:
+        raise ValueError(f"x is {list(shape)}; expected [..., {descriptor[3]}]")
+    return x.new_empty(*shape[:-1], descriptor[2])
+
+
+def _linear(
+    x: torch.Tensor,
+    data: torch.Tensor,
+    bias: torch.Tensor | None,
+    descriptor: Descriptor,
+    activation: str | None,
+    kernel: str | None,
+) -> torch.Tensor:
+    y, device = _allocate(x, data, bias, descriptor), data.device
+    _, dtype, rows, columns, _ = descriptor
+    tokens = y.numel() // rows if rows else 0
+    if x.is_contiguous() or not rows:
+        strides: tuple[int, ...] = (columns, 1)  # saves making a view
+    else:
+        x = x.reshape(tokens, columns)
+        strides = x.stride()
+    run(
+        _native.linear,
+        device,
+        (x.data_ptr(), dtype, (tokens, columns), strides),
+        packed_view(data, descriptor),
+        (y.data_ptr(), dtype, (tokens, rows), (rows, 1)),
+        None if bias is None else (bias.data_ptr(), dtype, bias.shape, bias.stride()),
+        activation_code(activation),
+        kernel=kernel,
+    )
+    return y
+
+
+def _remember(ctx: Any, inputs: tuple[Any, ...], output: torch.Tensor) -> None:
+    x, data, bias, ctx.descriptor, ctx.activation, _ = inputs
+    ctx.save_for_backward(data, *((x, bias) if ctx.activation else ()))
+
+
+def _backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+    data, *operands = ctx.saved_tensors
+    grad_x = grad_bias = None
+    if ctx.activation:  # its input never reached memory, so it is computed again
+        before = torch.ops.thinmat.linear(operands[0], data, operands[1], ctx.descriptor, None, None)
+        grad = activation_backward(grad, before, ctx.activation)
+    if ctx.needs_input_grad[0]:  # the weight's transpose is not 2:4
+        with torch.autocast(grad.device.type, enabled=False):
+            grad_x = grad @ torch.ops.thinmat.unpack(data, ctx.descriptor)
+        note_kernel("dense")
+    if ctx.needs_input_grad[2]:
+        grad_bias = grad.unsqueeze(0).flatten(0, -2).sum(0)
+    return grad_x, None, grad_bias, None, None, None
+
+
+def _functional_linear(
+    input: torch.Tensor, weight: PackedWeight, bias: torch.Tensor | None = None
+) -> torch.Tensor:
+    return linear(input, weight, bias)
+
+
+library.define(
+    "linear(Tensor x, Tensor data, Tensor? bias, SymInt[] descriptor, str? activation, str? kernel) -> Tensor"
+)
+library.impl("linear", _linear, "CompositeExplicitAutograd")
+torch.library.register_fake("thinmat::linear", _allocate, lib=library)
+torch.library.register_autograd("thinmat::linear", _backward, setup_context=_remember, lib=library)
+FUNCTIONS[torch.nn.functional.linear] = _functional_linear

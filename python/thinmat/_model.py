@@ -1,0 +1,158 @@
+"""Pruning and packing whole models."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from fnmatch import fnmatchcase
+
+import torch
+from torch import nn
+
+from thinmat._layer import SparseLinear, dense_weight_of
+from thinmat._prune import check_method, pattern_code, prune
+from thinmat._report import LayerReport, Report
+from thinmat._runtime import FLOAT_DTYPES
+
+
+def prune_model(
+    model: nn.Module, pattern: str = "2:4", *, method: str = "magnitude", skip: Iterable[str] = ()
+) -> Report:
+    """Prunes a model's linear layers in place. They stay dense tensors until `sparsify`.
+
+    Embeddings, tied weights and the output head are left alone, as are layers whose full name matches one of the
+    `skip` patterns, such as "*.down_proj".
+    """
+    pattern_code(pattern)
+    check_method(method)
+    head = model.get_output_embeddings() if hasattr(model, "get_output_embeddings") else None  # type: ignore[operator]
+    layers = []
+    for names, module, reason in linear_layers(model, skip):
+        why_not = "it is the output head" if module is head else reason
+        weight = dense_weight_of(module)
+        if why_not is None and weight is not None:
+            with torch.inference_mode(weight.is_inference()), torch.no_grad():
+                weight.copy_(prune(weight, pattern, method=method))
+        layers.append(_describe(names[0], module, pattern, why_not))
+    return Report(layers=tuple(layers))
+
+
+def sparsify(model: nn.Module, *, skip: Iterable[str] = ()) -> Report:
+    """Swaps in a SparseLinear for each nn.Linear or Conv1D whose weight has a pattern. It prunes nothing.
+
+    Each dense weight is freed as soon as it is packed. The report says why any layer was left as it was.
+    """
+    if isinstance(model, nn.Module) and dense_weight_of(model) is not None:
+        raise TypeError("a single layer cannot be swapped in place; use SparseLinear.from_dense")
+    layers = []
+    for names, module, reason in linear_layers(model, skip):
+        result, why_not = (module, reason) if reason else _packed_layer(module)
+        if result is not module:
+            for name in names:
+                model.set_submodule(name, result)
+        layers.append(_describe(names[0], result, "2:4", why_not))
+    return Report(layers=tuple(layers))
+
+
+def linear_layers(model: nn.Module, skip: Iterable[str]) -> Iterator[tuple[list[str], nn.Module, str | None]]:
+    """Yields each linear layer's names, the layer, and why it must be left alone, if it must.
+
+    It keeps no layer that it has yielded, so that one which is replaced can be freed at once.
+    """
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model is a {type(model).__name__}; expected an nn.Module")
+    patterns = [skip] if isinstance(skip, str) else list(skip)
+    places, owners = _survey(model)
+    for pattern in patterns:
+        if not any(fnmatchcase(name, pattern) for names in places for name in names):
+            raise ValueError(f"skip has {pattern!r}, which matches the full name of no linear layer")
+    for names in places:
+        module = model.get_submodule(names[0])
+        if any(fnmatchcase(name, pattern) for name in names for pattern in patterns):
+            yield names, module, "it was skipped"
+        else:
+            parent = model.get_submodule(names[0].rpartition(".")[0])
+            yield (
+                names,
+                module,
+                _obstacle(module, parent, [name for name in owners[_memory_of(module)] if name not in names]),
+            )
+
+
+def _memory_of(module: nn.Module) -> int:
+    return _address_of(module._parameters.get("weight"))
+
+
+def _address_of(tensor: torch.Tensor | None) -> int:
+    return tensor.data_ptr() if type(tensor) is nn.Parameter and tensor.layout == torch.strided else 0
+
+
+def _survey(model: nn.Module) -> tuple[list[list[str]], dict[int, list[str]]]:
+    """The names under which each linear layer appears, and the modules that hold a parameter at each address."""
+    places: dict[int, list[str]] = defaultdict(list)
+    owners: dict[int, list[str]] = defaultdict(list)
+    for name, module in model.named_modules(remove_duplicate=False):
+        if isinstance(module, SparseLinear) or dense_weight_of(module) is not None:
+            places[id(module)].append(name)
+        for parameter in module.parameters(recurse=False):
+            if address := _address_of(parameter):
+                owners[address].append(name)
+    return list(places.values()), owners
+
+
+def _obstacle(module: nn.Module, parent: nn.Module, sharers: list[str]) -> str | None:
+    if isinstance(module, SparseLinear):
+        return None
+    weight = module._parameters.get("weight")
+    if weight is None:
+        return "its weight is computed; remove the parametrization or torch.nn.utils.prune's mask first"
+    has_own_forward = "forward" in vars(module) or type(module).forward.__qualname__ not in (
+        "Linear.forward",
+        "Conv1D.forward",
+    )
+    has_own_forward |= not type(module).forward.__module__.startswith(("torch.nn.modules.", "transformers."))
+    has_hooks = (
+        module._forward_hooks
+        or module._forward_pre_hooks
+        or module._backward_hooks
+        or module._backward_pre_hooks
+    )
+    obstacles = [
+        (sharers, f"its weight is tied to {', '.join(name or 'the model' for name in sharers)}"),
+        (
+            type(weight) is not nn.Parameter or weight.layout != torch.strided,
+            "its weight is not an ordinary tensor",
+        ),
+        (weight.dtype not in FLOAT_DTYPES, f"its weight is {weight.dtype}"),
+        (weight.device.type not in ("cpu", "cuda"), f"its weight is on {weight.device}"),
+        (isinstance(parent, nn.MultiheadAttention), "nn.MultiheadAttention reads its weight directly"),
+        (has_own_forward, "it has a forward method of its own"),
+        (has_hooks, "it has hooks, which a new layer would lose"),
+    ]
+    return next((reason for applies, reason in obstacles if applies), None)
+
+
+def _packed_layer(module: nn.Module) -> tuple[nn.Module, str | None]:
+    if isinstance(module, SparseLinear):
+        return module, None
+    try:
+        return SparseLinear.from_dense(module), None
+    except (TypeError, ValueError) as error:
+        return module, str(error)
+
+
+def _describe(name: str, module: nn.Module, pattern: str, reason: str | None) -> LayerReport:
+    if isinstance(module, SparseLinear):
+        weight: torch.Tensor | None = module.weight
+        pattern, reason = module.weight.pattern, None
+    else:
+        weight = dense_weight_of(module)
+    assert weight is not None
+    shape = () if isinstance(weight, nn.UninitializedParameter) else tuple(weight.shape)
+    dense_bytes = weight.numel() * weight.element_size() if shape else 0
+    return LayerReport(
+        name=name,
+        shape=shape,
+        dense_bytes=dense_bytes,
+        bytes=weight.nbytes if isinstance(module, SparseLinear) else dense_bytes,
+        pattern=None if reason else pattern,
+        reason=reason,
+    )

@@ -1,0 +1,64 @@
+"""Choosing which weights to keep."""
+
+from typing import Any
+
+import torch
+
+from thinmat import _native
+from thinmat._runtime import check_float_tensor, library, run, view
+
+# The values of thin_pattern.
+PATTERN_CODES = {"2:4": 1}
+METHODS = ("magnitude",)
+
+
+def pattern_code(pattern: str) -> int:
+    if pattern not in PATTERN_CODES:
+        raise ValueError(f"pattern is {pattern!r}; expected one of {list(PATTERN_CODES)}")
+    return PATTERN_CODES[pattern]
+
+
+def check_method(method: str) -> None:
+    if method not in METHODS:
+        raise ValueError(f"method is {method!r}; expected one of {list(METHODS)}")
+
+
+def check_weight(weight: torch.Tensor) -> None:
+    check_float_tensor(weight, "weight")
+    if weight.dim() != 2:
+        raise ValueError(f"weight is {list(weight.shape)}; expected [out, in]")
+
+
+def prune(weight: torch.Tensor, pattern: str = "2:4", *, method: str = "magnitude") -> torch.Tensor:
+    """Returns a dense copy of an [out, in] weight, with zeros wherever the pattern allows no more values.
+
+    "magnitude" keeps the largest of each group; ties keep the earlier column. Gradients reach the non-zeros.
+    """
+    check_weight(weight)
+    check_method(method)
+    pruned: torch.Tensor = torch.ops.thinmat.prune(weight, pattern_code(pattern))
+    return pruned
+
+
+def _allocate(weight: torch.Tensor, pattern: int) -> torch.Tensor:
+    return weight.new_empty(weight.shape)
+
+
+def _prune(weight: torch.Tensor, pattern: int) -> torch.Tensor:
+    pruned, device = _allocate(weight, pattern), weight.device
+    run(_native.prune, device, view(weight, device, "weight"), view(pruned, device, "pruned"), pattern)
+    return pruned
+
+
+def _remember(ctx: Any, inputs: tuple[Any, ...], output: torch.Tensor) -> None:
+    ctx.save_for_backward(output)
+
+
+def _backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor, None]:
+    return torch.where(ctx.saved_tensors[0] != 0, grad, 0), None
+
+
+library.define("prune(Tensor weight, int pattern) -> Tensor")
+library.impl("prune", _prune, "CompositeExplicitAutograd")
+torch.library.register_fake("thinmat::prune", _allocate, lib=library)
+torch.library.register_autograd("thinmat::prune", _backward, setup_context=_remember, lib=library)

@@ -1,0 +1,190 @@
+import threading
+
+import pytest
+import torch
+import torch.nn.functional as F
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+from torch.fx.experimental.proxy_tensor import make_fx
+
+import thinmat
+from reference import ACTIVATIONS, assert_linear, randn, two_four
+
+
+@pytest.fixture
+def layer(device):
+    weight = two_four(72, 96, device)
+    return weight, thinmat.pack(weight), randn(72, device=device)
+
+
+@settings(max_examples=60, deadline=None, derandomize=True, suppress_health_check=list(HealthCheck))
+@given(
+    rows=st.integers(0, 200),
+    columns=st.integers(0, 200),
+    batch=st.lists(st.integers(0, 9), max_size=3),
+    dtype=st.sampled_from([torch.float16, torch.bfloat16, torch.float32]),
+    has_bias=st.booleans(),
+    activation=st.sampled_from(list(ACTIVATIONS)),
+)
+def test_any_shape(device, rows, columns, batch, dtype, has_bias, activation):
+    dtype = torch.bfloat16 if (device.type, dtype) == ("cuda", torch.float32) else dtype
+    weight, x = two_four(rows, columns, device, dtype), randn(*batch, columns, device=device, dtype=dtype)
+    bias = randn(rows, device=device, dtype=dtype) if has_bias else None
+    y = thinmat.linear(x, thinmat.pack(weight), bias, activation=activation)
+    assert (y.dtype, y.device, y.is_contiguous()) == (dtype, device, True)
+    assert_linear(y, x, weight, bias, activation)
+
+
+VIEWS = {
+    "transposed": lambda big: big[:96, :40].t(),
+    "sliced": lambda big: big[:40, 8:104],
+    "every other": lambda big: big[::2, ::2][:, :96],
+    "odd start": lambda big: big.flatten()[1 : 1 + 5 * 96].view(5, 96),
+    "rank 4, permuted": lambda big: big[:24, :96].unflatten(0, (2, 3, 4)).permute(2, 0, 1, 3),
+    "expanded": lambda big: big[0, :96].expand(7, 96),
+    "lazily negated": lambda big: torch._neg_view(big[:3, :96]),
+}
+
+
+@pytest.mark.parametrize("name", VIEWS)
+def test_views_of_x(device, layer, name):
+    weight, packed, bias = layer
+    x = VIEWS[name](randn(200, 200, device=device))
+    y = thinmat.linear(x, packed, bias)
+    assert y.is_contiguous()
+    assert_linear(y, x, weight, bias)
+
+
+def test_views_of_the_weight_and_bias(device):
+    weight, x = two_four(24, 64, device), randn(3, 64, device=device)
+    bias = torch._neg_view(randn(48, device=device)[::2])
+    packed = thinmat.pack(torch._neg_view(weight.t().contiguous().t()))
+    assert_linear(thinmat.linear(x, packed, bias), x, -weight, bias)
+
+
+def test_functional_linear_takes_a_packed_weight(device, layer):
+    weight, packed, bias = layer
+    x = randn(72, 96, device=device)  # as many tokens as outputs
+    assert_linear(F.linear(x, packed, bias=bias), x, weight, bias)
+
+
+@pytest.mark.parametrize("activation", ACTIVATIONS)
+@pytest.mark.parametrize("batch", [(), (2, 5)])
+def test_gradients(device, activation, batch):
+    dtype = torch.float16 if device.type == "cuda" else torch.float32
+    weight = two_four(40, 64, device, dtype)
+    leaves = [randn(*shape, device=device, dtype=dtype).requires_grad_() for shape in ((*batch, 64), (40,))]
+    exact = [leaf.detach().double().requires_grad_() for leaf in leaves]
+    grad = randn(*batch, 40, device=device, dtype=dtype)
+    y = thinmat.linear(leaves[0], thinmat.pack(weight), leaves[1], activation=activation)
+    with thinmat.record_kernels() as kernels:
+        y.backward(grad)
+    assert kernels[-1] == "dense"
+    ACTIVATIONS[activation](F.linear(exact[0], weight.double(), exact[1])).backward(grad.double())
+    tolerance = 16 * torch.finfo(dtype).eps
+    for leaf, reference in zip(leaves, exact, strict=True):
+        torch.testing.assert_close(leaf.grad.double(), reference.grad, rtol=tolerance, atol=tolerance)
+
+
+def test_forward_mode_is_refused_and_not_dropped(layer):
+    weight, packed, _ = layer
+    with pytest.raises(NotImplementedError, match="forward-mode"):
+        torch.func.jvp(lambda x: thinmat.linear(x, packed), (weight,), (weight,))
+
+
+def test_opcheck(device, layer):
+    weight, packed, bias = layer
+    x = randn(2, 3, 96, device=device).requires_grad_()
+    for extras in ((None, packed._descriptor, None), (bias.requires_grad_(), packed._descriptor, "gelu")):
+        results = torch.library.opcheck(torch.ops.thinmat.linear, (x, packed._data, *extras, None))
+        assert set(results.values()) == {"SUCCESS"}
+    torch.library.opcheck(torch.ops.thinmat.unpack, (packed._data, packed._descriptor))
+    torch.library.opcheck(torch.ops.thinmat.prune, (weight.t().requires_grad_(), 1))
+
+
+def test_compiles_whole_with_a_changing_token_count(device, layer):
+    weight, packed, bias = layer
+    module = thinmat.SparseLinear.from_packed(packed, bias)
+    compiled = torch.compile(lambda x: module(x.transpose(0, 1)).flatten(0, 1), fullgraph=True)
+    for tokens in (3, 17, 1, 200):
+        x = randn(2, tokens, 96, device=device)
+        assert_linear(compiled(x), x.transpose(0, 1).flatten(0, 1), weight, bias)
+    assert module.bfloat16().weight.dtype == torch.bfloat16  # compiling leaves weak references to the weight
+
+
+def test_compiles_with_gradients_and_pruning(device, layer):
+    weight, packed, _ = layer
+    function = torch.compile(
+        lambda x: thinmat.linear(thinmat.prune(x), packed), fullgraph=True, backend="aot_eager"
+    )
+    x = randn(4, 96, device=device).requires_grad_()
+    function(x).sum().backward()
+    expected = weight.double().sum(0) * (thinmat.prune(x) != 0)
+    torch.testing.assert_close(x.grad.double(), expected, rtol=2e-3, atol=2e-3)
+
+
+def test_tracers_see_the_operation(device, layer):
+    weight, packed, _ = layer
+    traced = make_fx(lambda x: thinmat.linear(x, packed))(randn(4, 96, device=device))
+    x = randn(4, 96, device=device)
+    assert_linear(traced(x), x, weight)
+    assert_linear(torch.vmap(lambda row: thinmat.linear(row, packed))(x), x, weight)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_autocast(device, layer, dtype):
+    weight, packed, bias = layer
+    x = randn(5, 96, device=device, dtype=torch.float32).requires_grad_()
+    with torch.autocast(device.type, dtype):
+        y = thinmat.linear(x, packed, bias.float())
+    assert y.dtype == dtype
+    assert_linear(y, x.half(), weight, bias)
+    y.sum().backward()
+    torch.testing.assert_close(x.grad, weight.float().sum(0).expand(5, 96), rtol=2e-3, atol=2e-3)
+
+
+def test_forcing_and_recording_kernels(device, layer):
+    weight, packed, _ = layer
+    x = randn(2, 96, device=device)
+    forced = "plain_gemm" if device.type == "cpu" else "sm80_mma_64x64"
+    with thinmat.record_kernels() as kernels:
+        thinmat.linear(x, packed)
+        assert_linear(thinmat.linear(x, packed, kernel=forced), x, weight)
+    thinmat.linear(x, packed)
+    assert len(kernels) == 2
+    assert kernels[0] != kernels[1] == forced
+    with pytest.raises(RuntimeError, match="no kernel 'magic'"):
+        thinmat.linear(x, packed, kernel="magic")
+
+
+def test_a_new_thread_needs_no_set_up(device, layer):
+    weight, packed, _ = layer
+    x, results = randn(300, 96, device=device), []
+    thread = threading.Thread(target=lambda: results.append(thinmat.linear(x, packed)))
+    thread.start()
+    thread.join()
+    assert_linear(results[0], x, weight)
+
+
+@pytest.mark.parametrize(
+    ("change", "error", "words"),
+    [
+        ({"x": lambda x: x.double()}, TypeError, "x is torch.float64"),
+        ({"x": lambda x: x.to(torch.complex64)}, TypeError, "x is torch.complex64"),
+        ({"x": lambda x: x.tolist()}, TypeError, "x is a list"),
+        ({"x": lambda x: x[:, :90]}, ValueError, r"x is \[4, 90\]; expected \[..., 96\]"),
+        ({"x": lambda x: x[0, 0]}, ValueError, r"x is \[\]"),
+        ({"x": lambda x: x.to("meta")}, ValueError, "x is on meta, and the weight is on"),
+        ({"bias": lambda bias: bias[:4]}, ValueError, r"bias is \[4\]; expected \[72\]"),
+        ({"bias": lambda bias: bias.view(1, 1, 1, 1, 72)}, ValueError, "bias has rank 5"),
+        ({"bias": lambda bias: bias.float()}, TypeError, "bias is torch.float32"),
+        ({"bias": lambda bias: bias.to("meta")}, ValueError, "bias is on meta"),
+        ({"bias": lambda bias: 1.5}, TypeError, "bias is a float"),
+        ({"weight": lambda weight: weight.unpack()}, TypeError, "thinmat.pack"),
+        ({"activation": lambda _: "tanh"}, ValueError, "activation is 'tanh'"),
+    ],
+)
+def test_bad_arguments(device, layer, change, error, words):
+    arguments = {"x": randn(4, 96, device=device), "weight": layer[1], "bias": layer[2], "activation": None}
+    with pytest.raises(error, match=words):
+        thinmat.linear(**arguments | {name: alter(arguments[name]) for name, alter in change.items()})
