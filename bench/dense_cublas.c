@@ -29,7 +29,7 @@ typedef struct {
         const void *b, void *b_layout, const float *beta, const void *c, void *c_layout, void *d,       \
         void *d_layout, const void *algorithm, void *workspace, size_t workspace_bytes, void *stream)
 
-#define FIELD(name, ...) int (*name)(__VA_ARGS__); /* NOLINT(bugprone-macro-parentheses) */
+#define FIELD(name, ...) int (*name)(__VA_ARGS__);
 static struct { CUBLAS_ENTRIES(FIELD) } cublas;
 static void *handle, *preference, *workspace;
 

@@ -96,9 +96,8 @@ def main() -> int:
         rows["as a CUDA graph, ms"] = milliseconds(
             [as_graph(each) for each in forwards], device, options.rounds
         )
-    print(
-        f"\n{options.batch} x {options.tokens} tokens, {dtype} on {device}; kernels: {', '.join(sorted(set(kernels)))}"
-    )
+    print(f"\n{options.batch} x {options.tokens} tokens, {dtype} on {device}")
+    print("kernels:", *sorted(set(kernels)))
     print(f"{'':20} {'dense':>10} {'sparse':>10}")
     for label, (before, after) in rows.items():
         print(f"{label:20} {before:10.4g} {after:10.4g}")

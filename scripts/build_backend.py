@@ -18,9 +18,7 @@ def _point_cmake_at_nvcc() -> None:
     in_wheels = (Path(folder, toolchain.NVCC_IN_WHEELS) for folder in sys.path)
     nvcc = toolchain.installed_nvcc() or next((str(path) for path in in_wheels if path.exists()), "")
     if toolchain.wants_cuda() and not nvcc:
-        sys.exit(
-            f"No nvcc was found. Install {toolchain.NVCC_WHEELS}, or set THINMAT_CUDA=OFF to build for the CPU."
-        )
+        sys.exit(f"No nvcc was found. Install {toolchain.NVCC_WHEELS}, or set THINMAT_CUDA=OFF.")
     ours = f"THINMAT_CUDA=ON;THINMAT_NVCC={nvcc}" if toolchain.wants_cuda() else "THINMAT_CUDA=OFF"
     os.environ["SKBUILD_CMAKE_DEFINE"] = ";".join(
         filter(None, ["THINMAT_PYTHON=ON", ours, os.environ.get("SKBUILD_CMAKE_DEFINE")])

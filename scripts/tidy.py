@@ -1,4 +1,4 @@
-"""Runs clang-tidy once on each source file of a build, in parallel: tidy.py CLANG_TIDY BUILD_FOLDER [PATTERN].
+"""Runs clang-tidy once on each source file of a build: tidy.py CLANG_TIDY BUILD_FOLDER [PATTERN].
 
 Kernels are checked as the simulator compiles them, and cpu_*.c files for each instruction set.
 """
@@ -13,7 +13,7 @@ from pathlib import Path
 
 
 def main(program: str, build: str, pattern: str = "") -> int:
-    commands = {}
+    commands: dict[str, dict[str, str]] = {}
     for entry in json.loads(Path(build, "compile_commands.json").read_text()):
         if (
             pattern in entry["file"]

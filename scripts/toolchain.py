@@ -66,7 +66,7 @@ def build_settings(tools: Path) -> dict[str, object]:
 
 
 def baseline_settings(tools: Path) -> dict[str, object]:
-    """The dense libraries that thinmat-bench compares with. It runs without them, so a failure is not fatal."""
+    """The dense libraries that thinmat-bench compares with. It also runs without them."""
     wheels = {"THINMAT_OPENBLAS": ("scipy-openblas32", "scipy_openblas32/lib/libscipy_openblas*.so")}
     if ctypes.util.find_library("cuda") and not ctypes.util.find_library("cublasLt"):
         wheels["THINMAT_CUBLASLT"] = (CUBLAS_WHEELS, "nvidia/cu13/lib/libcublasLt.so.*")

@@ -17,12 +17,10 @@ def activation_backward(grad: torch.Tensor, before: torch.Tensor, activation: st
     if activation == "relu":
         return torch.where(before > 0, grad, 0)
     if activation == "squared_relu":
-        return 2 * before.relu() * grad
-    result: torch.Tensor
+        return before.relu().mul(2).mul(grad)
     if activation == "silu":
-        result = torch.ops.aten.silu_backward(grad, before)
-    else:
-        result = torch.ops.aten.gelu_backward(
-            grad, before, approximate="none" if activation == "gelu" else "tanh"
-        )
+        result: torch.Tensor = torch.ops.aten.silu_backward(grad, before)
+        return result
+    form = "none" if activation == "gelu" else "tanh"
+    result = torch.ops.aten.gelu_backward(grad, before, approximate=form)
     return result

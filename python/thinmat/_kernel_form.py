@@ -1,7 +1,7 @@
 """Making and reading a weight's private bytes.
 
-A descriptor is (pattern, type, rows, columns, form), as in thin_packed. Where no kernel takes the weight, such as
-fp32 on a GPU, it is *parked*: the bytes are the stored form's, so that `model.cuda().half()` works.
+A descriptor is (pattern, type, rows, columns, form), as in thin_packed. Where no kernel takes the weight,
+such as fp32 on a GPU, it is *parked*: the bytes are the stored form's, so that `model.cuda().half()` works.
 """
 
 from collections.abc import Callable, Sequence

@@ -31,8 +31,8 @@ def _frozen(weight: torch.Tensor) -> Any:
 class SparseLinear(nn.Module):
     """A linear layer with a frozen, packed weight, and an optional fused activation.
 
-    The constructor makes an all-zero layer to load a state dict into. Its `state_dict` holds the weight's stored
-    form, and it also loads a dense `weight` that has the pattern.
+    The constructor makes an all-zero layer to load a state dict into. Its `state_dict` holds the weight's
+    stored form, and it also loads a dense `weight` that has the pattern.
     """
 
     weight: PackedWeight
@@ -95,7 +95,7 @@ class SparseLinear(nn.Module):
         )
 
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> "SparseLinear":
-        # nn.Module would swap the new weight's contents into the old object, which fails once it has been compiled.
+        # nn.Module would swap the new contents into the old weight, which fails once that has been compiled.
         weight = self.weight
         with torch.no_grad():
             converted = fn(weight)

@@ -21,8 +21,8 @@ def linear(
 ) -> torch.Tensor:
     """As `F.linear`, then an optional "relu", "gelu", "gelu_tanh", "silu" or "squared_relu".
 
-    x and the bias have the weight's type and device. Under autocast they are cast to the weight's type, and the
-    result to autocast's. Gradients reach x and the bias. `kernel` forces one of those that `thinmat info` lists.
+    x and the bias have the weight's type and device. Under autocast they are cast to the weight's type, and
+    the result to autocast's. Gradients reach x and the bias. `kernel` forces one that `thinmat info` lists.
     """
     if not isinstance(weight, PackedWeight):
         raise TypeError(f"weight is a {type(weight).__name__}; expected a PackedWeight, from thinmat.pack")

@@ -18,8 +18,8 @@ def prune_model(
 ) -> Report:
     """Prunes a model's linear layers in place. They stay dense tensors until `sparsify`.
 
-    Embeddings, tied weights and the output head are left alone, as are layers whose full name matches one of the
-    `skip` patterns, such as "*.down_proj".
+    Embeddings, tied weights and the output head are left alone, as are layers whose full name matches one of
+    the `skip` patterns, such as "*.down_proj".
     """
     pattern_code(pattern)
     check_method(method)
@@ -86,7 +86,7 @@ def _address_of(tensor: torch.Tensor | None) -> int:
 
 
 def _survey(model: nn.Module) -> tuple[list[list[str]], dict[int, list[str]]]:
-    """The names under which each linear layer appears, and the modules that hold a parameter at each address."""
+    """Each linear layer's names, and the modules that hold a parameter at each address."""
     places: dict[int, list[str]] = defaultdict(list)
     owners: dict[int, list[str]] = defaultdict(list)
     for name, module in model.named_modules(remove_duplicate=False):
@@ -103,7 +103,7 @@ def _obstacle(module: nn.Module, parent: nn.Module, sharers: list[str]) -> str |
         return None
     weight = module._parameters.get("weight")
     if weight is None:
-        return "its weight is computed; remove the parametrization or torch.nn.utils.prune's mask first"
+        return "its weight is computed; first remove its parametrization or pruning mask"
     has_own_forward = "forward" in vars(module) or type(module).forward.__qualname__ not in (
         "Linear.forward",
         "Conv1D.forward",

@@ -22,15 +22,14 @@ FUNCTIONS: dict[object, Callable[..., Any]] = {}
 class PackedWeight(torch.Tensor):
     """A sparse [out, in] weight, ready for `thinmat.linear`. Make one with `thinmat.pack`.
 
-    It has the dense weight's shape, type and device. It supports `to`, `clone`, `detach`, `copy_`, slicing, pickling
-    and `F.linear`; for anything else, call `unpack` first.
+    It has the dense weight's shape, type and device. It supports `to`, `clone`, `detach`, `copy_`, slicing,
+    pickling and `F.linear`; for anything else, call `unpack` first.
     """
 
     _data: torch.Tensor
     _descriptor: Descriptor
     _is_slice: bool
 
-    @staticmethod
     def __new__(cls, data: torch.Tensor, descriptor: Descriptor) -> "PackedWeight":
         shape, dtype = tuple(descriptor[2:4]), _kernel_form.dtype_of(descriptor)
         return torch.Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=data.device)
@@ -70,7 +69,7 @@ class PackedWeight(torch.Tensor):
         return self
 
     def __repr__(self) -> str:  # type: ignore[override]
-        return f"PackedWeight({self.pattern}, shape={list(self.shape)}, dtype={self.dtype}, device={self.device})"
+        return f"PackedWeight({self.pattern}, {list(self.shape)}, dtype={self.dtype}, device={self.device})"
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[Any, ...]:
         return restore, (self.stored(), isinstance(self, torch.nn.Parameter))
@@ -97,9 +96,9 @@ class PackedWeight(torch.Tensor):
             return func(*args, **(kwargs or {}))
 
     @classmethod
-    def __torch_dispatch__(
+    def __torch_dispatch__(  # type: ignore[override]
         cls, func: Any, types: object, args: Sequence[Any] = (), kwargs: Any = None
-    ) -> Any:  # type: ignore[override]
+    ) -> Any:
         # In inference mode, operations such as `to` arrive before they have been broken down.
         result = _OPERATIONS.get(func, func.decompose)(*args, **(kwargs or {}))
         if result is NotImplemented:
@@ -112,7 +111,7 @@ class PackedWeight(torch.Tensor):
 def pack(weight: torch.Tensor, pattern: str = "2:4") -> PackedWeight:
     """Packs an [out, in] weight that already has the pattern. The result takes no gradient.
 
-    Raises ValueError, naming the first bad row and columns, if it does not. On a GPU, this waits for the stream.
+    If it does not, a ValueError names the first bad row and columns. On a GPU, this waits for the stream.
     """
     check_weight(weight)
     if weight.is_cuda and weight.dtype == torch.float32:
@@ -142,11 +141,12 @@ torch.serialization.add_safe_globals([restore])
 
 
 def read_stored(stored: Mapping[str, torch.Tensor]) -> tuple[torch.Tensor, torch.Tensor, int]:
-    """Checks all but the contents of the values and the mask, and returns those two and the number of columns."""
+    """Checks everything but the mask's bits. Returns the values, the mask and the number of columns."""
     version = stored.get("version")
     if isinstance(version, torch.Tensor) and version.tolist() != [STORED_VERSION]:
         raise ValueError(
-            f"the stored weight has version {version.tolist()}, and this release reads [{STORED_VERSION}]; upgrade thinmat"
+            f"the stored weight has version {version.tolist()}, "
+            f"and this release reads [{STORED_VERSION}]; upgrade thinmat"
         )
     if missing := [key for key in STORED_KEYS if not isinstance(stored.get(key), torch.Tensor)]:
         raise ValueError(f"the stored weight lacks the tensors {missing}")
@@ -157,7 +157,8 @@ def read_stored(stored: Mapping[str, torch.Tensor]) -> tuple[torch.Tensor, torch
     expected = _kernel_form.stored_shapes(rows, columns)
     if (values.shape, mask.shape) != expected or mask.dtype != torch.uint8:
         raise ValueError(
-            f"a [{rows}, {columns}] weight needs values {list(expected[0])} and a uint8 mask {list(expected[1])}; "
+            f"a [{rows}, {columns}] weight needs values {list(expected[0])} "
+            f"and a uint8 mask {list(expected[1])}; "
             f"got {list(values.shape)} and {mask.dtype} {list(mask.shape)}"
         )
     return values, mask, columns

@@ -101,10 +101,11 @@ def check_float_tensor(tensor: torch.Tensor, name: str) -> None:
 
 
 def holding_its_values(tensor: torch.Tensor, name: str) -> torch.Tensor:
-    """For calls that bypass the dispatcher: some tensors hand out an address that does not hold their values."""
+    """For calls that bypass the dispatcher: some tensors have an address that does not hold their values."""
     if not is_plain_call(tensor := tensor.detach().resolve_neg()):
         raise TypeError(
-            f"{name} must be an ordinary tensor with data, outside torch.compile; got a {type(tensor).__name__} on {tensor.device}"
+            f"{name} must be an ordinary tensor with data, outside torch.compile; "
+            f"got a {type(tensor).__name__} on {tensor.device}"
         )
     return tensor
 
@@ -118,7 +119,7 @@ def note_kernel(name: str) -> None:
 def record_kernels() -> Iterator[list[str]]:
     """Yields a list that collects the name of each kernel that thinmat launches, from any thread.
 
-    Work that thinmat hands to PyTorch's dense product appears as "dense". Replays of a CUDA graph do not appear.
+    Work handed to PyTorch's dense product appears as "dense". Replays of a CUDA graph do not appear.
     """
     names: list[str] = []
     _recordings[id(names)] = names

@@ -75,7 +75,7 @@ typedef struct {
   ENTRY(cuStreamIsCapturing, void *stream, int *capturing)                                                   \
   ENTRY(cuStreamSynchronize, void *stream)
 
-#define DRIVER_FIELD(name, ...) driver_result (*name)(__VA_ARGS__); /* NOLINT(bugprone-macro-parentheses) */
+#define DRIVER_FIELD(name, ...) driver_result (*name)(__VA_ARGS__);
 
 typedef struct {
   int version; /* 13000 for CUDA 13.0 */

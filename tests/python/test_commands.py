@@ -16,7 +16,10 @@ from thinmat._bench import case, output, program
 from thinmat._cli import main
 
 ROOT = Path(__file__).parents[2]
-COLUMNS = "suite,operation,out,in,tokens,density,dtype,kernel,error,sparse_us,sparse_spread,dense_us,dense_spread,speedup,limit_share,device"
+COLUMNS = (
+    "suite,operation,out,in,tokens,density,dtype,kernel,error,"
+    "sparse_us,sparse_spread,dense_us,dense_spread,speedup,limit_share,device"
+)
 QUICK = ["--shape", "512x1024x3", "--time-ms", "5"]
 
 

@@ -55,9 +55,7 @@ def product_error(y: torch.Tensor, x: torch.Tensor, weight: torch.Tensor) -> flo
     errors = (y[:, rows] - expected).abs() / (ulp + allowance * (wide_x.abs() @ sampled.abs().T))
 
     signs = torch.randn(len(weight), dtype=torch.float64, device=y.device).sign()
-    projected = sum(
-        part @ block.double() for part, block in zip(signs.split(4096), weight.split(4096), strict=True)
-    )
-    wide_y = y.double()
+    parts = (part @ block.double() for part, block in zip(signs.split(4096), weight.split(4096), strict=True))
+    projected, wide_y = torch.stack(list(parts)).sum(0), y.double()
     bound = 2 * numbers.eps * wide_y.norm(dim=1) + math.sqrt(len(weight)) * allowance * x.shape[1]
     return torch.maximum(errors.max(), ((wide_y @ signs - wide_x @ projected).abs() / bound).max()).item()

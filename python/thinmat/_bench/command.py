@@ -106,7 +106,8 @@ def run(options: argparse.Namespace) -> int:
     milliseconds = options.time_ms or (300 if device.type == "cuda" else 2000)
     table = sys.stderr if "-" in (options.csv, options.json) else sys.stdout
     print(
-        f"thinmat {header['thinmat']}, {header['dtype']}\ndevice: {header['device']}, {header['threads']} threads",
+        f"thinmat {header['thinmat']}, {header['dtype']}\n"
+        f"device: {header['device']}, {header['threads']} threads",
         file=table,
     )
     peer_version = torch.backends.cusparselt.version() if device.type == "cuda" else None
@@ -116,7 +117,8 @@ def run(options: argparse.Namespace) -> int:
         file=table,
     )
     print(
-        f"the last three times are wall clock: thinmat, dense, and PyTorch's own sparse layer\n\n{output.heading()}",
+        "the last three times are wall clock: thinmat, dense, and PyTorch's own sparse layer\n\n"
+        f"{output.heading()}",
         file=table,
     )
 
