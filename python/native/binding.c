@@ -37,7 +37,7 @@ bool read_integers(PyObject *tuple, int64_t *values, Py_ssize_t count) {
 
 bool read_tensor(PyObject *object, thin_tensor *tensor) {
   int64_t dtype;
-  if (!expect_tuple(object, 4) || !read_integer(PyTuple_GetItem(object, 1), &dtype)) return false;
+  if (!PyTuple_GetItem(object, 3) || !read_integer(PyTuple_GetItem(object, 1), &dtype)) return false;
   Py_ssize_t rank = PyTuple_Size(PyTuple_GetItem(object, 2));
   if (rank < 0) return false;
   *tensor = (thin_tensor){.dtype = (thin_dtype)dtype, .rank = (int32_t)rank};

@@ -29,7 +29,7 @@ bool read_address(PyObject *object, void **address);
 /* From a tuple of exactly `count` integers. */
 bool read_integers(PyObject *tuple, int64_t *values, Py_ssize_t count);
 
-/* From (address, type, shape, strides). */
+/* From a tuple that starts (address, type, shape, strides). */
 bool read_tensor(PyObject *object, thin_tensor *tensor);
 
 /* The same, or None, which makes `*given` null. */

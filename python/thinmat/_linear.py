@@ -8,7 +8,7 @@ from thinmat import _native
 from thinmat._activations import activation_backward, activation_code
 from thinmat._kernel_form import Descriptor, dtype_of, packed_view
 from thinmat._packed import FUNCTIONS, PackedWeight
-from thinmat._runtime import FLOAT_DTYPES, is_plain_call, library, note_kernel, run
+from thinmat._runtime import FLOAT_DTYPES, aligned, is_plain_call, library, note_kernel, run, view
 
 
 def linear(
@@ -69,6 +69,7 @@ def _linear(
     y, device = _allocate(x, data, bias, descriptor), data.device
     _, dtype, rows, columns, _ = descriptor
     tokens = y.numel() // rows if rows else 0
+    x = aligned(x)
     if x.is_contiguous() or not rows:
         strides: tuple[int, ...] = (columns, 1)  # saves making a view
     else:
@@ -80,7 +81,7 @@ def _linear(
         (x.data_ptr(), dtype, (tokens, columns), strides),
         packed_view(data, descriptor),
         (y.data_ptr(), dtype, (tokens, rows), (rows, 1)),
-        None if bias is None else (bias.data_ptr(), dtype, bias.shape, bias.stride()),
+        None if bias is None else view(bias, device, "bias"),
         activation_code(activation),
         kernel=kernel,
     )

@@ -21,7 +21,8 @@ FLOAT_DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 
 library = torch.library.Library("thinmat", "DEF")
 
-View = tuple[int, int, tuple[int, ...], tuple[int, ...]]
+# (address, type, shape, strides), and perhaps the tensor, to keep it alive.
+View = tuple[Any, ...]
 
 _PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 _contexts: dict[torch.device, int] = {}
@@ -42,14 +43,20 @@ def context_of(device: torch.device) -> int:
     return _contexts.setdefault(device, context)
 
 
+def aligned(tensor: torch.Tensor) -> torch.Tensor:
+    """A tensor that is mapped from a safetensors file can start at any byte, as GPT-2's weights do."""
+    return tensor.clone() if tensor.data_ptr() % tensor.element_size() else tensor
+
+
 def view(tensor: torch.Tensor, device: torch.device, name: str) -> View:
-    """Describes a tensor that must be on `device`. Keep the tensor alive while the view is in use."""
+    """Describes an input, or an output that PyTorch allocated, which must be on `device`."""
     if tensor.device != device:
         raise ValueError(f"{name} is on {tensor.device}; expected {device}")
     code = DTYPE_CODES.get(tensor.dtype)
     if code is None:
         raise TypeError(f"{name} is {tensor.dtype}, which thinmat does not take")
-    return tensor.data_ptr(), code, tensor.shape, tensor.stride()
+    tensor = aligned(tensor)
+    return tensor.data_ptr(), code, tensor.shape, tensor.stride(), tensor
 
 
 def run(

@@ -62,6 +62,18 @@ def test_views_of_the_weight_and_bias(device):
     assert_linear(thinmat.linear(x, packed, bias), x, -weight, bias)
 
 
+def test_tensors_that_start_at_any_byte():
+    def misaligned(tensor):
+        buffer = bytearray(b"?" + tensor.numpy().tobytes())
+        return torch.frombuffer(buffer, dtype=tensor.dtype, offset=1).view(tensor.shape)
+
+    weight, x, bias = two_four(24, 64), randn(3, 64), randn(24)
+    assert torch.equal(thinmat.prune(misaligned(weight)), weight)
+    stored = thinmat.pack(misaligned(weight)).stored()
+    packed = thinmat.PackedWeight.from_stored(stored | {"values": misaligned(stored["values"])})
+    assert_linear(thinmat.linear(misaligned(x), packed, misaligned(bias)), x, weight, bias)
+
+
 def test_functional_linear_takes_a_packed_weight(device, layer):
     weight, packed, bias = layer
     x = randn(72, 96, device=device)  # as many tokens as outputs

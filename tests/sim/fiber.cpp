@@ -1,11 +1,14 @@
 #include "fiber.h"
 
-#include <sanitizer/asan_interface.h>
 #include <sys/mman.h>
 
 #include <cstdio>
 #include <cstdlib>
 #include <vector>
+
+#ifdef __SANITIZE_ADDRESS__
+#include <sanitizer/asan_interface.h>
+#endif
 
 // Saves the registers that a call must preserve, and continues on another stack.
 extern "C" void sim_switch_stack(void **save, void *resume);
@@ -39,7 +42,9 @@ void leaving_for(const void *stack, size_t bytes) { __sanitizer_start_switch_fib
 void arrived_from(const void **stack, size_t *bytes) {
   __sanitizer_finish_switch_fiber(nullptr, stack, bytes);
 }
+void forget_frames(char *stack) { ASAN_UNPOISON_MEMORY_REGION(stack, STACK_BYTES); }
 #else
+void forget_frames(char *) {}
 void leaving_for(const void *, size_t) {}
 void arrived_from(const void **, size_t *) {}
 #endif
@@ -65,7 +70,7 @@ void fiber_start(fiber &made, size_t slot, void (*entry)()) {
   while (stacks.size() <= slot) stacks.push_back(new_stack());
   fiber_entry = entry;
   made.stack = stacks[slot];
-  ASAN_UNPOISON_MEMORY_REGION(made.stack, STACK_BYTES);  // its last owner never returned
+  forget_frames(made.stack);  // its last owner never returned
   void **top = reinterpret_cast<void **>(made.stack + STACK_BYTES);
   top[-1] = nullptr;  // where a call would have left its return address
   top[-2] = reinterpret_cast<void *>(enter);
