@@ -1,9 +1,5 @@
 /* Launching the few-token GPU kernels (decode.cuh). */
-#include <math.h>
-
 #include "two_four/gpu_linear.h"
-
-int tuning_knob[8];
 
 typedef struct {
   const char *entries[2];
@@ -17,12 +13,22 @@ static int64_t block_count(const kernel_job *job) {
   return divide_up(p->rows, config->rows) * divide_up(p->tokens, config->tokens);
 }
 
+/* The constants are fitted to Hopper. */
 static double cost(const kernel_job *job) {
   const linear_problem *p = job->problem;
   const decode_config *config = job->config;
-  double per_sm = (double)divide_up(block_count(job), job->context->cuda->sm_count) * (double)p->columns *
-                  (1.125 * config->rows + 2.0 * (double)smaller(p->tokens, config->tokens));
-  return (config->dependent ? 1.0 : 2.5) + fmax(gpu_linear_memory_cost(job), per_sm / 40e3);
+  int64_t blocks_per_sm = divide_up(block_count(job), job->context->cuda->sm_count),
+          steps = slabs_along(p->columns);
+  double waves = (double)divide_up(blocks_per_sm, config->warps > 8 || config->rows > 32 ? 1 : 2);
+  double bounds[] = {
+      gpu_linear_memory_cost(job),
+      /* An SM's loads: those of x are the slow ones, at 16 bytes a token. */
+      (double)(blocks_per_sm * steps) *
+          (0.0006 * config->rows + 0.0065 * (double)smaller(p->tokens, config->tokens)),
+      /* A trip to memory for each refill of the registers. */
+      waves * (double)divide_up(steps, (int64_t)config->warps * config->depth) * 1.05,
+  };
+  return (config->dependent ? 0.4 : 2.2) + 0.6 * waves + longest_of(bounds, COUNT_OF(bounds));
 }
 
 static thin_status launch(const kernel_job *job) {
@@ -30,7 +36,6 @@ static thin_status launch(const kernel_job *job) {
   linear_params params;
   thin_tensor x;
   TRY(gpu_linear_prepare(job, &params, &x));
-  params.prefetch_steps = tuning_knob[0];
   cuda_grid grid = {.entry = entry_for(config->entries, x.dtype),
                     .blocks = block_count(job),
                     .threads = 32 * config->warps,

@@ -61,10 +61,10 @@ struct decode_kernel {
     }
   }
 
-  // Asks L2 for the steps that follow those in registers.
+  // Asks L2 for one more round of steps. More would crowd out the kernel that is still running.
   DEVICE void prefetch_weights() const {
     int step = DEPTH * WARPS + thread_index();
-    if (thread_index() >= p.prefetch_steps || step >= p.steps) return;
+    if (thread_index() >= WARPS || step >= p.steps) return;
     prefetch_to_l2(values_of(step), QUARTERS * QUARTER_VALUE_BYTES);
     prefetch_to_l2(positions_of(step), QUARTERS * QUARTER_POSITION_BYTES);
   }

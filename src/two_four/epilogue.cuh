@@ -60,16 +60,24 @@ DEVICE void store_four(const linear_params &p, int token, int row, const four_su
 }
 
 // Finishes a tile whose corner is at (first_token, first_row). `workers` threads share it, four rows at a
-// time. total(offset) gives the complete sums at that offset of the tile.
-template <class T, int ROWS, int TOKENS, class Total>
+// time. total(offset) gives the complete sums at that offset of the tile, and is called BATCH times between
+// stores.
+template <class T, int ROWS, int TOKENS, int BATCH = 1, class Total>
 DEVICE void finish_partials(const linear_params &p, int first_token, int first_row, int worker, int workers,
                             Total total) {
-  int items = int(smaller(TOKENS, p.tokens - first_token)) * (ROWS / 4);
-  for (int item = worker; item < items; item += workers) {
-    int token = item / (ROWS / 4), row = item % (ROWS / 4) * 4;
-    if (first_row + row >= p.rows) continue;
-    four_sums values = total(partial_offset<ROWS>(token, row));
-    activate(values.at, p.activation);
-    store_four<T>(p, first_token + token, first_row + row, values);
+  constexpr int ACROSS = ROWS / 4;
+  int items = int(smaller(TOKENS, p.tokens - first_token)) * ACROSS;
+  KEEP_ROLLED for (int first = worker; first < items; first += BATCH * workers) {
+    four_sums values[BATCH];
+    UNROLL for (int at = 0; at < BATCH; at++) {
+      int item = int(smaller(first + at * workers, items - 1));
+      values[at] = total(partial_offset<ROWS>(item / ACROSS, item % ACROSS * 4));
+    }
+    UNROLL for (int at = 0; at < BATCH; at++) {
+      int item = first + at * workers, row = first_row + item % ACROSS * 4;
+      if (item >= items || row >= p.rows) continue;
+      activate(values[at].at, p.activation);
+      store_four<T>(p, first_token + item / ACROSS, row, values[at]);
+    }
   }
 }

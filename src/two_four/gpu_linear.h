@@ -1,15 +1,13 @@
 /* Launch code that the GPU linear kernels share. */
 #pragma once
 
-#include <stdlib.h>
+#include <math.h>
 
 #include "core/dtype.h"
 #include "core/status.h"
 #include "cuda/launch.h"
 #include "two_four/gpu_params.h"
 #include "two_four/two_four.h"
-
-extern int tuning_knob[8];
 
 static inline size_t gpu_linear_workspace(const kernel_job *job) {
   return cuda_aligned_copy_bytes(&((const linear_problem *)job->problem)->x);
@@ -42,5 +40,16 @@ static inline double gpu_linear_memory_cost(const kernel_job *job) {
   const linear_problem *p = job->problem;
   double weight = (double)(divide_up(p->rows, SLAB_ROWS) * slabs_along(p->columns)) * SLAB_BYTES;
   return (weight + 2.0 * (double)p->tokens * (double)(p->rows + p->columns)) /
-         (0.94 * job->context->cuda->bytes_per_us);
+         (0.88 * job->context->cuda->bytes_per_us);
+}
+
+/* The time of work that has several bounds. It is a little above the longest, since they never overlap fully.
+ */
+static inline double longest_of(const double *times, size_t count) {
+  double total = 0;
+  for (size_t at = 0; at < count; at++) {
+    double square = times[at] * times[at];
+    total += square * square * square * square;
+  }
+  return sqrt(sqrt(sqrt(total)));
 }

@@ -20,7 +20,6 @@ typedef struct {
   int slab_rows, steps;
   thin_activation activation;
   bool y_is_aligned; /* it too has rows of whole, aligned 16-byte pieces */
-  int prefetch_steps;
 } linear_params;
 
 enum { X_STEP_BYTES = 2 * SLAB_COLUMNS }; /* one token's share of a step */
@@ -29,11 +28,8 @@ enum { X_STEP_BYTES = 2 * SLAB_COLUMNS }; /* one token's share of a step */
 HOST_DEVICE int partial_bytes(int rows, int tokens) { return tokens * (rows + 4) * (int)sizeof(float); }
 
 /* ---- Decode kernels: X(rows, tokens, warps, steps in flight for each warp) ---- */
-#define SM80_DECODE_TILES(X) X(16, 8, 8, 4) X(32, 8, 8, 4) X(32, 8, 8, 2) X(32, 16, 8, 2) X(64, 32, 8, 1)
-#define SM90_DECODE_TILES(X)                                                                                 \
-  X(16, 8, 8, 4)                                                                                             \
-  X(16, 8, 16, 2) X(16, 8, 4, 4) X(32, 8, 8, 4) X(32, 8, 8, 2) X(32, 8, 4, 4) X(32, 8, 16, 2) X(64, 8, 8, 2) \
-      X(32, 16, 8, 2)
+#define SM80_DECODE_TILES(X) X(16, 8, 8, 4) X(32, 8, 8, 2) X(32, 16, 8, 2) X(64, 32, 8, 1)
+#define SM90_DECODE_TILES(X) X(16, 8, 16, 2) X(32, 8, 16, 2) X(32, 8, 8, 3)
 
 /* ---- sm_80 tiles: X(rows, tokens, tokens for each warp, stages). A warp has one slab's rows. ---- */
 #define SM80_TILES(X) X(64, 64, 16, 6) X(128, 128, 64, 3)
@@ -42,38 +38,42 @@ HOST_DEVICE int stage_bytes(int rows, int tokens) {
   return rows / SLAB_ROWS * SLAB_BYTES + tokens * X_STEP_BYTES;
 }
 
-/* ---- sm_90 tiles: X(rows, tokens, consumer warpgroups) ---- */
-#define SM90_TILES(X)                                                                              \
-  X(64, 16, 1)                                                                                     \
-  X(64, 32, 1) X(64, 64, 1) X(64, 128, 1) X(128, 16, 2) X(128, 32, 2) X(128, 64, 2) X(128, 128, 2) \
-      X(128, 192, 2) X(128, 256, 2) X(192, 128, 3) X(192, 192, 3) X(256, 128, 2) X(256, 176, 2)    \
-          X(256, 192, 2)
+/* ---- sm_90 tiles: X(rows, tokens) ---- */
+// clang-format off
+#define SM90_TILES(X) \
+  X(64, 16) X(64, 64) X(128, 16) X(128, 32) X(128, 64) X(128, 128) X(128, 208) X(128, 256) X(192, 128) \
+  X(192, 192) X(256, 192)
+// clang-format on
+
+/* Warpgroups that multiply. Each takes one slab, or two in the tallest tile. */
+#define SM90_CONSUMERS(rows) ((rows) == 256 ? 2 : (rows) / SLAB_ROWS)
 
 /* Whether a tile's partial sums fit where its stages were. */
 #define SM90_CAN_SPLIT(rows, tokens) ((rows) * (tokens) <= 128 * 256)
 
-/* Large tiles need the loader's registers, and only a whole warpgroup can give them up. Else it is one warp.
+/* Large tiles need the loaders' registers, and only a whole warpgroup can give them up.
  */
 #define SM90_MOVES_REGISTERS(rows, tokens) ((rows) * (tokens) >= 128 * 256)
-#define SM90_THREADS(rows, tokens, consumers) \
-  (128 * (consumers) + (SM90_MOVES_REGISTERS(rows, tokens) ? 128 : 32))
-#define SM90_BLOCKS_PER_SM(rows, tokens) ((rows) * (tokens) <= 128 * 128 ? 2 : 1)
+#define SM90_THREADS(rows, tokens) \
+  (128 * SM90_CONSUMERS(rows) + (SM90_MOVES_REGISTERS(rows, tokens) ? 128 : 32 * SM90_LOADERS))
 
 enum {
   OUTBOX_BYTES = 4096, /* results wait here for the copy engine; each consumer has two */
   STAGE_BARRIER_BYTES = 16,
+  SM90_LOADERS = 2, /* warps */
+  SM90_MAX_SPLITS = 4,
 };
 
 /* Tokens in one outbox. */
 #define SM90_STORE_TOKENS(tokens) ((tokens) % 32 == 0 ? 32 : 16)
 
-/* A cluster is row_peers * token_peers * splits blocks, ranked in that order. Row peers have the same tokens
- * and each loads a share of x for all; token peers share the weights likewise; splits divide K. */
+/* A cluster is either a pair of peers, which have the same tokens and each load half of x for both, or up to
+ * SM90_MAX_SPLITS blocks that have the same tile and divide K. */
 typedef struct {
-  tensor_map x_map, y_map;
+  tensor_map x_map, x_tail_map, y_map;
   linear_params linear;
   int stages;
-  int row_peers, token_peers, splits;
-  int row_tiles, token_tiles; /* counted in whole clusters' worth */
+  int peers, splits;          /* at least one of them is 1 */
+  int row_tiles, token_tiles; /* a pair's two tiles count as one */
   int band;                   /* token tiles that are walked together, so that their x stays in L2 */
 } sm90_params;

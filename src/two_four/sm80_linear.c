@@ -1,6 +1,4 @@
 /* Launching the many-token kernel for any GPU (sm80_linear.cu). */
-#include <math.h>
-
 #include "two_four/gpu_linear.h"
 
 typedef struct {
@@ -20,7 +18,8 @@ static double cost(const kernel_job *job) {
   double per_sm =
       (double)(divide_up(block_count(job), job->context->cuda->sm_count) * slabs_along(p->columns)) *
       stage_bytes(config->rows, config->tokens);
-  return 4 + fmax(gpu_linear_memory_cost(job), per_sm / 35e3);
+  double bounds[] = {gpu_linear_memory_cost(job), per_sm / 45e3};
+  return 4 + longest_of(bounds, COUNT_OF(bounds));
 }
 
 static thin_status launch(const kernel_job *job) {

@@ -1,4 +1,4 @@
-// 2:4 linear on Hopper. One thread feeds a ring of stages through the copy engine, and consumer warpgroups
+// 2:4 linear on Hopper. Two threads feed a ring of stages through the copy engine, and consumer warpgroups
 // drain it with wgmma.sp. Blocks are persistent, so the next tile's loads overlap this tile's store.
 // sm90_params says what the blocks of a cluster share.
 #pragma once
@@ -8,9 +8,10 @@
 #include "cuda/device/tile_order.cuh"
 #include "two_four/epilogue.cuh"
 
-template <class T, int ROWS, int TOKENS, int CONSUMERS>
+template <class T, int ROWS, int TOKENS>
 struct sm90_linear_kernel {
-  static constexpr int SLABS = ROWS / SLAB_ROWS, OWN_SLABS = SLABS / CONSUMERS;
+  static constexpr int SLABS = ROWS / SLAB_ROWS, CONSUMERS = SM90_CONSUMERS(ROWS),
+                       OWN_SLABS = SLABS / CONSUMERS;
   static constexpr int X_BYTES = TOKENS * X_STEP_BYTES, WEIGHT_BYTES = SLABS * SLAB_BYTES;
   static constexpr int STORE_TOKENS = SM90_STORE_TOKENS(TOKENS);
   static constexpr int ALL_CONSUMERS_BARRIER = 1, OWN_BARRIERS = 2;
@@ -26,9 +27,8 @@ struct sm90_linear_kernel {
   ring stages = {weight_stages + params.stages * WEIGHT_BYTES, params.stages};
 
   // This block's part in its cluster.
-  const int peers = params.row_peers * params.token_peers, cluster = peers * params.splits;
-  const int rank = block_index() % cluster, split = rank / peers, first_peer = split * peers;
-  const int row_peer = rank % params.row_peers, token_peer = rank % peers / params.row_peers;
+  const int cluster = params.peers * params.splits, rank = block_index() % cluster;
+  const int peer = rank % params.peers, split = rank / params.peers;
   const int first_step = p.steps * split / params.splits;
   const int steps = p.steps * (split + 1) / params.splits - first_step;
 
@@ -37,74 +37,77 @@ struct sm90_linear_kernel {
             thread = thread_index() % WARPGROUP;
   int outbox = 0;
 
-  // Calls visit(first row, first token, is this the block's first tile).
+  // Calls visit(first row, first token).
   template <class Visit>
   DEVICE void for_each_tile(Visit visit) const {
-    int first = block_index() / cluster, stride = grid_blocks() / cluster;
-    for (int tile = first; tile < params.row_tiles * params.token_tiles; tile += stride) {
+    int stride = grid_blocks() / cluster;
+    for (int tile = block_index() / cluster; tile < params.row_tiles * params.token_tiles; tile += stride) {
       tile_place place = place_in_bands(tile, params.row_tiles, params.token_tiles, params.band);
-      visit((place.row * params.row_peers + row_peer) * ROWS,
-            (place.column * params.token_peers + token_peer) * TOKENS, tile == first);
+      visit((place.row * params.peers + peer) * ROWS, place.column * TOKENS);
     }
   }
 
-  // ---- The loader ----
+  // ---- The loaders. Issuing a copy is slow enough to set the pace, so weights and x have a warp each. ----
 
-  // A tile that overhangs the weight repeats its last slab, and drops the results.
-  DEVICE void load_weights(const char *from, int slabs_left, int stage) const {
+  // Packed weights never change, so these loads start while the previous kernel is still writing x.
+  DEVICE void load_weights(int row) {
+    const char *from[SLABS];
     UNROLL for (int slab = 0; slab < SLABS; slab++) {
-      shared_address to = weight_stages + stage * WEIGHT_BYTES + slab * SLAB_BYTES;
-      if (params.token_peers == 1) {
-        bulk_load(to, from, SLAB_BYTES, stages.full(stage));
-      } else if (slab % 2 == token_peer) {
-        bulk_multicast(to, from, SLAB_BYTES, stages.full(stage),
-                       (1 | 1 << params.row_peers) << (first_peer + row_peer));
+      // A tile that overhangs the weight repeats its last slab, and drops the results.
+      int64_t slab_row = smaller(row / SLAB_ROWS + slab, p.slab_rows - 1);
+      from[slab] = p.weight + (slab_row * p.steps + first_step) * SLAB_BYTES;
+    }
+    KEEP_ROLLED for (int step = 0; step < steps; step++, stages.advance()) {
+      shared_address to = weight_stages + stages.stage * WEIGHT_BYTES, full = stages.claim(WEIGHT_BYTES);
+      UNROLL for (int slab = 0; slab < SLABS; slab++) {
+        bulk_load(to + slab * SLAB_BYTES, from[slab], SLAB_BYTES, full);
+        from[slab] += SLAB_BYTES;
       }
-      if (slab + 1 < slabs_left) from += int64_t(p.steps) * SLAB_BYTES;
     }
   }
 
-  DEVICE void load_x(int token, int step, int stage) const {
-    shared_address to = x_stages + stage * X_BYTES;
-    int column = (first_step + step) * SLAB_COLUMNS;
-    if (params.row_peers == 1) {
-      tensor_load(to, &params.x_map, token, column, stages.full(stage));
+  // Calls copy(destination, column, barrier) for each step, which must bring `tokens` rows to the stage.
+  template <class Copy>
+  DEVICE void for_each_x_step(int tokens, Copy copy) {
+    const int end = (first_step + steps) * SLAB_COLUMNS;
+    KEEP_ROLLED for (int column = first_step * SLAB_COLUMNS; column < end; column += SLAB_COLUMNS) {
+      copy(x_stages + stages.stage * X_BYTES, column, stages.claim(tokens * X_STEP_BYTES));
+      stages.advance();
+    }
+  }
+
+  // The copy engine is slow to fill rows with zeros, so a short last tile has a map of its own. The rest of
+  // its stage holds leftovers, which only reach results that are dropped.
+  DEVICE void load_x(int token) {
+    const int tokens = int(smaller(TOKENS, p.tokens - token));
+    if (tokens == TOKENS && params.peers > 1) {
+      const int skipped = peer * (TOKENS / 2);
+      for_each_x_step(TOKENS, [&](shared_address to, int column, shared_address full) {
+        tensor_multicast(to + skipped * X_STEP_BYTES, &params.x_map, token + skipped, column, full, 0b11);
+      });
     } else {
-      int skipped = row_peer * (TOKENS / params.row_peers);
-      tensor_multicast(to + skipped * X_STEP_BYTES, &params.x_map, token + skipped, column,
-                       stages.full(stage), ((1 << params.row_peers) - 1) << (rank - row_peer));
+      const tensor_map *map = tokens == TOKENS ? &params.x_map : &params.x_tail_map;
+      for_each_x_step(tokens, [&](shared_address to, int column, shared_address full) {
+        tensor_load(to, map, token, column, full);
+      });
     }
   }
 
-  DEVICE void load_tile(int row, int token, bool is_first) {
-    const int slabs_left = p.slab_rows - row / SLAB_ROWS;
-    const char *from =
-        p.weight + (smaller(row / SLAB_ROWS, p.slab_rows - 1) * p.steps + first_step) * SLAB_BYTES;
-    int step = 0;
-    if (is_first) {
-      // Packed weights never change, so they can fill the ring while the previous kernel is still writing x.
-      KEEP_ROLLED for (; step < steps && step < params.stages; step++, from += SLAB_BYTES, stages.advance()) {
-        stages.claim(X_BYTES + WEIGHT_BYTES);
-        load_weights(from, slabs_left, step);
-      }
-      int ahead = int(smaller(p.prefetch_steps, steps - step));
-      KEEP_ROLLED for (int slab = 0; slab < SLABS && slab < slabs_left && ahead > 0; slab++) {
-        prefetch_to_l2(from + int64_t(slab) * p.steps * SLAB_BYTES, ahead * SLAB_BYTES);
-      }
+  DEVICE void load(int loader) {
+    if (loader == 0) {
+      for_each_tile([&](int row, int) { load_weights(row); });
+    } else {
+      if (p.tokens >= TOKENS) prefetch_map(&params.x_map);
+      if (p.tokens % TOKENS != 0) prefetch_map(&params.x_tail_map);
       wait_for_previous_kernel();
-      KEEP_ROLLED for (int early = 0; early < step; early++) load_x(token, early, early);
-    }
-    KEEP_ROLLED for (; step < steps; step++, from += SLAB_BYTES, stages.advance()) {
-      stages.claim(X_BYTES + WEIGHT_BYTES);
-      load_weights(from, slabs_left, stages.stage);
-      load_x(token, step, stages.stage);
+      for_each_tile([&](int, int token) { load_x(token); });
     }
   }
 
   // ---- The consumers ----
 
   DEVICE void release(int stage) const {
-    if (thread < peers) barrier_arrive_remote(in_block(stages.empty(stage), first_peer + thread));
+    if (thread < params.peers) barrier_arrive_remote(in_block(stages.empty(stage), split + thread));
   }
 
   // Starts a step's products and waits for the previous step's, whose stage is then free.
@@ -190,16 +193,13 @@ struct sm90_linear_kernel {
       store_partials<ROWS>(shared_base(), 0, fragment_row(slab), sums[slab]);
     }
     sync_cluster();
-    finish_partials<T, ROWS, TOKENS>(
+    constexpr int BATCH = ROWS * TOKENS / THREADS >= 32 ? 4 : 1;  // hides the trip across the cluster
+    finish_partials<T, ROWS, TOKENS, BATCH>(
         p, token, row, split * THREADS + thread_index(), params.splits * THREADS, [&](uint32_t offset) {
           four_sums total = {};
-          KEEP_ROLLED for (int first = 0; first < params.splits; first += 4) {
-            four_sums parts[4] = {};  // loaded together, since each takes a trip across the cluster
-            UNROLL for (int at = 0; at < 4; at++) {
-              int from = rank - first_peer + (first + at) * peers;
-              if (from < cluster) parts[at] = load_cluster(in_block(shared_base() + offset, from));
-            }
-            UNROLL for (const four_sums &part : parts) accumulate(total, part);
+          UNROLL for (int part = 0; part < SM90_MAX_SPLITS; part++) {
+            bool exists = part < params.splits;
+            accumulate(total, load_cluster(in_block(shared_base() + offset, exists ? part : 0), exists));
           }
           return total;
         });
@@ -230,33 +230,27 @@ struct sm90_linear_kernel {
 
   DEVICE void run() {
     allow_next_kernel();
-    if (thread_index() == CONSUMERS * WARPGROUP) {
-      prefetch_map(&params.x_map);
-      stages.init(CONSUMERS * peers);
-    }
+    if (thread_index() == 0) stages.init(SM90_LOADERS, CONSUMERS * params.peers);
     sync_block();
-    if (peers > 1) sync_cluster_relaxed();
+    if (params.peers > 1) sync_cluster_relaxed();
 
     if (warpgroup == CONSUMERS) {
       if constexpr (SM90_MOVES_REGISTERS(ROWS, TOKENS)) shrink_registers<CONSUMERS == 2 ? 40 : 56>();
-      if (warp % 4 == 0 && elect_one()) {
-        for_each_tile([&](int row, int token, bool is_first) { load_tile(row, token, is_first); });
-      }
+      if (warp % 4 < SM90_LOADERS && elect_one()) load(warp % 4);
       sync_warp();
       if (params.splits > 1) sync_cluster();  // its share of the one in add_splits
     } else {
       if constexpr (SM90_MOVES_REGISTERS(ROWS, TOKENS)) grow_registers<CONSUMERS == 2 ? 232 : 152>();
       if (thread == 0 && p.y_is_aligned) prefetch_map(&params.y_map);
       wait_for_previous_kernel();
-      for_each_tile([&](int row, int token, bool) { compute_tile(row, token); });
+      for_each_tile([&](int row, int token) { compute_tile(row, token); });
       if (thread == 0) wait_for_store_reads<0>();
     }
     if (cluster > 1) sync_cluster_relaxed();  // others may still use this block's shared memory
   }
 };
 
-#define SM90_LINEAR_KERNEL(T, rows, tokens, consumers)                                                     \
-  KERNEL(sm90_two_four_linear_##rows##x##tokens##_##T, sm90_params, SM90_THREADS(rows, tokens, consumers), \
-         SM90_BLOCKS_PER_SM(rows, tokens)) {                                                               \
-    sm90_linear_kernel<T, rows, tokens, consumers>{params}.run();                                          \
+#define SM90_LINEAR_KERNEL(T, rows, tokens)                                                          \
+  KERNEL(sm90_two_four_linear_##rows##x##tokens##_##T, sm90_params, SM90_THREADS(rows, tokens), 1) { \
+    sm90_linear_kernel<T, rows, tokens>{params}.run();                                               \
   }

@@ -38,3 +38,35 @@ add_simulated_test(ada ENV THIN_SIM_CARD=ada THIN_SIM_SMS=4 THIN_SIM_SEED=3)
 add_simulated_test(a100 ENV THIN_SIM_CARD=a100 THIN_SIM_SEED=4 ARGS --skip "*_kernels_*")
 add_simulated_test(refuses_turing ENV THIN_SIM_CARD=turing EXPECT "T4 is sm_75.*needs sm_80 or later")
 add_simulated_test(refuses_old_driver ENV THIN_SIM_DRIVER=11080 EXPECT "too old: it supports CUDA 11.8")
+
+add_custom_target(sim-tests)
+add_dependencies(sim-tests simulator thinmat-tests-sanitized)
+
+# Compiles `source` against a copy of a header in which `right` has become `wrong`. The result replaces those kernels
+# in the simulator, and the ordinary seam test must then fail with a message that matches `symptom`.
+function(plant_fault name source header right wrong symptom)
+  set(original ${PROJECT_SOURCE_DIR}/src/${header})
+  set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${original})
+  file(READ ${original} text)
+  string(REPLACE "${right}" "${wrong}" faulty "${text}")
+  if(faulty STREQUAL text)
+    message(FATAL_ERROR "Cannot plant ${name}: ${header} no longer contains '${right}'")
+  endif()
+  set(folder ${PROJECT_BINARY_DIR}/planted/${name})
+  file(CONFIGURE OUTPUT ${folder}/${header} CONTENT "@faulty@" @ONLY)
+  simulate(${name} ${source})
+  target_include_directories(${name} BEFORE PRIVATE ${folder})
+  target_compile_options(${name} PRIVATE -O0)
+  target_link_libraries(${name} PRIVATE simulator)
+  add_dependencies(sim-tests ${name})
+  add_simulated_test(catches_${name} ENV THIN_SIM_KERNELS=$<TARGET_FILE:${name}> EXPECT "${symptom}.*0 passed, 1 failed"
+                     ARGS --only linear_kernels_at_their_seams --kernel sm90_wgmma_64x64)
+endfunction()
+
+plant_fault(removed_wgmma_wait planted_tile.cu two_four/sm90_linear.cuh "wgmma_wait<1>()" ""
+            "(metadata changed under a running wgmma|invalid 2:4 metadata|is -?nan)")
+plant_fault(wrong_barrier_phase planted_tile.cu cuda/device/ring.cuh "lap ^ 1" "lap" "deadlock")
+plant_fault(swapped_metadata_halves ${PROJECT_SOURCE_DIR}/src/two_four/sm80_convert.cu two_four/convert.h
+            "+ r / 8 % 2" "+ 1 - r / 8 % 2" "expected -?[0-9]")
+plant_fault(off_by_one_at_a_tail planted_tile.cu two_four/sm90_linear.cuh "first_row + row >= p.rows"
+            "first_row + row > p.rows" "(outside every allocation|no element)")

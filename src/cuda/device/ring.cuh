@@ -1,4 +1,4 @@
-// A ring of stages in shared memory, filled by one loader and drained by consumers. Each stage has two
+// A ring of stages in shared memory, filled by loaders and drained by consumers. Each stage has two
 // barriers: `full` ends when its bytes have landed, and `empty` when every consumer that shares it has let
 // go.
 #pragma once
@@ -16,18 +16,19 @@ struct ring {
   DEVICE shared_address empty(int at) const { return barriers + 16 * at + 8; }
 
   // One thread calls this, and the cluster must sync before any use.
-  DEVICE void init(int releases) const {
+  DEVICE void init(int loaders, int releases) const {
     for (int at = 0; at < stages; at++) {
-      barrier_init(full(at), 1);
+      barrier_init(full(at), loaders);
       barrier_init(empty(at), releases);
     }
     publish_barriers();
   }
 
-  // The loader waits for the stage to be free, and says how many bytes will fill it.
-  DEVICE void claim(int bytes) const {
+  // A loader waits for the stage to be free, and says how many bytes it adds. Gives the barrier to report to.
+  DEVICE shared_address claim(int bytes) const {
     barrier_wait(empty(stage), lap ^ 1);
     barrier_arrive_expecting(full(stage), bytes);
+    return full(stage);
   }
 
   DEVICE void wait_until_full() const { barrier_wait(full(stage), lap); }

@@ -39,12 +39,16 @@ DEVICE bool elect_one() {
   return elected;
 }
 
-// Every thread of the cluster meets, and sees the others' earlier writes.
-DEVICE void sync_cluster() { asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory"); }
-
-// The same without ordering any memory, which is cheaper.
+// Every thread of the cluster meets. No memory is ordered.
 DEVICE void sync_cluster_relaxed() {
   asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory");
+}
+
+// The same, and each then sees the others' writes to their own shared memory. The barrier's own ordering
+// would also cover global memory, which costs a trip to L2.
+DEVICE void sync_cluster() {
+  asm volatile("fence.release.sync_restrict::shared::cta.cluster;" ::: "memory");
+  sync_cluster_relaxed();
 }
 
 // Lets a dependent launch start, once every block has said so.

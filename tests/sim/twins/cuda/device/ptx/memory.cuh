@@ -50,8 +50,8 @@ void wait_for_copies() {
   sim::wait_for_copies(PENDING);
 }
 
-inline packet<float, 4> load_cluster(shared_address from) {
-  packet<float, 4> value;
-  sim::read_cluster(&value, from, sizeof value);
+inline packet<float, 4> load_cluster(shared_address from, bool real = true) {
+  packet<float, 4> value = {};
+  if (real) sim::read_cluster(&value, from, sizeof value);
   return value;
 }
