@@ -7,7 +7,7 @@ CTEST = $(dir $(CMAKE))ctest --test-dir $(BUILD) --output-on-failure --no-tests=
 C_FILES = $(shell git ls-files -co --exclude-standard '*.c' '*.h' '*.cu' '*.cuh' '*.cpp')
 
 # $(call build,targets,CMake options)
-build = $(CMAKE) -S . -B $(BUILD) -G Ninja --log-level=WARNING -DCMAKE_MAKE_PROGRAM=$(NINJA) \
+build = $(CMAKE) -S . -B $(BUILD) --log-level=WARNING \
 	  $(if $(NVCC),-DTHINMAT_CUDA=ON -DTHINMAT_NVCC=$(NVCC),-DTHINMAT_CUDA=OFF) $(if $(CI),-DTHINMAT_WERROR=ON) $(2) \
 	&& $(CMAKE) --build $(BUILD) -j $(JOBS) --target $(1)
 
@@ -35,7 +35,7 @@ test-python: $(VENV)/pip
 	$(VENV)/pip install --quiet '.[test]'
 	$(VENV)/python -m pytest -m 'not gpu'
 
-# Offline: it needs nvcc, CMake, Ninja, and a Python with PyTorch and pytest.
+# Offline: it needs nvcc, CMake, and a Python with PyTorch and pytest.
 test-gpu: GPU_PYTHON = $(shell command -v $(if $(wildcard $(VENV)/pytest),$(abspath $(VENV)/python),$(PYTHON)))
 test-gpu:
 	$(call build,thinmat-tests python,-DTHINMAT_TESTS=ON -DTHINMAT_PYTHON=ON -DPython_EXECUTABLE=$(GPU_PYTHON))

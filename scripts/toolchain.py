@@ -56,7 +56,7 @@ def build_settings(tools: Path) -> dict[str, object]:
     has_cmake = version_of("cmake", r"version (\d+)\.(\d+)") >= (3, 22)
     settings: dict[str, object] = {
         "CMAKE": shutil.which("cmake") if has_cmake else install(tools, "cmake", "bin/cmake"),
-        "NINJA": shutil.which("ninja") or install(tools, "ninja", "bin/ninja"),
+        "CMAKE_GENERATOR": "Ninja" if shutil.which("ninja") else "Unix Makefiles",
     }
     if wants_cuda():
         settings["NVCC"] = installed_nvcc() or install(

@@ -36,8 +36,12 @@ def linear(
     if autocast:
         dtype = dtype_of(descriptor)
         x, bias = x.to(dtype), None if bias is None else bias.to(dtype)
-    operation = _linear if is_plain_call(x, bias) else torch.ops.thinmat.linear.default
-    y: torch.Tensor = operation(x, data, bias, descriptor, activation, kernel)
+    if is_plain_call(x, bias):
+        y = _linear(x, data, bias, descriptor, activation, kernel)
+    elif torch.is_grad_enabled() and weight.requires_grad:
+        raise RuntimeError("a packed weight is frozen and gets no gradient; call requires_grad_(False) on it")
+    else:
+        y = torch.ops.thinmat.linear.default(x, data, bias, descriptor, activation, kernel)
     return y.to(torch.get_autocast_dtype(device_type)) if autocast else y
 
 

@@ -245,6 +245,16 @@ def _split(weight: PackedWeight, sizes: int | Sequence[int], dim: int = 0) -> li
     ]
 
 
+def _set_data(target: PackedWeight, source: torch.Tensor) -> None:
+    """`target.data = source`. PyTorch alone would change the wrapper, and leave the old bytes in use."""
+    packed = source if isinstance(source, PackedWeight) else pack(source, target.pattern)
+    with torch._C.DisableTorchFunctionSubclass():
+        target.data = packed
+    target._data, target._descriptor = packed._data, packed._descriptor
+
+
+FUNCTIONS[torch.Tensor.data.__set__] = _set_data  # type: ignore[attr-defined]
+
 _OPERATIONS: dict[object, Callable[..., Any]] = {
     aten.detach.default: _alias,
     aten.alias.default: _alias,

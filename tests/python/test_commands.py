@@ -134,8 +134,7 @@ def test_example_on_gpt2(monkeypatch, capsys):
 
 
 def test_example_offline(device, tmp_path, monkeypatch, capsys):
-    import transformers
-
+    transformers = pytest.importorskip("transformers")
     vocabulary = {
         word: number
         for number, word in enumerate(["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "half", "of"])

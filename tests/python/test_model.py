@@ -4,10 +4,11 @@ import weakref
 import pytest
 import torch
 import torch.nn.utils.prune
-import transformers
 from torch import nn
 
 import thinmat
+
+transformers = pytest.importorskip("transformers")
 
 SMALL = {"hidden_size": 64, "num_hidden_layers": 2, "num_attention_heads": 2, "vocab_size": 100}
 CONFIGS = {

@@ -3,7 +3,6 @@ import io
 from pathlib import Path
 
 import pytest
-import safetensors.torch
 import torch
 from torch import nn
 
@@ -127,6 +126,19 @@ def test_layer_survives_conversions_and_copies(device):
     assert_linear(layer(x), x, dense.weight, dense.bias, "silu")
 
 
+def test_assigning_data_replaces_the_weight(device):
+    layer, x = thinmat.SparseLinear(30, 20, bias=False, dtype=torch.float16), randn(4, 30, device=device)
+    for convert in (thinmat.pack, torch.clone):
+        weight = two_four(20, 30, device)
+        layer.weight.data = convert(weight)
+        assert_linear(layer(x), x, weight)
+
+
+def test_unfreezing_the_weight_is_refused():
+    with pytest.raises(RuntimeError, match="frozen"):
+        thinmat.SparseLinear(8, 8).requires_grad_()(torch.ones(8))
+
+
 def test_layer_can_share_its_memory():
     assert thinmat.SparseLinear.from_dense(dense_layer("cpu")).share_memory().weight._data.is_shared()
 
@@ -137,9 +149,8 @@ def test_state_dict(device, source, way):
     dense, x = dense_layer(device), randn(4, 30, device=device)
     state = (thinmat.SparseLinear.from_dense(dense) if source == "stored" else dense).state_dict()
     assert all(type(value) is torch.Tensor for value in state.values())
-    state = {
-        key: value.to(device) for key, value in safetensors.torch.load(safetensors.torch.save(state)).items()
-    }
+    files = pytest.importorskip("safetensors.torch")
+    state = {key: value.to(device) for key, value in files.load(files.save(state)).items()}
     layer = thinmat.SparseLinear(30, 20, device=device if way == "copy" else "meta", dtype=torch.float16)
     if way == "to_empty":
         layer.to_empty(device=device)
@@ -176,7 +187,7 @@ VERSION_1 = [[1, 0, -2, 0, 0, 3, 0, 4, 0, 5], [0, 0, 0, 0, 0, 0, 6, 0, 7, -8]]
 def test_files_of_version_1_still_open(device):
     """The files are never regenerated."""
     layer = thinmat.SparseLinear(10, 2, device=device, dtype=torch.float16)
-    layer.load_state_dict(safetensors.torch.load_file(DATA / "layer_v1.safetensors"))
+    layer.load_state_dict(pytest.importorskip("safetensors.torch").load_file(DATA / "layer_v1.safetensors"))
     pickled = torch.load(DATA / "layer_v1.pt", weights_only=False, map_location=device)
     for each in (layer, pickled):
         assert each.weight.unpack().tolist() == VERSION_1
