@@ -90,6 +90,15 @@ static void nvidia_fixed_mn(case_list *list) {
   for (int64_t in = 2560; in <= 20480; in += 1280) add(list, 10240, in, 10240);
 }
 
+/* A step is a forward and a backward pass. Pruning alone has no tokens. */
+static void training(case_list *list) {
+  add_case(list, (bench_case){NULL, &prune_and_pack_operation, 3072, 10240, 0, 0.5});
+  add_case(list, (bench_case){NULL, &training_forward_operation, 3072, 10240, 3072, 0.5});
+  size_t first = list->count;
+  add_llama(list, 8192);
+  while (first < list->count) list->cases[first++].operation = &training_step_operation;
+}
+
 static void cpu(case_list *list) {
   FOR_EACH(tokens, 1, 16, 256) {
     add(list, 4096, 4096, *tokens);
@@ -115,6 +124,7 @@ static const struct {
     {"vit-mlp", vit_mlp, 0},
     {"nvidia-fixed-k", nvidia_fixed_k, 0},
     {"nvidia-fixed-mn", nvidia_fixed_mn, 0},
+    {"training", training, 0},
     {"cpu", cpu, DEFAULT_ON_CPU},
 };
 

@@ -159,8 +159,8 @@ THIN_API thin_status thin_prune(const thin_context *context, const thin_tensor *
                                 const thin_call *call);
 
 /* A weight in the form that one device's kernels read. The form is private and changes between releases, so
- * store what thin_export gives, never these bytes. Only thin_pack and thin_import may write them: kernels
- * fetch them before earlier work on the stream has ended, which is safe because those two end with a fence.
+ * store what thin_export gives, never these bytes. Only this library may write them: kernels fetch them
+ * before earlier work on the stream has ended, which is safe because every call that packs ends with a fence.
  */
 typedef struct thin_packed {
   size_t size;
@@ -226,6 +226,33 @@ typedef struct thin_linear_options {
 THIN_API thin_status thin_linear(const thin_context *context, const thin_tensor *x, const thin_packed *weight,
                                  const thin_tensor *y, const thin_linear_options *options,
                                  const thin_call *call);
+
+/* ---- 2:4 training ----
+ *
+ * These choose a transposable mask, which keeps at most two values in each row and each column of every aligned
+ * 4x4 tile, so that the matrix and its transpose are both 2:4. They visit a tile's values from the largest
+ * magnitude down, and keep each one whose row and column have room. Ties go to the earlier row or column, and
+ * NaN counts as largest. The mask is the same on every device, and a matrix that already has the pattern loses
+ * nothing. Any shape works, and neither call needs a workspace. */
+
+typedef struct thin_training_options {
+  size_t size;
+  thin_dtype dtype; /* fp16 or bf16, to round an fp32 matrix first, as a GPU must. Default: no rounding. */
+  int32_t reserved; /* zero */
+} thin_training_options;
+
+/* Reads a dense matrix once, prunes it, and packs it for thin_linear. `transposed`, unless null, receives the
+ * transpose of the same pruned matrix. Call it twice, as you would thin_pack: while neither descriptor has
+ * `data`, it only fills them in. Unlike thin_pack it never waits. */
+THIN_API thin_status thin_prune_and_pack(const thin_context *context, const thin_tensor *matrix,
+                                         thin_packed *packed, thin_packed *transposed,
+                                         const thin_training_options *options, const thin_call *call);
+
+/* gradient += strength * matrix, wherever thin_prune_and_pack with the same options would prune (SR-STE). The
+ * two have the same shape and type. Rounding affects only the mask. */
+THIN_API thin_status thin_decay_pruned(const thin_context *context, const thin_tensor *matrix, float strength,
+                                       const thin_tensor *gradient, const thin_training_options *options,
+                                       const thin_call *call);
 
 #ifdef __cplusplus
 }

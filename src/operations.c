@@ -5,6 +5,8 @@
 static const kernel_table *const operations[] = {
     &two_four_convert,
     &two_four_linear,
+    &two_four_prune_and_pack,
+    &two_four_decay,
 };
 
 const char *thin_kernel_name(const thin_context *context, size_t index, const char **operation) {

@@ -14,8 +14,7 @@ static thin_status check_pattern(thin_pattern pattern) {
   return pattern == THIN_2_4 ? THIN_OK : FAIL(THIN_INVALID, "%d is not a pattern", (int)pattern);
 }
 
-/* The descriptor of a weight on this device, without its data. */
-static thin_packed describe(const thin_context *context, thin_dtype dtype, int64_t rows, int64_t columns) {
+thin_packed two_four_describe(const thin_context *context, thin_dtype dtype, int64_t rows, int64_t columns) {
   int64_t bytes = context->cuda
                       ? divide_up(rows, SLAB_ROWS) * slabs_along(columns) * SLAB_BYTES
                       : divide_up(rows, PANEL_ROWS) * blocks_along(columns) * block_bytes(dtype_bytes(dtype));
@@ -51,7 +50,7 @@ thin_status two_four_check_packed(const thin_context *context, const thin_packed
       dtype_bytes(weight->dtype) == 0 || !(DTYPES_FLOAT & DTYPE_BIT(weight->dtype))) {
     return FAIL(THIN_INVALID, "the packed weight's descriptor was not filled in by thin_pack or thin_import");
   }
-  thin_packed expected = describe(context, weight->dtype, weight->rows, weight->columns);
+  thin_packed expected = two_four_describe(context, weight->dtype, weight->rows, weight->columns);
   if (weight->form != expected.form) {
     return FAIL(THIN_INVALID, "the weight was packed for another kind of device, or by another release");
   }
@@ -119,8 +118,7 @@ static thin_status check_stored(const thin_stored *stored, const thin_packed *sh
   return check_matrix(&stored->mask, "mask", THIN_U8, shape->rows, divide_up(shape->columns, 8));
 }
 
-/* Gives `made` the caller's memory, if there is any yet. */
-static thin_status adopt_storage(const thin_packed *packed, thin_packed *made) {
+thin_status two_four_adopt_storage(const thin_packed *packed, thin_packed *made) {
   if (!packed) return FAIL(THIN_INVALID, "packed is null");
   thin_packed given;
   TRY(READ_STRUCT(&given, packed));
@@ -144,7 +142,7 @@ thin_status thin_prune(const thin_context *context, const thin_tensor *weight, c
   if (settings.pattern) TRY(check_pattern(settings.pattern));
   TRY(check_context(context));
   TRY(check_tensor(weight, "weight", 2, DTYPES_FLOAT));
-  thin_packed shape = describe(context, weight->dtype, weight->shape[0], weight->shape[1]);
+  thin_packed shape = two_four_describe(context, weight->dtype, weight->shape[0], weight->shape[1]);
   TRY(check_matrix(pruned, "pruned", shape.dtype, shape.rows, shape.columns));
   TRY(check_writable(pruned, "pruned"));
   if (!tensors_are_the_same(weight, pruned)) TRY(check_apart(pruned, "pruned", weight, "weight"));
@@ -154,8 +152,8 @@ thin_status thin_prune(const thin_context *context, const thin_tensor *weight, c
 thin_status thin_pack(const thin_context *context, const thin_tensor *weight, thin_packed *packed,
                       const thin_call *call) {
   TRY(check_weight(context, weight, "weight"));
-  thin_packed made = describe(context, weight->dtype, weight->shape[0], weight->shape[1]);
-  TRY(adopt_storage(packed, &made));
+  thin_packed made = two_four_describe(context, weight->dtype, weight->shape[0], weight->shape[1]);
+  TRY(two_four_adopt_storage(packed, &made));
   if (made.data) TRY(two_four_check_apart(weight, "weight", &made));
   return pack_from(context, dense_view(weight), &made, packed, call);
 }
@@ -168,9 +166,9 @@ thin_status thin_import(const thin_context *context, const thin_stored *stored, 
   TRY(check_weight(context, &from.values, "values"));
   if (!is_size(from.columns))
     return FAIL(THIN_INVALID, "columns is %" PRId64 "; expected 0 to 2^30", from.columns);
-  thin_packed made = describe(context, from.values.dtype, from.values.shape[0], from.columns);
+  thin_packed made = two_four_describe(context, from.values.dtype, from.values.shape[0], from.columns);
   TRY(check_stored(&from, &made));
-  TRY(adopt_storage(packed, &made));
+  TRY(two_four_adopt_storage(packed, &made));
   if (made.data) {
     TRY(two_four_check_apart(&from.values, "values", &made));
     TRY(two_four_check_apart(&from.mask, "mask", &made));

@@ -3,7 +3,13 @@
 
 #include "core/kernel.h"
 
-extern const kernel_table two_four_convert, two_four_linear;
+extern const kernel_table two_four_convert, two_four_linear, two_four_prune_and_pack, two_four_decay;
+
+/* The descriptor of a weight on this device, without its data. */
+thin_packed two_four_describe(const thin_context *context, thin_dtype dtype, int64_t rows, int64_t columns);
+
+/* Gives `made` the caller's memory, if there is any yet. */
+thin_status two_four_adopt_storage(const thin_packed *packed, thin_packed *made);
 
 /* That a descriptor is one that packing made for this device. Copies it to `weight`. */
 thin_status two_four_check_packed(const thin_context *context, const thin_packed *packed,

@@ -1,3 +1,4 @@
+#include "cuda/device/ptx/bytes.cuh"
 #include "cuda/device/ptx/memory.cuh"
 #include "cuda/device/ptx/mma.cuh"
 #include "cuda/device/ptx/number.cuh"
@@ -39,6 +40,11 @@ KERNEL(probe_numbers, probe_params, 32, 1) {
   packet<float, 4> results = {{widen<f16>(pairs.at[0]), widen<bf16>(pairs.at[1]), fast_exp2(given.at[0]),
                                fast_reciprocal(given.at[0])}};
   store_global((packet<float, 4> *)(params.out + 64) + thread_index(), results);
+}
+
+KERNEL(probe_pick_bytes, probe_params, 64, 1) {
+  auto given = load_global((const packet<uint32_t, 4> *)params.in + thread_index());
+  store_global(params.out + thread_index(), pick_bytes(given.at[0], given.at[1], given.at[2] & 0xFFFF7777));
 }
 
 // Two groups of copies, the second zero-filled for odd threads.

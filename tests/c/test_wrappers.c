@@ -55,6 +55,14 @@ TEST(wrapper_numbers, ON_GPU) {
   }
 }
 
+TEST(wrapper_pick_bytes, ON_GPU) {
+  probe p = run("probe_pick_bytes", 1, 64, 0);
+  for (int64_t at = 0; at < 256; at++) {
+    const uint32_t *given = &p.given[at / 4 * 4];
+    CHECK(((uint8_t *)p.got)[at] == ((const uint8_t *)given)[given[2] >> at % 4 * 4 & 7]);
+  }
+}
+
 TEST(wrapper_copy_async, ON_GPU) {
   probe p = run("probe_copy_async", 1, 32, 0);
   for (int at = 0; at < 256; at++) CHECK(p.got[at] == (at >= 128 && at / 4 % 2 ? 0 : p.given[at]));

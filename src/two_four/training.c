@@ -1,0 +1,107 @@
+/* thin_prune_and_pack and thin_decay_pruned: check, choose, launch. */
+#include "two_four/training.h"
+
+#include <math.h>
+#include <stdlib.h>
+
+#include "core/dtype.h"
+#include "core/status.h"
+#include "core/tensor.h"
+#include "cpu/cpu.h"
+#include "two_four/two_four.h"
+
+DECLARE_VECTOR_KERNELS(two_four_prune_and_pack);
+DECLARE_VECTOR_KERNELS(two_four_decay);
+extern const kernel two_four_sm80_prune_and_pack[], two_four_sm80_decay[];
+
+static const kernel *const pack_files[] = {two_four_sm80_prune_and_pack,
+                                           VECTOR_VARIANTS(two_four_prune_and_pack), NULL};
+static const kernel *const decay_files[] = {two_four_sm80_decay, VECTOR_VARIANTS(two_four_decay), NULL};
+
+const kernel_table two_four_prune_and_pack = {"prune_and_pack", pack_files};
+const kernel_table two_four_decay = {"decay_pruned", decay_files};
+
+static thin_status start_problem(const thin_context *context, const thin_tensor *matrix,
+                                 const thin_training_options *options, training_problem *problem) {
+  thin_training_options settings;
+  TRY(READ_STRUCT(&settings, options));
+  TRY(check_context(context));
+  TRY(check_tensor(matrix, "matrix", 2, DTYPES_FLOAT));
+  thin_dtype dtype = settings.dtype ? settings.dtype : matrix->dtype;
+  if (dtype_bytes(dtype) == 0) return FAIL(THIN_INVALID, "%d is not a number type", (int)dtype);
+  if (dtype != matrix->dtype && (matrix->dtype != THIN_F32 || !(DTYPES_16_BIT & DTYPE_BIT(dtype)))) {
+    return FAIL(THIN_UNSUPPORTED, "matrix is %s and options.dtype is %s; only fp32 is rounded, to fp16 or bf16",
+                dtype_name(matrix->dtype), dtype_name(dtype));
+  }
+  if (context->cuda && dtype == THIN_F32) {
+    return FAIL(THIN_UNSUPPORTED, "matrix is fp32, and a GPU packs fp16 or bf16; name one in options.dtype");
+  }
+  *problem = (training_problem){.matrix = *matrix, .dtype = dtype};
+  return THIN_OK;
+}
+
+static thin_tensor transpose_of(const thin_tensor *matrix) {
+  return (thin_tensor){matrix->data,
+                       matrix->dtype,
+                       2,
+                       {matrix->shape[1], matrix->shape[0]},
+                       {matrix->strides[1], matrix->strides[0]}};
+}
+
+/* Kernels read along rows. The mask turns with the matrix, so a column-major one is solved as its transpose. */
+static const training_problem *along_rows(training_problem *problem) {
+  if (llabs(problem->matrix.strides[1]) <= llabs(problem->matrix.strides[0])) return problem;
+  char *packed = problem->packed;
+  problem->packed = problem->transposed;
+  problem->transposed = packed;
+  problem->matrix = transpose_of(&problem->matrix);
+  problem->gradient = transpose_of(&problem->gradient);
+  return problem;
+}
+
+static thin_status check_destination(const thin_packed *made, const char *name, const thin_tensor *matrix) {
+  if (made->bytes > 0 && !made->data) return FAIL(THIN_INVALID, "%s has no data", name);
+  return two_four_check_apart(matrix, "matrix", made);
+}
+
+thin_status thin_prune_and_pack(const thin_context *context, const thin_tensor *matrix, thin_packed *packed,
+                                thin_packed *transposed, const thin_training_options *options,
+                                const thin_call *call) {
+  training_problem problem;
+  TRY(start_problem(context, matrix, options, &problem));
+  thin_packed made = two_four_describe(context, problem.dtype, matrix->shape[0], matrix->shape[1]);
+  thin_packed turned = {0};
+  TRY(two_four_adopt_storage(packed, &made));
+  if (transposed) {
+    turned = two_four_describe(context, problem.dtype, matrix->shape[1], matrix->shape[0]);
+    TRY(two_four_adopt_storage(transposed, &turned));
+  }
+  if (made.data || turned.data) {
+    TRY(check_destination(&made, "packed", matrix));
+    TRY(check_destination(&turned, "transposed", matrix));
+    thin_tensor turned_bytes = thin_vector(turned.data, THIN_U8, (int64_t)turned.bytes);
+    TRY(two_four_check_apart(&turned_bytes, "transposed", &made));
+    if (made.bytes > 0) problem.packed = made.data;
+    if (turned.bytes > 0) problem.transposed = turned.data;
+    TRY(dispatch(&two_four_prune_and_pack, context, problem.dtype,
+                 problem.packed || problem.transposed ? along_rows(&problem) : NULL, call));
+  }
+  WRITE_STRUCT(packed, &made);
+  if (transposed) WRITE_STRUCT(transposed, &turned);
+  return THIN_OK;
+}
+
+thin_status thin_decay_pruned(const thin_context *context, const thin_tensor *matrix, float strength,
+                              const thin_tensor *gradient, const thin_training_options *options,
+                              const thin_call *call) {
+  training_problem problem;
+  TRY(start_problem(context, matrix, options, &problem));
+  if (!isfinite(strength)) return FAIL(THIN_INVALID, "strength is %f; expected a finite number", strength);
+  TRY(check_matrix(gradient, "gradient", matrix->dtype, matrix->shape[0], matrix->shape[1]));
+  TRY(check_writable(gradient, "gradient"));
+  TRY(check_apart(gradient, "gradient", matrix, "matrix"));
+  problem.gradient = *gradient;
+  problem.strength = strength;
+  return dispatch(&two_four_decay, context, problem.dtype, tensor_is_empty(matrix) ? NULL : along_rows(&problem),
+                  call);
+}
