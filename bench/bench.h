@@ -52,7 +52,8 @@ thin_status add_suite(case_list *list, const char *name, bool on_gpu);
 const char *suite_name(size_t index); /* null past the last */
 
 extern const bench_operation linear_operation;
-extern const bench_operation prune_and_pack_operation, training_forward_operation, training_step_operation;
+extern const bench_operation prune_and_pack_operation, training_forward_operation, training_step_operation,
+    activation_step_operation;
 
 /* ---- Operands (operands.c) ---- */
 

@@ -90,14 +90,28 @@ static void nvidia_fixed_mn(case_list *list) {
   for (int64_t in = 2560; in <= 20480; in += 1280) add(list, 10240, in, 10240);
 }
 
-/* A step is a forward and a backward pass. Pruning alone has no tokens. */
+/* A step is a forward and a backward pass. */
+static void add_llama_steps(case_list *list, const bench_operation *step) {
+  size_t first = list->count;
+  add_llama(list, 8192);
+  while (first < list->count) list->cases[first++].operation = step;
+}
+
 static void training(case_list *list) {
   add_case(list, (bench_case){NULL, &prune_and_pack_operation, 3072, 10240, 0, 0.5});
   add_case(list, (bench_case){NULL, &training_forward_operation, 3072, 10240, 3072, 0.5});
-  size_t first = list->count;
-  add_llama(list, 8192);
-  while (first < list->count) list->cases[first++].operation = &training_step_operation;
+  add_llama_steps(list, &training_step_operation);
 }
+
+static void training_sizes(case_list *list) {
+  FOR_EACH(width, 1024, 2048, 4096, 8192) {
+    FOR_EACH(tokens, 512, 2048, 8192, 32768) {
+      add_case(list, (bench_case){NULL, &training_step_operation, *width, *width, *tokens, 0.5});
+    }
+  }
+}
+
+static void training_inputs(case_list *list) { add_llama_steps(list, &activation_step_operation); }
 
 static void cpu(case_list *list) {
   FOR_EACH(tokens, 1, 16, 256) {
@@ -125,6 +139,8 @@ static const struct {
     {"nvidia-fixed-k", nvidia_fixed_k, 0},
     {"nvidia-fixed-mn", nvidia_fixed_mn, 0},
     {"training", training, 0},
+    {"training-sizes", training_sizes, 0},
+    {"training-inputs", training_inputs, 0},
     {"cpu", cpu, DEFAULT_ON_CPU},
 };
 

@@ -1,7 +1,8 @@
 /* The kernels of a 2:4 training layer, beside the dense products of the same numbers.
  *
  * A step has three products: y, the gradient of x, and the gradient of the weight, which is dense for both
- * contenders. Every dense product gets its operands already in the order that the dense library likes best. */
+ * contenders. Every dense product gets its operands already in the order that the dense library likes best.
+ */
 #include <stdlib.h>
 
 #include "cpu/cpu.h"
@@ -47,7 +48,8 @@ static thin_status prune(training_case *c, int64_t copy, thin_plan *plan) {
 
 static thin_status multiply_sparsely(const training_case *c, int product) {
   const dense_product *operands = &c->dense[product];
-  return thin_linear(c->run->context, &operands->x, &c->packed[product], &operands->y, NULL, &c->calls[product]);
+  return thin_linear(c->run->context, &operands->x, &c->packed[product], &operands->y, NULL,
+                     &c->calls[product]);
 }
 
 static thin_status multiply_densely(training_case *c, int first, int64_t copy) {
@@ -68,7 +70,8 @@ static thin_status run_dense(void *state, int64_t copy) { return multiply_densel
 
 /* ---- Checking ---- */
 
-/* Takes bands of four rows of the first host matrix, prunes them in place, and transposes them into the second. */
+/* Takes bands of four rows of the first host matrix, prunes them in place, and transposes them into the
+ * second. */
 static void prune_bands(int64_t begin, int64_t end, void *argument) {
   const training_case *c = argument;
   const int64_t rows = c->weight.shape[0], columns = c->weight.shape[1];
@@ -132,11 +135,13 @@ static thin_status make_weight(training_case *c, const bench_case *shape) {
   c->copies = cold_copies(run, c->copy_bytes);
   TRY(case_allocate(run, (size_t)c->copies * c->copy_bytes, &c->weight.data));
   for (size_t copy = 0; copy < (size_t)c->copies; copy++) {
-    TRY(device_copy(run->context, (char *)c->weight.data + copy * c->copy_bytes, drawn.data, bytes_of(&drawn)));
+    TRY(device_copy(run->context, (char *)c->weight.data + copy * c->copy_bytes, drawn.data,
+                    bytes_of(&drawn)));
   }
   c->packed[0] = c->packed[1] = (thin_packed){.size = sizeof(thin_packed), .pattern = THIN_2_4};
   TRY(prune(c, 0, NULL));
-  for (int at = 0; at < c->orientations; at++) TRY(case_allocate(run, c->packed[at].bytes, &c->packed[at].data));
+  for (int at = 0; at < c->orientations; at++)
+    TRY(case_allocate(run, c->packed[at].bytes, &c->packed[at].data));
   return THIN_OK;
 }
 
@@ -188,7 +193,8 @@ static thin_status measure(training_case *c, const bench_case *shape) {
     TRY(make_product(c, product, shape));
     bool is_sparse = product < c->sparse_products;
     if (is_sparse) TRY(plan_product(c, product, &result.kernel));
-    result.multiply_adds += (double)shape->tokens * (double)shape->out * (double)shape->in / (is_sparse ? 2 : 1);
+    result.multiply_adds +=
+        (double)shape->tokens * (double)shape->out * (double)shape->in / (is_sparse ? 2 : 1);
   }
   for (int product = 0; product < c->sparse_products; product++) {
     TRY(check_product(c, product, &contenders[0], &result.error));
@@ -219,6 +225,12 @@ static thin_status run_pruning(bench *run, const bench_case *shape) { return run
 static thin_status run_forward(bench *run, const bench_case *shape) { return run_case(run, shape, 1, 1); }
 static thin_status run_step(bench *run, const bench_case *shape) { return run_case(run, shape, 2, PRODUCTS); }
 
+static thin_status refer_to_python(bench *run, const bench_case *shape) {
+  (void)run;
+  return FAIL(THIN_UNSUPPORTED, "%s needs PyTorch's transposes; run it with `thinmat bench`", shape->suite);
+}
+
 const bench_operation prune_and_pack_operation = {"prune_and_pack", run_pruning};
 const bench_operation training_forward_operation = {"training_forward", run_forward};
 const bench_operation training_step_operation = {"training_step", run_step};
+const bench_operation activation_step_operation = {"activation_step", refer_to_python};

@@ -229,11 +229,11 @@ THIN_API thin_status thin_linear(const thin_context *context, const thin_tensor 
 
 /* ---- 2:4 training ----
  *
- * These choose a transposable mask, which keeps at most two values in each row and each column of every aligned
- * 4x4 tile, so that the matrix and its transpose are both 2:4. They visit a tile's values from the largest
- * magnitude down, and keep each one whose row and column have room. Ties go to the earlier row or column, and
- * NaN counts as largest. The mask is the same on every device, and a matrix that already has the pattern loses
- * nothing. Any shape works, and neither call needs a workspace. */
+ * These choose a transposable mask, which keeps at most two values in each row and each column of every
+ * aligned 4x4 tile, so that the matrix and its transpose are both 2:4. They visit a tile's values from the
+ * largest magnitude down, and keep each one whose row and column have room. Ties go to the earlier row or
+ * column, and NaN counts as largest. The mask is the same on every device, and a matrix that already has the
+ * pattern loses nothing. Any shape works, and neither call needs a workspace. */
 
 typedef struct thin_training_options {
   size_t size;

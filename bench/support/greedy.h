@@ -12,7 +12,8 @@ static inline void prune_tile_greedily(double tile[16]) {
   int order[16], in_row[4] = {0}, in_column[4] = {0};
   for (int cell = 0; cell < 16; cell++) {
     int place = cell;
-    for (; place > 0 && outranks(tile[cell], tile[order[place - 1]]); place--) order[place] = order[place - 1];
+    for (; place > 0 && outranks(tile[cell], tile[order[place - 1]]); place--)
+      order[place] = order[place - 1];
     order[place] = cell;
   }
   for (int place = 0; place < 16; place++) {

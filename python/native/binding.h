@@ -20,6 +20,7 @@ enum { CALL_ARGUMENTS = 5 };
 
 /* Each family's functions. */
 extern PyMethodDef weight_methods[];
+extern PyMethodDef training_methods[];
 
 bool expect_arguments(Py_ssize_t count, Py_ssize_t expected);
 bool raise_unless_ok(thin_status status);
@@ -34,6 +35,9 @@ bool read_tensor(PyObject *object, thin_tensor *tensor);
 
 /* The same, or None, which makes `*given` null. */
 bool read_optional_tensor(PyObject *object, thin_tensor *storage, const thin_tensor **given);
+
+/* From the tuple that weights.c describes. */
+bool read_packed(PyObject *object, thin_packed *packed);
 
 typedef thin_status (*operation_call)(const thin_context *context, void *operands, const thin_call *call);
 

@@ -9,7 +9,7 @@ typedef struct {
   thin_prune_options prune;
 } weight_operands;
 
-static bool read_packed(PyObject *object, thin_packed *packed) {
+bool read_packed(PyObject *object, thin_packed *packed) {
   int64_t fields[7];
   if (!read_integers(object, fields, 7)) return false;
   *packed = (thin_packed){

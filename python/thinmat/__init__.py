@@ -8,6 +8,8 @@ from thinmat._packed import PackedWeight, pack
 from thinmat._prune import prune
 from thinmat._report import LayerReport, Report
 from thinmat._runtime import record_kernels
+from thinmat._training_layer import TrainingLinear
+from thinmat._training_model import freeze, train_dense, train_sparse
 
 __version__: str = _native.version
 
@@ -16,10 +18,14 @@ __all__ = [
     "PackedWeight",
     "Report",
     "SparseLinear",
+    "TrainingLinear",
+    "freeze",
     "linear",
     "pack",
     "prune",
     "prune_model",
     "record_kernels",
     "sparsify",
+    "train_dense",
+    "train_sparse",
 ]

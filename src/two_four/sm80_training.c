@@ -15,7 +15,8 @@ static const char *instance_for(instances entries, const training_problem *p) {
 }
 
 static thin_status launch_packing(const kernel_job *job) {
-  static instances entries = {ENTRIES_16_BIT("sm80_prune_and_pack"), ENTRIES_16_BIT("sm80_prune_and_pack_f32")};
+  static instances entries = {ENTRIES_16_BIT("sm80_prune_and_pack"),
+                              ENTRIES_16_BIT("sm80_prune_and_pack_f32")};
   training_problem p = *(const training_problem *)job->problem;
   p.is_aligned = rows_are_aligned(&p.matrix, PIECE_BYTES);
   cuda_grid grid = {.entry = instance_for(entries, &p),
@@ -31,8 +32,9 @@ static thin_status launch_decay(const kernel_job *job) {
   training_problem p = *(const training_problem *)job->problem;
   p.is_aligned = rows_are_aligned(&p.matrix, PIECE_BYTES) && rows_are_aligned(&p.gradient, PIECE_BYTES);
   int64_t tiles = divide_up(p.matrix.shape[0], TILE) * divide_up(p.matrix.shape[1], TILE);
-  cuda_grid grid = {
-      .entry = instance_for(entries, &p), .blocks = divide_up(tiles, DECAY_THREADS), .threads = DECAY_THREADS};
+  cuda_grid grid = {.entry = instance_for(entries, &p),
+                    .blocks = divide_up(tiles, DECAY_THREADS),
+                    .threads = DECAY_THREADS};
   return cuda_launch(job, &grid, &p);
 }
 

@@ -14,8 +14,8 @@
 using piece = packet<uint32_t, 4>;
 using four_values = packet<uint32_t, 2>;
 
-// SIZE x SIZE elements of a matrix in registers, with zeros where they overhang it. They are fp32 if WIDE, and
-// else of type T.
+// SIZE x SIZE elements of a matrix in registers, with zeros where they overhang it. They are fp32 if WIDE,
+// and else of type T.
 template <class T, bool WIDE, int SIZE>
 struct square {
   static constexpr int PER_WORD = WIDE ? 1 : 2, WORDS = SIZE / PER_WORD, RUN = WORDS < 4 ? WORDS : 4;
@@ -38,7 +38,8 @@ struct square {
     if (is_whole) {
       for_each_run([](run &words, run *at) { words = load_global(at); });
     } else {
-      for_each_element([](uint32_t &bits, int shift, element *at) { bits |= uint32_t(load_global(at)) << shift; });
+      for_each_element(
+          [](uint32_t &bits, int shift, element *at) { bits |= uint32_t(load_global(at)) << shift; });
     }
   }
 
@@ -46,7 +47,8 @@ struct square {
     if (is_whole) {
       for_each_run([](run &words, run *at) { store_global(at, words); });
     } else {
-      for_each_element([](uint32_t &bits, int shift, element *at) { store_global(at, element(bits >> shift)); });
+      for_each_element(
+          [](uint32_t &bits, int shift, element *at) { store_global(at, element(bits >> shift)); });
     }
   }
 
@@ -55,7 +57,8 @@ struct square {
   template <class Visit>
   DEVICE void for_each_run(Visit visit) {
     UNROLL for (int row = 0; row < SIZE; row++) {
-      UNROLL for (int at = 0; at < WORDS / RUN; at++) visit(runs[row][at], (run *)(corner + row * row_stride) + at);
+      UNROLL for (int at = 0; at < WORDS / RUN; at++)
+          visit(runs[row][at], (run *)(corner + row * row_stride) + at);
     }
   }
 
@@ -131,7 +134,9 @@ DEVICE line_recipe recipe_for(uint32_t line) {
           (line >> first & 1) * 0xFFFFU | (line >> second & 1) * 0xFFFF0000U};
 }
 
-DEVICE shared_address recipe_address(uint32_t line) { return shared_base() + line * uint32_t(sizeof(line_recipe)); }
+DEVICE shared_address recipe_address(uint32_t line) {
+  return shared_base() + line * uint32_t(sizeof(line_recipe));
+}
 
 template <bool TRANSPOSE>
 struct staged_slab {
@@ -141,8 +146,8 @@ struct staged_slab {
   DEVICE void add_patch(const tile (&tiles)[2][2], unsigned down, unsigned across) const {
     shared_address values =
         start + down * STAGED_ROW_GROUP_BYTES + across / 2 * STAGED_CORE_BYTES + across % 2 * 8;
-    shared_address positions = start + STAGED_VALUE_BYTES + down / 2 * QUARTER_POSITION_BYTES + across / 2 * 4 +
-                               down % 2 * 2 + across % 2;
+    shared_address positions = start + STAGED_VALUE_BYTES + down / 2 * QUARTER_POSITION_BYTES +
+                               across / 2 * 4 + down % 2 * 2 + across % 2;
     UNROLL for (int row = 0; row < PATCH; row++) {
       four_values kept;
       uint32_t nibbles = 0;
@@ -161,7 +166,8 @@ struct staged_slab {
 
   DEVICE void copy_to(char *slab) const {
     const unsigned thread = thread_index(), core = thread / 8;
-    shared_address from = start + core / 4 * STAGED_ROW_GROUP_BYTES + core % 4 * STAGED_CORE_BYTES + thread % 8 * 16;
+    shared_address from =
+        start + core / 4 * STAGED_ROW_GROUP_BYTES + core % 4 * STAGED_CORE_BYTES + thread % 8 * 16;
     UNROLL for (int quarter = 0; quarter < 4; quarter++) {
       store_global((piece *)(slab + quarter * QUARTER_VALUE_BYTES) + thread,
                    load_shared<piece>(from + 2 * quarter * STAGED_ROW_GROUP_BYTES));
@@ -190,7 +196,8 @@ DEVICE void prune_and_pack(const training_problem &p) {
   if (p.transposed) transposed.add_patch(tiles, across, down);
   sync_block();
   if (p.packed) slab.copy_to(p.packed + int64_t(block_index()) * SLAB_BYTES);
-  if (p.transposed) transposed.copy_to(p.transposed + (int64_t(slab_column) * slabs_down + slab_row) * SLAB_BYTES);
+  if (p.transposed)
+    transposed.copy_to(p.transposed + (int64_t(slab_column) * slabs_down + slab_row) * SLAB_BYTES);
 }
 
 // ---- Decay: a thread takes one tile ----
@@ -200,12 +207,14 @@ DEVICE void decay_pruned(const training_problem &p) {
   const int64_t number = int64_t(block_index()) * DECAY_THREADS + thread_index();
   const int64_t tiles_across = divide_up(p.matrix.shape[1], TILE);
   const int top = int(number / tiles_across) * TILE, left = int(number % tiles_across) * TILE;
-  square<T, WIDE, TILE> matrix(p.matrix, p.is_aligned, top, left), gradient(p.gradient, p.is_aligned, top, left);
+  square<T, WIDE, TILE> matrix(p.matrix, p.is_aligned, top, left),
+      gradient(p.gradient, p.is_aligned, top, left);
   tile pruned = {};
   pruned.prune(matrix, 0, 0);
   auto decayed = [&](int row, int column) {
     float before = gradient.value(row, column);
-    return pruned.mask >> (TILE * row + column) & 1 ? before : fmaf(p.strength, matrix.value(row, column), before);
+    return pruned.mask >> (TILE * row + column) & 1 ? before
+                                                    : fmaf(p.strength, matrix.value(row, column), before);
   };
   UNROLL for (int cell = 0; cell < TILE_CELLS; cell += 2) {
     int row = cell / TILE, column = cell % TILE;
@@ -214,8 +223,10 @@ DEVICE void decay_pruned(const training_problem &p) {
   gradient.write_back();
 }
 
-#define TRAINING_KERNELS(suffix, T, wide)                                                                       \
-  KERNEL(sm80_prune_and_pack_##suffix, training_problem, PACK_THREADS, 8) { prune_and_pack<T, wide>(params); } \
+#define TRAINING_KERNELS(suffix, T, wide)                                   \
+  KERNEL(sm80_prune_and_pack_##suffix, training_problem, PACK_THREADS, 8) { \
+    prune_and_pack<T, wide>(params);                                        \
+  }                                                                         \
   KERNEL(sm80_decay_pruned_##suffix, training_problem, DECAY_THREADS, 2) { decay_pruned<T, wide>(params); }
 
 TRAINING_KERNELS(f16, f16, false)

@@ -30,7 +30,8 @@ static thin_status start_problem(const thin_context *context, const thin_tensor 
   thin_dtype dtype = settings.dtype ? settings.dtype : matrix->dtype;
   if (dtype_bytes(dtype) == 0) return FAIL(THIN_INVALID, "%d is not a number type", (int)dtype);
   if (dtype != matrix->dtype && (matrix->dtype != THIN_F32 || !(DTYPES_16_BIT & DTYPE_BIT(dtype)))) {
-    return FAIL(THIN_UNSUPPORTED, "matrix is %s and options.dtype is %s; only fp32 is rounded, to fp16 or bf16",
+    return FAIL(THIN_UNSUPPORTED,
+                "matrix is %s and options.dtype is %s; only fp32 is rounded, to fp16 or bf16",
                 dtype_name(matrix->dtype), dtype_name(dtype));
   }
   if (context->cuda && dtype == THIN_F32) {
@@ -48,7 +49,8 @@ static thin_tensor transpose_of(const thin_tensor *matrix) {
                        {matrix->strides[1], matrix->strides[0]}};
 }
 
-/* Kernels read along rows. The mask turns with the matrix, so a column-major one is solved as its transpose. */
+/* Kernels read along rows. The mask turns with the matrix, so a column-major one is solved as its transpose.
+ */
 static const training_problem *along_rows(training_problem *problem) {
   if (llabs(problem->matrix.strides[1]) <= llabs(problem->matrix.strides[0])) return problem;
   char *packed = problem->packed;
@@ -102,6 +104,6 @@ thin_status thin_decay_pruned(const thin_context *context, const thin_tensor *ma
   TRY(check_apart(gradient, "gradient", matrix, "matrix"));
   problem.gradient = *gradient;
   problem.strength = strength;
-  return dispatch(&two_four_decay, context, problem.dtype, tensor_is_empty(matrix) ? NULL : along_rows(&problem),
-                  call);
+  return dispatch(&two_four_decay, context, problem.dtype,
+                  tensor_is_empty(matrix) ? NULL : along_rows(&problem), call);
 }

@@ -1,11 +1,12 @@
 /* Choosing a transposable 2:4 mask for a 4x4 tile. The CPU and the GPU run this same code.
  *
- * The choice is greedy: visit the cells from the largest magnitude down, and keep each one whose row and column
- * both have room. It only compares, so no scale is too large or too small for it. And since non-zeros come
- * first, a tile that already has the pattern keeps them all. A search over the 90 masks of eight cells would
- * not: some valid tiles of seven non-zeros fit none of them.
+ * The choice is greedy: visit the cells from the largest magnitude down, and keep each one whose row and
+ * column both have room. It only compares, so no scale is too large or too small for it. And since non-zeros
+ * come first, a tile that already has the pattern keeps them all. A search over the 90 masks of eight cells
+ * would not: some valid tiles of seven non-zeros fit none of them.
  *
- * A mask has bit 4 * row + column set for a kept cell. A line is a row or a column, and keeps one cell or two. */
+ * A mask has bit 4 * row + column set for a kept cell. A line is a row or a column, and keeps one cell or
+ * two. */
 #pragma once
 
 #include "core/common.h"
@@ -16,7 +17,8 @@ enum { TILE = 4, TILE_CELLS = TILE * TILE };
  * Earlier lines have higher bits, so they win ties, and the mask of a transpose is the transposed mask. */
 enum { KEY_LINES = 0xFF00, KEY_CELL = 31 };
 
-/* `bits` has a 16-bit float in its low half. Without the sign, those sort as magnitudes do, with NaN on top. */
+/* `bits` has a 16-bit float in its low half. Without the sign, those sort as magnitudes do, with NaN on top.
+ */
 HOST_DEVICE uint32_t key_of(uint32_t bits, int cell) {
   return (bits << 17) + (0x8000U >> cell / TILE | 0x800U >> cell % TILE | (uint32_t)cell);
 }
@@ -63,7 +65,8 @@ HOST_DEVICE uint32_t column_of_mask(uint32_t mask, int column) {
   return (mask & 0x1111U << column) * (0x12480000U >> column) >> 28; /* the product gathers them at the top */
 }
 
-/* The two positions that a kernel form holds for a line. A lone cell gets a partner, whose value must be zero. */
+/* The two positions that a kernel form holds for a line. A lone cell gets a partner, whose value must be
+ * zero. */
 HOST_DEVICE uint32_t nibble_of_line(uint32_t line) {
   return (uint32_t)(UINT64_C(0xE0DCC09884440) >> 4 * line & 15);
 }

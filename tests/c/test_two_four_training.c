@@ -101,8 +101,8 @@ static int for_each_matrix(matrix_check check, const char *kernel) {
   static const struct {
     int64_t rows, columns;
     arrangement layout;
-  } cases[] = {{64, 64, TIGHT},       {1, 1, TIGHT},    {3, 2, ODD},         {5, 7, BACKWARDS},
-               {70, 136, TIGHT},      {33, 67, SLICED}, {72, 35, TRANSPOSED}, {9, 130, ODD},
+  } cases[] = {{64, 64, TIGHT},      {1, 1, TIGHT},    {3, 2, ODD},          {5, 7, BACKWARDS},
+               {70, 136, TIGHT},     {33, 67, SLICED}, {72, 35, TRANSPOSED}, {9, 130, ODD},
                {17, 40, TRANSPOSED}, {0, 8, PLAIN},    {8, 0, PLAIN},        {0, 0, PLAIN}};
   int number = 0;
   for (size_t type = 0; type < type_pair_count(); type++, number++) {
@@ -129,7 +129,8 @@ static void check_packing(const test_tensor *matrix, thin_dtype dtype, int numbe
   const double *expected = greedy_reference(matrix, dtype);
   for (int at = 0; at < count; at++) {
     const thin_packed *form = &made.forms[at];
-    CHECK(form->dtype == dtype && form->rows == matrix->view.shape[at] && form->columns == matrix->view.shape[!at]);
+    CHECK(form->dtype == dtype && form->rows == matrix->view.shape[at] &&
+          form->columns == matrix->view.shape[!at]);
     check_unpacked(form, at, expected);
     check_product(form, at, expected);
   }
@@ -143,8 +144,8 @@ TEST(training_kernels_prune_greedily_both_ways, ANYWHERE) {
 
 static void check_decay(const test_tensor *matrix, thin_dtype dtype, int number, const char *kernel) {
   const thin_tensor *view = &matrix->view;
-  test_tensor gradient =
-      make_matrix(view->dtype, view->shape[0], view->shape[1], number % 2 ? SLICED : number / 2 % ARRANGEMENTS);
+  test_tensor gradient = make_matrix(view->dtype, view->shape[0], view->shape[1],
+                                     number % 2 ? SLICED : number / 2 % ARRANGEMENTS);
   fill_normal(&gradient, 1);
   const double *before = as_doubles(&gradient), *kept = greedy_reference(matrix, dtype);
   CHECK_OK(thin_decay_pruned(context, view, 0.375F, &gradient.view,
@@ -159,7 +160,9 @@ static void check_decay(const test_tensor *matrix, thin_dtype dtype, int number,
 
 static int check_decay_with(const char *kernel) { return for_each_matrix(check_decay, kernel); }
 
-TEST(training_kernels_decay_only_what_is_pruned, ANYWHERE) { for_each_kernel("decay_pruned", check_decay_with); }
+TEST(training_kernels_decay_only_what_is_pruned, ANYWHERE) {
+  for_each_kernel("decay_pruned", check_decay_with);
+}
 
 static void check_both_unpack_to(const test_tensor *matrix, const double *expected) {
   both_ways made = prune_and_pack(&matrix->view, 2, 0, NULL);
@@ -174,7 +177,8 @@ static bool has_the_pattern(unsigned cells) {
   return true;
 }
 
-/* Every valid placement of non-zeros, with mixed signs and with magnitudes from the whole range of the type. */
+/* Every valid placement of non-zeros, with mixed signs and with magnitudes from the whole range of the type.
+ */
 TEST(training_leaves_a_matrix_with_the_pattern_as_it_is, ANYWHERE) {
   enum { VALID_TILES = 7343, ACROSS = 96 };
   for (int type = 0; tested_dtype(type) && (type == 0 || !on_simulator()); type++) {
@@ -186,7 +190,8 @@ TEST(training_leaves_a_matrix_with_the_pattern_as_it_is, ANYWHERE) {
       if (!has_the_pattern(cells)) continue;
       for (int cell = 0; cell < 16; cell++) {
         float value = ldexpf(random_normal(&seed), (int)(random_below(&seed, 2 * reach) - reach) - 5);
-        if (cells >> cell & 1) set(&matrix, (tile / ACROSS * 4 + cell / 4) * 4 * ACROSS + tile % ACROSS * 4 + cell % 4, value);
+        if (cells >> cell & 1)
+          set(&matrix, (tile / ACROSS * 4 + cell / 4) * 4 * ACROSS + tile % ACROSS * 4 + cell % 4, value);
       }
       tile++;
     }
@@ -211,7 +216,8 @@ TEST(training_keeps_nan_and_infinity_first, ANYWHERE) {
   for (size_t type = 0; type < type_pair_count(); type++) {
     const float values[] = {NAN, -INFINITY, 1e30F, 3, -2, 0};
     test_tensor matrix = make_matrix(type_pairs[type].given, 16, 16, PLAIN);
-    for (int64_t at = 0; at < matrix.count; at++) set(&matrix, at, values[random_below(&seed, COUNT_OF(values))]);
+    for (int64_t at = 0; at < matrix.count; at++)
+      set(&matrix, at, values[random_below(&seed, COUNT_OF(values))]);
     upload(&matrix);
     both_ways made = prune_and_pack(&matrix.view, 2, type_pairs[type].packed, NULL);
     const double *expected = greedy_reference(&matrix, type_pairs[type].packed);
@@ -222,7 +228,8 @@ TEST(training_keeps_nan_and_infinity_first, ANYWHERE) {
 /* Linear kernels fetch weights before the kernel ahead of them has ended, so stale bytes would show here. */
 TEST(training_product_sees_the_packing_just_before_it, ON_REAL_GPU) {
   enum { SIZE = 2048, ROUNDS = 16 };
-  test_tensor weights[2], x = make_matrix(THIN_F16, 1, SIZE, PLAIN), y = make_matrix(THIN_F16, ROUNDS, SIZE, PLAIN);
+  test_tensor weights[2], x = make_matrix(THIN_F16, 1, SIZE, PLAIN),
+                          y = make_matrix(THIN_F16, ROUNDS, SIZE, PLAIN);
   fill_normal(&x, 1);
   weights[0] = make_matrix(THIN_F16, SIZE, SIZE, PLAIN);
   weights[1] = make_matrix(THIN_F16, SIZE, SIZE, PLAIN);
@@ -273,7 +280,8 @@ TEST(training_refuses_bad_arguments, ANYWHERE) {
   bad = good;
   CHECK_REFUSED(prune_into(&bad, 2, &matrix.view, THIN_BF16, NULL), THIN_UNSUPPORTED, "only fp32 is rounded");
   CHECK_REFUSED(prune_into(&bad, 2, &matrix.view, 99, NULL), THIN_INVALID, "99 is not a number type");
-  CHECK_REFUSED(thin_prune_and_pack(context, &matrix.view, NULL, NULL, NULL, NULL), THIN_INVALID, "packed is null");
+  CHECK_REFUSED(thin_prune_and_pack(context, &matrix.view, NULL, NULL, NULL, NULL), THIN_INVALID,
+                "packed is null");
   check_unpacked(&good.forms[1], true, greedy_reference(&matrix, THIN_F16));
 
   thin_tensor narrow = gradient.view;

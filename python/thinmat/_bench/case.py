@@ -37,7 +37,7 @@ class Contest:
     bytes: float  # this and the next are the least that the case needs
     multiply_adds: float
     sparse: Calls
-    dense: Calls
+    dense: Calls  # empty for work that has no dense counterpart
     peers: dict[str, Calls] = field(default_factory=dict)  # timed like `sparse`; the fastest is reported
     torch_sparse: Calls = ()  # PyTorch's own way to do it, timed eagerly
 

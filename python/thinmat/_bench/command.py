@@ -7,13 +7,17 @@ from typing import Any
 
 import torch
 
-from thinmat._bench import linear, output, program
+from thinmat._bench import linear, output, program, training
 from thinmat._bench.case import Case, Contest
 from thinmat._bench.timing import side_by_side
 
 # By the names that thinmat-bench gives its operations.
 OPERATIONS: dict[str, Callable[[Case], Contest]] = {
     "linear": linear.prepare,
+    "prune_and_pack": training.prepare_pruning,
+    "training_forward": training.prepare_forward,
+    "training_step": training.prepare_step,
+    "activation_step": training.prepare_activation_step,
 }
 
 # These follow the columns of thinmat-bench.
@@ -45,13 +49,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def _measure(
     contest: Contest, device: torch.device, milliseconds: float, limits: dict[str, Any]
 ) -> output.Row:
-    rivals = {"sparse": contest.sparse, "dense": contest.dense}
+    rivals = {"sparse": contest.sparse} | ({"dense": contest.dense} if contest.dense else {})
     times = side_by_side(rivals | contest.peers, device, milliseconds)
     eager = times
     if device.type == "cuda" or contest.torch_sparse:
         rivals |= {"torch": contest.torch_sparse} if contest.torch_sparse else {}
         eager = side_by_side(rivals, device, EAGER_SHARE * milliseconds, eager=True)
-    sparse, dense = times["sparse"], times["dense"]
+    sparse, dense = times["sparse"], times.get("dense")
     peer = min(contest.peers, key=lambda name: times[name].us, default=None)
     limit_us = max(
         contest.bytes / limits["bytes_per_us"], contest.multiply_adds / limits["multiply_adds_per_us"]
@@ -61,15 +65,15 @@ def _measure(
         "error": contest.error,
         "sparse_us": sparse.us,
         "sparse_spread": sparse.spread,
-        "dense_us": dense.us,
-        "dense_spread": dense.spread,
-        "speedup": dense.us / sparse.us,
+        "dense_us": dense.us if dense else None,
+        "dense_spread": dense.spread if dense else None,
+        "speedup": dense.us / sparse.us if dense else None,
         "limit_share": limit_us / sparse.us,
         "peer": peer,
         "peer_us": times[peer].us if peer else None,
         "peer_speedup": times[peer].us / sparse.us if peer else None,
         "eager_us": eager["sparse"].us,
-        "dense_eager_us": eager["dense"].us,
+        "dense_eager_us": eager["dense"].us if dense else None,
         "torch_eager_us": eager["torch"].us if "torch" in eager else None,
     }
 

@@ -1,0 +1,103 @@
+"""2:4 training: the pruning pass beside PyTorch's, and a layer's forward pass and whole step beside nn.Linear's."""
+
+import math
+import sys
+from functools import partial
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import thinmat
+from thinmat._bench.case import Case, Contest, product_error
+from thinmat._transposable import prune_operand
+
+
+def greedy_mask(matrix: torch.Tensor) -> torch.Tensor:
+    """The mask that pruning in 4x4 tiles must choose, by plain PyTorch."""
+    rows, columns = matrix.shape
+    padded = F.pad(matrix.detach().abs(), (0, -columns % 4, 0, -rows % 4))
+    down, across = padded.shape[0] // 4, padded.shape[1] // 4
+    tiles = padded.view(down, 4, across, 4).transpose(1, 2).reshape(down, across, 16)
+    kept = torch.zeros_like(tiles, dtype=torch.bool)
+    in_row, in_column = torch.zeros(2, down, across, 4, dtype=torch.int32, device=matrix.device)
+    for cell in tiles.argsort(dim=2, descending=True, stable=True).split(1, dim=2):
+        fits = (in_row.gather(2, cell // 4) < 2) & (in_column.gather(2, cell % 4) < 2)
+        kept.scatter_(2, cell, fits)
+        in_row.scatter_add_(2, cell // 4, fits.int())
+        in_column.scatter_add_(2, cell % 4, fits.int())
+    return kept.view(down, across, 4, 4).transpose(1, 2).reshape(padded.shape)[:rows, :columns]
+
+
+def _weights(case: Case) -> list[torch.Tensor]:
+    if case.kernel:
+        raise ValueError("--kernel does not apply to the training suite")
+    weight = case.randn(case.out, case.inputs)
+    return [weight.clone() for _ in case.cold_copies(weight.nbytes)]
+
+
+def prepare_pruning(case: Case) -> Contest:
+    weights = _weights(case)
+    with thinmat.record_kernels() as kernels:
+        pruned = prune_operand(weights[0], case.dtype, with_transpose=True)
+    expected = weights[0] * greedy_mask(weights[0])
+    got = [thinmat.PackedWeight(each.data, each.descriptor).unpack() for each in (pruned, pruned.turned())]
+    contest = Contest(
+        kernel=kernels[-1],
+        error=0 if torch.equal(got[0], expected) and torch.equal(got[1], expected.t()) else math.inf,
+        bytes=expected.nbytes + 2 * pruned.data.nbytes,
+        multiply_adds=0,
+        sparse=[partial(prune_operand, weight, case.dtype, with_transpose=True) for weight in weights],
+        dense=(),
+    )
+    if case.with_peers and case.device.type == "cuda":
+        try:
+            theirs = partial(torch._sparse_semi_structured_tile, algorithm="", use_cutlass=False)
+            theirs(weights[0])
+            contest.peers = {"PyTorch": [partial(theirs, weight) for weight in weights]}
+        except (AttributeError, RuntimeError) as error:
+            print(f"PyTorch cannot prune in tiles: {str(error).splitlines()[0]}", file=sys.stderr)
+    return contest
+
+
+def _forward(layer: nn.Module, x: torch.Tensor) -> tuple[torch.Tensor, ...]:
+    with torch.inference_mode():
+        return (layer(x),)
+
+
+def _step(layer: nn.Linear, x: torch.Tensor, grad: torch.Tensor) -> tuple[torch.Tensor, ...]:
+    y = layer(x)
+    return y.detach(), *torch.autograd.grad(y, (x, layer.weight), grad)
+
+
+def _prepare_layer(case: Case, backward: bool, sparse: str = "weight") -> Contest:
+    dense_layers = []
+    for weight in _weights(case):
+        dense_layers.append(nn.Linear(case.inputs, case.out, bias=False, device="meta"))
+        dense_layers[-1].weight = nn.Parameter(weight)
+    layers = [thinmat.TrainingLinear.from_dense(layer, sparse=sparse) for layer in dense_layers]
+    x, grad = case.randn(case.tokens, case.inputs), case.randn(case.tokens, case.out)
+    call = partial(_step, x=x.detach().requires_grad_(), grad=grad) if backward else partial(_forward, x=x)
+    with thinmat.record_kernels() as kernels:
+        results = call(layers[0])
+
+    # The dense product of a step is PyTorch's own, so only the sparse ones are checked.
+    if sparse == "weight":
+        pruned = weight * greedy_mask(weight)
+        checks = [(results[0], x, pruned), *([(results[1], grad, pruned.t())] if backward else [])]
+    else:
+        pruned = x * greedy_mask(x)
+        checks = [(results[0], pruned, weight), (results[2], grad.t(), pruned.t())]
+    return Contest(
+        kernel=kernels[1],
+        error=torch.tensor([product_error(*check) for check in checks]).max().item(),
+        bytes=weight.nbytes + x.nbytes + grad.nbytes,
+        multiply_adds=case.tokens * weight.numel() * (2 if backward else 0.5),
+        sparse=[partial(call, layer) for layer in layers],
+        dense=[partial(call, layer) for layer in dense_layers],
+    )
+
+
+prepare_forward = partial(_prepare_layer, backward=False)
+prepare_step = partial(_prepare_layer, backward=True)
+prepare_activation_step = partial(_prepare_layer, backward=True, sparse="activations")

@@ -1,0 +1,194 @@
+"""The sparse matrices that torchao and PyTorch hand out, and the products that they take part in."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, SupportsIndex
+
+import torch
+import torch.nn.functional as F
+from torch.utils._pytree import tree_map_only
+
+from thinmat._kernel_form import Descriptor, dtype_of
+from thinmat._linear import linear
+from thinmat._packed import PackedWeight
+from thinmat._training_layer import common_dtype, sparse_activation_product
+from thinmat._transposable import Operand, product
+
+
+class SparseSemiStructuredTensor(PackedWeight):
+    """A packed weight that also takes `S @ B`, `A @ S.t()`, `addmm` and `to_dense`."""
+
+    def to_dense(self) -> torch.Tensor:  # type: ignore[override]
+        return self.unpack()
+
+    def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[Any, ...]:
+        return restore, (self.stored(), isinstance(self, torch.nn.Parameter))
+
+    @staticmethod
+    def __tensor_unflatten__(
+        inner: dict[str, torch.Tensor], descriptor: Descriptor, size: object, stride: object
+    ) -> PackedWeight:
+        return SparseSemiStructuredTensor(inner["_data"], descriptor)
+
+    @classmethod
+    def __torch_function__(
+        cls, func: Any, types: object, args: Sequence[Any] = (), kwargs: Any = None
+    ) -> Any:
+        if func in _FUNCTIONS:
+            return _FUNCTIONS[func](*args, **(kwargs or {}))
+        with torch._C.DisableTorchFunctionSubclass():
+            return func(*args, **(kwargs or {}))
+
+    @classmethod
+    def __torch_dispatch__(
+        cls, func: Any, types: object, args: Sequence[Any] = (), kwargs: Any = None
+    ) -> Any:  # type: ignore[override]
+        return tree_map_only(
+            PackedWeight, as_semi_structured, super().__torch_dispatch__(func, types, args, kwargs)
+        )
+
+
+def as_semi_structured(weight: PackedWeight) -> SparseSemiStructuredTensor:
+    """For a weight that nothing else refers to, since it changes the class in place."""
+    weight.__class__ = SparseSemiStructuredTensor
+    return weight  # type: ignore[return-value]
+
+
+def restore(stored: Mapping[str, torch.Tensor], is_parameter: bool) -> torch.Tensor:
+    """Users' pickles name this function, so its module, name and arguments can never change."""
+    weight = as_semi_structured(PackedWeight.from_stored(stored))
+    return torch.nn.Parameter(weight, requires_grad=False) if is_parameter else weight
+
+
+torch.serialization.add_safe_globals([restore])
+
+
+class _Factor:
+    """A sparse matrix that is no tensor, and exists to be multiplied."""
+
+    shape: torch.Size
+    dtype: torch.dtype
+    device: torch.device
+
+    def t(self) -> Any:
+        raise NotImplementedError
+
+    @property
+    def T(self) -> Any:
+        return self.t()
+
+    def __matmul__(self, other: torch.Tensor) -> torch.Tensor:
+        return _matmul(self, other)
+
+    def __rmatmul__(self, other: torch.Tensor) -> torch.Tensor:
+        return _matmul(other, self)
+
+    @classmethod
+    def __torch_function__(
+        cls, func: Any, types: object, args: Sequence[Any] = (), kwargs: Any = None
+    ) -> Any:
+        if func not in _FUNCTIONS:
+            raise NotImplementedError(
+                f"a 2:4 matrix does not support {func.__name__}; call .to_dense() first"
+            )
+        return _FUNCTIONS[func](*args, **(kwargs or {}))
+
+
+class _Transpose(_Factor):
+    """Of a SparseSemiStructuredTensor."""
+
+    def __init__(self, weight: SparseSemiStructuredTensor) -> None:
+        self.weight = weight
+        self.shape, self.dtype, self.device = weight.shape[::-1], weight.dtype, weight.device
+
+    def t(self) -> SparseSemiStructuredTensor:
+        return self.weight
+
+    def to_dense(self) -> torch.Tensor:
+        return self.weight.unpack().t()
+
+
+class Sparsified(_Factor):
+    """What `semi_structured_sparsify` returns. It is 2:4 both ways, so it may be on either side of a product."""
+
+    def __init__(self, operand: Operand) -> None:
+        self.operand = operand
+        self.shape, self.dtype, self.device = (
+            operand.source.shape,
+            dtype_of(operand.descriptor),
+            operand.data.device,
+        )
+
+    def t(self) -> "Sparsified":
+        return Sparsified(self.operand.turned())
+
+    def to_dense(self) -> torch.Tensor:
+        dense: torch.Tensor = _Unpack.apply(self.operand.source, self.operand.data, self.operand.descriptor)
+        return dense
+
+
+class _Unpack(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, source: torch.Tensor, data: torch.Tensor, descriptor: Descriptor) -> torch.Tensor:
+        dense: torch.Tensor = torch.ops.thinmat.unpack(data, descriptor)
+        return dense
+
+    @staticmethod
+    def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor, None, None]:
+        return grad, None, None
+
+
+def _is_sparse(matrix: object) -> bool:
+    return isinstance(matrix, _Factor | SparseSemiStructuredTensor)
+
+
+def _cast(tensor: Any, dtype: torch.dtype) -> Any:
+    return None if tensor is None else tensor.to(dtype)
+
+
+def _linear(input: Any, weight: Any, bias: torch.Tensor | None = None) -> torch.Tensor:
+    if _is_sparse(input) == _is_sparse(weight):
+        raise NotImplementedError("exactly one side of a product must be 2:4; call .to_dense() on the other")
+    sparse = input if _is_sparse(input) else weight
+    if isinstance(sparse, _Transpose):
+        raise NotImplementedError(
+            "this product needs the transpose of the weight, which is not 2:4; use S @ B or A @ S.t(), or call .to_dense()"
+        )
+    if isinstance(sparse, Sparsified):
+        operand = sparse.operand
+    elif sparse is weight and not (torch.is_grad_enabled() and weight.requires_grad):
+        return linear(input, weight, bias)
+    else:
+        operand = Operand(sparse, sparse._data, None, sparse._descriptor)
+    dtype = dtype_of(operand.descriptor)
+    if sparse is weight:
+        result_dtype = common_dtype(input, operand.source, bias)
+        return product(input.to(dtype), operand, _cast(bias, dtype)).to(result_dtype)
+    result_dtype = common_dtype(operand.source, weight, bias)
+    return sparse_activation_product(operand, weight.to(dtype), _cast(bias, dtype)).to(result_dtype)
+
+
+def _transpose(matrix: Any) -> Any:
+    return _Transpose(matrix) if isinstance(matrix, SparseSemiStructuredTensor) else matrix.t()
+
+
+def _matmul(input: Any, other: Any) -> torch.Tensor:
+    if _is_sparse(other):
+        return _linear(input, _transpose(other))
+    return _linear(other, input) if other.dim() == 1 else _linear(other.mT, input).mT.contiguous()
+
+
+def _addmm(input: torch.Tensor, mat1: Any, mat2: Any, *, beta: float = 1, alpha: float = 1) -> torch.Tensor:
+    if _is_sparse(mat2) and input.shape == mat2.shape[1:] and beta == alpha == 1:
+        return _linear(mat1, _transpose(mat2), input)
+    result = _matmul(mat1, mat2)
+    return result * alpha if beta == 0 else torch.add(beta * input.expand_as(result), result, alpha=alpha)
+
+
+_FUNCTIONS: dict[object, Callable[..., Any]] = {
+    F.linear: _linear,
+    **dict.fromkeys((torch.t, torch.Tensor.t, torch.Tensor.T.__get__), _transpose),  # type: ignore[attr-defined]
+    **dict.fromkeys(
+        (torch.matmul, torch.Tensor.matmul, torch.Tensor.__matmul__, torch.mm, torch.Tensor.mm), _matmul
+    ),
+    **dict.fromkeys((torch.addmm, torch.Tensor.addmm), _addmm),
+}

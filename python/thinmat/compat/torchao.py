@@ -1,0 +1,147 @@
+"""The 2:4 interface of torchao 0.18's `torchao.sparsity`, and PyTorch's `to_sparse_semi_structured`.
+
+Unlike torchao, training ranks by magnitude and not by signed value. Any shape works, and so does the CPU.
+"""
+
+import warnings
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn.modules.linear import NonDynamicallyQuantizableLinear
+
+from thinmat._packed import PackedWeight, pack
+from thinmat._prune import prune
+from thinmat._runtime import check_float_tensor
+from thinmat._training_layer import TrainingLinear, share_parameters
+from thinmat._training_model import leave_fused_paths
+from thinmat._transposable import compute_dtype, prune_operand
+from thinmat.compat._semi_structured import Sparsified, SparseSemiStructuredTensor, as_semi_structured
+
+__all__ = [
+    "SemiSparseActivationLinear",
+    "SemiSparseLinear",
+    "SparseSemiStructuredTensor",
+    "apply_fake_sparsity",
+    "semi_sparse_weight",
+    "semi_structured_sparsify",
+    "sparsify_",
+    "swap_linear_with_semi_sparse_linear",
+    "swap_semi_sparse_linear_with_linear",
+    "to_sparse_semi_structured",
+]
+
+_Filter = Callable[[nn.Module, str], bool]
+_ALGORITHMS = ("", "largest_values_greedy", "largest_abs_values_greedy")
+
+
+class _SemiSparse(TrainingLinear):
+    @classmethod
+    def from_dense(cls, linear: nn.Linear, **settings: Any) -> Any:  # type: ignore[override]
+        return share_parameters(linear, cls, **settings)
+
+    @classmethod
+    def to_dense(cls, semi_sparse_linear: nn.Linear) -> nn.Linear:
+        """An nn.Linear around the very same parameters, which are not pruned."""
+        return share_parameters(semi_sparse_linear, nn.Linear)
+
+
+class SemiSparseLinear(_SemiSparse):
+    """Prunes its weight to transposable 2:4 at every call."""
+
+
+class SemiSparseActivationLinear(_SemiSparse):
+    """Prunes its input likewise. That ties each four tokens together, so never use it in a causal model."""
+
+    def __init__(self, *arguments: Any, **settings: Any) -> None:
+        super().__init__(*arguments, sparse="activations", **settings)
+
+
+def swap_linear_with_semi_sparse_linear(model: nn.Module, config: Mapping[str, type[TrainingLinear]]) -> None:
+    """`config` maps a layer's full name to its new class. A name that cannot be swapped gets a warning."""
+    modules = dict(model.named_modules(remove_duplicate=False))
+    swaps = {
+        name: kind.from_dense(modules[name])
+        for name, kind in config.items()
+        if name and _is_linear(modules.get(name))
+    }
+    if ignored := [name for name in config if name not in swaps]:
+        warnings.warn(
+            f"these stay dense, since they name no linear layer that the model calls: {ignored}", stacklevel=2
+        )
+    for name, layer in swaps.items():
+        model.set_submodule(name, layer)
+    leave_fused_paths(model)
+
+
+def swap_semi_sparse_linear_with_linear(model: nn.Module) -> None:
+    for name, module in list(model.named_modules(remove_duplicate=False)):
+        if name and isinstance(module, _SemiSparse):
+            model.set_submodule(name, module.to_dense(module))
+
+
+def semi_structured_sparsify(x: torch.Tensor, algo: str = "", backend: object = None) -> Sparsified:
+    """Prunes a matrix to transposable 2:4, for `F.linear`, `@`, `t` and `to_dense`. Its gradient is the identity."""
+    check_float_tensor(x, "x")
+    if x.dim() != 2:
+        raise ValueError(f"x is {list(x.shape)}; expected a matrix")
+    if algo not in _ALGORITHMS:
+        raise ValueError(
+            f"algo is {algo!r}; expected one of {list(_ALGORITHMS)}, which all rank by magnitude"
+        )
+    return Sparsified(prune_operand(x, compute_dtype(x), with_transpose=True))
+
+
+def to_sparse_semi_structured(original_tensor: torch.Tensor, alg_id: int = 0) -> SparseSemiStructuredTensor:
+    """Packs a weight that is already 2:4. Any other raises ValueError, naming the first bad row and columns."""
+    return as_semi_structured(pack(original_tensor))
+
+
+@dataclass(frozen=True)
+class semi_sparse_weight:
+    """The config that makes `sparsify_` pack 2:4 weights."""
+
+    alg_id: int = 0
+
+
+def sparsify_(model: nn.Module, config: semi_sparse_weight, filter_fn: _Filter | None = None) -> None:
+    """Packs the weight of each linear layer that `filter_fn` accepts. It prunes nothing. An error changes nothing."""
+    if not isinstance(config, semi_sparse_weight):
+        raise TypeError(f"config is {config!r}; expected semi_sparse_weight()")
+    packed = {}
+    for name, layer in _chosen(model, filter_fn).items():
+        try:
+            packed[layer] = to_sparse_semi_structured(layer.weight)
+        except (TypeError, ValueError) as error:
+            raise type(error)(f"{name or 'the model'}: {error}") from None
+    for layer, weight in packed.items():
+        layer.weight = nn.Parameter(weight, requires_grad=False)
+
+
+def apply_fake_sparsity(model: nn.Module, filter_fn: _Filter | None = None) -> None:
+    """Zeroes the two smallest magnitudes of each four along the input axis, in place."""
+    for layer in _chosen(model, filter_fn).values():
+        with torch.inference_mode(layer.weight.is_inference()), torch.no_grad():
+            layer.weight.copy_(prune(layer.weight))
+
+
+def _is_linear(module: nn.Module | None, name: str = "") -> bool:
+    """nn.MultiheadAttention reads its output layer's weight, and never calls the layer."""
+    return isinstance(module, nn.Linear) and not isinstance(module, NonDynamicallyQuantizableLinear)
+
+
+def _chosen(model: nn.Module, filter_fn: _Filter | None) -> dict[str, nn.Linear]:
+    """The accepted layers whose weights are still dense."""
+    chosen = {}
+    for name, module in model.named_modules():
+        if not (filter_fn or _is_linear)(module, name):
+            continue
+        if not isinstance(module, nn.Linear):
+            raise TypeError(
+                f"filter_fn accepted {name or 'the model'}, which is a {type(module).__name__} and not an nn.Linear"
+            )
+        if not isinstance(module.weight, PackedWeight):
+            chosen[name] = module
+    return chosen
