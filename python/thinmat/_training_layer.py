@@ -50,9 +50,11 @@ def sparse_activation_product(x: Operand, weight: torch.Tensor, bias: torch.Tens
 class TrainingLinear(nn.Linear):
     """An nn.Linear that prunes its weight, or its input, to transposable 2:4 afresh at every call.
 
-    Its parameters stay dense, and its `state_dict` is an nn.Linear's. `sparse` is "weight", "activations", or None
-    for a dense layer. `decay` times each pruned weight is added to that weight's gradient (SR-STE). Both may be
-    changed between steps. Sparse activations tie each four tokens together, so never use them in a causal model.
+    Its parameters stay dense, and its `state_dict` is an nn.Linear's. `sparse` is "weight", "activations",
+    or None for a dense layer. `decay` times each pruned weight is added to that weight's gradient (SR-STE).
+    Both may be changed between steps.
+
+    Sparse activations tie each four tokens together, so never use them in a causal model.
     """
 
     def __init__(

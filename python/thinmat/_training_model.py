@@ -37,7 +37,7 @@ def train_sparse(
 
 
 def train_dense(model: nn.Module) -> None:
-    """Makes every TrainingLinear dense, as for the last steps of training. `train_sparse` switches them back."""
+    """Makes every TrainingLinear dense, as for the last steps. `train_sparse` switches them back."""
     for module in _training_layers(model).values():
         module.sparse = None
 

@@ -13,8 +13,8 @@ from thinmat._runtime import DTYPE_CODES, FLOAT_DTYPES, is_plain_call, library, 
 
 _PATTERN = PATTERN_CODES["2:4"]
 
-# Every kernel form is made of whole pieces of a square of this side. Counting squares gives enough bytes for any
-# shape, including one that torch.compile knows only as a symbol.
+# Every kernel form is made of whole pieces of a square of this side. Counting squares gives enough bytes
+# for any shape, including one that torch.compile knows only as a symbol.
 _SQUARE = 64
 
 
@@ -149,12 +149,11 @@ def _form_on(device: torch.device, dtype: torch.dtype) -> int:
 def _allocate(
     matrix: torch.Tensor, dtype: torch.dtype, with_transpose: bool
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    size = _square_on(matrix.device, dtype)[0]
+    size: Any = _square_on(matrix.device, dtype)[0]
     for length in matrix.shape:
         size *= torch.sym_max((length + _SQUARE - 1) // _SQUARE, 1)
-    return matrix.new_empty(size, dtype=torch.uint8), matrix.new_empty(
-        size * with_transpose, dtype=torch.uint8
-    )
+    data = matrix.new_empty(size, dtype=torch.uint8)
+    return data, data.new_empty(size if with_transpose else 0)
 
 
 def _prune_and_pack(

@@ -63,8 +63,8 @@ def test_swapping_in_and_out_shares_the_parameters():
     assert torch.equal(model(x), dense)
 
 
-# Each takes a sparse [12, 20] matrix, a dense [7, 20] one and a vector of 12. Only the first six suit a weight
-# whose transpose is not 2:4.
+# Each takes a sparse [12, 20] matrix, a dense [7, 20] one and a vector of 12. Only the first six suit a
+# weight whose transpose is not 2:4.
 PRODUCTS = [
     lambda s, a, b: F.linear(a.expand(2, 7, 20), s, b),
     lambda s, a, b: s @ a.t(),

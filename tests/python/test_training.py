@@ -31,7 +31,7 @@ def assert_step(layer, x, run=None, dtype=None):
     layer.zero_grad()
     x = x.detach().requires_grad_()
     with torch.autocast(x.device.type, dtype=dtype, enabled=dtype is not None):
-        y = (run or layer)(x)
+        y = layer(x) if run is None else run(x)
     dtype = dtype or x.dtype
     assert (y.shape, y.dtype, y.is_contiguous()) == ((*x.shape[:-1], layer.out_features), dtype, True)
     grad = torch.randn_like(y)

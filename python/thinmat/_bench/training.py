@@ -1,4 +1,4 @@
-"""2:4 training: the pruning pass beside PyTorch's, and a layer's forward pass and whole step beside nn.Linear's."""
+"""2:4 training: pruning beside PyTorch's, and a layer's forward pass and whole step beside nn.Linear's."""
 
 import math
 import sys

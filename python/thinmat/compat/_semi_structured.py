@@ -39,9 +39,9 @@ class SparseSemiStructuredTensor(PackedWeight):
             return func(*args, **(kwargs or {}))
 
     @classmethod
-    def __torch_dispatch__(
+    def __torch_dispatch__(  # type: ignore[override]
         cls, func: Any, types: object, args: Sequence[Any] = (), kwargs: Any = None
-    ) -> Any:  # type: ignore[override]
+    ) -> Any:
         return tree_map_only(
             PackedWeight, as_semi_structured, super().__torch_dispatch__(func, types, args, kwargs)
         )
@@ -108,7 +108,7 @@ class _Transpose(_Factor):
 
 
 class Sparsified(_Factor):
-    """What `semi_structured_sparsify` returns. It is 2:4 both ways, so it may be on either side of a product."""
+    """What `semi_structured_sparsify` returns. It is 2:4 both ways, so it suits any product."""
 
     def __init__(self, operand: Operand) -> None:
         self.operand = operand
@@ -151,7 +151,8 @@ def _linear(input: Any, weight: Any, bias: torch.Tensor | None = None) -> torch.
     sparse = input if _is_sparse(input) else weight
     if isinstance(sparse, _Transpose):
         raise NotImplementedError(
-            "this product needs the transpose of the weight, which is not 2:4; use S @ B or A @ S.t(), or call .to_dense()"
+            "this product needs the transpose of the weight, which is not 2:4; "
+            "use S @ B or A @ S.t(), or call .to_dense()"
         )
     if isinstance(sparse, Sparsified):
         operand = sparse.operand
@@ -186,9 +187,14 @@ def _addmm(input: torch.Tensor, mat1: Any, mat2: Any, *, beta: float = 1, alpha:
 
 _FUNCTIONS: dict[object, Callable[..., Any]] = {
     F.linear: _linear,
-    **dict.fromkeys((torch.t, torch.Tensor.t, torch.Tensor.T.__get__), _transpose),  # type: ignore[attr-defined]
-    **dict.fromkeys(
-        (torch.matmul, torch.Tensor.matmul, torch.Tensor.__matmul__, torch.mm, torch.Tensor.mm), _matmul
-    ),
-    **dict.fromkeys((torch.addmm, torch.Tensor.addmm), _addmm),
+    torch.t: _transpose,
+    torch.Tensor.t: _transpose,
+    torch.Tensor.T.__get__: _transpose,  # type: ignore[attr-defined]
+    torch.mm: _matmul,
+    torch.Tensor.mm: _matmul,
+    torch.matmul: _matmul,
+    torch.Tensor.matmul: _matmul,
+    torch.Tensor.__matmul__: _matmul,
+    torch.addmm: _addmm,
+    torch.Tensor.addmm: _addmm,
 }

@@ -18,7 +18,7 @@ from thinmat._runtime import check_float_tensor
 from thinmat._training_layer import TrainingLinear, share_parameters
 from thinmat._training_model import leave_fused_paths
 from thinmat._transposable import compute_dtype, prune_operand
-from thinmat.compat._semi_structured import Sparsified, SparseSemiStructuredTensor, as_semi_structured
+from thinmat.compat._semi_structured import SparseSemiStructuredTensor, Sparsified, as_semi_structured
 
 __all__ = [
     "SemiSparseActivationLinear",
@@ -68,9 +68,7 @@ def swap_linear_with_semi_sparse_linear(model: nn.Module, config: Mapping[str, t
         if name and _is_linear(modules.get(name))
     }
     if ignored := [name for name in config if name not in swaps]:
-        warnings.warn(
-            f"these stay dense, since they name no linear layer that the model calls: {ignored}", stacklevel=2
-        )
+        warnings.warn(f"these stay dense, since they are no plain linear layers: {ignored}", stacklevel=2)
     for name, layer in swaps.items():
         model.set_submodule(name, layer)
     leave_fused_paths(model)
@@ -83,7 +81,7 @@ def swap_semi_sparse_linear_with_linear(model: nn.Module) -> None:
 
 
 def semi_structured_sparsify(x: torch.Tensor, algo: str = "", backend: object = None) -> Sparsified:
-    """Prunes a matrix to transposable 2:4, for `F.linear`, `@`, `t` and `to_dense`. Its gradient is the identity."""
+    """Prunes a matrix in 4x4 tiles, for `F.linear`, `@`, `t` and `to_dense`. Its gradient is the identity."""
     check_float_tensor(x, "x")
     if x.dim() != 2:
         raise ValueError(f"x is {list(x.shape)}; expected a matrix")
@@ -95,7 +93,7 @@ def semi_structured_sparsify(x: torch.Tensor, algo: str = "", backend: object = 
 
 
 def to_sparse_semi_structured(original_tensor: torch.Tensor, alg_id: int = 0) -> SparseSemiStructuredTensor:
-    """Packs a weight that is already 2:4. Any other raises ValueError, naming the first bad row and columns."""
+    """Packs a weight that is already 2:4. Any other raises ValueError, naming the first bad group."""
     return as_semi_structured(pack(original_tensor))
 
 
@@ -107,7 +105,7 @@ class semi_sparse_weight:
 
 
 def sparsify_(model: nn.Module, config: semi_sparse_weight, filter_fn: _Filter | None = None) -> None:
-    """Packs the weight of each linear layer that `filter_fn` accepts. It prunes nothing. An error changes nothing."""
+    """Packs the weights of the layers that `filter_fn` accepts, without pruning. An error changes nothing."""
     if not isinstance(config, semi_sparse_weight):
         raise TypeError(f"config is {config!r}; expected semi_sparse_weight()")
     packed = {}
@@ -140,7 +138,7 @@ def _chosen(model: nn.Module, filter_fn: _Filter | None) -> dict[str, nn.Linear]
             continue
         if not isinstance(module, nn.Linear):
             raise TypeError(
-                f"filter_fn accepted {name or 'the model'}, which is a {type(module).__name__} and not an nn.Linear"
+                f"filter_fn accepted {name!r}, a {type(module).__name__}, which is not an nn.Linear"
             )
         if not isinstance(module.weight, PackedWeight):
             chosen[name] = module
