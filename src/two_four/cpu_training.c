@@ -75,7 +75,7 @@ static void choose_masks(thin_dtype dtype, patch *in) {
   for (int tile = 0; tile < TILES; tile++) {
     uint32_t keys[TILE_CELLS];
     UNROLL for (int cell = 0; cell < TILE_CELLS; cell++) keys[cell] = key_of(cells[cell][tile], cell);
-    in->masks[tile] = greedy_mask(keys);
+    in->masks[tile] = greedy_mask(keys, 1);
   }
 }
 

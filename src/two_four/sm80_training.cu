@@ -102,7 +102,7 @@ struct tile {
   uint32_t mask;
 
   template <class Square>
-  DEVICE void prune(Square &from, int top, int left) {
+  DEVICE void prune(Square &from, int top, int left, uint32_t one) {
     uint32_t keys[TILE_CELLS];
     UNROLL for (int cell = 0; cell < TILE_CELLS; cell += 2) {
       uint32_t pair = from.rounded_pair(top + cell / TILE, left + cell % TILE);
@@ -110,7 +110,7 @@ struct tile {
       keys[cell] = key_of(pair, cell);
       keys[cell + 1] = key_of(pair >> 16, cell + 1);
     }
-    mask = greedy_mask(keys);
+    mask = greedy_mask(keys, one);
   }
 
   DEVICE four_values column(int index) const {
@@ -188,7 +188,8 @@ DEVICE void prune_and_pack(const training_problem &p) {
   sync_block();
 
   tile tiles[2][2];
-  UNROLL for (int at = 0; at < 4; at++) tiles[at / 2][at % 2].prune(patch, at / 2 * TILE, at % 2 * TILE);
+  UNROLL for (int at = 0; at < 4; at++) tiles[at / 2][at % 2].prune(patch, at / 2 * TILE, at % 2 * TILE,
+                                                                    p.one);
 
   const staged_slab<false> slab;
   const staged_slab<true> transposed;
@@ -210,7 +211,7 @@ DEVICE void decay_pruned(const training_problem &p) {
   square<T, WIDE, TILE> matrix(p.matrix, p.is_aligned, top, left),
       gradient(p.gradient, p.is_aligned, top, left);
   tile pruned = {};
-  pruned.prune(matrix, 0, 0);
+  pruned.prune(matrix, 0, 0, p.one);
   auto decayed = [&](int row, int column) {
     float before = gradient.value(row, column);
     return pruned.mask >> (TILE * row + column) & 1 ? before
@@ -223,10 +224,10 @@ DEVICE void decay_pruned(const training_problem &p) {
   gradient.write_back();
 }
 
-#define TRAINING_KERNELS(suffix, T, wide)                                   \
-  KERNEL(sm80_prune_and_pack_##suffix, training_problem, PACK_THREADS, 8) { \
-    prune_and_pack<T, wide>(params);                                        \
-  }                                                                         \
+#define TRAINING_KERNELS(suffix, T, wide)                                                 \
+  KERNEL(sm80_prune_and_pack_##suffix, training_problem, PACK_THREADS, (wide) ? 8 : 12) { \
+    prune_and_pack<T, wide>(params);                                                      \
+  }                                                                                       \
   KERNEL(sm80_decay_pruned_##suffix, training_problem, DECAY_THREADS, 2) { decay_pruned<T, wide>(params); }
 
 TRAINING_KERNELS(f16, f16, false)

@@ -37,7 +37,7 @@ static thin_status start_problem(const thin_context *context, const thin_tensor 
   if (context->cuda && dtype == THIN_F32) {
     return FAIL(THIN_UNSUPPORTED, "matrix is fp32, and a GPU packs fp16 or bf16; name one in options.dtype");
   }
-  *problem = (training_problem){.matrix = *matrix, .dtype = dtype};
+  *problem = (training_problem){.matrix = *matrix, .dtype = dtype, .one = 1};
   return THIN_OK;
 }
 

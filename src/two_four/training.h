@@ -15,6 +15,7 @@ typedef struct {
   float strength;
 
   bool is_aligned; /* GPU: the rows of the matrix, and of any gradient, can be read in 16-byte pieces */
+  uint32_t one;    /* GPU: for greedy_mask */
 } training_problem;
 
 /* ---- GPU: a block packs one slab, and each of its threads a patch of four tiles ---- */

@@ -23,15 +23,17 @@ HOST_DEVICE uint32_t key_of(uint32_t bits, int cell) {
   return (bits << 17) + (0x8000U >> cell / TILE | 0x800U >> cell % TILE | (uint32_t)cell);
 }
 
-HOST_DEVICE void put_larger_first(uint32_t *keys, int first, int second) {
+/* `one` is 1. Where the compiler cannot see that, the smaller key comes from multiply-adds, and a GPU runs
+ * those beside the comparisons that otherwise bound its speed. */
+HOST_DEVICE void put_larger_first(uint32_t *keys, int first, int second, uint32_t one) {
   uint32_t a = keys[first], b = keys[second];
   keys[first] = a > b ? a : b;
-  keys[second] = a > b ? b : a;
+  keys[second] = (a * one + b) + keys[first] * -one;
 }
 
 /* The shortest sorting network known for 16 inputs, a layer to a line. */
-HOST_DEVICE void sort_keys(uint32_t *keys) {
-#define S(first, second) put_larger_first(keys, first, second)
+HOST_DEVICE void sort_keys(uint32_t *keys, uint32_t one) {
+#define S(first, second) put_larger_first(keys, first, second, one)
   S(0, 13), S(1, 12), S(2, 15), S(3, 14), S(4, 8), S(5, 6), S(7, 11), S(9, 10);
   S(0, 5), S(1, 7), S(2, 9), S(3, 4), S(6, 13), S(8, 14), S(10, 15), S(11, 12);
   S(0, 1), S(2, 3), S(4, 5), S(6, 8), S(7, 9), S(10, 11), S(12, 13), S(14, 15);
@@ -46,13 +48,13 @@ HOST_DEVICE void sort_keys(uint32_t *keys) {
 }
 
 /* Reorders the keys. */
-HOST_DEVICE uint32_t greedy_mask(uint32_t *keys) {
-  sort_keys(keys);
+HOST_DEVICE uint32_t greedy_mask(uint32_t *keys, uint32_t one) {
+  sort_keys(keys, one);
   uint32_t mask = 0, used = 0, full = 0; /* the last two are sets of lines, placed as in a key */
   UNROLL for (int at = 0; at < TILE_CELLS; at++) {
-    if (at >= 2 && keys[at] & full & KEY_LINES) continue;
+    if (at >= 2 && keys[at] & full) continue;
     full |= used & keys[at];
-    used |= keys[at];
+    used |= keys[at] & KEY_LINES;
     mask += 1U << (keys[at] & KEY_CELL);
   }
   return mask;
