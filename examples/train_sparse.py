@@ -32,8 +32,8 @@ class Block(nn.Module):
             self.qkv(self.attention_norm(x)).unflatten(2, (-1, HEAD_SIZE)).transpose(1, 2).chunk(3, dim=1)
         )
         x = x + self.out(F.scaled_dot_product_attention(q, k, v, is_causal=True).transpose(1, 2).flatten(2))
-        update: torch.Tensor = self.down(F.gelu(self.up(self.mlp_norm(x))))
-        return x + update
+        y: torch.Tensor = x + self.down(F.gelu(self.up(self.mlp_norm(x))))
+        return y
 
 
 class Model(nn.Module):

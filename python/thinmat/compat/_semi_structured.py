@@ -35,8 +35,7 @@ class SparseSemiStructuredTensor(PackedWeight):
     ) -> Any:
         if func in _FUNCTIONS:
             return _FUNCTIONS[func](*args, **(kwargs or {}))
-        with torch._C.DisableTorchFunctionSubclass():
-            return func(*args, **(kwargs or {}))
+        return PackedWeight.__torch_function__(func, types, args, kwargs)
 
     @classmethod
     def __torch_dispatch__(  # type: ignore[override]
