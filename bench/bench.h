@@ -53,6 +53,11 @@ const char *suite_name(size_t index); /* null past the last */
 
 extern const bench_operation linear_operation;
 
+/* Activation sparsity (gather_suites.c) */
+void gather_suite(case_list *list);
+void threshold_suite(case_list *list);
+void gather_cpu_suite(case_list *list);
+
 /* ---- Operands (operands.c) ---- */
 
 thin_status case_allocate(bench *run, size_t bytes, void **data);

@@ -74,6 +74,7 @@ static thin_status search(dense_product *p, int64_t copies) {
 /* cuBLAS is column-major, so it sees each of our matrices transposed. */
 static thin_status prepare(dense_product *p, int64_t copies) {
   int type = p->x.dtype == THIN_F16 ? TYPE_F16 : TYPE_BF16, transposed = 1;
+  if (p->x.dtype == THIN_F32) type = TYPE_F32;
   int64_t tokens = p->x.shape[0], in = p->x.shape[1], out = p->y.shape[1];
   TRY(CUBLAS(MatmulDescCreate, &p->handles[OPERATION], COMPUTE_F32, TYPE_F32));
   TRY(CUBLAS(MatmulDescSetAttribute, p->handles[OPERATION], ATTRIBUTE_TRANSPOSE_A, &transposed,

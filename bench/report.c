@@ -214,7 +214,9 @@ void report_row(bench *run, const measurement *result) {
   } else {
     fprintf(out->table, "%17s %8s", "-", "-");
   }
-  fprintf(out->table, " %5.0f%%  %s%s\n", 100 * made.limit_share, made.kernel, is_right ? "" : "  WRONG");
+  fprintf(out->table, " %5.0f%%  %s", 100 * made.limit_share, made.kernel);
+  if (shape->operation != &linear_operation) fprintf(out->table, " (%s)", made.operation);
+  fputs(is_right ? "\n" : "  WRONG\n", out->table);
   fflush(out->table);
 }
 

@@ -115,6 +115,9 @@ static const struct {
     {"vit-mlp", vit_mlp, 0},
     {"nvidia-fixed-k", nvidia_fixed_k, 0},
     {"nvidia-fixed-mn", nvidia_fixed_mn, 0},
+    {"gather", gather_suite, 0},
+    {"threshold", threshold_suite, 0},
+    {"gather-cpu", gather_cpu_suite, 0},
     {"cpu", cpu, DEFAULT_ON_CPU},
 };
 

@@ -50,6 +50,8 @@ typedef enum thin_dtype {
   THIN_F16 = 2,
   THIN_BF16 = 3,
   THIN_U8 = 4,
+  THIN_I32 = 5,
+  THIN_I64 = 6,
 } thin_dtype;
 
 /* A view of memory on the context's device. `data` is aligned to one element. Strides count elements and may
@@ -226,6 +228,90 @@ typedef struct thin_linear_options {
 THIN_API thin_status thin_linear(const thin_context *context, const thin_tensor *x, const thin_packed *weight,
                                  const thin_tensor *y, const thin_linear_options *options,
                                  const thin_call *call);
+
+/* ---- Sparse activations ----
+ *
+ * The weights are dense, and only the rows that a call needs are read. All floating-point operands of a call
+ * have one type: fp32, fp16 or bf16. Any strides work. Full speed needs contiguous weight rows and, on a GPU,
+ * rows of the weights and of x that start on, and are a multiple of, 16 bytes. A row that no token needs has
+ * no effect, whatever it holds. These kernels are made for up to a few dozen tokens. */
+
+/* Which neurons take part, the same for every token. They may come in any order, and a repeated one counts
+ * twice. On the CPU, an index or count out of range gives THIN_INVALID. A GPU cannot report one without a
+ * wait: it reads nothing for it, and writes NaN to every output that it would have reached. */
+typedef struct thin_selection {
+  size_t size;
+  const thin_tensor *indices; /* [length], THIN_I32 or THIN_I64 */
+
+  /* Optional: [1], THIN_I32 or THIN_I64. Only this many of the indices, from the first, are used. It is read
+   * on the device, so one CUDA graph serves a selection that changes. */
+  const thin_tensor *count;
+} thin_selection;
+
+typedef struct thin_select_options {
+  size_t size;
+  const float *threshold; /* in host memory. Only scores above it pass. Default: all pass. */
+  int32_t is_signed;      /* non-zero compares the scores themselves. Default: their magnitudes. */
+  int32_t reserved;       /* zero */
+} thin_select_options;
+
+/* Writes the selection's tensors from `scores` [tokens, neurons], where a neuron scores its highest over the
+ * tokens. If more pass than the indices hold, the highest are kept, so `length` is the k of top-k. Ties keep
+ * the earlier neuron, and NaN counts as highest. Indices come in rising order, and unused ones are -1. */
+THIN_API thin_status thin_select(const thin_context *context, const thin_tensor *scores,
+                                 const thin_selection *selection, const thin_select_options *options,
+                                 const thin_call *call);
+
+typedef struct thin_gather_options {
+  size_t size;
+  const thin_tensor *bias;
+  thin_activation activation;
+  int32_t reserved; /* zero */
+} thin_gather_options;
+
+/* y = activation(x * transpose(weight[indices]) + bias[indices]), with x [tokens, hidden], weight [neurons,
+ * hidden], bias [neurons] and y [tokens, length]. Columns of y past the count are zero. */
+THIN_API thin_status thin_gather_gemv(const thin_context *context, const thin_tensor *x,
+                                      const thin_tensor *weight, const thin_selection *selection,
+                                      const thin_tensor *y, const thin_gather_options *options,
+                                      const thin_call *call);
+
+/* y = activation(x * weight[indices] + bias), with x [tokens, length], weight [neurons, hidden], bias
+ * [hidden] and y [tokens, hidden]. Columns of x past the count are not read. */
+THIN_API thin_status thin_gather_transposed_gemv(const thin_context *context, const thin_tensor *x,
+                                                 const thin_tensor *weight, const thin_selection *selection,
+                                                 const thin_tensor *y, const thin_gather_options *options,
+                                                 const thin_call *call);
+
+/* y = activation(m * transpose(weight) + bias), where m is x with zero for every magnitude up to `threshold`
+ * (TEAL). x is [tokens, in], weight [out, in], bias [out] and y [tokens, out]. Each token has its own mask.
+ * It is columns of the weight that are skipped, so store it column-major: strides {1, out}. */
+THIN_API thin_status thin_threshold_linear(const thin_context *context, const thin_tensor *x,
+                                           const thin_tensor *weight, float threshold, const thin_tensor *y,
+                                           const thin_gather_options *options, const thin_call *call);
+
+/* An MLP from x [tokens, hidden] to y [tokens, hidden]: y = h * down_t + down_bias. With a gate, h is
+ * activation(x * transpose(gate) + gate_bias) times (x * transpose(up) + up_bias). Without one, it is
+ * activation(x * transpose(up) + up_bias). h is rounded to the operands' type. */
+typedef struct thin_mlp {
+  size_t size;
+  const thin_tensor *gate, *up, *down_t;  /* [neurons, hidden] each; the gate is optional */
+  const thin_tensor *gate_bias, *up_bias; /* [neurons], optional */
+  const thin_tensor *down_bias;           /* [hidden], optional */
+  thin_activation activation;
+  int32_t reserved; /* zero */
+} thin_mlp;
+
+/* The MLP of the selected neurons alone. Like the next, it takes two launches and a workspace. */
+THIN_API thin_status thin_gather_mlp(const thin_context *context, const thin_tensor *x, const thin_mlp *mlp,
+                                     const thin_selection *selection, const thin_tensor *y,
+                                     const thin_call *call);
+
+/* The MLP in which each token keeps the neurons whose activation exceeds `threshold` in magnitude (CATS). The
+ * matrix that feeds the activation is read whole, and the others only where some token passes. */
+THIN_API thin_status thin_threshold_mlp(const thin_context *context, const thin_tensor *x,
+                                        const thin_mlp *mlp, float threshold, const thin_tensor *y,
+                                        const thin_call *call);
 
 #ifdef __cplusplus
 }

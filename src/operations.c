@@ -1,10 +1,13 @@
 /* Every operation in the library. This is the one file that knows all the families. */
 #include "core/kernel.h"
+#include "gather/gather.h"
 #include "two_four/two_four.h"
 
 static const kernel_table *const operations[] = {
     &two_four_convert,
     &two_four_linear,
+    &gather_products,
+    &gather_select,
 };
 
 const char *thin_kernel_name(const thin_context *context, size_t index, const char **operation) {

@@ -11,6 +11,7 @@
 enum {
   DTYPES_16_BIT = DTYPE_BIT(THIN_F16) | DTYPE_BIT(THIN_BF16),
   DTYPES_FLOAT = DTYPES_16_BIT | DTYPE_BIT(THIN_F32),
+  DTYPES_INDEX = DTYPE_BIT(THIN_I32) | DTYPE_BIT(THIN_I64),
 };
 
 /* Zero for a value that is no type. */
@@ -68,5 +69,18 @@ static inline void store_float(void *data, thin_dtype dtype, int64_t at, float v
     ((float *)data)[at] = value;
   } else {
     ((uint16_t *)data)[at] = dtype == THIN_F16 ? float_to_f16(value) : float_to_bf16(value);
+  }
+}
+
+/* Element `at` of an array of one of DTYPES_INDEX. */
+static inline int64_t load_index(const void *data, thin_dtype dtype, int64_t at) {
+  return dtype == THIN_I32 ? ((const int32_t *)data)[at] : ((const int64_t *)data)[at];
+}
+
+static inline void store_index(void *data, thin_dtype dtype, int64_t at, int64_t value) {
+  if (dtype == THIN_I32) {
+    ((int32_t *)data)[at] = (int32_t)value;
+  } else {
+    ((int64_t *)data)[at] = value;
   }
 }

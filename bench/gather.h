@@ -1,0 +1,8 @@
+/* The activation-sparsity operations. A case's `out` and `in` are an MLP's neurons and hidden size, and for a
+ * single product what they are for the dense layer that it replaces. */
+#pragma once
+
+#include "bench.h"
+#include "support/gather_call.h"
+
+extern const bench_operation gather_operations[GATHER_OPERATIONS];

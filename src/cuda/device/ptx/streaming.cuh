@@ -1,0 +1,25 @@
+// Loads that leave L1 alone.
+#pragma once
+
+#include "cuda/device/types.cuh"
+
+// Sixteen bytes that are read once, and that no running kernel writes.
+DEVICE packet<uint32_t, 4> load_streaming(const packet<uint32_t, 4> *from) {
+  packet<uint32_t, 4> value;
+  asm volatile("ld.global.nc.L1::no_allocate.L2::256B.v4.b32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(value.at[0]), "=r"(value.at[1]), "=r"(value.at[2]), "=r"(value.at[3])
+               : "l"(from));
+  return value;
+}
+
+// Reads from L2. It may precede wait_for_previous_kernel, if whatever wrote the value is known to have ended.
+template <class Integer>
+DEVICE Integer load_settled(const Integer *from) {
+  Integer value;
+  if constexpr (sizeof value == 8) {
+    asm volatile("ld.global.cg.b64 %0, [%1];" : "=l"(value) : "l"(from));
+  } else {
+    asm volatile("ld.global.cg.b32 %0, [%1];" : "=r"(value) : "l"(from));
+  }
+  return value;
+}

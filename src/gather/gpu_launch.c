@@ -1,0 +1,201 @@
+/* Launching this family's GPU kernels. */
+#include <math.h>
+
+#include "core/status.h"
+#include "core/tensor.h"
+#include "cuda/launch.h"
+#include "gather/gather.h"
+#include "gather/gpu_params.h"
+
+int gather_knob[8];
+
+typedef enum { METHOD_fma, METHOD_mma, METHOD_strided } tile_method;
+
+typedef struct {
+  const char *project_entries[THIN_BF16 + 1], *combine_entries[THIN_BF16 + 1]; /* by number type */
+  bool hopper;
+  tile_method method;
+  int tokens, rows, project_depth, combine_depth, blocks_per_sm;
+} tile_config;
+
+static matrix_params matrix_of(const thin_tensor *matrix) {
+  return (matrix_params){matrix->data, matrix->strides[0], matrix->strides[1]};
+}
+
+static vector_params vector_of(const thin_tensor *vector) {
+  return (vector_params){vector->data, vector->strides[0]};
+}
+
+static list_params list_of(const neuron_list *list, int64_t neurons) {
+  return (list_params){vector_of(&list->indices), list->count.data, (int)list->length, (int)neurons,
+                       list->indices.dtype == THIN_I64, list->count.dtype == THIN_I64};
+}
+
+/* ---- Projecting ---- */
+
+/* The fewest warps that cover a row in the fewest rounds of loads. */
+static int project_warps(const gather_problem *p, const tile_config *tile) {
+  int64_t round_bytes = (int64_t)tile->project_depth * PIECE_BYTES * (tile->method == METHOD_mma ? 4 : 32);
+  int64_t rounds = larger(1, divide_up(p->hidden * dtype_bytes(p->dtype), round_bytes));
+  return (int)divide_up(rounds, divide_up(rounds, gather_knob[0] ? gather_knob[0] : PROJECT_MAX_WARPS));
+}
+
+static int64_t project_blocks(const gather_problem *p, const tile_config *tile) {
+  bool paired = p->project.up.rank && !p->project.gate_first;
+  return divide_up(p->list.length, paired ? tile->rows / 2 : tile->rows) * divide_up(p->tokens, tile->tokens);
+}
+
+static thin_status launch_project(const kernel_job *job, const gather_problem *p) {
+  const tile_config *tile = job->config;
+  const project_stage *stage = &p->project;
+  project_params params = {.x = matrix_of(&stage->x),
+                           .y = matrix_of(&stage->y),
+                           .weight = matrix_of(&stage->weight),
+                           .up = matrix_of(&stage->up),
+                           .bias = vector_of(&stage->bias),
+                           .up_bias = vector_of(&stage->up_bias),
+                           .list = list_of(&p->list, p->neurons),
+                           .tokens = (int)p->tokens,
+                           .hidden = (int)p->hidden,
+                           .activation = stage->activation,
+                           .threshold = stage->threshold,
+                           .gated = stage->up.rank != 0,
+                           .gate_first = stage->gate_first};
+  int warps = project_warps(p, tile);
+  cuda_grid grid = {.entry = tile->project_entries[p->dtype],
+                    .blocks = project_blocks(p, tile),
+                    .threads = 32 * warps,
+                    .shared_bytes = project_shared_bytes(tile->rows, tile->tokens, warps),
+                    .dependent = tile->hopper};
+  return cuda_launch(job, &grid, &params);
+}
+
+/* ---- Combining ---- */
+
+typedef struct {
+  int across, split;
+  int64_t blocks;
+} combine_shape;
+
+static combine_shape shape_combine(const kernel_job *job) {
+  const gather_problem *p = job->problem;
+  const tile_config *tile = job->config;
+  const cuda_device *gpu = job->context->cuda;
+  int64_t strips = divide_up(p->hidden * dtype_bytes(p->dtype), STRIP_BYTES);
+  int64_t token_tiles = divide_up(p->tokens, tile->tokens);
+  int64_t wanted = (int64_t)gpu->sm_count * smaller(2, tile->blocks_per_sm);
+  int across = gather_knob[1] ? gather_knob[1] : tile->hopper ? 4 : 1;
+  int64_t tiles = divide_up(strips, across) * token_tiles;
+  if (gather_knob[2]) wanted = gather_knob[2];
+  int64_t split = smaller(smaller(wanted / tiles, MAX_SPLIT), divide_up(p->list.length, 4L * STEP_ROWS));
+  split = tile->hopper ? larger(split, 1) : 1;
+  while (gpu->cluster_slots[split] == 0) split--;
+  return (combine_shape){across, (int)split, tiles * split};
+}
+
+static thin_status launch_combine(const kernel_job *job, const gather_problem *p, bool follows_project) {
+  const tile_config *tile = job->config;
+  const combine_stage *stage = &p->combine;
+  combine_shape shape = shape_combine(job);
+  combine_params params = {.x = matrix_of(&stage->x),
+                           .y = matrix_of(&stage->y),
+                           .weight = matrix_of(&stage->weight),
+                           .bias = vector_of(&stage->bias),
+                           .list = list_of(&p->list, p->neurons),
+                           .tokens = (int)p->tokens,
+                           .hidden = (int)p->hidden,
+                           .across = shape.across,
+                           .split = shape.split,
+                           .activation = stage->activation,
+                           .threshold = stage->threshold,
+                           .masks_x = stage->masks_x,
+                           .knob = gather_knob[3],
+                           .follows_project = follows_project && !stage->masks_x};
+  cuda_grid grid = {.entry = tile->combine_entries[p->dtype],
+                    .blocks = shape.blocks,
+                    .threads = COMBINE_THREADS,
+                    .shared_bytes = combine_shared_bytes(tile->tokens, dtype_bytes(p->dtype)),
+                    .cluster = shape.split,
+                    .dependent = tile->hopper};
+  return cuda_launch(job, &grid, &params);
+}
+
+/* ---- The table of products ---- */
+
+static bool is_in_whole_pieces(const thin_tensor *matrix) {
+  if (!matrix->rank || tensor_is_empty(matrix)) return true;
+  int bytes = dtype_bytes(matrix->dtype);
+  return rows_are_aligned(matrix, PIECE_BYTES) && matrix->shape[1] * bytes % PIECE_BYTES == 0 &&
+         matrix->strides[0] * bytes <= UINT32_MAX;
+}
+
+static const char *refuses(const kernel_job *job) {
+  const gather_problem *p = job->problem;
+  if (((const tile_config *)job->config)->method == METHOD_strided) return NULL;
+  if (is_in_whole_pieces(&p->project.x) && is_in_whole_pieces(&p->project.weight) &&
+      is_in_whole_pieces(&p->project.up) && is_in_whole_pieces(&p->combine.weight)) {
+    return NULL;
+  }
+  return "it needs contiguous rows that start on, and are a multiple of, 16 bytes, under 4 GiB apart";
+}
+
+/* Each tile of tokens reads the weights again, from L2 at best, and a wider tile streams them more slowly. */
+static double cost(const kernel_job *job) {
+  const gather_problem *p = job->problem;
+  const tile_config *tile = job->config;
+  double matrices = p->projects + (p->project.up.rank != 0) + p->combines;
+  double bytes = matrices * (double)p->list.length * (double)p->hidden * dtype_bytes(p->dtype);
+  double per_token = tile->method == METHOD_mma ? 0.015 : 0.03;
+  double passes = (0.4 + 0.6 * (double)divide_up(p->tokens, tile->tokens)) * (1 + per_token * tile->tokens);
+  if (tile->method == METHOD_strided) passes *= 2;
+  return (tile->hopper ? 1 : 1.5) * (2 + bytes / job->context->cuda->bytes_per_us) * passes;
+}
+
+static size_t workspace(const kernel_job *job) { return between_stages_bytes(job->problem); }
+
+static thin_status launch(const kernel_job *job) {
+  gather_problem p = problem_with_workspace(job);
+  bool projects = p.projects && p.list.length > 0;
+  if (projects) TRY(launch_project(job, &p));
+  return p.combines ? launch_combine(job, &p, projects) : THIN_OK;
+}
+
+#define DTYPES_ALL DTYPES_FLOAT
+#define DTYPES_HALF DTYPES_16_BIT
+#define DTYPES_SINGLE DTYPE_BIT(THIN_F32)
+#define ENTRIES(stem) \
+  { [THIN_F32] = stem "_f32", [THIN_F16] = stem "_f16", [THIN_BF16] = stem "_bf16" }
+#define ROW(arch, types, method, tokens, r, pd, cd, ...)                                                          \
+  {"sm" #arch "_gather_" #method #tokens "_" #cd,                                                              \
+   TARGET_SM##arch,                                                                                    \
+   DTYPES_##types,                                                                                     \
+   refuses,                                                                                            \
+   cost,                                                                                               \
+   workspace,                                                                                          \
+   launch,                                                                                             \
+   &(const tile_config){ENTRIES("sm" #arch "_project_" #method #tokens "_" #cd),                               \
+                        ENTRIES("sm" #arch "_combine_" #method #tokens "_" #cd), (arch) == 90, METHOD_##method, \
+                        tokens, r, pd, cd, __VA_ARGS__}},
+
+const kernel gather_gpu_products[] = {SM90_GATHER_TILES(ROW) SM80_GATHER_TILES(ROW){0}};
+
+/* ---- Selecting ---- */
+
+static thin_status launch_select(const kernel_job *job) {
+  const select_problem *p = job->problem;
+  int64_t neurons = p->scores.shape[1], room = (job->context->cuda->shared_bytes - SELECT_SCRATCH_BYTES) / 4;
+  select_params params = {.scores = matrix_of(&p->scores),
+                          .list = list_of(&p->list, neurons),
+                          .tokens = (int)p->scores.shape[0],
+                          .cached_keys = (int)smaller(neurons, room),
+                          .dtype = p->scores.dtype,
+                          .least_key = p->least_key,
+                          .is_signed = p->is_signed};
+  cuda_grid grid = {.entry = "sm80_select",
+                    .blocks = 1,
+                    .threads = SELECT_THREADS,
+                    .shared_bytes = SELECT_SCRATCH_BYTES + 4 * params.cached_keys};
+  return cuda_launch(job, &grid, &params);
+}
+
+const kernel gather_gpu_select[] = {{"sm80_select", TARGET_SM80, DTYPES_FLOAT, .launch = launch_select}, {0}};
