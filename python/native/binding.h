@@ -20,6 +20,7 @@ enum { CALL_ARGUMENTS = 5 };
 
 /* Each family's functions. */
 extern PyMethodDef weight_methods[];
+extern PyMethodDef gather_methods[];
 
 bool expect_arguments(Py_ssize_t count, Py_ssize_t expected);
 bool raise_unless_ok(thin_status status);

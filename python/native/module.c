@@ -65,6 +65,7 @@ static PyMethodDef context_methods[] = {
 
 static PyMethodDef *const families[] = {
     weight_methods,
+    gather_methods,
     NULL,
 };
 

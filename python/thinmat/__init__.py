@@ -1,6 +1,19 @@
 """Sparse neural-network kernels for PyTorch that are faster than dense."""
 
 from thinmat import _native
+from thinmat._gather.calibration import SparsityReport, calibrate_thresholds, measure_sparsity
+from thinmat._gather.functions import (
+    gated_mlp,
+    gather_gemv,
+    gather_mlp,
+    gather_transposed_gemv,
+    threshold_linear,
+    threshold_mlp,
+)
+from thinmat._gather.layers import ThresholdLinear, ThresholdMLP
+from thinmat._gather.model import apply_thresholds
+from thinmat._gather.selection import select_neurons
+from thinmat._gather.thresholds import Thresholds
 from thinmat._layer import SparseLinear
 from thinmat._linear import linear
 from thinmat._model import prune_model, sparsify
@@ -12,6 +25,20 @@ from thinmat._runtime import record_kernels
 __version__: str = _native.version
 
 __all__ = [
+    "SparsityReport",
+    "calibrate_thresholds",
+    "measure_sparsity",
+    "gated_mlp",
+    "gather_gemv",
+    "gather_mlp",
+    "gather_transposed_gemv",
+    "threshold_linear",
+    "threshold_mlp",
+    "ThresholdLinear",
+    "ThresholdMLP",
+    "apply_thresholds",
+    "select_neurons",
+    "Thresholds",
     "LayerReport",
     "PackedWeight",
     "Report",

@@ -7,13 +7,14 @@ from typing import Any
 
 import torch
 
-from thinmat._bench import linear, output, program
+from thinmat._bench import gather, linear, output, program
 from thinmat._bench.case import Case, Contest
 from thinmat._bench.timing import side_by_side
 
 # By the names that thinmat-bench gives its operations.
 OPERATIONS: dict[str, Callable[[Case], Contest]] = {
     "linear": linear.prepare,
+    **gather.OPERATIONS,
 }
 
 # These follow the columns of thinmat-bench.
