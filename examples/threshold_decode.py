@@ -43,7 +43,7 @@ class Decoder:
 
     def forward(self, positions: torch.Tensor) -> torch.Tensor:
         visible = (self.places <= positions[:, None])[None, None]
-        output = self.model(self.ids[:, positions], visible, positions[None], past_key_values=self.cache)
+        output = self.model(self.ids[:, positions], visible, positions[None], self.cache)
         logits: torch.Tensor = output.logits
         return logits
 
@@ -89,10 +89,9 @@ def main() -> None:
     decoders = [Decoder(dense, ids), Decoder(sparse, ids)]
     rounds = [[each.milliseconds_a_token() for each in decoders] for _ in range(options.rounds)]
     dense_ms, sparse_ms = map(statistics.median, zip(*rounds, strict=True))
-    prompt_cache = sparse(ids[:, :PROMPT_TOKENS]).past_key_values
-    report = thinmat.measure_sparsity(sparse, {"input_ids": ids[:, PROMPT_TOKENS:], "past_key_values": prompt_cache})
+    report = thinmat.measure_sparsity(sparse, ids)
     print(torch.cuda.get_device_name())
-    print(f"{report.sparsity:.1%} of the decoded tokens' activations are skipped")
+    print(f"{report.sparsity:.1%} of the sequence's activations are skipped")
     print(f"dense {dense_ms:.2f} ms a token, sparse {sparse_ms:.2f} ms: {dense_ms / sparse_ms:.2f}x")
 
 

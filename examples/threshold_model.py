@@ -8,6 +8,7 @@ Perplexity is over whole windows that do not overlap. Speed is for one sequence,
 
 import argparse
 import copy
+import inspect
 import math
 import statistics
 import time
@@ -46,14 +47,16 @@ def perplexity_and_sparsity(model: Any, text: list[torch.Tensor], is_sparse: boo
 def tokens_a_second(models: list[Any], ids: torch.Tensor, steps: int) -> list[float]:
     """The models take turns at each token of the same text, so that all meet the same machine."""
     ids = ids.to(models[0].device)
-    caches = [model(ids[:, :PROMPT_TOKENS]).past_key_values for model in models]
+    # transformers renamed this argument.
+    keyword = "cache" if "cache" in inspect.signature(models[0].forward).parameters else "past_key_values"
+    caches = [{keyword: transformers.DynamicCache()} for _ in models]
     seconds: list[list[float]] = [[] for _ in models]
-    for token in ids[:, PROMPT_TOKENS : PROMPT_TOKENS + steps].split(1, 1):
+    for tokens in ids[:, : PROMPT_TOKENS + steps].split([PROMPT_TOKENS] + [1] * steps, 1):
         for model, cache, times in zip(models, caches, seconds, strict=True):
             start = time.perf_counter()
-            model(token, past_key_values=cache).logits.argmax().item()
+            model(tokens, **cache).logits.argmax().item()
             times.append(time.perf_counter() - start)
-    return [1 / statistics.median(times) for times in seconds]
+    return [1 / statistics.median(times[1:]) for times in seconds]
 
 
 def parse_options() -> argparse.Namespace:

@@ -5,6 +5,7 @@
 // ahead of the products. Sums meet in a fixed order: lanes, warps, then blocks.
 #pragma once
 
+#include "cuda/device/ptx/bulk.cuh"
 #include "cuda/device/ptx/cluster.cuh"
 #include "cuda/device/ptx/mma.cuh"
 #include "gather/elements.cuh"
@@ -278,14 +279,27 @@ struct combine_kernel {
     sync_cluster_relaxed();  // a block's shared memory must outlive its readers
   }
 
+  // Memory would be idle until x has been read and masked, so it may as well fetch rows that might pass.
+  DEVICE void prefetch_first_rows() const {
+    const int row = rank * share_of(p.list.length) + thread_index();
+    if (thread_index() >= p.guessed_rows || row >= p.list.length) return;
+    const int columns = int(smaller(p.across * STRIP, p.hidden - first_column));
+    prefetch_to_l2(address_of<T>(p.weight, row, first_column), columns * sizeof(bits));
+  }
+
+  DEVICE int share_of(int count) const {
+    return (count + p.split * STEP_ROWS - 1) / (p.split * STEP_ROWS) * STEP_ROWS;
+  }
+
   DEVICE void run() const {
     if constexpr (HOPPER) {
       if (p.knob == 0) allow_next_kernel();
       if (!p.follows_project) wait_for_previous_kernel();
       if (p.knob == 1) allow_next_kernel();
+      if (p.masks_x) prefetch_first_rows();
     }
     const int count = load_count<true>(p.list);
-    const int share = (count + p.split * STEP_ROWS - 1) / (p.split * STEP_ROWS) * STEP_ROWS;
+    const int share = share_of(count);
     const int end = int(smaller(count, (rank + 1) * share));
     blend sums;
     KEEP_ROLLED for (int first = rank * share; first < end; first += CHUNK) {

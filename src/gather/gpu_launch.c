@@ -109,7 +109,7 @@ static thin_status launch_combine(const kernel_job *job, const gather_problem *p
                            .activation = stage->activation,
                            .threshold = stage->threshold,
                            .masks_x = stage->masks_x,
-                           .knob = gather_knob[3],
+                           .knob = gather_knob[3] % 10, .guessed_rows = (int)smaller(256, gather_knob[3] / 10 * 1000000L / (shape.blocks * shape.across * STRIP_BYTES)),
                            .follows_project = follows_project && !stage->masks_x};
   cuda_grid grid = {.entry = tile->combine_entries[p->dtype],
                     .blocks = shape.blocks,

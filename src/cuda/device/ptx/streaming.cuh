@@ -13,13 +13,8 @@ DEVICE packet<uint32_t, 4> load_streaming(const packet<uint32_t, 4> *from) {
 }
 
 // Reads from L2. It may precede wait_for_previous_kernel, if whatever wrote the value is known to have ended.
-template <class Integer>
-DEVICE Integer load_settled(const Integer *from) {
-  Integer value;
-  if constexpr (sizeof value == 8) {
-    asm volatile("ld.global.cg.b64 %0, [%1];" : "=l"(value) : "l"(from));
-  } else {
-    asm volatile("ld.global.cg.b32 %0, [%1];" : "=r"(value) : "l"(from));
-  }
-  return value;
+DEVICE uint32_t load_settled(const uint32_t *from) {
+  uint32_t word;
+  asm volatile("ld.global.cg.b32 %0, [%1];" : "=r"(word) : "l"(from));
+  return word;
 }
