@@ -1,5 +1,5 @@
-/* One case of activation sparsity, beside dense products with the whole weights. For an MLP those are gate and
- * up as one product, then down; dense is not charged for the activation between them. */
+/* One case of activation sparsity, beside dense products with the whole weights. For an MLP those are gate
+ * and up as one product, then down; dense is not charged for the activation between them. */
 #include "gather.h"
 
 #include <fnmatch.h>
@@ -134,8 +134,9 @@ static thin_status multiply_dense(void *state, int64_t copy) {
 /* It reads the same bytes as [out, in], which is the faster layout for it. */
 static thin_status add_dense(gather_case *c, dense_product *product, int64_t out, int64_t in, size_t offset) {
   bench *run = c->run;
-  *product = (dense_product){
-      .library = run->dense, .weights = c->weights + offset, .copy_bytes = (size_t)c->matrices * matrix_bytes(c)};
+  *product = (dense_product){.library = run->dense,
+                             .weights = c->weights + offset,
+                             .copy_bytes = (size_t)c->matrices * matrix_bytes(c)};
   TRY(case_random_matrix(run, c->tokens, in, &product->x));
   TRY(case_random_matrix(run, c->tokens, out, &product->y));
   return run->dense->prepare ? run->dense->prepare(product, c->weight_copies) : THIN_OK;
@@ -207,16 +208,20 @@ static thin_status measure(gather_case *c, const bench_case *shape) {
   int64_t rows = c->oracle.rows_needed * c->matrices;
   if (c->operation == THRESHOLD_MLP) rows += c->neurons - c->oracle.rows_needed;
   size_t bytes = bytes_of(c, rows * c->hidden + c->tokens * (c->host.x.shape[1] + c->host.y.shape[1]));
-  int64_t turns = smaller(c->weight_copies * c->runs, divide_up(4 * (int64_t)run->cache_bytes, (int64_t)bytes));
+  int64_t turns =
+      smaller(c->weight_copies * c->runs, divide_up(4 * (int64_t)run->cache_bytes, (int64_t)bytes));
   for (size_t at = 0; at < count; at++) {
-    contenders[at] = (contender){.call = multiply, .state = &products[at], .copies = smaller(turns, MAX_TURNS)};
+    contenders[at] =
+        (contender){.call = multiply, .state = &products[at], .copies = smaller(turns, MAX_TURNS)};
     TRY(check(c, &products[at], &errors[at]));
   }
   contenders[count] = (contender){.call = multiply_dense, .state = c, .copies = c->weight_copies};
   if (run->dense) TRY(make_dense(c, shape));
   TRY(time_contenders(run, contenders, count + (run->dense != NULL)));
   for (size_t at = 0; at < count; at++) {
-    if (getenv("SWEEP")) printf("%d,%d,%3d,%d ", products[at].knob[0], products[at].knob[1], products[at].knob[2], products[at].knob[3]);
+    if (getenv("SWEEP"))
+      printf("%d,%d,%3d,%d ", products[at].knob[0], products[at].knob[1], products[at].knob[2],
+             products[at].knob[3]);
     report_row(run, &(measurement){.shape = shape,
                                    .kernel = products[at].call.kernel,
                                    .error = errors[at],

@@ -26,11 +26,14 @@ void gather_suite(case_list *list) {
   if (getenv("CASES")) {
     int op, out, in, tokens, n;
     double d;
-    for (const char *s = getenv("CASES"); sscanf(s, "%d,%d,%d,%d,%lf%n", &op, &out, &in, &tokens, &d, &n) == 5; s += n) add(list, op, out, in, tokens, d);
+    for (const char *s = getenv("CASES");
+         sscanf(s, "%d,%d,%d,%d,%lf%n", &op, &out, &in, &tokens, &d, &n) == 5; s += n)
+      add(list, op, out, in, tokens, d);
     return;
   }
   static const double densities[] = {1.0 / NEURONS, 0.01, 0.1, 0.25, 0.5, 1};
-  for (size_t at = 0; at < COUNT_OF(densities); at++) add(list, GATHER_MLP, NEURONS, HIDDEN, 1, densities[at]);
+  for (size_t at = 0; at < COUNT_OF(densities); at++)
+    add(list, GATHER_MLP, NEURONS, HIDDEN, 1, densities[at]);
   add(list, GATHER_GEMV, NEURONS, HIDDEN, 1, 0.5);
   add(list, GATHER_TRANSPOSED_GEMV, HIDDEN, NEURONS, 1, 0.5);
   add(list, THRESHOLD_MLP, NEURONS, HIDDEN, 1, 0.5);

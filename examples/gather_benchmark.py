@@ -41,7 +41,9 @@ def microseconds(calls: list[Call], device: torch.device, repeats: int) -> list[
 def operations(options: argparse.Namespace, dtype: torch.dtype) -> dict[str, tuple[Call, Call, torch.Tensor]]:
     """For each: the sparse call, the dense one, and what the sparse call should give."""
     neurons, hidden, device = options.neurons, options.hidden, options.device
-    gate, up, down_t = (torch.randn(neurons, hidden, device=device).div_(hidden**0.5).to(dtype) for _ in range(3))
+    gate, up, down_t = (
+        torch.randn(neurons, hidden, device=device).div_(hidden**0.5).to(dtype) for _ in range(3)
+    )
     down = down_t.t().contiguous()  # as nn.Linear stores it
     idx = torch.randperm(neurons, device=device)[: options.kept]
     x = torch.randn(options.batch, hidden, device=device, dtype=dtype)
@@ -64,7 +66,9 @@ def operations(options: argparse.Namespace, dtype: torch.dtype) -> dict[str, tup
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu", type=torch.device)
     parser.add_argument("--hidden", type=int, default=5120)
     parser.add_argument("--neurons", type=int, default=13824)
@@ -75,7 +79,9 @@ def main() -> int:
         parser.error("sizes are 1 or more, and --kept is at most --neurons")
     on_gpu = options.device.type == "cuda"
     torch.manual_seed(0)
-    print(f"{torch.cuda.get_device_name(options.device) if on_gpu else 'CPU'}, {options.kept} of {options.neurons} neurons")
+    print(
+        f"{torch.cuda.get_device_name(options.device) if on_gpu else 'CPU'}, {options.kept} of {options.neurons} neurons"
+    )
     print(f"{'operation':24} {'type':7} {'sparse us':>10} {'dense us':>10} {'speed-up':>9}")
     wrong = 0
     for dtype, tolerance in ((torch.float32, 1e-4), (torch.float16, 4e-3)):

@@ -25,13 +25,17 @@ PROMPT_TOKENS = 32
 
 
 def windows(tokenizer: Any, path: Path, tokens: int, length: int) -> list[torch.Tensor]:
-    ids = tokenizer(path.read_text(encoding="utf-8"), return_tensors="pt", verbose=False).input_ids[:, :tokens]
+    ids = tokenizer(path.read_text(encoding="utf-8"), return_tensors="pt", verbose=False).input_ids[
+        :, :tokens
+    ]
     if ids.shape[1] < length:
         raise SystemExit(f"{path} gives {ids.shape[1]} tokens, and a window is {length}")
     return list(ids[:, : ids.shape[1] // length * length].split(length, 1))
 
 
-def perplexity_and_sparsity(model: Any, text: list[torch.Tensor], is_sparse: bool) -> tuple[float, float, float]:
+def perplexity_and_sparsity(
+    model: Any, text: list[torch.Tensor], is_sparse: bool
+) -> tuple[float, float, float]:
     """Also the shares of activations and of linear weights that are skipped."""
     losses: list[float] = []
     batches = [{"input_ids": ids, "labels": ids, "use_cache": False} for ids in text]
@@ -60,8 +64,15 @@ def tokens_a_second(models: list[Any], ids: torch.Tensor, steps: int) -> list[fl
 
 
 def parse_options() -> argparse.Namespace:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("model", nargs="?", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="a name on the hub, or a folder")
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument(
+        "model",
+        nargs="?",
+        default="HuggingFaceTB/SmolLM2-135M-Instruct",
+        help="a name on the hub, or a folder",
+    )
     parser.add_argument("--calibration", type=Path, required=True, help="a text file")
     parser.add_argument("--evaluation", type=Path, required=True, help="another")
     parser.add_argument("--method", choices=["teal", "cats"], default="teal")
@@ -72,7 +83,9 @@ def parse_options() -> argparse.Namespace:
     parser.add_argument("--steps", type=int, default=64, help="timed tokens")
     parser.add_argument("--device", default="cpu", type=torch.device)
     parser.add_argument("--dtype", choices=DTYPES, default="fp32")
-    parser.add_argument("--save", type=Path, help="a folder for the model with the last sparsity's thresholds")
+    parser.add_argument(
+        "--save", type=Path, help="a folder for the model with the last sparsity's thresholds"
+    )
     options = parser.parse_args()
     if not 1 <= options.steps <= options.window - PROMPT_TOKENS:
         parser.error(f"--steps is from 1 to --window less {PROMPT_TOKENS}")
@@ -94,7 +107,9 @@ def main() -> None:
         thinmat.apply_thresholds(models[-1], thresholds)
 
     speeds = tokens_a_second(models, text[0], options.steps)
-    print(f"{options.model}, {options.method}, {options.dtype}, {options.device}, {torch.get_num_threads()} threads")
+    print(
+        f"{options.model}, {options.method}, {options.dtype}, {options.device}, {torch.get_num_threads()} threads"
+    )
     print("wanted  reached  weights skipped  perplexity  tokens/s", flush=True)
     for wanted, model, speed in zip([0, *options.sparsity], models, speeds, strict=True):
         perplexity, reached, skipped = perplexity_and_sparsity(model, text, model is not dense)

@@ -15,8 +15,14 @@ thin_status gather_call_run(const thin_context *context, const gather_call *oper
   thin_gather_options options = {.size = sizeof options,
                                  .bias = or_null(&b[operands->operation == GATHER_GEMV ? UP : DOWN]),
                                  .activation = operands->activation};
-  thin_mlp mlp = {sizeof mlp,      or_null(&w[GATE]), &w[UP], &w[DOWN], or_null(&b[GATE]),
-                  or_null(&b[UP]), or_null(&b[DOWN]), .activation = operands->activation};
+  thin_mlp mlp = {sizeof mlp,
+                  or_null(&w[GATE]),
+                  &w[UP],
+                  &w[DOWN],
+                  or_null(&b[GATE]),
+                  or_null(&b[UP]),
+                  or_null(&b[DOWN]),
+                  .activation = operands->activation};
   thin_tensor columns = {w[DOWN].data,
                          w[DOWN].dtype,
                          w[DOWN].rank,
@@ -77,7 +83,8 @@ static estimate dot(const oracle_job *job, gather_weight which, int64_t token, i
   return (estimate){sum, summation_allowance(magnitude)};
 }
 
-/* An MLP's h: rounded as the library rounds it, with doubt only where it could round or mask the other way. */
+/* An MLP's h: rounded as the library rounds it, with doubt only where it could round or mask the other way.
+ */
 static estimate hidden_value(const oracle_job *job, int64_t token, int64_t row) {
   const gather_call *call = job->call;
   bool gated = call->weights[GATE].rank != 0;
@@ -158,7 +165,8 @@ static void run_stages(oracle_job *job, const thin_context *threads) {
   for (int64_t entry = 0; entry < job->count; entry++) job->oracle->rows_needed += job->needed[entry];
 }
 
-thin_status gather_oracle_open(gather_oracle *oracle, const gather_call *operands, const thin_context *threads) {
+thin_status gather_oracle_open(gather_oracle *oracle, const gather_call *operands,
+                               const thin_context *threads) {
   const thin_tensor *weight = &operands->weights[operands->operation == GATHER_GEMV ? UP : DOWN];
   oracle_job job = {operands, oracle, .tokens = operands->x.shape[0], .hidden = weight->shape[1]};
   job.length = operands->indices.rank ? operands->indices.shape[0] : weight->shape[0];
@@ -186,9 +194,9 @@ double gather_oracle_error(const gather_oracle *oracle, const gather_call *opera
   const thin_tensor *y = &operands->y;
   double error = 0;
   for (int64_t at = 0; at < y->shape[0] * y->shape[1]; at++) {
-    error = worse(error, error_share(element(y, at / y->shape[1], at % y->shape[1]), oracle->sums[at],
-                                     oracle->magnitudes[at], is_mlp ? THIN_IDENTITY : operands->activation,
-                                     y->dtype));
+    error = worse(
+        error, error_share(element(y, at / y->shape[1], at % y->shape[1]), oracle->sums[at],
+                           oracle->magnitudes[at], is_mlp ? THIN_IDENTITY : operands->activation, y->dtype));
   }
   return error;
 }

@@ -12,8 +12,8 @@ typedef enum {
   GATHER_OPERATIONS,
 } gather_operation;
 
-/* The weights are [neurons, hidden]. GATHER_GEMV uses `up` and its bias, and the two other single products use
- * `down` and its. */
+/* The weights are [neurons, hidden]. GATHER_GEMV uses `up` and its bias, and the two other single products
+ * use `down` and its. */
 typedef enum { GATE, UP, DOWN, WEIGHTS } gather_weight;
 
 /* A tensor of rank zero is absent. */
@@ -39,8 +39,10 @@ typedef struct {
   int64_t rows_needed; /* of the last weight */
 } gather_oracle;
 
-/* The operands are in host memory. `threads` is a CPU context, or null. Close the oracle even if this fails. */
-thin_status gather_oracle_open(gather_oracle *oracle, const gather_call *operands, const thin_context *threads);
+/* The operands are in host memory. `threads` is a CPU context, or null. Close the oracle even if this fails.
+ */
+thin_status gather_oracle_open(gather_oracle *oracle, const gather_call *operands,
+                               const thin_context *threads);
 void gather_oracle_close(gather_oracle *oracle);
 
 /* The worst error in `operands->y` as a share of its bound. Above 1, or NaN, is wrong. */

@@ -27,7 +27,8 @@ static PyObject *run_product(PyObject *const *arguments, Py_ssize_t count, opera
   for (int tensor = 0; tensor < TENSORS; tensor++) {
     if (!read_optional_tensor(own[tensor], &given.storage[tensor], &given.at[tensor])) return NULL;
   }
-  if (!read_float(own[TENSORS], &given.threshold) || !read_integer(own[TENSORS + 1], &activation)) return NULL;
+  if (!read_float(own[TENSORS], &given.threshold) || !read_integer(own[TENSORS + 1], &activation))
+    return NULL;
   given.activation = (thin_activation)activation;
   given.selection = (thin_selection){sizeof given.selection, given.at[INDICES], given.at[COUNT]};
   return run_operation(arguments, operation, &given);
@@ -46,7 +47,8 @@ static thin_mlp mlp_of(const gather_operands *given) {
 static thin_status call_gemv(const thin_context *context, void *operands, const thin_call *call) {
   const gather_operands *given = operands;
   thin_gather_options options = options_of(given, UP_BIAS);
-  return thin_gather_gemv(context, given->at[X], given->at[UP], &given->selection, given->at[Y], &options, call);
+  return thin_gather_gemv(context, given->at[X], given->at[UP], &given->selection, given->at[Y], &options,
+                          call);
 }
 
 static thin_status call_transposed_gemv(const thin_context *context, void *operands, const thin_call *call) {
@@ -65,8 +67,8 @@ static thin_status call_mlp(const thin_context *context, void *operands, const t
 static thin_status call_threshold_linear(const thin_context *context, void *operands, const thin_call *call) {
   const gather_operands *given = operands;
   thin_gather_options options = options_of(given, DOWN_BIAS);
-  return thin_threshold_linear(context, given->at[X], given->at[DOWN], given->threshold, given->at[Y], &options,
-                               call);
+  return thin_threshold_linear(context, given->at[X], given->at[DOWN], given->threshold, given->at[Y],
+                               &options, call);
 }
 
 static thin_status call_threshold_mlp(const thin_context *context, void *operands, const thin_call *call) {

@@ -1,8 +1,8 @@
 // The sum of listed rows of a weight, each scaled by an element of x.
 //
-// A block owns a strip of columns, and the blocks of a cluster share out the list. A block stages its share in
-// shared memory, dropping what no token needs. Its warps then stream those rows through registers, DEPTH steps
-// ahead of the products. Sums meet in a fixed order: lanes, warps, then blocks.
+// A block owns a strip of columns, and the blocks of a cluster share out the list. A block stages its share
+// in shared memory, dropping what no token needs. Its warps then stream those rows through registers, DEPTH
+// steps ahead of the products. Sums meet in a fixed order: lanes, warps, then blocks.
 #pragma once
 
 #include "cuda/device/ptx/bulk.cuh"
@@ -16,7 +16,8 @@
 using quad = piece[4];
 using four_floats = packet<float, 4>;
 
-// A warp's sums on the ordinary cores. `scales` is the address of the first token's four for this lane's quad.
+// A warp's sums on the ordinary cores. `scales` is the address of the first token's four for this lane's
+// quad.
 template <class T, int TOKENS>
 struct fma_blend {
   float sums[TOKENS][PIECE_ELEMENTS<T>] = {};
@@ -77,7 +78,8 @@ struct mma_blend {
       UNROLL for (int at = 0; at < 4; at++) {
         const int odd = at % 2, word = at / 2 * 2;
         const float *left = sums[octet][word] + odd, *right = sums[octet][word + 1] + odd;
-        put(8 * octet + 2 * quad_index() + odd, 2 * word, four_floats{{left[0], left[2], right[0], right[2]}});
+        put(8 * octet + 2 * quad_index() + odd, 2 * word,
+            four_floats{{left[0], left[2], right[0], right[2]}});
       }
     }
   }
@@ -184,7 +186,8 @@ struct combine_kernel {
       to[at] = {};
       if (rows.at[at] == NO_ROW || column >= p.hidden) continue;
       if constexpr (METHOD == method::strided) {
-        to[at] = load_strided<T>(address_of<T>(p.weight, rows.at[at]), p.weight.column_stride, column, p.hidden);
+        to[at] =
+            load_strided<T>(address_of<T>(p.weight, rows.at[at]), p.weight.column_stride, column, p.hidden);
       } else {
         const char *first_row = (const char *)p.weight.data + column * sizeof(bits);
         to[at] = load_streaming((const piece *)(first_row + uint64_t(uint32_t(rows.at[at])) * row_bytes));
@@ -256,7 +259,8 @@ struct combine_kernel {
     const int turn_bytes = sum_at(p.across, 0, 0) - sum_at(0, 0, 0);
     for_each_four(thread_index(), COMBINE_THREADS, [&](int token, int block_column, shared_address at) {
       four_floats total = {};
-      for (int from = 0; from < down; from++) accumulate(total, load_shared<four_floats>(at + from * turn_bytes));
+      for (int from = 0; from < down; from++)
+        accumulate(total, load_shared<four_floats>(at + from * turn_bytes));
       if (p.split > 1) return store_shared(at, total);
       store(token, block_column, total, poisoned);
     });

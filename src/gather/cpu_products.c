@@ -92,7 +92,8 @@ ALWAYS_INLINE void dot_tokens_as(const cpu_job *job, const thin_tensor *weight, 
   for (; token + DOT_TOKENS <= tokens; token += DOT_TOKENS) {
     dot_tile(job, weight, neurons, x + token * job->pitch, dots + token, dtype, DOT_TOKENS);
   }
-  for (; token < tokens; token++) dot_tile(job, weight, neurons, x + token * job->pitch, dots + token, dtype, 1);
+  for (; token < tokens; token++)
+    dot_tile(job, weight, neurons, x + token * job->pitch, dots + token, dtype, 1);
 }
 
 static void dot_rows(const cpu_job *job, const thin_tensor *weight, const thin_tensor *bias,
@@ -101,7 +102,8 @@ static void dot_rows(const cpu_job *job, const thin_tensor *weight, const thin_t
   for (int64_t first = 0; first < rows->size; first += DOT_ROWS) {
     int64_t neurons[DOT_ROWS];
     float dots[BAND_TOKENS][DOT_ROWS];
-    for (int row = 0; row < DOT_ROWS; row++) neurons[row] = rows->neurons[smaller(first + row, rows->size - 1)];
+    for (int row = 0; row < DOT_ROWS; row++)
+      neurons[row] = rows->neurons[smaller(first + row, rows->size - 1)];
     switch (weight->dtype) {
       case THIN_F16: dot_tokens_as(job, weight, neurons, x, tokens, dots, THIN_F16); break;
       case THIN_BF16: dot_tokens_as(job, weight, neurons, x, tokens, dots, THIN_BF16); break;
@@ -176,7 +178,8 @@ static void widen(int64_t begin, int64_t end, void *argument) {
   }
 }
 
-/* ---- Combining. The list is cut into shares by the problem's sizes alone, so any threads give the same bits.
+/* ---- Combining. The list is cut into shares by the problem's sizes alone, so any threads give the same
+ * bits.
  */
 
 typedef struct {
@@ -272,9 +275,11 @@ static void finish(int64_t begin, int64_t end, void *argument) {
   const combine_stage *stage = &job->p.combine;
   const thin_tensor *y = &stage->y, *bias = &stage->bias;
   for (int64_t item = begin; item < end; item++) {
-    int64_t token = item * LANES / job->pitch, column = item * LANES % job->pitch, left = job->p.hidden - column;
+    int64_t token = item * LANES / job->pitch, column = item * LANES % job->pitch,
+            left = job->p.hidden - column;
     vec sum = {0};
-    if (bias->rank) sum = vec_load_strided(bias->data, y->dtype, column * bias->strides[0], bias->strides[0], left);
+    if (bias->rank)
+      sum = vec_load_strided(bias->data, y->dtype, column * bias->strides[0], bias->strides[0], left);
     for (int64_t share = 0; share < job->shares; share++) {
       sum += vec_load(job->scratch + share * job->p.tokens * job->pitch + item * LANES);
     }
@@ -311,7 +316,8 @@ static thin_status launch(const kernel_job *call) {
   int64_t strips = divide_up(job.pitch, larger(LEAST_STRIP, STRIP_SUMS / p->tokens));
   job.strip = round_up(divide_up(job.pitch, strips), LANES);
   cpu_parallel_for(call->context, job.shares * divide_up(job.pitch, job.strip), work, combine, &job);
-  cpu_parallel_for(call->context, p->tokens * job.pitch / LANES, floats * (double)job.shares / 4, finish, &job);
+  cpu_parallel_for(call->context, p->tokens * job.pitch / LANES, floats * (double)job.shares / 4, finish,
+                   &job);
   return THIN_OK;
 }
 
@@ -321,6 +327,7 @@ static double cost(const kernel_job *call) {
 }
 
 const kernel VECTOR_NAME(gather_products)[] = {
-    {VECTOR_LABEL "_gather", VECTOR_TARGET, DTYPES_FLOAT, .cost = cost, .workspace = workspace, .launch = launch},
+    {VECTOR_LABEL "_gather", VECTOR_TARGET, DTYPES_FLOAT, .cost = cost, .workspace = workspace,
+     .launch = launch},
     {0},
 };

@@ -27,8 +27,12 @@ static vector_params vector_of(const thin_tensor *vector) {
 }
 
 static list_params list_of(const neuron_list *list, int64_t neurons) {
-  return (list_params){vector_of(&list->indices), list->count.data, (int)list->length, (int)neurons,
-                       list->indices.dtype == THIN_I64, list->count.dtype == THIN_I64};
+  return (list_params){vector_of(&list->indices),
+                       list->count.data,
+                       (int)list->length,
+                       (int)neurons,
+                       list->indices.dtype == THIN_I64,
+                       list->count.dtype == THIN_I64};
 }
 
 /* ---- Projecting ---- */
@@ -109,7 +113,9 @@ static thin_status launch_combine(const kernel_job *job, const gather_problem *p
                            .activation = stage->activation,
                            .threshold = stage->threshold,
                            .masks_x = stage->masks_x,
-                           .knob = gather_knob[3] % 10, .guessed_rows = (int)smaller(256, gather_knob[3] / 10 * 1000000L / (shape.blocks * shape.across * STRIP_BYTES)),
+                           .knob = gather_knob[3] % 10,
+                           .guessed_rows = (int)smaller(256, gather_knob[3] / 10 * 1000000L /
+                                                                 (shape.blocks * shape.across * STRIP_BYTES)),
                            .follows_project = follows_project && !stage->masks_x};
   cuda_grid grid = {.entry = tile->combine_entries[p->dtype],
                     .blocks = shape.blocks,
@@ -165,17 +171,17 @@ static thin_status launch(const kernel_job *job) {
 #define DTYPES_SINGLE DTYPE_BIT(THIN_F32)
 #define ENTRIES(stem) \
   { [THIN_F32] = stem "_f32", [THIN_F16] = stem "_f16", [THIN_BF16] = stem "_bf16" }
-#define ROW(arch, types, method, tokens, r, pd, cd, ...)                                                          \
-  {"sm" #arch "_gather_" #method #tokens "_" #cd,                                                              \
-   TARGET_SM##arch,                                                                                    \
-   DTYPES_##types,                                                                                     \
-   refuses,                                                                                            \
-   cost,                                                                                               \
-   workspace,                                                                                          \
-   launch,                                                                                             \
-   &(const tile_config){ENTRIES("sm" #arch "_project_" #method #tokens "_" #cd),                               \
-                        ENTRIES("sm" #arch "_combine_" #method #tokens "_" #cd), (arch) == 90, METHOD_##method, \
-                        tokens, r, pd, cd, __VA_ARGS__}},
+#define ROW(arch, types, method, tokens, r, pd, cd, ...)                                       \
+  {"sm" #arch "_gather_" #method #tokens "_" #cd,                                              \
+   TARGET_SM##arch,                                                                            \
+   DTYPES_##types,                                                                             \
+   refuses,                                                                                    \
+   cost,                                                                                       \
+   workspace,                                                                                  \
+   launch,                                                                                     \
+   &(const tile_config){ENTRIES("sm" #arch "_project_" #method #tokens "_" #cd),               \
+                        ENTRIES("sm" #arch "_combine_" #method #tokens "_" #cd), (arch) == 90, \
+                        METHOD_##method, tokens, r, pd, cd, __VA_ARGS__}},
 
 const kernel gather_gpu_products[] = {SM90_GATHER_TILES(ROW) SM80_GATHER_TILES(ROW){0}};
 

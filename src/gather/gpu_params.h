@@ -88,7 +88,8 @@ HOST_DEVICE int combine_shared_bytes(int tokens, int element_bytes) {
   return staged > sums ? staged : sums;
 }
 
-/* TILE(arch, types, method, tokens, rows that a block projects, project depth, combine depth, blocks to an SM)
+/* TILE(arch, types, method, tokens, rows that a block projects, project depth, combine depth, blocks to an
+ * SM)
  *
  * `fma` and `mma` load whole aligned pieces, and multiply on the ordinary and the tensor cores. `strided` is
  * `fma` with a load for each element. A depth is how many steps of loads a warp keeps in flight. */

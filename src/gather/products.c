@@ -149,8 +149,8 @@ static thin_status take_mlp_weight(const gather_problem *p, const thin_tensor *w
     return take_matrix(weight, name, p->neurons, p->hidden, y, kept);
   }
   return FAIL(THIN_INVALID,
-              "%s is [%" PRId64 ", %" PRId64 "]; expected [neurons, hidden] = [%" PRId64 ", %" PRId64 "]", name,
-              weight->shape[0], weight->shape[1], p->neurons, p->hidden);
+              "%s is [%" PRId64 ", %" PRId64 "]; expected [neurons, hidden] = [%" PRId64 ", %" PRId64 "]",
+              name, weight->shape[0], weight->shape[1], p->neurons, p->hidden);
 }
 
 static thin_status take_first_stage(gather_problem *p, const thin_tensor *x, const thin_mlp *mlp,

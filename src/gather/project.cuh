@@ -71,7 +71,8 @@ struct mma_dots {
 
 template <class T, method METHOD, int TOKENS, int ROWS, int DEPTH, bool DEPENDENT>
 struct project_kernel {
-  using dots = std::conditional_t<METHOD == method::mma, mma_dots<T, ROWS, TOKENS>, fma_dots<T, ROWS, TOKENS>>;
+  using dots =
+      std::conditional_t<METHOD == method::mma, mma_dots<T, ROWS, TOKENS>, fma_dots<T, ROWS, TOKENS>>;
   static constexpr int SPAN = dots::LANES_ALONG * PIECE_ELEMENTS<T>;  // columns in a warp's step
 
   // A null row reads as zeros.

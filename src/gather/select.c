@@ -62,7 +62,8 @@ static thin_status select_on_cpu(const kernel_job *job) {
     store_index(indices->data, indices->dtype, count++ * indices->strides[0], neuron);
   }
   if (p->list.count.rank) store_index(p->list.count.data, p->list.count.dtype, 0, count);
-  while (count < p->list.length) store_index(indices->data, indices->dtype, count++ * indices->strides[0], -1);
+  while (count < p->list.length)
+    store_index(indices->data, indices->dtype, count++ * indices->strides[0], -1);
   return THIN_OK;
 }
 

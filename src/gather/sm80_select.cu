@@ -16,7 +16,9 @@ struct select_kernel {
   static DEVICE shared_address bin(int digit) { return shared_base() + 4 * digit; }
   static DEVICE shared_address scan_words(int scan) { return bin(DIGIT_VALUES) + 4 * WARPS * scan; }
   static DEVICE shared_address verdict() { return scan_words(3); }
-  static DEVICE shared_address cached(int neuron) { return shared_base() + SELECT_SCRATCH_BYTES + 4 * neuron; }
+  static DEVICE shared_address cached(int neuron) {
+    return shared_base() + SELECT_SCRATCH_BYTES + 4 * neuron;
+  }
 
   // Keys for COUNT neurons, a block apart. Those that do not pass get zero.
   template <class T, int COUNT>

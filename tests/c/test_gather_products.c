@@ -25,8 +25,8 @@ static bool check_recipe(gather_recipe recipe, const char *kernel) {
 }
 
 /* Draws everything but the operation and the sizes. */
-static gather_recipe random_recipe(gather_operation operation, int64_t tokens, int64_t neurons, int64_t hidden,
-                                   int64_t length) {
+static gather_recipe random_recipe(gather_operation operation, int64_t tokens, int64_t neurons,
+                                   int64_t hidden, int64_t length) {
   return (gather_recipe){.operation = operation,
                          .dtype = dtypes[random_below(&seed, COUNT_OF(dtypes))],
                          .tokens = tokens,
@@ -43,8 +43,8 @@ static gather_recipe random_recipe(gather_operation operation, int64_t tokens, i
                          .wide = random_below(&seed, 2)};
 }
 
-/* Each shape is tokens, neurons, hidden and indices. They cross the seams: part-filled tiles of each kind, rows
- * that take several rounds of loads, and lists that take several chunks. */
+/* Each shape is tokens, neurons, hidden and indices. They cross the seams: part-filled tiles of each kind,
+ * rows that take several rounds of loads, and lists that take several chunks. */
 static int check_seams(const char *kernel) {
   static const int64_t shapes[][4] = {
       {1, 70, 136, 37}, {3, 9, 2568, 5}, {35, 21, 24, 40}, {1, 2400, 8, 2300}, {9, 300, 328, 290}};
@@ -82,8 +82,9 @@ TEST(gather_kernels_with_long_lists, ON_REAL_GPU) { for_each_kernel("gather", ch
 static int check_repeats(const char *kernel) {
   int accepted = 0;
   for (size_t type = 1; type < COUNT_OF(dtypes); type++) {
-    gather_recipe recipe = random_recipe(type == 1 ? GATHER_MLP : THRESHOLD_MLP, 2, on_simulator() ? 70 : 1500,
-                                         on_simulator() ? 32 : 520, on_simulator() ? 70 : 1400);
+    gather_recipe recipe =
+        random_recipe(type == 1 ? GATHER_MLP : THRESHOLD_MLP, 2, on_simulator() ? 70 : 1500,
+                      on_simulator() ? 32 : 520, on_simulator() ? 70 : 1400);
     recipe.dtype = dtypes[type];
     describe(&recipe, kernel);
     gather_case c = make_gather_case(recipe);
@@ -129,8 +130,9 @@ TEST(gather_takes_weights_with_no_neurons_or_no_columns, ANYWHERE) {
 }
 
 static gather_case small_case(gather_operation operation) {
-  return make_gather_case((gather_recipe){operation, THIN_F16, 2, 12, 16, .length = 6, .count = 5, PLAIN, PLAIN,
-                                          PLAIN, THIN_RELU, .gated = true, .biased = true, .wide = true});
+  return make_gather_case((gather_recipe){operation, THIN_F16, 2, 12, 16, .length = 6, .count = 5, PLAIN,
+                                          PLAIN, PLAIN, THIN_RELU, .gated = true, .biased = true,
+                                          .wide = true});
 }
 
 TEST(gather_threshold_lets_nan_through_to_its_own_token, ANYWHERE) {
@@ -179,19 +181,20 @@ TEST(gather_never_follows_a_bad_index_or_count, ANYWHERE) {
   }
 }
 
-#define CHECK_CHANGE_REFUSED(operation, change, words)                           \
-  do {                                                                           \
-    gather_case c = small_case(operation);                                       \
-    gather_call bad = operands_on_device(&c);                                    \
-    change;                                                                      \
-    CHECK_REFUSED(gather_call_run(context, &bad, NULL), THIN_INVALID, (words));  \
-    check_untouched(&c.y);                                                       \
+#define CHECK_CHANGE_REFUSED(operation, change, words)                          \
+  do {                                                                          \
+    gather_case c = small_case(operation);                                      \
+    gather_call bad = operands_on_device(&c);                                   \
+    change;                                                                     \
+    CHECK_REFUSED(gather_call_run(context, &bad, NULL), THIN_INVALID, (words)); \
+    check_untouched(&c.y);                                                      \
   } while (0)
 
 TEST(gather_names_what_is_wrong_with_a_call, ANYWHERE) {
   thin_tensor turned = make_matrix(THIN_F16, 16, 12, PLAIN).view;
   const char *layout = "[16, 12]; expected [neurons, hidden]";
-  for (int which = 0; which < WEIGHTS; which++) CHECK_CHANGE_REFUSED(GATHER_MLP, bad.weights[which] = turned, layout);
+  for (int which = 0; which < WEIGHTS; which++)
+    CHECK_CHANGE_REFUSED(GATHER_MLP, bad.weights[which] = turned, layout);
   CHECK_CHANGE_REFUSED(THRESHOLD_MLP, bad.weights[DOWN] = turned, "down_t is [16, 12]");
   CHECK_CHANGE_REFUSED(GATHER_MLP, bad.weights[GATE].rank = 0, "a gate_bias and no gate");
   CHECK_CHANGE_REFUSED(GATHER_MLP, (void)bad, "needs a workspace");
@@ -204,7 +207,8 @@ TEST(gather_names_what_is_wrong_with_a_call, ANYWHERE) {
   CHECK_CHANGE_REFUSED(GATHER_TRANSPOSED_GEMV, bad.activation = 9, "not an activation");
   CHECK_CHANGE_REFUSED(THRESHOLD_LINEAR, bad.threshold = -1, "threshold is -1");
   CHECK_CHANGE_REFUSED(THRESHOLD_MLP, bad.threshold = NAN, "threshold is nan");
-  CHECK_REFUSED(thin_gather_mlp(context, &turned, NULL, NULL, &turned, NULL), THIN_INVALID, "selection is null");
+  CHECK_REFUSED(thin_gather_mlp(context, &turned, NULL, NULL, &turned, NULL), THIN_INVALID,
+                "selection is null");
   CHECK_REFUSED(thin_threshold_mlp(context, &turned, NULL, 0, &turned, NULL), THIN_INVALID, "mlp is null");
 }
 

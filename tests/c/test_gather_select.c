@@ -38,7 +38,8 @@ static void check_select(const test_tensor *scores, int64_t length, const thin_s
   test_tensor count = make_vector(random_below(&seed, 2) ? THIN_I64 : THIN_I32, 1, PLAIN), workspace;
   thin_selection selection = {sizeof selection, &indices.view, &count.view};
   thin_plan plan = {.size = sizeof plan};
-  CHECK_OK(thin_select(context, &scores->view, &selection, options, &(thin_call){sizeof(thin_call), .plan = &plan}));
+  CHECK_OK(thin_select(context, &scores->view, &selection, options,
+                       &(thin_call){sizeof(thin_call), .plan = &plan}));
   thin_call call = call_for_plan(&plan, &workspace);
   CHECK_OK(thin_select(context, &scores->view, &selection, options, &call));
   download(&indices);

@@ -51,12 +51,15 @@ def test_any_indices_and_batch_with_nan_in_the_other_rows(device, dtype, batch, 
     unused = torch.ones(NEURONS, dtype=torch.bool, device=device).index_fill(0, idx.long(), False)
     gate[unused], up[unused], down_t[unused] = torch.nan, torch.inf, torch.nan
     x, h, bias, down_bias = (
-        randn(*shape, device=device, dtype=dtype) for shape in ((batch, HIDDEN), (batch, length), (NEURONS,), (HIDDEN,))
+        randn(*shape, device=device, dtype=dtype)
+        for shape in ((batch, HIDDEN), (batch, length), (NEURONS,), (HIDDEN,))
     )
     with thinmat.record_kernels() as kernels:
         assert_linear(thinmat.gather_gemv(x, up, idx, bias, "silu"), x, up[idx], bias[idx], "silu")
         assert_linear(thinmat.gather_transposed_gemv(h, down_t, idx, down_bias), h, down_t[idx].T, down_bias)
-        assert_near(thinmat.gated_mlp(x, gate, up, down_t, idx), exact_mlp(x, gate[idx], up[idx], down_t[idx]))
+        assert_near(
+            thinmat.gated_mlp(x, gate, up, down_t, idx), exact_mlp(x, gate[idx], up[idx], down_t[idx])
+        )
         assert_near(thinmat.gather_mlp(x, up, down_t, idx), exact_mlp(x, None, up[idx], down_t[idx], "relu"))
     assert len(kernels) == 4
     assert "dense" not in kernels
@@ -65,12 +68,26 @@ def test_any_indices_and_batch_with_nan_in_the_other_rows(device, dtype, batch, 
 def test_views_of_any_rank_and_strides(device):
     up = randn(HIDDEN + 1, 2 * NEURONS, device=device).t()[::2, 1:]
     idx = indices(40, device)[::2]
-    for x in (randn(HIDDEN, device=device), randn(2, HIDDEN, 3, device=device).mT, randn(1, HIDDEN + 1, device=device)[:, 1:]):
+    for x in (
+        randn(HIDDEN, device=device),
+        randn(2, HIDDEN, 3, device=device).mT,
+        randn(1, HIDDEN + 1, device=device)[:, 1:],
+    ):
         y = thinmat.gather_gemv(x, up, idx)
         assert y.is_contiguous()
         assert_linear(y, x, up[idx])
     assert thinmat.gather_gemv(randn(0, 3, HIDDEN, device=device), up, idx).shape == (0, 3, 20)
     assert_linear(thinmat.gather_gemv(torch._neg_view(x), up, idx), -x, up[idx])
+
+
+def test_a_weight_that_starts_at_any_byte():
+    """As one that is mapped from a safetensors file can."""
+    x, up, idx = torch.randn(1, HIDDEN), weights("cpu")[0], indices(5, "cpu")
+    mapped = torch.frombuffer(bytearray(b" " + up.numpy().tobytes()), dtype=up.dtype, offset=1).view_as(up)
+    assert_linear(thinmat.gather_gemv(x, mapped, idx), x, up[idx])
+    layer = torch.nn.Linear(NEURONS, HIDDEN)
+    layer.weight.data = mapped.t()
+    assert thinmat.ThresholdLinear(layer, 0.1).weight.data_ptr() % 16 == 0
 
 
 @pytest.mark.parametrize("tokens", [2, MANY_TOKENS])
@@ -94,7 +111,11 @@ def test_a_count_ignores_the_later_indices(device, tokens):
 @pytest.mark.parametrize("tokens", [1, MANY_TOKENS])
 @pytest.mark.parametrize("bad", [-1, NEURONS])
 def test_a_bad_index_is_an_error_on_the_cpu_and_nan_on_a_gpu(device, tokens, bad):
-    x, idx, (gate, up, down_t) = torch.randn(tokens, HIDDEN, device=device), indices(4, device), weights(device)
+    x, idx, (gate, up, down_t) = (
+        torch.randn(tokens, HIDDEN, device=device),
+        indices(4, device),
+        weights(device),
+    )
     idx[2] = bad
     if device.type == "cpu":
         with pytest.raises(ValueError, match=rf"indices\[2\] is {bad}, and there are {NEURONS} neurons"):
@@ -130,7 +151,11 @@ def test_errors_name_their_cause():
         (ValueError, "indices has rank 2", lambda: thinmat.gather_gemv(x, up, idx[None])),
         (ValueError, "weight has rank 3", lambda: thinmat.threshold_linear(x, up[None], 0.1)),
         (ValueError, r"x is \[\]", lambda: thinmat.gather_gemv(x[0, 0], up, idx)),
-        (ValueError, "count is 4; expected 0 to 3", lambda: thinmat.gather_gemv(x, up, idx, count=torch.tensor(4))),
+        (
+            ValueError,
+            "count is 4; expected 0 to 3",
+            lambda: thinmat.gather_gemv(x, up, idx, count=torch.tensor(4)),
+        ),
         (ValueError, "activation is 'tanh'", lambda: thinmat.gather_gemv(x, up, idx, activation="tanh")),
         (ValueError, "threshold is -1", lambda: thinmat.threshold_mlp(x, up, up, up, -1)),
         (ValueError, "top_k is 73", lambda: thinmat.select_neurons(x, top_k=73)),
@@ -197,7 +222,9 @@ def test_gradients(device):
         (thinmat.threshold_linear(x, up.t().contiguous().t(), 0.5), (x * (x.abs() > 0.5)) @ up.T),
     ]:
         direction = torch.randn_like(y)
-        got, expected = (torch.autograd.grad((each * direction).sum(), leaves, allow_unused=True) for each in (y, exact))
+        got, expected = (
+            torch.autograd.grad((each * direction).sum(), leaves, allow_unused=True) for each in (y, exact)
+        )
         torch.testing.assert_close(got, expected, rtol=1e-4, atol=1e-4)
 
 
@@ -227,7 +254,11 @@ def test_autocast_follows_the_weight(device):
 @pytest.mark.gpu
 def test_one_graph_serves_a_changing_selection():
     gate, up, down_t = weights("cuda", torch.float16)
-    x, scores, graph = randn(1, HIDDEN, device="cuda"), torch.zeros(NEURONS, device="cuda"), torch.cuda.CUDAGraph()
+    x, scores, graph = (
+        randn(1, HIDDEN, device="cuda"),
+        torch.zeros(NEURONS, device="cuda"),
+        torch.cuda.CUDAGraph(),
+    )
     with torch.cuda.graph(graph):
         idx, count = thinmat.select_neurons(scores, threshold=0.0, signed=True)
         y = thinmat.gated_mlp(x, gate, up, down_t, idx, count=count)
@@ -272,7 +303,13 @@ def test_overlapping_launches_see_what_earlier_ones_wrote(tokens):
 def test_dejavu(device):
     x, (w1, w2t, _), idx = torch.randn(6, HIDDEN, device=device), weights(device), indices(20, device)
     bias1, bias2 = torch.randn(NEURONS, device=device), torch.randn(HIDDEN, device=device)
-    names = {"id": None, "gelu": "gelu", "gelu_approx": "gelu_tanh", "squared_relu": "squared_relu", "relu": "relu"}
+    names = {
+        "id": None,
+        "gelu": "gelu",
+        "gelu_approx": "gelu_tanh",
+        "squared_relu": "squared_relu",
+        "relu": "relu",
+    }
     for theirs, ours in names.items():
         hidden = dejavu.gather_gemv(x, w1, idx, bias=bias1, activation=theirs)
         assert_linear(hidden, x, w1[idx], bias1[idx], ours)

@@ -19,7 +19,9 @@ from thinmat._bench.case import Case
 
 ROOT = Path(__file__).parents[2]
 SMALL = {"hidden_size": 64, "num_hidden_layers": 2, "num_attention_heads": 2, "vocab_size": 100}
-EVERY_KIND = pytest.mark.parametrize(("name", "method"), [("llama", "teal"), ("llama", "cats"), ("gpt2", "teal")])
+EVERY_KIND = pytest.mark.parametrize(
+    ("name", "method"), [("llama", "teal"), ("llama", "cats"), ("gpt2", "teal")]
+)
 
 
 def language_model(name="llama", device="cpu"):
@@ -45,7 +47,9 @@ def masked_by_hooks(dense, thresholds):
         if thresholds.method == "teal":
             dense.get_submodule(name).register_forward_pre_hook(lambda _, x, at=value: F.hardshrink(x[0], at))
         else:
-            dense.get_submodule(name).act_fn.register_forward_hook(lambda *call, at=value: F.hardshrink(call[2], at))
+            dense.get_submodule(name).act_fn.register_forward_hook(
+                lambda *call, at=value: F.hardshrink(call[2], at)
+            )
     return dense
 
 
@@ -86,7 +90,11 @@ def test_thresholds_are_saved_and_loaded_with_the_model(tmp_path, name, method):
         with thinmat.record_kernels() as kernels:
             torch.testing.assert_close(model(ids).logits, expected)
         assert not any(kernel == "dense" or "strided" in kernel for kernel in kernels)
-    down = assigned.model.layers[0].mlp.down_proj.weight.t() if name == "llama" else assigned.transformer.h[0].mlp.c_proj.weight
+    down = (
+        assigned.model.layers[0].mlp.down_proj.weight.t()
+        if name == "llama"
+        else assigned.transformer.h[0].mlp.c_proj.weight
+    )
     assert down.is_contiguous()
 
 
@@ -189,8 +197,12 @@ def test_calibration_ignores_padding():
 def test_an_mlp_that_computes_something_else_stays_dense():
     model = language_model()
     odd = model.model.layers[0].mlp
-    odd.__class__ = type("Scaled", (type(odd),), {"forward": lambda self, x: 2 * type(self).__base__.forward(self, x)})
-    assert list(thinmat.calibrate_thresholds(model, text(1), 0.5, method="cats").values) == ["model.layers.1.mlp"]
+    odd.__class__ = type(
+        "Scaled", (type(odd),), {"forward": lambda self, x: 2 * type(self).__base__.forward(self, x)}
+    )
+    assert list(thinmat.calibrate_thresholds(model, text(1), 0.5, method="cats").values) == [
+        "model.layers.1.mlp"
+    ]
     with pytest.raises(TypeError, match="Scaled is not down_proj"):
         thinmat.ThresholdMLP(odd, 0.1)
 
@@ -226,7 +238,9 @@ def test_the_model_example(tmp_path, monkeypatch, capsys):
     corpus = tmp_path / "corpus.txt"
     corpus.write_text(" ".join(map(str, torch.randint(90, (200,)).tolist())))
     texts = "--calibration", corpus, "--evaluation", corpus, "--window", 40, "--steps", 2
-    lines = run_example(monkeypatch, capsys, "threshold_model.py", tmp_path, *texts, "--save", tmp_path / "out")
+    lines = run_example(
+        monkeypatch, capsys, "threshold_model.py", tmp_path, *texts, "--save", tmp_path / "out"
+    )
     reached = [float(line.split()[1].rstrip("%")) for line in lines[2:]]
     assert reached == pytest.approx([0, 25, 40, 50], abs=2)
     assert "thinmat_thresholds" in (tmp_path / "out/config.json").read_text()

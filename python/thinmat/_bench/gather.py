@@ -28,7 +28,12 @@ def _threshold_for(values: Tensor, density: float) -> float:
     return float(values.abs().flatten()[: 1 << 20].float().quantile(1 - density))
 
 
-def _contest(sparse: list[partial[Tensor]], dense: list[partial[Tensor]], weights: int, error_of: Callable[[Tensor], float]) -> Contest:
+def _contest(
+    sparse: list[partial[Tensor]],
+    dense: list[partial[Tensor]],
+    weights: int,
+    error_of: Callable[[Tensor], float],
+) -> Contest:
     """`weights` is how many of them the case needs."""
     with thinmat.record_kernels() as kernels:
         y = sparse[0]()
@@ -56,7 +61,10 @@ def transposed_gemv(case: Case) -> Contest:
     weights, first = [case.randn(case.inputs, case.out) for _ in range(copies)], turns[0][1]
     x = whole[:, first]
     contest = _contest(
-        [partial(thinmat.gather_transposed_gemv, x, weights[copy], idx, kernel=case.kernel) for copy, idx in turns],
+        [
+            partial(thinmat.gather_transposed_gemv, x, weights[copy], idx, kernel=case.kernel)
+            for copy, idx in turns
+        ],
         [partial(F.linear, whole, weight.view(case.out, case.inputs)) for weight in weights],
         len(first) * case.out,
         lambda y: product_error(y, x, weights[0][first].t()),
@@ -70,7 +78,9 @@ def threshold_linear(case: Case) -> Contest:
     threshold = _threshold_for(x, case.density)
     dropped = is_dropped(x, threshold)
     needed = int((~dropped).any(0).sum()) * case.out
-    weights = [case.randn(case.inputs, case.out).t() for _ in case.cold_copies(max(1, needed) * x.element_size())]
+    weights = [
+        case.randn(case.inputs, case.out).t() for _ in case.cold_copies(max(1, needed) * x.element_size())
+    ]
     return _contest(
         [partial(thinmat.threshold_linear, x, weight, threshold, kernel=case.kernel) for weight in weights],
         [partial(F.linear, x, weight.t().view(case.out, case.inputs)) for weight in weights],
@@ -105,7 +115,9 @@ def _mlp_error(y: Tensor, x: Tensor, weights: Tensor, threshold: float) -> float
     gate, up, down = (each.double() for each in weights)
     active, opened = F.silu(x.double() @ gate.T), x.double() @ up.T
     hidden, eps = active * opened, max(torch.finfo(y.dtype).eps, 32 * 2.0**-24)
-    unsure = hidden.abs() * ((active.abs() - threshold).abs() <= 4 * eps * threshold)  # it may mask either way
+    unsure = hidden.abs() * (
+        (active.abs() - threshold).abs() <= 4 * eps * threshold
+    )  # it may mask either way
     hidden *= active.abs() > threshold
     expected = hidden @ down
     doubt = eps * (hidden.abs() + active.abs() + opened.abs())
@@ -129,7 +141,10 @@ def gated_mlp(case: Case) -> Contest:
 
 def threshold_mlp(case: Case) -> Contest:
     x = case.randn(case.tokens, case.inputs) / math.sqrt(case.inputs)
-    weights = [case.randn(3, case.out, case.inputs) for _ in case.cold_copies(case.out * case.inputs * x.element_size())]
+    weights = [
+        case.randn(3, case.out, case.inputs)
+        for _ in case.cold_copies(case.out * case.inputs * x.element_size())
+    ]
     active = F.silu(F.linear(x, weights[0][0]))
     threshold = _threshold_for(active, case.density)
     passing = int((active.abs() > threshold).any(0).sum())

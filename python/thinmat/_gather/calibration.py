@@ -55,14 +55,18 @@ class _Pass:
             self.model(batch.to(device))
             return
         self.padding_mask = batch.get("attention_mask")
-        self.model(**{key: each.to(device) if isinstance(each, Tensor) else each for key, each in batch.items()})
+        self.model(
+            **{key: each.to(device) if isinstance(each, Tensor) else each for key, each in batch.items()}
+        )
 
 
 def _checked(batches: Iterable[Batch]) -> Iterator[Batch]:
     batch = None
     for batch in [batches] if isinstance(batches, Tensor | Mapping) else batches:
         if not isinstance(batch, Tensor | Mapping):
-            raise TypeError(f"a batch is a {type(batch).__name__}; expected token ids, or a tokenizer's output")
+            raise TypeError(
+                f"a batch is a {type(batch).__name__}; expected token ids, or a tokenizer's output"
+            )
         yield batch
     if batch is None:
         raise ValueError("there are no batches")
@@ -117,11 +121,15 @@ def calibrate_thresholds(
     check_method(method)
     if not 0 <= sparsity < 1:
         raise ValueError(f"sparsity is {sparsity}; expected at least 0 and less than 1")
-    modules = {name: module for name, (module, reason) in candidates(model, method, skip).items() if not reason}
+    modules = {
+        name: module for name, (module, reason) in candidates(model, method, skip).items() if not reason
+    }
     if any(isinstance(module, ThresholdLinear | ThresholdMLP) for module in model.modules()):
         raise ValueError("the model has thresholds already; calibrate the dense model")
     if not modules:
-        raise ValueError(f"the model has no {'linear layer' if method == 'teal' else 'gated MLP'} to threshold")
+        raise ValueError(
+            f"the model has no {'linear layer' if method == 'teal' else 'gated MLP'} to threshold"
+        )
     run, quantiles = _Pass(model), {name: _Quantile(name, sparsity) for name in modules}
     for name, module in modules.items():
         if method == "teal":
@@ -146,7 +154,10 @@ class SparsityReport:
 
     def __str__(self) -> str:
         width = max([len("module"), *map(len, self.layers)])
-        lines = [f"{'module':{width}}  skipped", *(f"{name:{width}}  {share:7.1%}" for name, share in self.layers.items())]
+        lines = [
+            f"{'module':{width}}  skipped",
+            *(f"{name:{width}}  {share:7.1%}" for name, share in self.layers.items()),
+        ]
         lines.append(
             f"{self.sparsity:.1%} of the activations of {len(self.layers)} modules are skipped, "
             f"and so {self.weights_skipped:.1%} of the model's linear weights"
@@ -170,7 +181,9 @@ def measure_sparsity(model: nn.Module, batches: Iterable[Batch]) -> SparsityRepo
             is_linear = isinstance(module, ThresholdLinear)
             sizes[name] = module.weight.numel() if is_linear else 2 * module.up_proj.weight.numel()  # type: ignore[union-attr, operator]
             tallies[name] = [0, 0]
-            run.hooks.enter_context(module.register_forward_pre_hook(partial(_count_dropped, run, tallies[name])))
+            run.hooks.enter_context(
+                module.register_forward_pre_hook(partial(_count_dropped, run, tallies[name]))
+            )
     if not tallies:
         raise ValueError("the model has no thresholds; call apply_thresholds first")
     run.run(batches)

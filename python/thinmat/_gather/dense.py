@@ -80,7 +80,11 @@ def dense_product(
     if up is not None:
         active = activate(project(up, up_bias) if gate is None else project(gate, gate_bias))
     hidden = active if gate is None or up is None else active * project(up, up_bias)
-    hidden = hidden.masked_fill(is_dropped(active, threshold), 0) if selection is None else selection.settle(hidden)
+    hidden = (
+        hidden.masked_fill(is_dropped(active, threshold), 0)
+        if selection is None
+        else selection.settle(hidden)
+    )
     if down is None:
         return hidden
     if name != "threshold_linear":

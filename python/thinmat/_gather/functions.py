@@ -19,7 +19,9 @@ def gather_gemv(
 
     `count` is an integer tensor of one element. Only that many indices are used, and later outputs are zero.
     """
-    return product("gather_gemv", x, None, weight, None, idx, count, None, bias, None, 0.0, activation, kernel)
+    return product(
+        "gather_gemv", x, None, weight, None, idx, count, None, bias, None, 0.0, activation, kernel
+    )
 
 
 def gather_transposed_gemv(
@@ -88,7 +90,9 @@ def threshold_linear(
 
     The weight is [out, in], and its columns are what is skipped: store it as `weight.t().contiguous().t()`.
     """
-    return product("threshold_linear", x, None, None, weight, None, None, None, None, bias, threshold, None, kernel)
+    return product(
+        "threshold_linear", x, None, None, weight, None, None, None, None, bias, threshold, None, kernel
+    )
 
 
 def threshold_mlp(

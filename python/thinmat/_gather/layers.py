@@ -16,19 +16,27 @@ from thinmat._layer import dense_weight_of
 PROJECTIONS = ("gate_proj", "up_proj", "down_proj")
 
 
-def _store_by_columns(weight: Tensor) -> None:
-    if not weight.t().is_contiguous():
-        with torch.inference_mode(weight.is_inference()):
-            weight.data = weight.data.t().contiguous().t()
+def _arrange(module: nn.Module, by_columns: Tensor | None) -> None:
+    """Makes one weight column-major and the rest row-major, and realigns any that was mapped from a file."""
+    for parameter in module.parameters():
+        rows = parameter.data.t() if parameter is by_columns else parameter.data
+        if not rows.is_contiguous() or rows.data_ptr() % 16:
+            with torch.inference_mode(parameter.is_inference()):
+                rows = rows.clone(memory_format=torch.contiguous_format)
+                parameter.data = rows.t() if parameter is by_columns else rows
 
 
 def _restore_layout(module: Any, _: object) -> None:
     """load_state_dict(assign=True) brings in row-major weights."""
-    module.arrange_weights()
+    module._arrange_weights()
 
 
 def check_threshold(threshold: float) -> float:
-    if isinstance(threshold, bool) or not isinstance(threshold, int | float) or not 0 <= threshold < torch.inf:
+    if (
+        isinstance(threshold, bool)
+        or not isinstance(threshold, int | float)
+        or not 0 <= threshold < torch.inf
+    ):
         raise ValueError(f"threshold is {threshold!r}; expected a finite number, 0 or more")
     return float(threshold)
 
@@ -47,20 +55,21 @@ class ThresholdLinear(nn.Module):
         self.weight = layer.get_parameter("weight")
         self.bias: nn.Parameter | None
         self.register_parameter("bias", getattr(layer, "bias", None))
-        self.arrange_weights()
+        self._arrange_weights()
         self.register_load_state_dict_post_hook(_restore_layout)
         self.train(layer.training)
 
-    def arrange_weights(self) -> None:
-        if not self.is_transposed:
-            _store_by_columns(self.weight)
+    def _arrange_weights(self) -> None:
+        _arrange(self, None if self.is_transposed else self.weight)
 
     def dropped(self, x: Tensor) -> Tensor:
         """Which inputs `forward` skips."""
         return is_dropped(x, self.threshold)
 
     def forward(self, x: Tensor) -> Tensor:
-        return threshold_linear(x, self.weight.t() if self.is_transposed else self.weight, self.threshold, self.bias)
+        return threshold_linear(
+            x, self.weight.t() if self.is_transposed else self.weight, self.threshold, self.bias
+        )
 
     def extra_repr(self) -> str:
         return (
@@ -85,7 +94,9 @@ def activation_of(mlp: Any) -> str | None:
     if isinstance(function, nn.Module) and next(function.parameters(), None) is not None:
         return None
     curve = function(grid.clone())
-    name = next((name for name, each in ACTIVATIONS.items() if torch.allclose(each(grid), curve, atol=1e-5)), None)
+    name = next(
+        (name for name, each in ACTIVATIONS.items() if torch.allclose(each(grid), curve, atol=1e-5)), None
+    )
     x = torch.randn(1, 2, weight.shape[1], generator=torch.Generator().manual_seed(0)).to(weight)
     expected = mlp.down_proj(function(mlp.gate_proj(x)) * mlp.up_proj(x))
     try:
@@ -116,12 +127,12 @@ class ThresholdMLP(nn.Module):
             )
         for name in PROJECTIONS:
             self.add_module(name, mlp.get_submodule(name))
-        self.arrange_weights()
+        self._arrange_weights()
         self.register_load_state_dict_post_hook(_restore_layout)
         self.train(mlp.training)
 
-    def arrange_weights(self) -> None:
-        _store_by_columns(self.down_proj.weight)
+    def _arrange_weights(self) -> None:
+        _arrange(self, self.down_proj.weight)
 
     def dropped(self, x: Tensor) -> Tensor:
         """Which neurons `forward` skips."""

@@ -59,7 +59,9 @@ def apply_thresholds(model: nn.Module, thresholds: Thresholds | None = None) -> 
         raise TypeError(f"thresholds is a {type(thresholds).__name__}; expected thinmat.Thresholds")
     kind = ThresholdLinear if thresholds.method == "teal" else ThresholdMLP
     dense = candidates(model, thresholds.method)
-    swapped = {name: each for name, each in model.named_modules() if isinstance(each, ThresholdLinear | ThresholdMLP)}
+    swapped = {
+        name: each for name, each in model.named_modules() if isinstance(each, ThresholdLinear | ThresholdMLP)
+    }
     for name, module in swapped.items():
         if not isinstance(module, kind) or name not in thresholds.values:
             raise ValueError(f"{name} has a threshold already, and the new ones do not replace it")

@@ -1,5 +1,6 @@
 """The one PyTorch operation behind every product: it checks, then runs a kernel or the dense product."""
 
+import operator
 import warnings
 from typing import Any
 
@@ -13,6 +14,7 @@ from thinmat._runtime import (
     DTYPE_CODES,
     FLOAT_DTYPES,
     View,
+    aligned,
     check_float_tensor,
     context_of,
     is_plain_call,
@@ -49,7 +51,9 @@ def product(name: str, x: Tensor, *arguments: Any) -> Tensor:
     device_type = "cuda" if x.is_cuda else "cpu"
     if torch.is_autocast_enabled(device_type) and x.dtype in FLOAT_DTYPES:
         _check_classes(name, x, arguments)
-        dtype = arguments[_UP if name == "gather_gemv" else _DOWN].dtype  # casting weights would read them all
+        dtype = arguments[
+            _UP if name == "gather_gemv" else _DOWN
+        ].dtype  # casting weights would read them all
         with torch.autocast(device_type, enabled=False):
             y = product(name, x.to(dtype), *arguments)
         return y.to(torch.get_autocast_dtype(device_type))
@@ -126,7 +130,11 @@ def _compute(name: str, x: Tensor, *arguments: Any) -> Tensor:
     except (KeyError, AttributeError, ValueError) as error:
         failure = error
     _check_types(name, x, arguments)  # which has the better words, and is too slow for calls that succeed
-    raise failure
+    given = (x, *arguments)
+    usable = [aligned(each) if isinstance(each, Tensor) else each for each in given]
+    if all(map(operator.is_, usable, given)):
+        raise failure
+    return _run(name, *usable)
 
 
 def _run(name: str, x: Tensor, *arguments: Any) -> Tensor:
@@ -149,7 +157,14 @@ def _run(name: str, x: Tensor, *arguments: Any) -> Tensor:
         x = x.clone(memory_format=torch.contiguous_format)
     y = x.new_empty(*leading, columns)
     x_view = x.data_ptr(), code, (tokens, inputs), (inputs, 1)
-    run(function, x.device, x_view, (y.data_ptr(), code, (tokens, columns), (columns, 1)), *rest, kernel=kernel)
+    run(
+        function,
+        x.device,
+        x_view,
+        (y.data_ptr(), code, (tokens, columns), (columns, 1)),
+        *rest,
+        kernel=kernel,
+    )
     return y
 
 

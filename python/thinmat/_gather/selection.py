@@ -45,6 +45,8 @@ def _select(scores: Tensor, length: int, threshold: float | None, signed: bool) 
     return idx, count
 
 
-library.define("select_neurons(Tensor scores, SymInt length, float? threshold, bool signed) -> (Tensor, Tensor)")
+library.define(
+    "select_neurons(Tensor scores, SymInt length, float? threshold, bool signed) -> (Tensor, Tensor)"
+)
 library.impl("select_neurons", _select, "CompositeExplicitAutograd")
 torch.library.register_fake("thinmat::select_neurons", _allocate, lib=library)

@@ -9,10 +9,19 @@ import thinmat
 
 __all__ = ["gather_gemv", "gather_transposed_gemv", "mlp_sparse"]
 
-_ACTIVATIONS = {"id": None, "relu": "relu", "gelu": "gelu", "gelu_approx": "gelu_tanh", "silu": "silu", "squared_relu": "squared_relu"}
+_ACTIVATIONS = {
+    "id": None,
+    "relu": "relu",
+    "gelu": "gelu",
+    "gelu_approx": "gelu_tanh",
+    "silu": "silu",
+    "squared_relu": "squared_relu",
+}
 
 
-def gather_gemv(x: Tensor, weight: Tensor, idx: Tensor, bias: Tensor | None = None, activation: str = "id") -> Tensor:
+def gather_gemv(
+    x: Tensor, weight: Tensor, idx: Tensor, bias: Tensor | None = None, activation: str = "id"
+) -> Tensor:
     """`activation(x @ weight[idx].T + bias[idx])`."""
     if activation not in _ACTIVATIONS:
         raise ValueError(f"activation is {activation!r}; expected one of {list(_ACTIVATIONS)}")
