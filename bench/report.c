@@ -9,13 +9,13 @@
 #include <unistd.h>
 
 /* Users' scripts read these by name and by place, so new ones go at the end. */
-#define COLUMNS(TEXT, NUMBER)                                                                       \
-  TEXT(suite)                                                                                       \
-  TEXT(operation)                                                                                   \
-  NUMBER(out, "%.0f") NUMBER(in, "%.0f") NUMBER(tokens, "%.0f") NUMBER(density, "%.6g") TEXT(dtype) \
-      TEXT(kernel) NUMBER(error, "%.3g") NUMBER(sparse_us, "%.3f") NUMBER(sparse_spread, "%.4f")    \
-          NUMBER(dense_us, "%.3f") NUMBER(dense_spread, "%.4f") NUMBER(speedup, "%.4f")             \
-              NUMBER(limit_share, "%.4f") TEXT(device)
+#define COLUMNS(TEXT, NUMBER)                                                                                \
+  TEXT(suite)                                                                                                \
+  TEXT(operation)                                                                                            \
+  NUMBER(out, "%.0f")                                                                                        \
+  NUMBER(in, "%.0f") NUMBER(tokens, "%.0f") NUMBER(density, "%.6g") TEXT(dtype) TEXT(kernel)                 \
+      NUMBER(error, "%.3g") NUMBER(sparse_us, "%.3f") NUMBER(sparse_spread, "%.4f") NUMBER(dense_us, "%.3f") \
+          NUMBER(dense_spread, "%.4f") NUMBER(speedup, "%.4f") NUMBER(limit_share, "%.4f") TEXT(device)
 
 #define TEXT_FIELD(name) const char *name;
 #define NUMBER_FIELD(name, format) double name;

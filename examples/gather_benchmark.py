@@ -79,9 +79,8 @@ def main() -> int:
         parser.error("sizes are 1 or more, and --kept is at most --neurons")
     on_gpu = options.device.type == "cuda"
     torch.manual_seed(0)
-    print(
-        f"{torch.cuda.get_device_name(options.device) if on_gpu else 'CPU'}, {options.kept} of {options.neurons} neurons"
-    )
+    machine = torch.cuda.get_device_name(options.device) if on_gpu else "CPU"
+    print(f"{machine}, {options.kept} of {options.neurons} neurons")
     print(f"{'operation':24} {'type':7} {'sparse us':>10} {'dense us':>10} {'speed-up':>9}")
     wrong = 0
     for dtype, tolerance in ((torch.float32, 1e-4), (torch.float16, 4e-3)):
@@ -89,10 +88,8 @@ def main() -> int:
             is_right = bool((sparse() - expected).abs().max() <= tolerance * expected.abs().max() + 1e-7)
             wrong += not is_right
             ours, theirs = microseconds([sparse, dense], options.device, 200 if on_gpu else 3)
-            print(
-                f"{name:24} {str(dtype).removeprefix('torch.'):7} {ours:10.1f} {theirs:10.1f} {theirs / ours:8.1f}x"
-                + ("" if is_right else "  WRONG")
-            )
+            kind, verdict = str(dtype).removeprefix("torch."), "" if is_right else "  WRONG"
+            print(f"{name:24} {kind:7} {ours:10.1f} {theirs:10.1f} {theirs / ours:8.1f}x{verdict}")
     return 1 if wrong else 0
 
 

@@ -28,7 +28,7 @@ LLAMA_3_8B = {
 
 
 class Decoder:
-    """Feeds a model the tokens of `ids`. A step keeps its position on the GPU, so that one graph serves all."""
+    """Feeds a model the tokens of `ids`. Its position stays on the GPU, so one graph serves every step."""
 
     def __init__(self, model: Any, ids: torch.Tensor) -> None:
         self.model, self.ids = model, ids

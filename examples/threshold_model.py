@@ -106,10 +106,8 @@ def main() -> None:
         models.append(copy.deepcopy(dense))
         thinmat.apply_thresholds(models[-1], thresholds)
 
-    speeds = tokens_a_second(models, text[0], options.steps)
-    print(
-        f"{options.model}, {options.method}, {options.dtype}, {options.device}, {torch.get_num_threads()} threads"
-    )
+    speeds, threads = tokens_a_second(models, text[0], options.steps), torch.get_num_threads()
+    print(f"{options.model}, {options.method}, {options.dtype}, {options.device}, {threads} threads")
     print("wanted  reached  weights skipped  perplexity  tokens/s", flush=True)
     for wanted, model, speed in zip([0, *options.sparsity], models, speeds, strict=True):
         perplexity, reached, skipped = perplexity_and_sparsity(model, text, model is not dense)

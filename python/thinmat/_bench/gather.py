@@ -97,6 +97,10 @@ def _combine(x: Tensor, weight: Tensor, idx: Tensor) -> Tensor:
     return x @ weight.index_select(0, idx)
 
 
+def _parts(weights: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    return weights[0], weights[1], weights[2]
+
+
 def _selected_mlp(x: Tensor, weights: Tensor, idx: Tensor) -> Tensor:
     return _combine(F.silu(_project(x, weights[0], idx)) * _project(x, weights[1], idx), weights[2], idx)
 
@@ -130,7 +134,10 @@ def gated_mlp(case: Case) -> Contest:
     turns, copies = _index_turns(case, case.out, 3 * case.inputs * x.element_size())
     weights, first = [case.randn(3, case.out, case.inputs) for _ in range(copies)], turns[0][1]
     contest = _contest(
-        [partial(thinmat.gated_mlp, x, *weights[copy], idx, kernel=case.kernel) for copy, idx in turns],
+        [
+            partial(thinmat.gated_mlp, x, *_parts(weights[copy]), idx, kernel=case.kernel)
+            for copy, idx in turns
+        ],
         _dense_turns(x, weights),
         3 * len(first) * case.inputs,
         lambda y: _mlp_error(y, x, weights[0][:, first], 0),
@@ -149,7 +156,7 @@ def threshold_mlp(case: Case) -> Contest:
     threshold = _threshold_for(active, case.density)
     passing = int((active.abs() > threshold).any(0).sum())
     return _contest(
-        [partial(thinmat.threshold_mlp, x, *each, threshold, kernel=case.kernel) for each in weights],
+        [partial(thinmat.threshold_mlp, x, *_parts(each), threshold, kernel=case.kernel) for each in weights],
         _dense_turns(x, weights),
         (case.out + 2 * passing) * case.inputs,
         lambda y: _mlp_error(y, x, weights[0], threshold),

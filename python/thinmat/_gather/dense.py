@@ -1,4 +1,4 @@
-"""The products in PyTorch's own operations, for many tokens and for gradients. Nothing here waits for a GPU."""
+"""The products in PyTorch's own operations, for many tokens and for gradients. None waits for a GPU."""
 
 import math
 import struct

@@ -42,7 +42,7 @@ def check_threshold(threshold: float) -> float:
 
 
 class ThresholdLinear(nn.Module):
-    """An nn.Linear or Conv1D that skips inputs of magnitude up to `threshold`. It takes over `layer`'s weight."""
+    """An nn.Linear or Conv1D that skips inputs of magnitude up to `threshold`. It takes `layer`'s weight."""
 
     def __init__(self, layer: nn.Module, threshold: float) -> None:
         super().__init__()
@@ -56,7 +56,7 @@ class ThresholdLinear(nn.Module):
         self.bias: nn.Parameter | None
         self.register_parameter("bias", getattr(layer, "bias", None))
         self._arrange_weights()
-        self.register_load_state_dict_post_hook(_restore_layout)
+        self.register_load_state_dict_post_hook(_restore_layout)  # type: ignore[no-untyped-call]
         self.train(layer.training)
 
     def _arrange_weights(self) -> None:
@@ -128,7 +128,7 @@ class ThresholdMLP(nn.Module):
         for name in PROJECTIONS:
             self.add_module(name, mlp.get_submodule(name))
         self._arrange_weights()
-        self.register_load_state_dict_post_hook(_restore_layout)
+        self.register_load_state_dict_post_hook(_restore_layout)  # type: ignore[no-untyped-call]
         self.train(mlp.training)
 
     def _arrange_weights(self) -> None:
