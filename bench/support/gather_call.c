@@ -101,7 +101,8 @@ static estimate hidden_value(const oracle_job *job, int64_t token, int64_t row) 
   double middle = rounded(h.value, call->x.dtype);
   double doubt = fmax(rounded(h.value + h.doubt, call->x.dtype) - middle,
                       middle - rounded(h.value - h.doubt, call->x.dtype));
-  return (estimate){middle, doubt + (margin <= blur ? fabs(middle) : 0)};
+  /* A little more, because the output is rounded with the difference in it. */
+  return (estimate){middle, (1 + 0x1p-6) * (doubt + (margin <= blur ? fabs(middle) : 0))};
 }
 
 static void first_stage(int64_t begin, int64_t end, void *argument) {

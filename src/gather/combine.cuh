@@ -14,7 +14,6 @@
 
 // In a step, a lane holds the same piece of each of four rows: a quad.
 using quad = piece[4];
-using four_floats = packet<float, 4>;
 
 // A warp's sums on the ordinary cores. `scales` is the address of the first token's four for this lane's
 // quad.
@@ -233,10 +232,6 @@ struct combine_kernel {
       int token = at / (STRIP / 4) / p.across;
       visit(token, strip * STRIP + within, sum_at(strip, token, within));
     }
-  }
-
-  static DEVICE void accumulate(four_floats &total, const four_floats &part) {
-    UNROLL for (int at = 0; at < 4; at++) total.at[at] += part.at[at];
   }
 
   DEVICE void store(int token, int block_column, four_floats total, bool poisoned) const {

@@ -44,6 +44,12 @@ DEVICE bits_of<T> to_bits(float value) {
   return bits;
 }
 
+using four_floats = packet<float, 4>;
+
+DEVICE void accumulate(four_floats &total, const four_floats &part) {
+  UNROLL for (int at = 0; at < 4; at++) total.at[at] += part.at[at];
+}
+
 DEVICE float not_a_number() { return to_float<f32>(0x7FC00000); }
 
 template <class T>

@@ -1,39 +1,18 @@
 /* Launching this family's GPU kernels. */
 #include <math.h>
 
-#include "core/status.h"
-#include "core/tensor.h"
-#include "cuda/launch.h"
-#include "gather/gather.h"
-#include "gather/gpu_params.h"
+#include "gather/gpu_launch.h"
 
 int gather_knob[8];
 
 typedef enum { METHOD_fma, METHOD_mma, METHOD_strided } tile_method;
 
 typedef struct {
-  const char *project_entries[THIN_BF16 + 1], *combine_entries[THIN_BF16 + 1]; /* by number type */
+  typed_entries project_entries, combine_entries;
   bool hopper;
   tile_method method;
   int tokens, rows, project_depth, combine_depth, blocks_per_sm;
 } tile_config;
-
-static matrix_params matrix_of(const thin_tensor *matrix) {
-  return (matrix_params){matrix->data, matrix->strides[0], matrix->strides[1]};
-}
-
-static vector_params vector_of(const thin_tensor *vector) {
-  return (vector_params){vector->data, vector->strides[0]};
-}
-
-static list_params list_of(const neuron_list *list, int64_t neurons) {
-  return (list_params){vector_of(&list->indices),
-                       list->count.data,
-                       (int)list->length,
-                       (int)neurons,
-                       list->indices.dtype == THIN_I64,
-                       list->count.dtype == THIN_I64};
-}
 
 /* ---- Projecting ---- */
 
@@ -81,20 +60,21 @@ typedef struct {
   int64_t blocks;
 } combine_shape;
 
+/* Memory serves wide strips best, and a second wave of blocks costs most of the first's time. So take the widest
+ * strips that still give every SM work, and the largest clusters that all run at once. */
 static combine_shape shape_combine(const kernel_job *job) {
   const gather_problem *p = job->problem;
   const tile_config *tile = job->config;
   const cuda_device *gpu = job->context->cuda;
   int64_t strips = divide_up(p->hidden * dtype_bytes(p->dtype), STRIP_BYTES);
-  int64_t token_tiles = divide_up(p->tokens, tile->tokens);
-  int64_t wanted = (int64_t)gpu->sm_count * smaller(2, tile->blocks_per_sm);
-  int across = gather_knob[1] ? gather_knob[1] : tile->hopper ? 4 : 1;
-  int64_t tiles = divide_up(strips, across) * token_tiles;
-  if (gather_knob[2]) wanted = gather_knob[2];
-  int64_t split = smaller(smaller(wanted / tiles, MAX_SPLIT), divide_up(p->list.length, 4L * STEP_ROWS));
-  split = tile->hopper ? larger(split, 1) : 1;
-  while (gpu->cluster_slots[split] == 0) split--;
-  return (combine_shape){across, (int)split, tiles * split};
+  int64_t most_split = tile->hopper ? smaller(MAX_SPLIT, divide_up(p->list.length, 4L * STEP_ROWS)) : 1;
+  for (int across = gather_knob[1] ? gather_knob[1] : COMBINE_WARPS;; across /= 2) {
+    int64_t tiles = divide_up(strips, across) * divide_up(p->tokens, tile->tokens), split = larger(most_split, 1);
+    while (split > 1 && tiles > (int64_t)gpu->cluster_slots[split] * tile->blocks_per_sm) split--;
+    if (across == 1 || gather_knob[1] || 4 * tiles * split >= 3L * gpu->sm_count) {
+      return (combine_shape){across, (int)split, tiles * split};
+    }
+  }
 }
 
 static thin_status launch_combine(const kernel_job *job, const gather_problem *p, bool follows_project) {
@@ -113,7 +93,7 @@ static thin_status launch_combine(const kernel_job *job, const gather_problem *p
                            .activation = stage->activation,
                            .threshold = stage->threshold,
                            .masks_x = stage->masks_x,
-                           .knob = gather_knob[3] % 10,
+                           .knob = (follows_project && !stage->masks_x) ? 0 : 2,
                            .guessed_rows = (int)smaller(256, gather_knob[3] / 10 * 1000000L /
                                                                  (shape.blocks * shape.across * STRIP_BYTES)),
                            .follows_project = follows_project && !stage->masks_x};
@@ -128,33 +108,20 @@ static thin_status launch_combine(const kernel_job *job, const gather_problem *p
 
 /* ---- The table of products ---- */
 
-static bool is_in_whole_pieces(const thin_tensor *matrix) {
-  if (!matrix->rank || tensor_is_empty(matrix)) return true;
-  int bytes = dtype_bytes(matrix->dtype);
-  return rows_are_aligned(matrix, PIECE_BYTES) && matrix->shape[1] * bytes % PIECE_BYTES == 0 &&
-         matrix->strides[0] * bytes <= UINT32_MAX;
-}
-
 static const char *refuses(const kernel_job *job) {
   const gather_problem *p = job->problem;
   if (((const tile_config *)job->config)->method == METHOD_strided) return NULL;
-  if (is_in_whole_pieces(&p->project.x) && is_in_whole_pieces(&p->project.weight) &&
-      is_in_whole_pieces(&p->project.up) && is_in_whole_pieces(&p->combine.weight)) {
-    return NULL;
-  }
-  return "it needs contiguous rows that start on, and are a multiple of, 16 bytes, under 4 GiB apart";
+  return refuses_unless_in_whole_pieces(p);
 }
 
 /* Each tile of tokens reads the weights again, from L2 at best, and a wider tile streams them more slowly. */
 static double cost(const kernel_job *job) {
   const gather_problem *p = job->problem;
   const tile_config *tile = job->config;
-  double matrices = p->projects + (p->project.up.rank != 0) + p->combines;
-  double bytes = matrices * (double)p->list.length * (double)p->hidden * dtype_bytes(p->dtype);
   double per_token = tile->method == METHOD_mma ? 0.015 : 0.03;
   double passes = (0.4 + 0.6 * (double)divide_up(p->tokens, tile->tokens)) * (1 + per_token * tile->tokens);
   if (tile->method == METHOD_strided) passes *= 2;
-  return (tile->hopper ? 1 : 1.5) * (2 + bytes / job->context->cuda->bytes_per_us) * passes;
+  return (tile->hopper ? 1 : 1.5) * (2 + memory_cost(job)) * passes;
 }
 
 static size_t workspace(const kernel_job *job) { return between_stages_bytes(job->problem); }
@@ -169,8 +136,6 @@ static thin_status launch(const kernel_job *job) {
 #define DTYPES_ALL DTYPES_FLOAT
 #define DTYPES_HALF DTYPES_16_BIT
 #define DTYPES_SINGLE DTYPE_BIT(THIN_F32)
-#define ENTRIES(stem) \
-  { [THIN_F32] = stem "_f32", [THIN_F16] = stem "_f16", [THIN_BF16] = stem "_bf16" }
 #define ROW(arch, types, method, tokens, r, pd, cd, ...)                                       \
   {"sm" #arch "_gather_" #method #tokens "_" #cd,                                              \
    TARGET_SM##arch,                                                                            \

@@ -47,7 +47,7 @@ static gather_recipe random_recipe(gather_operation operation, int64_t tokens, i
  * rows that take several rounds of loads, and lists that take several chunks. */
 static int check_seams(const char *kernel) {
   static const int64_t shapes[][4] = {
-      {1, 70, 136, 37}, {3, 9, 2568, 5}, {35, 21, 24, 40}, {1, 2400, 8, 2300}, {9, 300, 328, 290}};
+      {1, 70, 136, 37}, {3, 9, 2568, 5}, {1, 60, 4104, 70}, {35, 21, 24, 40}, {1, 2400, 8, 2300}, {9, 300, 328, 290}};
   int accepted = 0;
   for (size_t at = 0; at < COUNT_OF(shapes) - on_simulator(); at++) {
     for (int operation = 0; operation < GATHER_OPERATIONS; operation++) {
@@ -69,7 +69,7 @@ TEST(gather_kernels_at_their_seams, ANYWHERE) { for_each_kernel("gather", check_
 static int check_large(const char *kernel) {
   int accepted = 0;
   for (int operation = 0; operation < GATHER_OPERATIONS; operation++) {
-    gather_recipe recipe = random_recipe(operation, 2, 20000, 72, 19000);
+    gather_recipe recipe = random_recipe(operation, 1 + operation % 2, 20000, 72, 19000);
     accepted += check_recipe(recipe, kernel);
     recipe.dtype = recipe.dtype == THIN_F32 ? THIN_F16 : THIN_F32;
     accepted += check_recipe(recipe, kernel);
@@ -83,7 +83,7 @@ static int check_repeats(const char *kernel) {
   int accepted = 0;
   for (size_t type = 1; type < COUNT_OF(dtypes); type++) {
     gather_recipe recipe =
-        random_recipe(type == 1 ? GATHER_MLP : THRESHOLD_MLP, 2, on_simulator() ? 70 : 1500,
+        random_recipe(type == 1 ? GATHER_MLP : THRESHOLD_MLP, (int64_t)type, on_simulator() ? 70 : 1500,
                       on_simulator() ? 32 : 520, on_simulator() ? 70 : 1400);
     recipe.dtype = dtypes[type];
     describe(&recipe, kernel);
