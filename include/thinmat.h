@@ -277,7 +277,7 @@ THIN_API thin_status thin_gather_gemv(const thin_context *context, const thin_te
                                       const thin_call *call);
 
 /* y = activation(x * weight[indices] + bias), with x [tokens, length], weight [neurons, hidden], bias
- * [hidden] and y [tokens, hidden]. Columns of x past the count are not read. */
+ * [hidden] and y [tokens, hidden]. Columns of x past the count have no effect. */
 THIN_API thin_status thin_gather_transposed_gemv(const thin_context *context, const thin_tensor *x,
                                                  const thin_tensor *weight, const thin_selection *selection,
                                                  const thin_tensor *y, const thin_gather_options *options,

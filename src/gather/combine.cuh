@@ -8,7 +8,7 @@
 #include "cuda/device/ptx/bulk.cuh"
 #include "cuda/device/ptx/cluster.cuh"
 #include "cuda/device/ptx/mma.cuh"
-#include "gather/elements.cuh"
+#include "gather/combine_output.cuh"
 #include "gather/ranking.h"
 #include "gather/scan.cuh"
 
@@ -234,18 +234,6 @@ struct combine_kernel {
     }
   }
 
-  DEVICE void store(int token, int block_column, four_floats total, bool poisoned) const {
-    const int first = first_column + block_column;
-    UNROLL for (int at = 0; at < 4; at++) {
-      if (first + at < p.hidden) total.at[at] += poisoned ? not_a_number() : load_bias<T>(p.bias, first + at);
-    }
-    activate(total.at, p.activation);
-    UNROLL for (int at = 0; at < 4; at++) {
-      if (first + at >= p.hidden) break;
-      store_global(address_of<T>(p.y, first_token + token, first + at), to_bits<T>(total.at[at]));
-    }
-  }
-
   DEVICE void finish(const blend &sums, bool poisoned) const {
     sums.drain([&](int token, int within, four_floats four) {
       store_shared(sum_at(warp, token, blend::piece_index() * PIECE_ELEMENTS<T> + within), four);
@@ -253,27 +241,23 @@ struct combine_kernel {
     sync_block();
     const int turn_bytes = sum_at(p.across, 0, 0) - sum_at(0, 0, 0);
     for_each_four(thread_index(), COMBINE_THREADS, [&](int token, int block_column, shared_address at) {
-      four_floats total = {};
+      const float start = poisoned ? not_a_number() : 0;
+      four_floats total = {{start, start, start, start}};
       for (int from = 0; from < down; from++)
         accumulate(total, load_shared<four_floats>(at + from * turn_bytes));
       if (p.split > 1) return store_shared(at, total);
-      store(token, block_column, total, poisoned);
+      store_combined<T>(p, first_token + token, first_column + block_column, total);
     });
     if constexpr (HOPPER) {
-      if (p.split > 1) finish_cluster(poisoned);
+      if (p.split > 1) finish_cluster();
     }
   }
 
-  DEVICE void finish_cluster(bool poisoned) const {
+  DEVICE void finish_cluster() const {
     sync_cluster_shared();
     const int first = (warp * p.split + rank) * WARP + thread_index() % WARP;
     for_each_four(first, p.split * COMBINE_THREADS, [&](int token, int block_column, shared_address at) {
-      four_floats parts[MAX_SPLIT] = {}, total = {};
-      UNROLL for (int from = 0; from < MAX_SPLIT; from++) {
-        if (from < p.split) parts[from] = load_cluster(in_block(at, from));
-      }
-      UNROLL for (const four_floats &part : parts) accumulate(total, part);
-      store(token, block_column, total, poisoned);
+      store_combined<T>(p, first_token + token, first_column + block_column, sum_over_cluster(at, p.split));
     });
     sync_cluster_relaxed();  // a block's shared memory must outlive its readers
   }

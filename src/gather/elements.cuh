@@ -12,7 +12,7 @@
 
 struct f32 {};
 
-enum class method { fma, mma, strided };
+enum class method { fma, mma, tiled, strided };
 
 template <class T>
 using bits_of = std::conditional_t<std::is_same_v<T, f32>, uint32_t, uint16_t>;

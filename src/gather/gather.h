@@ -52,16 +52,20 @@ typedef struct {
 /* That a caller's selection is well formed. Its values are not looked at. */
 thin_status gather_read_selection(const thin_selection *selection, neuron_list *list);
 
-/* An MLP keeps the matrix between its stages at the start of the workspace. */
+/* An MLP keeps the matrix between its stages at the start of the workspace, with aligned rows. */
+static inline int64_t between_stages_pitch(const gather_problem *p) { return round_up(p->list.length, 64); }
+
 static inline size_t between_stages_bytes(const gather_problem *p) {
-  int64_t elements = p->projects && p->combines ? p->tokens * p->list.length : 0;
+  int64_t elements = p->projects && p->combines ? p->tokens * between_stages_pitch(p) : 0;
   return (size_t)round_up(elements * dtype_bytes(p->dtype), WORKSPACE_ALIGNMENT);
 }
 
 static inline gather_problem problem_with_workspace(const kernel_job *job) {
   gather_problem p = *(const gather_problem *)job->problem;
   if (p.projects && p.combines) {
-    p.project.y = p.combine.x = thin_matrix(job->workspace, p.dtype, p.tokens, p.list.length);
+    p.project.y = thin_matrix(job->workspace, p.dtype, p.tokens, p.list.length);
+    p.project.y.strides[0] = between_stages_pitch(&p);
+    p.combine.x = p.project.y;
   }
   return p;
 }

@@ -5,7 +5,7 @@
 
 int gather_knob[8];
 
-typedef enum { METHOD_fma, METHOD_mma, METHOD_strided } tile_method;
+typedef enum { METHOD_fma, METHOD_mma, METHOD_tiled, METHOD_strided } tile_method;
 
 typedef struct {
   typed_entries project_entries, combine_entries;
@@ -18,6 +18,7 @@ typedef struct {
 
 /* The fewest warps that cover a row in the fewest rounds of loads. */
 static int project_warps(const gather_problem *p, const tile_config *tile) {
+  if (tile->method == METHOD_tiled) return TILED_THREADS / 32;
   int64_t round_bytes = (int64_t)tile->project_depth * PIECE_BYTES * (tile->method == METHOD_mma ? 4 : 32);
   int64_t rounds = larger(1, divide_up(p->hidden * dtype_bytes(p->dtype), round_bytes));
   return (int)divide_up(rounds, divide_up(rounds, gather_knob[0] ? gather_knob[0] : PROJECT_MAX_WARPS));
@@ -48,7 +49,7 @@ static thin_status launch_project(const kernel_job *job, const gather_problem *p
   cuda_grid grid = {.entry = tile->project_entries[p->dtype],
                     .blocks = project_blocks(p, tile),
                     .threads = 32 * warps,
-                    .shared_bytes = project_shared_bytes(tile->rows, tile->tokens, warps),
+                    .shared_bytes = tile->method == METHOD_tiled ? TILED_SHARED_BYTES : project_shared_bytes(tile->rows, tile->tokens, warps),
                     .dependent = tile->hopper};
   return cuda_launch(job, &grid, &params);
 }
@@ -68,10 +69,12 @@ static combine_shape shape_combine(const kernel_job *job) {
   const cuda_device *gpu = job->context->cuda;
   int64_t strips = divide_up(p->hidden * dtype_bytes(p->dtype), STRIP_BYTES);
   int64_t most_split = tile->hopper ? smaller(MAX_SPLIT, divide_up(p->list.length, 4L * STEP_ROWS)) : 1;
-  for (int across = gather_knob[1] ? gather_knob[1] : COMBINE_WARPS;; across /= 2) {
+  bool is_tiled = tile->method == METHOD_tiled;
+  for (int across = is_tiled ? TILED_OUTPUTS * 2 / STRIP_BYTES : gather_knob[1] ? gather_knob[1] : COMBINE_WARPS;; across /= 2) {
     int64_t tiles = divide_up(strips, across) * divide_up(p->tokens, tile->tokens), split = larger(most_split, 1);
     while (split > 1 && tiles > (int64_t)gpu->cluster_slots[split] * tile->blocks_per_sm) split--;
-    if (across == 1 || gather_knob[1] || 4 * tiles * split >= 3L * gpu->sm_count) {
+    if (gather_knob[2] && gather_knob[2] <= 8) split = gather_knob[2];
+    if (is_tiled || across == 1 || gather_knob[1] || 4 * tiles * split >= 3L * gpu->sm_count) {
       return (combine_shape){across, (int)split, tiles * split};
     }
   }
@@ -100,7 +103,7 @@ static thin_status launch_combine(const kernel_job *job, const gather_problem *p
   cuda_grid grid = {.entry = tile->combine_entries[p->dtype],
                     .blocks = shape.blocks,
                     .threads = COMBINE_THREADS,
-                    .shared_bytes = combine_shared_bytes(tile->tokens, dtype_bytes(p->dtype)),
+                    .shared_bytes = tile->method == METHOD_tiled ? TILED_SHARED_BYTES : combine_shared_bytes(tile->tokens, dtype_bytes(p->dtype)),
                     .cluster = shape.split,
                     .dependent = tile->hopper};
   return cuda_launch(job, &grid, &params);
@@ -110,7 +113,9 @@ static thin_status launch_combine(const kernel_job *job, const gather_problem *p
 
 static const char *refuses(const kernel_job *job) {
   const gather_problem *p = job->problem;
-  if (((const tile_config *)job->config)->method == METHOD_strided) return NULL;
+  tile_method method = ((const tile_config *)job->config)->method;
+  if (method == METHOD_strided) return NULL;
+  if (method == METHOD_tiled && p->combine.masks_x) return "it takes no threshold";
   return refuses_unless_in_whole_pieces(p);
 }
 
@@ -119,15 +124,26 @@ static double cost(const kernel_job *job) {
   const gather_problem *p = job->problem;
   const tile_config *tile = job->config;
   double per_token = tile->method == METHOD_mma ? 0.015 : 0.03;
+  if (tile->method == METHOD_tiled) per_token = 0.006;
   double passes = (0.4 + 0.6 * (double)divide_up(p->tokens, tile->tokens)) * (1 + per_token * tile->tokens);
   if (tile->method == METHOD_strided) passes *= 2;
   return (tile->hopper ? 1 : 1.5) * (2 + memory_cost(job)) * passes;
 }
 
-static size_t workspace(const kernel_job *job) { return between_stages_bytes(job->problem); }
+/* The tiled kernel copies x in whole pieces, which the caller's rows of `length` need not be. */
+static bool realigns_x(const kernel_job *job) {
+  return ((const tile_config *)job->config)->method == METHOD_tiled && !((const gather_problem *)job->problem)->projects;
+}
+
+static size_t workspace(const kernel_job *job) {
+  const gather_problem *p = job->problem;
+  return realigns_x(job) ? cuda_aligned_copy_bytes(&p->combine.x) : between_stages_bytes(p);
+}
 
 static thin_status launch(const kernel_job *job) {
   gather_problem p = problem_with_workspace(job);
+  thin_tensor x = p.combine.x;
+  if (realigns_x(job)) TRY(cuda_align_rows(job, &x, &p.combine.x));
   bool projects = p.projects && p.list.length > 0;
   if (projects) TRY(launch_project(job, &p));
   return p.combines ? launch_combine(job, &p, projects) : THIN_OK;
@@ -137,15 +153,15 @@ static thin_status launch(const kernel_job *job) {
 #define DTYPES_HALF DTYPES_16_BIT
 #define DTYPES_SINGLE DTYPE_BIT(THIN_F32)
 #define ROW(arch, types, method, tokens, r, pd, cd, ...)                                       \
-  {"sm" #arch "_gather_" #method #tokens "_" #cd,                                              \
+  {"sm" #arch "_gather_" #method #tokens,                                              \
    TARGET_SM##arch,                                                                            \
    DTYPES_##types,                                                                             \
    refuses,                                                                                    \
    cost,                                                                                       \
    workspace,                                                                                  \
    launch,                                                                                     \
-   &(const tile_config){ENTRIES("sm" #arch "_project_" #method #tokens "_" #cd),               \
-                        ENTRIES("sm" #arch "_combine_" #method #tokens "_" #cd), (arch) == 90, \
+   &(const tile_config){ENTRIES("sm" #arch "_project_" #method #tokens),               \
+                        ENTRIES("sm" #arch "_combine_" #method #tokens), (arch) == 90, \
                         METHOD_##method, tokens, r, pd, cd, __VA_ARGS__}},
 
 const kernel gather_gpu_products[] = {SM90_GATHER_TILES(ROW) SM80_GATHER_TILES(ROW){0}};

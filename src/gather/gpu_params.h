@@ -63,6 +63,13 @@ enum {
   STEP_ROWS = 16, /* in a step, a warp combines this many rows, STRIP_BYTES of each */
   STRIP_BYTES = 128,
   MAX_SPLIT = 8,
+  TILED_THREADS = COMBINE_THREADS,
+  TILED_OUTPUTS = 128,
+  TILED_TOKENS = 64,
+  TILED_STEP = 64,
+  TILED_STAGES = 4,
+  TILED_STAGE_BYTES = (TILED_OUTPUTS + TILED_TOKENS) * TILED_STEP * 2,
+  TILED_SHARED_BYTES = TILED_STAGES * TILED_STAGE_BYTES + 16,
   SELECT_THREADS = 1024,
   SELECT_SCRATCH_BYTES = 2048,
 };
@@ -92,17 +99,18 @@ HOST_DEVICE int combine_shared_bytes(int tokens, int element_bytes) {
  * SM)
  *
  * `fma` and `mma` load whole aligned pieces, and multiply on the ordinary and the tensor cores. `strided` is
- * `fma` with a load for each element. A depth is how many steps of loads a warp keeps in flight. */
+ * `fma` with a load for each element. `tiled` goes through shared memory. A depth is how many steps of loads a warp keeps in flight. */
 #define SM90_GATHER_TILES(TILE)        \
   TILE(90, ALL, fma, 1, 2, 5, 4, 2) \
   TILE(90, SINGLE, fma, 8, 8, 1, 4, 1) \
   TILE(90, HALF, mma, 8, 16, 4, 2, 2)  \
   TILE(90, HALF, mma, 16, 32, 2, 2, 2) \
-  TILE(90, HALF, mma, 32, 64, 2, 2, 1)
+  TILE(90, HALF, tiled, 64, TILED_OUTPUTS, 0, 0, 2)
 
 #define SM80_GATHER_TILES(TILE)        \
   TILE(80, ALL, fma, 1, 4, 2, 4, 1)    \
   TILE(80, HALF, mma, 16, 32, 2, 4, 1) \
+  TILE(80, HALF, tiled, 64, TILED_OUTPUTS, 0, 0, 1) \
   TILE(80, ALL, strided, 4, 4, 1, 1, 1)
 
 #define TYPES_HALF(EACH, ...) EACH(f16, __VA_ARGS__) EACH(bf16, __VA_ARGS__)
