@@ -108,7 +108,8 @@ struct rows_kernel {
   DEVICE float hidden_value(const piece (&x)[ROWS_PIECES], float first_bias, float second_bias) {
     using pair = packet<float, 2>;
     const bool gated = matrices == 3;
-    pair dots = {{warp_sum(dot(0, x)), warp_sum(gated ? dot(1, x) : 0)}};
+    pair dots = {{dot(0, x), dot(1, x)}};  // with no branch, so that the two overlap
+    UNROLL for (float &sum : dots.at) sum = warp_sum(sum);
     if (lane == 0) store_shared(dots_of(thread_index() / WARP), dots);
     sync_threads(1, consumers);
     dots = lane < consumers / WARP ? load_shared<pair>(dots_of(lane)) : pair{};

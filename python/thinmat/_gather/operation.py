@@ -179,7 +179,7 @@ def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     wanted = {place: tensor for place, tensor in tensors.items() if ctx.needs_input_grad[1 + place]}
 
     def forward(given: dict[int, Tensor]) -> Tensor:
-        operands = [*(tensors | given).values(), ctx.threshold, ctx.activation]
+        operands: list[Any] = [*(tensors | given).values(), ctx.threshold, ctx.activation]
         return dense_product(ctx.product, *operands)
 
     note_kernel("dense")
