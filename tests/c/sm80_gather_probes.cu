@@ -1,6 +1,8 @@
 #include "cuda/device/ptx/counter.cuh"
 #include "cuda/device/ptx/memory.cuh"
 #include "cuda/device/ptx/streaming.cuh"
+#include "cuda/device/ptx/transposed.cuh"
+#include "cuda/device/ptx/vote.cuh"
 #include "probes.h"
 
 KERNEL(probe_streaming, probe_params, 32, 1) {
@@ -16,4 +18,20 @@ KERNEL(probe_increment_shared, probe_params, 128, 1) {
   increment_shared(shared_base() + 4 * (load_global(params.in + thread_index()) % 8));
   sync_block();
   store_global(params.out + thread_index(), load_shared<uint32_t>(shared_base() + 4 * thread_index()));
+}
+
+KERNEL(probe_vote, probe_params, 64, 1) {
+  uint32_t lanes = lanes_where(load_global(params.in + thread_index()) % 3 == 0);
+  store_global(params.out + thread_index(), lanes);
+  store_global(params.out + 64 + thread_index(), uint32_t(lowest_lane(~0U << thread_index() % WARP)));
+}
+
+KERNEL(probe_load_matrices_transposed, probe_params, 32, 1) {
+  using piece = packet<uint32_t, 4>;
+  int lane = thread_index();
+  store_shared(shared_base() + 16 * lane, load_global((const piece *)params.in + lane));
+  sync_warp();
+  piece loaded;
+  load_matrices_transposed(loaded.at, shared_base() + 16 * lane);
+  store_global((piece *)params.out + lane, loaded);
 }
