@@ -55,6 +55,11 @@ extern const bench_operation linear_operation;
 extern const bench_operation prune_and_pack_operation, training_forward_operation, training_step_operation,
     activation_step_operation;
 
+/* Activation sparsity (gather_suites.c) */
+void gather_suite(case_list *list);
+void threshold_suite(case_list *list);
+void gather_cpu_suite(case_list *list);
+
 /* ---- Operands (operands.c) ---- */
 
 thin_status case_allocate(bench *run, size_t bytes, void **data);

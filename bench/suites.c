@@ -141,6 +141,9 @@ static const struct {
     {"training", training, 0},
     {"training-sizes", training_sizes, 0},
     {"training-inputs", training_inputs, 0},
+    {"gather", gather_suite, 0},
+    {"threshold", threshold_suite, 0},
+    {"gather-cpu", gather_cpu_suite, 0},
     {"cpu", cpu, DEFAULT_ON_CPU},
 };
 

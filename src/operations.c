@@ -1,5 +1,6 @@
 /* Every operation in the library. This is the one file that knows all the families. */
 #include "core/kernel.h"
+#include "gather/gather.h"
 #include "two_four/two_four.h"
 
 static const kernel_table *const operations[] = {
@@ -7,6 +8,8 @@ static const kernel_table *const operations[] = {
     &two_four_linear,
     &two_four_prune_and_pack,
     &two_four_decay,
+    &gather_products,
+    &gather_select,
 };
 
 const char *thin_kernel_name(const thin_context *context, size_t index, const char **operation) {

@@ -66,6 +66,7 @@ static PyMethodDef context_methods[] = {
 static PyMethodDef *const families[] = {
     weight_methods,
     training_methods,
+    gather_methods,
     NULL,
 };
 

@@ -1,6 +1,19 @@
 """Sparse neural-network kernels for PyTorch that are faster than dense."""
 
 from thinmat import _native
+from thinmat._gather.calibration import SparsityReport, calibrate_thresholds, measure_sparsity
+from thinmat._gather.functions import (
+    gated_mlp,
+    gather_gemv,
+    gather_mlp,
+    gather_transposed_gemv,
+    threshold_linear,
+    threshold_mlp,
+)
+from thinmat._gather.layers import ThresholdLinear, ThresholdMLP
+from thinmat._gather.model import apply_thresholds
+from thinmat._gather.selection import select_neurons
+from thinmat._gather.thresholds import Thresholds
 from thinmat._layer import SparseLinear
 from thinmat._linear import linear
 from thinmat._model import prune_model, sparsify
@@ -20,12 +33,26 @@ __all__ = [
     "SparseLinear",
     "TrainingLinear",
     "freeze",
+    "SparsityReport",
+    "ThresholdLinear",
+    "ThresholdMLP",
+    "Thresholds",
+    "apply_thresholds",
+    "calibrate_thresholds",
+    "gated_mlp",
+    "gather_gemv",
+    "gather_mlp",
+    "gather_transposed_gemv",
     "linear",
+    "measure_sparsity",
     "pack",
     "prune",
     "prune_model",
     "record_kernels",
+    "select_neurons",
     "sparsify",
     "train_dense",
     "train_sparse",
+    "threshold_linear",
+    "threshold_mlp",
 ]
