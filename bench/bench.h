@@ -53,6 +53,14 @@ const char *suite_name(size_t index); /* null past the last */
 
 extern const bench_operation linear_operation;
 
+/* ---- Block sparsity (block.c) ---- */
+
+thin_status run_linear_case(bench *run, const bench_case *shape, thin_pattern pattern);
+void add_block_suite(case_list *list);
+void add_block_80_suite(case_list *list);
+void add_block_tensor_suite(case_list *list);
+void add_block_cpu_suite(case_list *list);
+
 /* ---- Operands (operands.c) ---- */
 
 thin_status case_allocate(bench *run, size_t bytes, void **data);

@@ -1,4 +1,4 @@
-/* One case of the 2:4 linear layer, beside the dense product of the same numbers. */
+/* One case of a sparse linear layer, beside the dense product of the same numbers. */
 #include <fnmatch.h>
 
 #include "product_check.h"
@@ -8,6 +8,7 @@ enum { MAX_KERNELS = 256, COPY_ALIGNMENT = 256 };
 
 typedef struct {
   bench *run;
+  thin_pattern pattern;
   thin_tensor x, y, weight;
   thin_packed packed; /* the first of the copies */
   size_t copy_bytes;
@@ -33,15 +34,24 @@ static thin_status multiply(void *product, int64_t copy) {
   return thin_linear(p->operands->run->context, &p->operands->x, &weight, &p->operands->y, NULL, &p->call);
 }
 
+static thin_status prune(const linear_case *c, double density) {
+  thin_prune_options options = {sizeof options, c->pattern, .sparsity = c->pattern == THIN_2_4 ? 0 : 1 - density};
+  thin_plan plan = {.size = sizeof plan};
+  TRY(thin_prune(c->run->context, &c->weight, &c->weight, &options, &(thin_call){sizeof(thin_call), .plan = &plan}));
+  thin_call call = {sizeof call, .workspace_bytes = plan.workspace_bytes};
+  TRY(case_allocate(c->run, plan.workspace_bytes, &call.workspace));
+  return thin_prune(c->run->context, &c->weight, &c->weight, &options, &call);
+}
+
 static thin_status make_operands(linear_case *c, const bench_case *shape) {
   bench *run = c->run;
   TRY(case_random_matrix(run, shape->out, shape->in, &c->weight));
   TRY(case_random_matrix(run, shape->tokens, shape->in, &c->x));
   c->y = thin_matrix(NULL, run->dtype, shape->tokens, shape->out);
   TRY(case_allocate(run, (size_t)(shape->tokens * shape->out * dtype_bytes(run->dtype)), &c->y.data));
-  TRY(thin_prune(run->context, &c->weight, &c->weight, NULL, NULL));
+  TRY(prune(c, shape->density));
 
-  c->packed = (thin_packed){.size = sizeof c->packed, .pattern = THIN_2_4};
+  c->packed = (thin_packed){.size = sizeof c->packed, .pattern = c->pattern};
   TRY(thin_pack(run->context, &c->weight, &c->packed, NULL));
   c->copy_bytes = (size_t)round_up((int64_t)c->packed.bytes, COPY_ALIGNMENT);
   c->copies = cold_copies(run, c->copy_bytes);
@@ -90,7 +100,7 @@ static thin_status choose_kernels(const linear_case *c, sparse_product *products
   set_error_message("no linear kernel matches '%s'; `thinmat info` lists them", pattern);
   for (size_t at = 0; *count < MAX_KERNELS && (name = thin_kernel_name(c->run->context, at, &operation));
        at++) {
-    if (strcmp(operation, "linear") != 0 || fnmatch(pattern, name, 0) != 0) continue;
+    if (strcmp(operation, c->pattern == THIN_2_4 ? "linear" : "block_matmul") != 0 || fnmatch(pattern, name, 0) != 0) continue;
     thin_status status = make_sparse(c, name, &products[*count]);
     if (status != THIN_UNSUPPORTED) TRY(status);
     *count += status == THIN_OK;
@@ -122,17 +132,19 @@ static thin_status measure(linear_case *c, const bench_case *shape) {
                             .sparse = &contenders[at],
                             .dense = run->dense ? &contenders[count] : NULL,
                             .bytes = (double)c->packed.bytes + tokens * (in + out) * dtype_bytes(run->dtype),
-                            .multiply_adds = tokens * out * in / 2});
+                            .multiply_adds = tokens * out * in * shape->density});
   }
   return THIN_OK;
 }
 
-static thin_status run_case(bench *run, const bench_case *shape) {
-  linear_case c = {.run = run};
+thin_status run_linear_case(bench *run, const bench_case *shape, thin_pattern pattern) {
+  linear_case c = {.run = run, .pattern = pattern};
   thin_status status = measure(&c, shape);
   if (run->dense && run->dense->release) run->dense->release(&c.dense);
   product_check_close(&c.check);
   return status;
 }
+
+static thin_status run_case(bench *run, const bench_case *shape) { return run_linear_case(run, shape, THIN_2_4); }
 
 const bench_operation linear_operation = {"linear", run_case};

@@ -115,6 +115,10 @@ static const struct {
     {"vit-mlp", vit_mlp, 0},
     {"nvidia-fixed-k", nvidia_fixed_k, 0},
     {"nvidia-fixed-mn", nvidia_fixed_mn, 0},
+    {"block", add_block_suite, 0},
+    {"block-80", add_block_80_suite, 0},
+    {"block-tensors", add_block_tensor_suite, 0},
+    {"block-cpu", add_block_cpu_suite, 0},
     {"cpu", cpu, DEFAULT_ON_CPU},
 };
 

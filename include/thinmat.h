@@ -140,20 +140,30 @@ typedef struct thin_call {
 
 /* ---- Sparse weights ----
  *
- * A weight is [out, in], as in PyTorch: fp16 or bf16 on any device, or fp32 on the CPU. */
+ * A weight is [out, in], as in PyTorch: fp16, bf16 or fp32, except that a GPU takes no 2:4 weight in fp32. */
 
 typedef enum thin_pattern {
   THIN_2_4 = 1, /* at most two non-zeros in each aligned group of four along a row */
+
+  /* Aligned square blocks of this size, kept if they hold any non-zero. A weight need not be whole blocks, but
+   * it cannot be empty, and has at most 65,536 blocks along a side. */
+  THIN_BLOCK16 = 16,
+  THIN_BLOCK32 = 32,
+  THIN_BLOCK64 = 64,
+  THIN_BLOCK128 = 128,
 } thin_pattern;
 
 typedef struct thin_prune_options {
   size_t size;
   thin_pattern pattern; /* default: THIN_2_4 */
   int32_t reserved;     /* zero */
+  double sparsity;      /* blocks only: the share to zero, from 0 to 1, rounded to whole blocks */
 } thin_prune_options;
 
 /* Copies `weight` to `pruned`, keeping the values of largest magnitude that the pattern allows and zeroing
- * the rest. Ties keep the earlier column, and NaN counts as largest. The two may be the very same view. */
+ * the rest. Ties keep the earlier column, and NaN counts as largest. The two may be the very same view.
+ *
+ * Blocks are ranked by their 2-norm over the whole weight, which needs a workspace. */
 THIN_API thin_status thin_prune(const thin_context *context, const thin_tensor *weight,
                                 const thin_tensor *pruned, const thin_prune_options *options,
                                 const thin_call *call);
@@ -171,13 +181,14 @@ typedef struct thin_packed {
   int64_t form;
   void *data; /* your memory, aligned to 16 bytes */
   size_t bytes;
+  int64_t blocks; /* set by packing: how many are kept, for a block pattern */
 } thin_packed;
 
 /* Packs a dense weight that has `packed->pattern`. -0.0 counts as zero and NaN does not. A weight without the
  * pattern gives THIN_INVALID and a message that names the first bad row and columns.
  *
  * Call it twice. With `packed->data` null it only fills in the descriptor, `bytes` included. Point `data` at
- * that many bytes, and the second call packs. */
+ * that many bytes, and the second call packs. The bytes of a block pattern depend on the values. */
 THIN_API thin_status thin_pack(const thin_context *context, const thin_tensor *weight, thin_packed *packed,
                                const thin_call *call);
 
@@ -185,12 +196,15 @@ THIN_API thin_status thin_pack(const thin_context *context, const thin_tensor *w
 THIN_API thin_status thin_unpack(const thin_context *context, const thin_packed *packed,
                                  const thin_tensor *weight, const thin_call *call);
 
-/* The stored form of a 2:4 weight: the same on every device and in every release (docs/formats.md). */
+/* The stored form: the same on every device and in every release (docs/formats.md). The comments below are for
+ * 2:4. For a block pattern, `mask` is [block rows, block columns], THIN_U8, with 1 for a kept block, and `values`
+ * is [kept blocks, block, block], in the mask's row-major order, with zeros past the weight's edge. */
 typedef struct thin_stored {
   size_t size;
   int64_t columns;    /* `in` of the dense weight */
   thin_tensor values; /* [out, 2 * ceil(in / 4)]: two for each group, in column order */
   thin_tensor mask;   /* [out, ceil(in / 8)], THIN_U8: a bit for each column, lowest first, two set a group */
+  int64_t rows; /* blocks only: `out` of the dense weight */
 } thin_stored;
 
 /* Writes the stored form into the tensors that `stored` names. */
@@ -221,11 +235,88 @@ typedef struct thin_linear_options {
  * The result is rounded once, after the activation. Pruned positions are skipped, so an Inf or NaN in x need
  * not spread as it would through a dense zero.
  *
- * The CPU needs a workspace. A GPU needs none when the rows of x are contiguous, 16-byte aligned and a
+ * The CPU may need a workspace. A GPU needs none when the rows of x are contiguous, 16-byte aligned and a
  * non-zero multiple of 8 long. */
 THIN_API thin_status thin_linear(const thin_context *context, const thin_tensor *x, const thin_packed *weight,
                                  const thin_tensor *y, const thin_linear_options *options,
                                  const thin_call *call);
+
+/* ---- Block-sparse tensors ----
+ *
+ * A layout says which square blocks of a [batch, heads, M, N] tensor exist. The tensor is packed as [batch,
+ * slots, block, block], with its blocks in rising (head, row, column) order. `slots` is the layout's capacity,
+ * times the number of heads if they all share a layout of one head. Slots that the layout leaves over are not
+ * read, and are written as zero. The operands of a call have one type, fp32, fp16 or bf16, and any strides. */
+
+/* The index of the blocks, by row and by column. Its bytes are private, so store the mask instead. */
+typedef struct thin_layout {
+  size_t size;
+  int64_t block;    /* set by you: 16, 32, 64 or 128 */
+  int64_t capacity; /* set by you: at least the number of blocks in any batch entry, over all its heads */
+  int64_t shape[4]; /* set by building: the mask's */
+  void *data;       /* your memory, aligned to 16 bytes */
+  size_t bytes;
+} thin_layout;
+
+/* Builds a layout from `mask` [batch, heads, block rows, block columns], THIN_U8, where non-zero keeps a
+ * block. A batch or heads of 1 serves any number. There may be 1 to 65,536 block rows, and as many columns.
+ *
+ * Call it twice, like thin_pack. It does not wait, so a CUDA graph can rebuild a layout from a new mask. A
+ * mask with more blocks than the capacity gives THIN_INVALID on the CPU. A GPU cannot report that without a
+ * wait: whatever is computed for such a batch entry is NaN. */
+THIN_API thin_status thin_layout_build(const thin_context *context, const thin_tensor *mask,
+                                       thin_layout *layout, const thin_call *call);
+
+/* The letters say whether c, a and b are sparse or dense. */
+typedef enum thin_block_mode {
+  THIN_SDD = 1,
+  THIN_DSD = 2,
+  THIN_DDS = 3,
+} thin_block_mode;
+
+typedef struct thin_block_matmul_options {
+  size_t size;
+  int32_t transpose_a; /* non-zero multiplies by the transpose. The layout describes a tensor as stored. */
+  int32_t transpose_b;
+} thin_block_matmul_options;
+
+/* c = a * b for each batch entry and head. Dense operands are [batch, heads, rows, columns]. Their sizes that
+ * the layout covers are whole blocks, and the remaining size is free. Absent blocks are skipped, so an Inf or
+ * NaN does not spread through them. The gradients are products too:
+ *
+ *            of a                   of b
+ *   sdd      dsd(dc, b transposed)  dds(a transposed, dc)
+ *   dsd      sdd(dc, b transposed)  dsd(a transposed, dc)
+ *   dds      dds(dc, b transposed)  sdd(a transposed, dc) */
+THIN_API thin_status thin_block_matmul(const thin_context *context, const thin_layout *layout,
+                                       thin_block_mode mode, const thin_tensor *a, const thin_tensor *b,
+                                       const thin_tensor *c, const thin_block_matmul_options *options,
+                                       const thin_call *call);
+
+/* A mask of any floating-point type is added to the scores. One of THIN_U8 hides a score where it is zero. */
+typedef struct thin_block_softmax_options {
+  size_t size;
+  const float *scale;                  /* in host memory. Default: 1. */
+  const thin_tensor *bias;             /* a mask [batch, heads, M, N] */
+  const thin_tensor *key_padding_mask; /* [batch, N] */
+  const thin_tensor *attention_mask;   /* [M, N] */
+  int32_t is_causal;                   /* non-zero hides the columns after a row's own number */
+  int32_t reserved;                    /* zero */
+} thin_block_softmax_options;
+
+/* y = softmax(scale * x + masks) along each row's stored blocks, however many. A row with nothing visible
+ * becomes zeros. x and y are packed, and may be the very same view. */
+THIN_API thin_status thin_block_softmax(const thin_context *context, const thin_layout *layout,
+                                        const thin_tensor *x, const thin_tensor *y,
+                                        const thin_block_softmax_options *options, const thin_call *call);
+
+/* The gradient of x, from y and its gradient. Of the options, only the scale counts. dx may be the very same
+ * view as dy. */
+THIN_API thin_status thin_block_softmax_backward(const thin_context *context, const thin_layout *layout,
+                                                 const thin_tensor *y, const thin_tensor *dy,
+                                                 const thin_tensor *dx,
+                                                 const thin_block_softmax_options *options,
+                                                 const thin_call *call);
 
 #ifdef __cplusplus
 }

@@ -1,10 +1,15 @@
 /* Every operation in the library. This is the one file that knows all the families. */
+#include "block/block.h"
 #include "core/kernel.h"
 #include "two_four/two_four.h"
 
 static const kernel_table *const operations[] = {
     &two_four_convert,
     &two_four_linear,
+    &block_layout_table,
+    &block_convert_table,
+    &block_matmul_table,
+    &block_softmax_table,
 };
 
 const char *thin_kernel_name(const thin_context *context, size_t index, const char **operation) {

@@ -19,6 +19,7 @@ enum { CALL_ARGUMENTS = 5 };
   { python_name, (PyCFunction)(void (*)(void))(function), METH_FASTCALL, NULL }
 
 /* Each family's functions. */
+extern PyMethodDef block_methods[];
 extern PyMethodDef weight_methods[];
 
 bool expect_arguments(Py_ssize_t count, Py_ssize_t expected);

@@ -64,6 +64,7 @@ static PyMethodDef context_methods[] = {
 };
 
 static PyMethodDef *const families[] = {
+    block_methods,
     weight_methods,
     NULL,
 };

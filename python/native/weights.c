@@ -1,4 +1,5 @@
-/* Bindings for sparse weights. A packed weight is (address, bytes, pattern, type, rows, columns, form). */
+/* Bindings for sparse weights. A packed weight is (address, bytes, pattern, type, rows, columns, form), and for a
+ * block pattern then its number of blocks. */
 #include "binding.h"
 
 typedef struct {
@@ -10,19 +11,20 @@ typedef struct {
 } weight_operands;
 
 static bool read_packed(PyObject *object, thin_packed *packed) {
-  int64_t fields[7];
-  if (!read_integers(object, fields, 7)) return false;
+  int64_t fields[8] = {0};
+  if (!read_integers(object, fields, PyTuple_Check(object) && PyTuple_Size(object) == 8 ? 8 : 7)) return false;
   *packed = (thin_packed){
       sizeof *packed, (thin_pattern)fields[2], (thin_dtype)fields[3], fields[4], fields[5], fields[6],
-      NULL,           (size_t)fields[1]};
+      NULL,           (size_t)fields[1], fields[7]};
   return read_address(PyTuple_GetItem(object, 0), &packed->data);
 }
 
-/* From three arguments: values, mask and columns. */
+/* From three arguments: values, mask and (rows, columns). */
 static bool read_stored(PyObject *const *arguments, thin_stored *stored) {
-  stored->size = sizeof *stored;
-  return read_tensor(arguments[0], &stored->values) && read_tensor(arguments[1], &stored->mask) &&
-         read_integer(arguments[2], &stored->columns);
+  int64_t shape[2];
+  if (!read_integers(arguments[2], shape, 2)) return false;
+  *stored = (thin_stored){.size = sizeof *stored, .rows = shape[0], .columns = shape[1]};
+  return read_tensor(arguments[0], &stored->values) && read_tensor(arguments[1], &stored->mask);
 }
 
 #define OPERATION(name, function, ...)                                                          \
@@ -38,27 +40,27 @@ OPERATION(call_import, thin_import, &given->stored, &given->packed)
 OPERATION(call_export, thin_export, &given->packed, &given->stored)
 OPERATION(call_linear, thin_linear, &given->dense, &given->packed, &given->result, &given->linear)
 
-/* (weight, pruned, pattern) */
+/* (weight, pruned, pattern, sparsity) */
 BINDING(prune) {
   PyObject *const *own = arguments + CALL_ARGUMENTS;
   weight_operands given;
   int64_t pattern;
-  if (!expect_arguments(count, CALL_ARGUMENTS + 3) || !read_tensor(own[0], &given.dense) ||
+  if (!expect_arguments(count, CALL_ARGUMENTS + 4) || !read_tensor(own[0], &given.dense) ||
       !read_tensor(own[1], &given.result) || !read_integer(own[2], &pattern)) {
     return NULL;
   }
-  given.prune = (thin_prune_options){.size = sizeof given.prune, .pattern = (thin_pattern)pattern};
-  return run_operation(arguments, call_prune, &given);
+  given.prune = (thin_prune_options){.size = sizeof given.prune, .pattern = (thin_pattern)pattern, .sparsity = PyFloat_AsDouble(own[3])};
+  return PyErr_Occurred() ? NULL : run_operation(arguments, call_prune, &given);
 }
 
-/* Packing into a null address only sizes the weight, and gives (bytes, rows, columns, form). */
+/* Packing into a null address only sizes the weight, and gives (bytes, rows, columns, form, blocks). */
 static PyObject *run_packing(PyObject *const *arguments, operation_call operation, weight_operands *given) {
   PyObject *kernel = run_operation(arguments, operation, given);
   if (!kernel || given->packed.data) return kernel;
   Py_DECREF(kernel);
   const thin_packed *sized = &given->packed;
-  return Py_BuildValue("LLLL", (long long)sized->bytes, (long long)sized->rows, (long long)sized->columns,
-                       (long long)sized->form);
+  return Py_BuildValue("LLLLL", (long long)sized->bytes, (long long)sized->rows, (long long)sized->columns,
+                       (long long)sized->form, (long long)sized->blocks);
 }
 
 /* (packed, weight) */
@@ -85,7 +87,7 @@ static bool read_packed_and_stored(PyObject *const *arguments, Py_ssize_t count,
          read_stored(own + 1, &given->stored);
 }
 
-/* Both take (packed, values, mask, columns). */
+/* Both take (packed, values, mask, shape). */
 BINDING(import_stored) {
   weight_operands given;
   return read_packed_and_stored(arguments, count, &given) ? run_packing(arguments, call_import, &given)

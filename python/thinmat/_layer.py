@@ -8,7 +8,7 @@ from torch import nn
 
 from thinmat._activations import activation_code
 from thinmat._linear import linear
-from thinmat._packed import STORED_KEYS, PackedWeight, pack, zeros
+from thinmat._packed import STORED_KEYS, PackedWeight, fits_in, pack, zeros
 
 
 def dense_weight_of(module: nn.Module) -> torch.Tensor | None:
@@ -32,7 +32,7 @@ class SparseLinear(nn.Module):
     """A linear layer with a frozen, packed weight, and an optional fused activation.
 
     The constructor makes an all-zero layer to load a state dict into. Its `state_dict` holds the weight's
-    stored form, and it also loads a dense `weight` that has the pattern.
+    stored form, of any pattern, and it also loads a dense `weight` that has the layer's pattern.
     """
 
     weight: PackedWeight
@@ -123,8 +123,11 @@ class SparseLinear(nn.Module):
         try:
             if stored:
                 state_dict[name] = PackedWeight.from_stored(stored)
-            elif assigns and name in state_dict and not isinstance(state_dict[name], PackedWeight):
+            elif name in state_dict and not isinstance(state_dict[name], PackedWeight) and (assigns or self.weight.pattern != "2:4"):
                 state_dict[name] = pack(state_dict[name], self.weight.pattern)
+            new, old = state_dict.get(name), self.weight
+            if isinstance(new, PackedWeight) and new.shape == old.shape and not fits_in(new, old):
+                self.weight = _frozen(new.to(old.device, old.dtype, copy=True))  # the old memory cannot hold it
         except (TypeError, ValueError) as error:
             errors.append(f"{name}: {error}")
             return

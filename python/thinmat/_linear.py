@@ -67,7 +67,7 @@ def _linear(
     kernel: str | None,
 ) -> torch.Tensor:
     y, device = _allocate(x, data, bias, descriptor), data.device
-    _, dtype, rows, columns, _ = descriptor
+    dtype, rows, columns = descriptor[1:4]
     tokens = y.numel() // rows if rows else 0
     if x.is_contiguous() or not rows:
         strides: tuple[int, ...] = (columns, 1)  # saves making a view
@@ -98,7 +98,7 @@ def _backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
     if ctx.activation:  # its input never reached memory, so it is computed again
         before = torch.ops.thinmat.linear(operands[0], data, operands[1], ctx.descriptor, None, None)
         grad = activation_backward(grad, before, ctx.activation)
-    if ctx.needs_input_grad[0]:  # the weight's transpose is not 2:4
+    if ctx.needs_input_grad[0]:  # no kernel reads a packed weight transposed
         with torch.autocast(grad.device.type, enabled=False):
             grad_x = grad @ torch.ops.thinmat.unpack(data, ctx.descriptor)
         note_kernel("dense")

@@ -7,21 +7,22 @@ from fnmatch import fnmatchcase
 import torch
 from torch import nn
 
+from thinmat._break_even import below_break_even, best_block_pattern
 from thinmat._layer import SparseLinear, dense_weight_of
-from thinmat._prune import check_method, pattern_code, prune
+from thinmat._prune import check_method, check_sparsity, pattern_code, prune
 from thinmat._report import LayerReport, Report
 from thinmat._runtime import FLOAT_DTYPES
 
 
 def prune_model(
-    model: nn.Module, pattern: str = "2:4", *, method: str = "magnitude", skip: Iterable[str] = ()
+    model: nn.Module, pattern: str = "2:4", *, method: str = "magnitude", sparsity: float | None = None, skip: Iterable[str] = ()
 ) -> Report:
     """Prunes a model's linear layers in place. They stay dense tensors until `sparsify`.
 
     Embeddings, tied weights and the output head are left alone, as are layers whose full name matches one of
-    the `skip` patterns, such as "*.down_proj".
+    the `skip` patterns, such as "*.down_proj". Block patterns take `sparsity`, which applies to each layer.
     """
-    pattern_code(pattern)
+    check_sparsity(pattern, sparsity)
     check_method(method)
     head = model.get_output_embeddings() if hasattr(model, "get_output_embeddings") else None  # type: ignore[operator]
     layers = []
@@ -30,21 +31,26 @@ def prune_model(
         weight = dense_weight_of(module)
         if why_not is None and weight is not None:
             with torch.inference_mode(weight.is_inference()), torch.no_grad():
-                weight.copy_(prune(weight, pattern, method=method))
+                weight.copy_(prune(weight, pattern, method=method, sparsity=sparsity))
         layers.append(_describe(names[0], module, pattern, why_not))
     return Report(layers=tuple(layers))
 
 
-def sparsify(model: nn.Module, *, skip: Iterable[str] = ()) -> Report:
+def sparsify(model: nn.Module, *, pattern: str | None = None, skip: Iterable[str] = ()) -> Report:
     """Swaps in a SparseLinear for each nn.Linear or Conv1D whose weight has a pattern. It prunes nothing.
 
     Each dense weight is freed as soon as it is packed. The report says why any layer was left as it was.
+
+    By default it tries 2:4, and then the block size that should be fastest, and a layer with too few empty blocks to
+    beat dense stays dense. With a block `pattern`, such a layer is packed all the same, and the report warns of it.
     """
+    if pattern is not None:
+        pattern_code(pattern)
     if isinstance(model, nn.Module) and dense_weight_of(model) is not None:
         raise TypeError("a single layer cannot be swapped in place; use SparseLinear.from_dense")
     layers = []
     for names, module, reason in linear_layers(model, skip):
-        result, why_not = (module, reason) if reason else _packed_layer(module)
+        result, why_not = (module, reason) if reason else _packed_layer(module, pattern)
         if result is not module:
             for name in names:
                 model.set_submodule(name, result)
@@ -130,13 +136,19 @@ def _obstacle(module: nn.Module, parent: nn.Module, sharers: list[str]) -> str |
     return next((reason for applies, reason in obstacles if applies), None)
 
 
-def _packed_layer(module: nn.Module) -> tuple[nn.Module, str | None]:
+def _packed_layer(module: nn.Module, pattern: str | None) -> tuple[nn.Module, str | None]:
     if isinstance(module, SparseLinear):
         return module, None
     try:
-        return SparseLinear.from_dense(module), None
+        return SparseLinear.from_dense(module, pattern or "2:4"), None
     except (TypeError, ValueError) as error:
-        return module, str(error)
+        reason = str(error)
+    weight = dense_weight_of(module)
+    if pattern or weight is None or not (found := best_block_pattern(weight)):
+        return module, reason
+    layer = SparseLinear.from_dense(module, found)
+    warning = below_break_even(layer.weight)
+    return (module, warning) if warning else (layer, None)
 
 
 def _describe(name: str, module: nn.Module, pattern: str, reason: str | None) -> LayerReport:
@@ -155,4 +167,5 @@ def _describe(name: str, module: nn.Module, pattern: str, reason: str | None) ->
         bytes=weight.nbytes if isinstance(module, SparseLinear) else dense_bytes,
         pattern=None if reason else pattern,
         reason=reason,
+        warning=below_break_even(module.weight) if isinstance(module, SparseLinear) else None,
     )

@@ -6,8 +6,9 @@ from typing import Any, SupportsIndex
 import torch
 
 from thinmat import _kernel_form
+from thinmat._block_layout import BLOCK_SIZES, mask_of_bsr
 from thinmat._kernel_form import Descriptor
-from thinmat._prune import PATTERN_CODES, check_weight, pattern_code
+from thinmat._prune import PATTERN_CODES, TWO_FOUR, check_weight, pattern_code
 from thinmat._runtime import check_float_tensor, holding_its_values
 
 STORED_VERSION = 1
@@ -64,6 +65,24 @@ class PackedWeight(torch.Tensor):
         """Validates what `stored` gave, and packs it on the device of its values."""
         return _from_parts(*read_stored(stored))
 
+    @staticmethod
+    def from_bsr(weight: torch.Tensor) -> "PackedWeight":
+        """Packs one of PyTorch's BSR matrices, whose blocks are square and of size 16, 32, 64 or 128."""
+        if not isinstance(weight, torch.Tensor) or weight.layout != torch.sparse_bsr or weight.dim() != 2:
+            raise TypeError("weight must be a matrix with the layout torch.sparse_bsr")
+        values = weight.detach().values()
+        mask = mask_of_bsr(weight.crow_indices(), weight.col_indices(), weight.shape[1] // _pattern_of(values))
+        return _from_parts(values, mask.to(torch.uint8), weight.shape)
+
+    def to_bsr(self) -> torch.Tensor:
+        """A block weight as one of PyTorch's BSR matrices, whose sizes must be whole blocks."""
+        block = self._descriptor[0]
+        if block == TWO_FOUR or self.shape[0] % block or self.shape[1] % block:
+            raise ValueError(f"a BSR tensor is made of whole blocks, and this weight is {self.pattern} {list(self.shape)}")
+        values, mask = _kernel_form.to_stored(self._data, self._descriptor)
+        starts = torch.nn.functional.pad(mask.sum(1).cumsum(0), (1, 0))
+        return torch.sparse_bsr_tensor(starts, mask.nonzero()[:, 1].contiguous(), values, self.shape, check_invariants=True)
+
     def share_memory_(self) -> "PackedWeight":
         self._data.share_memory_()
         return self
@@ -112,9 +131,10 @@ def pack(weight: torch.Tensor, pattern: str = "2:4") -> PackedWeight:
     """Packs an [out, in] weight that already has the pattern. The result takes no gradient.
 
     If it does not, a ValueError names the first bad row and columns. On a GPU, this waits for the stream.
+    Any weight has "block16" to "block128", which leave out the blocks that are all zero.
     """
     check_weight(weight)
-    if weight.is_cuda and weight.dtype == torch.float32:
+    if weight.is_cuda and not _kernel_form.has_kernels(weight.device, weight.dtype, pattern_code(pattern)):
         raise TypeError(
             "weight is torch.float32, and a GPU needs float16 or bfloat16; call .half() or .bfloat16()"
         )
@@ -122,14 +142,14 @@ def pack(weight: torch.Tensor, pattern: str = "2:4") -> PackedWeight:
 
 
 def zeros(
-    rows: int, columns: int, dtype: torch.dtype | None, device: torch.device | str | int | None
+    rows: int, columns: int, dtype: torch.dtype | None, device: torch.device | str | int | None, pattern: int = TWO_FOUR
 ) -> PackedWeight:
-    values_shape, mask_shape = _kernel_form.stored_shapes(rows, columns)
+    values_shape, mask_shape = _kernel_form.stored_shapes(pattern, rows, columns)
     values = torch.zeros(values_shape, dtype=dtype, device=device)
-    mask = torch.full(mask_shape, 0x33, dtype=torch.uint8, device=device)
+    mask = torch.full(mask_shape, 0x33 if pattern == TWO_FOUR else 0, dtype=torch.uint8, device=device)
     if values_shape[1] % 4:
         mask[:, -1] = 0x03
-    return _from_parts(values, mask, columns)
+    return _from_parts(values, mask, (rows, columns))
 
 
 def restore(stored: Mapping[str, torch.Tensor], is_parameter: bool) -> torch.Tensor:
@@ -140,8 +160,8 @@ def restore(stored: Mapping[str, torch.Tensor], is_parameter: bool) -> torch.Ten
 torch.serialization.add_safe_globals([restore])
 
 
-def read_stored(stored: Mapping[str, torch.Tensor]) -> tuple[torch.Tensor, torch.Tensor, int]:
-    """Checks everything but the mask's bits. Returns the values, the mask and the number of columns."""
+def read_stored(stored: Mapping[str, torch.Tensor]) -> tuple[torch.Tensor, torch.Tensor, tuple[int, int]]:
+    """Checks everything but the mask's bits. Returns the values, the mask and the shape."""
     version = stored.get("version")
     if isinstance(version, torch.Tensor) and version.tolist() != [STORED_VERSION]:
         raise ValueError(
@@ -154,22 +174,36 @@ def read_stored(stored: Mapping[str, torch.Tensor]) -> tuple[torch.Tensor, torch
     if shape.dtype != torch.int64 or shape.shape != (2,) or min(shape.tolist()) < 0:
         raise ValueError("the stored shape must be two int64 sizes")
     rows, columns = shape.tolist()
-    expected = _kernel_form.stored_shapes(rows, columns)
+    expected = _kernel_form.stored_shapes(_pattern_of(values), rows, columns, *values.shape[:1])
     if (values.shape, mask.shape) != expected or mask.dtype != torch.uint8:
         raise ValueError(
             f"a [{rows}, {columns}] weight needs values {list(expected[0])} "
             f"and a uint8 mask {list(expected[1])}; "
             f"got {list(values.shape)} and {mask.dtype} {list(mask.shape)}"
         )
-    return values, mask, columns
+    return values, mask, (rows, columns)
 
 
-def _from_parts(values: torch.Tensor, mask: torch.Tensor, columns: int) -> PackedWeight:
+def _pattern_of(values: torch.Tensor) -> int:
+    """Stored values are a matrix for 2:4, and otherwise a list of blocks."""
+    if values.dim() != 3:
+        return TWO_FOUR
+    if values.shape[1] != values.shape[2] or values.shape[1] not in BLOCK_SIZES:
+        raise ValueError(f"the blocks are {list(values.shape[1:])}; expected squares of 16, 32, 64 or 128")
+    return values.shape[1]
+
+
+def fits_in(source: PackedWeight, target: PackedWeight) -> bool:
+    """Whether two weights of one shape have the same pattern and number of blocks."""
+    return source.pattern == target.pattern and tuple(source._descriptor[5:]) == tuple(target._descriptor[5:])
+
+
+def _from_parts(values: torch.Tensor, mask: torch.Tensor, shape: Sequence[int]) -> PackedWeight:
     check_float_tensor(values, "the weight")
     mask = mask.to(values.device)
     if not values.is_meta:
         values, mask = holding_its_values(values, "values"), holding_its_values(mask, "mask")
-    return PackedWeight(*_kernel_form.from_stored(values, mask, columns, PATTERN_CODES["2:4"]))
+    return PackedWeight(*_kernel_form.from_stored(values, mask, shape, _pattern_of(values)))
 
 
 def _maybe_parameter(weight: torch.Tensor, is_parameter: bool) -> torch.Tensor:
@@ -187,13 +221,13 @@ def _convert(
     weight: PackedWeight, dtype: torch.dtype | None = None, device: torch.device | None = None, **_: object
 ) -> PackedWeight:
     values, mask = _kernel_form.to_stored(weight._data, weight._descriptor)
-    return _from_parts(values.to(device, dtype), mask, weight.shape[1])
+    return _from_parts(values.to(device, dtype), mask, weight.shape)
 
 
 def _zeros_like(
     weight: PackedWeight, dtype: torch.dtype | None = None, device: torch.device | None = None, **_: object
 ) -> PackedWeight:
-    return zeros(weight.shape[0], weight.shape[1], dtype or weight.dtype, device or weight.device)
+    return zeros(weight.shape[0], weight.shape[1], dtype or weight.dtype, device or weight.device, weight._descriptor[0])
 
 
 def _copy(target: torch.Tensor, source: torch.Tensor, non_blocking: bool = False) -> torch.Tensor:
@@ -207,8 +241,10 @@ def _copy(target: torch.Tensor, source: torch.Tensor, non_blocking: bool = False
     if source.shape != target.shape:
         raise ValueError(f"cannot copy a {list(source.shape)} weight into a {list(target.shape)} one")
     if not isinstance(source, PackedWeight):
-        device = target.device if _kernel_form.has_kernels(target.device, target.dtype) else "cpu"
-        source = pack(source.to(device, target.dtype), target.pattern)
+        has_kernels = _kernel_form.has_kernels(target.device, target.dtype, target._descriptor[0])
+        source = pack(source.to(target.device if has_kernels else "cpu", target.dtype), target.pattern)
+    if not fits_in(source, target):
+        raise ValueError("copy_ keeps the memory, so both weights need the same pattern and number of blocks")
     values, mask = _kernel_form.to_stored(source._data, source._descriptor)
     _kernel_form.overwrite(
         target._data, target._descriptor, values.to(target.device, target.dtype), mask.to(target.device)
@@ -223,9 +259,11 @@ def _slice(
     if (first, last, step) == (0, weight.shape[dim], 1):
         return _alias(weight)
     with torch.inference_mode(weight.is_inference()):
-        if dim % 2 == 0:
-            values, mask = _kernel_form.to_stored(weight._data, weight._descriptor)
-            result = _from_parts(values[first:last:step], mask[first:last:step], weight.shape[1])
+        if weight.pattern != "2:4":
+            result = pack(aten.slice(weight.unpack(), dim, first, last, step), weight.pattern)
+        elif dim % 2 == 0:
+            values, mask = (part[first:last:step] for part in _kernel_form.to_stored(weight._data, weight._descriptor))
+            result = _from_parts(values, mask, (len(values), weight.shape[1]))
         elif first % 4 == 0 and step == 1:
             result = pack(weight.unpack()[:, first:last], weight.pattern)
         else:

@@ -8,7 +8,8 @@ from thinmat import _native
 from thinmat._runtime import check_float_tensor, library, run, view
 
 # The values of thin_pattern.
-PATTERN_CODES = {"2:4": 1}
+TWO_FOUR = 1
+PATTERN_CODES = {"2:4": TWO_FOUR, "block16": 16, "block32": 32, "block64": 64, "block128": 128}
 METHODS = ("magnitude",)
 
 
@@ -23,30 +24,41 @@ def check_method(method: str) -> None:
         raise ValueError(f"method is {method!r}; expected one of {list(METHODS)}")
 
 
+def check_sparsity(pattern: str, sparsity: float | None) -> None:
+    if pattern_code(pattern) == TWO_FOUR:
+        if sparsity not in (None, 0.5):
+            raise ValueError(f"sparsity is {sparsity}, and 2:4 always zeroes half")
+    elif sparsity is None or not 0 <= sparsity <= 1:
+        raise ValueError(f"sparsity is {sparsity}; {pattern} needs the share of blocks to zero, from 0 to 1")
+
+
 def check_weight(weight: torch.Tensor) -> None:
     check_float_tensor(weight, "weight")
     if weight.dim() != 2:
         raise ValueError(f"weight is {list(weight.shape)}; expected [out, in]")
 
 
-def prune(weight: torch.Tensor, pattern: str = "2:4", *, method: str = "magnitude") -> torch.Tensor:
+def prune(weight: torch.Tensor, pattern: str = "2:4", *, method: str = "magnitude", sparsity: float | None = None) -> torch.Tensor:
     """Returns a dense copy of an [out, in] weight, with zeros wherever the pattern allows no more values.
 
     "magnitude" keeps the largest of each group; ties keep the earlier column. Gradients reach the non-zeros.
+    "block16" to "block128" zero the share `sparsity` of the blocks: those of lowest 2-norm in the whole weight.
     """
     check_weight(weight)
     check_method(method)
-    pruned: torch.Tensor = torch.ops.thinmat.prune(weight, pattern_code(pattern))
+    check_sparsity(pattern, sparsity)
+    code = pattern_code(pattern)
+    pruned: torch.Tensor = torch.ops.thinmat.prune(weight, code, 0.0 if code == TWO_FOUR else sparsity)
     return pruned
 
 
-def _allocate(weight: torch.Tensor, pattern: int) -> torch.Tensor:
+def _allocate(weight: torch.Tensor, pattern: int, sparsity: float) -> torch.Tensor:
     return weight.new_empty(weight.shape)
 
 
-def _prune(weight: torch.Tensor, pattern: int) -> torch.Tensor:
-    pruned, device = _allocate(weight, pattern), weight.device
-    run(_native.prune, device, view(weight, device, "weight"), view(pruned, device, "pruned"), pattern)
+def _prune(weight: torch.Tensor, pattern: int, sparsity: float) -> torch.Tensor:
+    pruned, device = _allocate(weight, pattern, sparsity), weight.device
+    run(_native.prune, device, view(weight, device, "weight"), view(pruned, device, "pruned"), pattern, sparsity)
     return pruned
 
 
@@ -54,11 +66,11 @@ def _remember(ctx: Any, inputs: tuple[Any, ...], output: torch.Tensor) -> None:
     ctx.save_for_backward(output)
 
 
-def _backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor, None]:
-    return torch.where(ctx.saved_tensors[0] != 0, grad, 0), None
+def _backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor, None, None]:
+    return torch.where(ctx.saved_tensors[0] != 0, grad, 0), None, None
 
 
-library.define("prune(Tensor weight, int pattern) -> Tensor")
+library.define("prune(Tensor weight, int pattern, float sparsity) -> Tensor")
 library.impl("prune", _prune, "CompositeExplicitAutograd")
 torch.library.register_fake("thinmat::prune", _allocate, lib=library)
 torch.library.register_autograd("thinmat::prune", _backward, setup_context=_remember, lib=library)

@@ -5,7 +5,10 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True, kw_only=True)
 class LayerReport:
-    """One layer. It has either a `pattern`, or the `reason` why it was left dense."""
+    """One layer. It has either a `pattern`, or the `reason` why it was left dense.
+
+    A sparse layer that is likely to be slower than dense has a `warning`.
+    """
 
     name: str
     shape: tuple[int, ...]
@@ -13,6 +16,7 @@ class LayerReport:
     bytes: int
     pattern: str | None = None
     reason: str | None = None
+    warning: str | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,6 +40,7 @@ class Report:
         lines = [f"{'layer':{width}}  {'out x in':>14}  {'MB':>8}  result"]
         for layer in self.layers:
             shape, result = " x ".join(map(str, layer.shape)), layer.pattern or f"dense: {layer.reason}"
+            result += f", but {layer.warning}" if layer.warning else ""
             lines.append(f"{layer.name:{width}}  {shape:>14}  {layer.bytes / 1e6:8.2f}  {result}")
         sparse = sum(layer.pattern is not None for layer in self.layers)
         lines.append(

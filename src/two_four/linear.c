@@ -1,9 +1,10 @@
-/* thin_linear: check, choose, launch. */
+/* thin_linear for 2:4: check, choose, launch. */
 #include "core/dtype.h"
 #include "core/status.h"
 #include "core/tensor.h"
 #include "cpu/cpu.h"
 #include "two_four/two_four.h"
+#include "two_four/weights.h"
 
 DECLARE_VECTOR_KERNELS(two_four_gemv);
 DECLARE_VECTOR_KERNELS(two_four_gemm);
@@ -21,27 +22,12 @@ static const kernel *const files[] = {
 
 const kernel_table two_four_linear = {"linear", files};
 
-static thin_status check_operands(const thin_tensor *x, const thin_packed *weight, const thin_tensor *y,
-                                  const thin_tensor *bias) {
-  TRY(check_tensor(x, "x", 2, DTYPE_BIT(weight->dtype)));
-  TRY(check_matrix(x, "x", weight->dtype, x->shape[0], weight->columns));
-  TRY(check_matrix(y, "y", weight->dtype, x->shape[0], weight->rows));
-  TRY(check_writable(y, "y"));
-  TRY(check_apart(y, "y", x, "x"));
-  TRY(two_four_check_apart(y, "y", weight));
-  if (!bias) return THIN_OK;
-  TRY(check_vector(bias, "bias", weight->dtype, weight->rows));
-  return check_apart(y, "y", bias, "bias");
-}
-
-thin_status thin_linear(const thin_context *context, const thin_tensor *x, const thin_packed *weight,
+thin_status two_four_linear_weight(const thin_context *context, const thin_tensor *x, const thin_packed *weight,
                         const thin_tensor *y, const thin_linear_options *options, const thin_call *call) {
   thin_packed packed;
   TRY(two_four_check_packed(context, weight, &packed));
   thin_linear_options settings;
-  TRY(READ_STRUCT(&settings, options));
-  TRY(check_activation(settings.activation));
-  TRY(check_operands(x, &packed, y, settings.bias));
+  TRY(check_linear(x, &packed, y, options, &settings));
 
   linear_problem problem = {.x = *x,
                             .y = *y,

@@ -1,4 +1,4 @@
-/* thin_prune, thin_pack, thin_unpack, thin_export and thin_import: each checks its arguments and describes
+/* thin_prune, thin_pack, thin_unpack, thin_export and thin_import for 2:4: each checks its arguments and describes
  * one conversion. */
 #include <inttypes.h>
 
@@ -7,6 +7,7 @@
 #include "core/tensor.h"
 #include "two_four/convert.h"
 #include "two_four/two_four.h"
+#include "two_four/weights.h"
 
 enum { PACKED_ALIGNMENT = 16 };
 
@@ -137,11 +138,12 @@ static thin_status pack_from(const thin_context *context, weight_view from, cons
   return THIN_OK;
 }
 
-thin_status thin_prune(const thin_context *context, const thin_tensor *weight, const thin_tensor *pruned,
+thin_status two_four_prune_weight(const thin_context *context, const thin_tensor *weight, const thin_tensor *pruned,
                        const thin_prune_options *options, const thin_call *call) {
   thin_prune_options settings;
   TRY(READ_STRUCT(&settings, options));
   if (settings.pattern) TRY(check_pattern(settings.pattern));
+  if (settings.sparsity != 0) return FAIL(THIN_INVALID, "2:4 takes no sparsity, since it always zeroes half");
   TRY(check_context(context));
   TRY(check_tensor(weight, "weight", 2, DTYPES_FLOAT));
   thin_packed shape = describe(context, weight->dtype, weight->shape[0], weight->shape[1]);
@@ -151,7 +153,7 @@ thin_status thin_prune(const thin_context *context, const thin_tensor *weight, c
   return convert(context, &shape, dense_view(weight), dense_view(pruned), call);
 }
 
-thin_status thin_pack(const thin_context *context, const thin_tensor *weight, thin_packed *packed,
+thin_status two_four_pack_weight(const thin_context *context, const thin_tensor *weight, thin_packed *packed,
                       const thin_call *call) {
   TRY(check_weight(context, weight, "weight"));
   thin_packed made = describe(context, weight->dtype, weight->shape[0], weight->shape[1]);
@@ -160,7 +162,7 @@ thin_status thin_pack(const thin_context *context, const thin_tensor *weight, th
   return pack_from(context, dense_view(weight), &made, packed, call);
 }
 
-thin_status thin_import(const thin_context *context, const thin_stored *stored, thin_packed *packed,
+thin_status two_four_import_weight(const thin_context *context, const thin_stored *stored, thin_packed *packed,
                         const thin_call *call) {
   if (!stored) return FAIL(THIN_INVALID, "stored is null");
   thin_stored from;
@@ -183,7 +185,7 @@ static thin_status check_destination(const thin_tensor *output, const char *name
   return two_four_check_apart(output, name, source);
 }
 
-thin_status thin_unpack(const thin_context *context, const thin_packed *packed, const thin_tensor *weight,
+thin_status two_four_unpack_weight(const thin_context *context, const thin_packed *packed, const thin_tensor *weight,
                         const thin_call *call) {
   thin_packed from;
   TRY(two_four_check_packed(context, packed, &from));
@@ -192,7 +194,7 @@ thin_status thin_unpack(const thin_context *context, const thin_packed *packed, 
   return convert(context, &from, packed_view(&from), dense_view(weight), call);
 }
 
-thin_status thin_export(const thin_context *context, const thin_packed *packed, const thin_stored *stored,
+thin_status two_four_export_weight(const thin_context *context, const thin_packed *packed, const thin_stored *stored,
                         const thin_call *call) {
   thin_packed from;
   TRY(two_four_check_packed(context, packed, &from));

@@ -38,7 +38,7 @@ void for_each_piece(const box_copy &copy, Move move) {
     int64_t row = int64_t(copy.row) + at / map.box_bytes;
     int64_t byte = int64_t(copy.column) * map.element_bytes + at % map.box_bytes;
     bool outside = row < 0 || row >= map.rows || byte < 0 || byte >= map.row_bytes;
-    move(map.swizzled ? apply_swizzle(copy.shared + at) : copy.shared + at,
+    move(map.swizzled ? apply_swizzle(copy.shared + at, map.box_bytes) : copy.shared + at,
          outside ? nullptr : map.data + row * map.pitch + byte,
          outside ? 0 : smaller(16, map.row_bytes - byte));
   }
@@ -50,6 +50,7 @@ box_copy checked_box(const tensor_map *map, int row, int column, shared_address 
   memcpy(&copy.map, map, sizeof copy.map);
   if (!is_aligned(map, 64) || copy.map.magic != MAP_MAGIC)
     fail("the tensor map is misaligned, or was never encoded");
+  if (copy.map.stack_sizes[0]) fail("a map of rank 4 is used with two coordinates");
   if (column * copy.map.element_bytes % 16 != 0)
     fail("a box starts at column %d, which is not 16-byte aligned", column);
   check_global(copy.map.data, (copy.map.rows - 1) * copy.map.pitch + copy.map.row_bytes, 16, kind);
@@ -115,13 +116,26 @@ void bulk_load(shared_address to, const void *from, int bytes, shared_address ba
   if (bytes <= 0 || bytes % 16 != 0) fail("a bulk copy of %d bytes is not a multiple of 16", bytes);
   check_global(from, bytes, 16, access::early_read);
   matrix_map one_row = {
-      MAP_MAGIC, static_cast<uint8_t *>(const_cast<void *>(from)), 1, bytes, bytes, 1, 1, bytes, false};
+      MAP_MAGIC, static_cast<uint8_t *>(const_cast<void *>(from)), 1, bytes, bytes, 1, 1, bytes, false, {}, {}};
   issue_load({one_row, 0, 0, to}, barrier, blocks);
 }
 
 void tensor_load(shared_address to, const tensor_map *map, int row, int column, shared_address barrier,
                  unsigned blocks) {
   issue_load(checked_box(map, row, column, to, access::read), barrier, blocks);
+}
+
+void stack_load(shared_address to, const tensor_map *map, int batch, int plane, int row, int column,
+                shared_address barrier) {
+  matrix_map one;
+  memcpy(&one, map, sizeof one);
+  if (!is_aligned(map, 64) || plane < 0 || plane >= one.stack_sizes[0] || batch < 0 || batch >= one.stack_sizes[1])
+    fail("the tensor map is misaligned, or has no matrix (%d, %d)", batch, plane);
+  one.data += plane * one.stack_pitches[0] + batch * one.stack_pitches[1];
+  one.stack_sizes[0] = 0;
+  tensor_map flat;
+  memcpy(&flat, &one, sizeof one);
+  tensor_load(to, &flat, row, column, barrier, 0);
 }
 
 void tensor_store(const tensor_map *map, int row, int column, shared_address from) {

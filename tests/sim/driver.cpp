@@ -184,18 +184,20 @@ driver_result cuTensorMapEncodeTiled(tensor_map *map, int type, unsigned rank, v
                                      const uint64_t *sizes, const uint64_t *strides, const unsigned *box,
                                      const unsigned *steps, int interleave, int swizzle, int, int fill) {
   if (!contexts_pushed) return need_context();
-  if (rank != 2 || type > MAP_UINT32 || steps[0] * steps[1] != 1 || interleave || fill ||
-      (swizzle != MAP_SWIZZLE_NONE && swizzle != MAP_SWIZZLE_128)) {
+  if ((rank != 2 && rank != 4) || type > MAP_UINT32 || steps[0] * steps[1] != 1 || interleave || fill ||
+      swizzle > MAP_SWIZZLE_128) {
     return refuse("this kind of tensor map is not modelled");
   }
   int element_bytes = 1 << type, box_bytes = int(box[0]) * element_bytes;
   if (!is_aligned(map, 64) || !is_aligned(data, 16)) return refuse("the map or its data is misaligned");
-  if (strides[0] % 16 != 0 || strides[0] >> 40) return refuse("a stride must be a multiple of 16 below 2^40");
-  for (int axis = 0; axis < 2; axis++) {
+  for (unsigned axis = 0; axis < rank; axis++) {
+    if (axis > 0 && (strides[axis - 1] % 16 != 0 || strides[axis - 1] >> 40))
+      return refuse("a stride must be a multiple of 16 below 2^40");
+    if (axis > 1 && box[axis] != 1) return refuse("a box of several matrices is not modelled");
     if (sizes[axis] == 0 || sizes[axis] > UINT64_C(1) << 32) return refuse("a size must be from 1 to 2^32");
     if (box[axis] == 0 || box[axis] > 256) return refuse("a box's side must be from 1 to 256");
   }
-  if (box_bytes % 16 != 0 || (swizzle && box_bytes != 128))
+  if (box_bytes % 16 != 0 || (swizzle && box_bytes != 16 << swizzle))
     return refuse("a box's row does not suit its swizzle");
   matrix_map encoded = {MAP_MAGIC,
                         static_cast<uint8_t *>(data),
@@ -205,7 +207,11 @@ driver_result cuTensorMapEncodeTiled(tensor_map *map, int type, unsigned rank, v
                         element_bytes,
                         int(box[1]),
                         box_bytes,
-                        swizzle != MAP_SWIZZLE_NONE};
+                        swizzle != MAP_SWIZZLE_NONE, {}, {}};
+  for (unsigned axis = 2; axis < rank; axis++) {
+    encoded.stack_sizes[axis - 2] = int64_t(sizes[axis]);
+    encoded.stack_pitches[axis - 2] = int64_t(strides[axis - 1]);
+  }
   memcpy(map, &encoded, sizeof encoded);
   return DRIVER_SUCCESS;
 }

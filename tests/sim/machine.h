@@ -60,6 +60,7 @@ struct matrix_map {
   int64_t rows, row_bytes, pitch;
   int element_bytes, box_rows, box_bytes;
   bool swizzled;
+  int64_t stack_sizes[2], stack_pitches[2];  // the outer axes of a map of rank 4
 };
 constexpr uint64_t MAP_MAGIC = 0x70616D2D6E696874;
 
@@ -157,7 +158,9 @@ uint8_t *shared_bytes(shared_address address, int bytes, int alignment);
 // The same, for a reader in the asynchronous proxy, which sees only published writes.
 const uint8_t *published_bytes(shared_address address, int bytes);
 
-inline shared_address apply_swizzle(shared_address address) { return address ^ (address >> 7 & 7) << 4; }
+inline shared_address apply_swizzle(shared_address address, int row_bytes) {
+  return address ^ (address >> 7 & (row_bytes / 16 - 1)) << 4;
+}
 
 // Lands the loads of one barrier that a thread is waiting on. False if there are none.
 bool land_awaited_loads();

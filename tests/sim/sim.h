@@ -63,6 +63,8 @@ void barrier_wait(shared_address barrier, int parity);
 void bulk_load(shared_address to, const void *from, int bytes, shared_address barrier, unsigned blocks);
 void tensor_load(shared_address to, const tensor_map *map, int row, int column, shared_address barrier,
                  unsigned blocks);
+void stack_load(shared_address to, const tensor_map *map, int batch, int plane, int row, int column,
+                shared_address barrier);
 void tensor_store(const tensor_map *map, int row, int column, shared_address from);
 void wait_for_store_reads(int pending);
 
@@ -82,6 +84,7 @@ struct wgmma_operands {
   const uint32_t *positions;
   int selector;
   bool is_bf16;
+  bool a_transposed = false, b_transposed = false;
 };
 
 void mma(mma_operands operands);

@@ -74,16 +74,24 @@ void run_mma(void *const *arguments) {
 }
 
 // Elements 8 * piece to 8 * piece + 7 of a row of an operand in shared memory.
-void read_piece(float *to, ptrdiff_t stride, uint64_t descriptor, int row, int piece, bool is_bf16) {
+void read_piece(float *to, ptrdiff_t stride, uint64_t descriptor, int row, int piece, bool is_bf16,
+                bool transposed) {
   auto field = [&](int shift) { return uint32_t(descriptor >> shift & 0x3FFF) << 4; };
-  shared_address address = field(0) + row / 8 * field(32);
-  switch (descriptor >> 62) {
-    case 0: address += piece * field(16) + row % 8 * 16; break;
-    case 1: address = apply_swizzle(address + row % 8 * 128 + piece * 16); break;
-    default: fail("only the 128-byte swizzle is modelled");
-  }
+  auto read = [](shared_address from, int bytes) {
+    return published_bytes(self().home->rank << RANK_SHIFT | (from & ~15U), 16) + (from & (16 - bytes));
+  };
+  const int swizzle = int(descriptor >> 62), row_bytes = 256 >> swizzle;
   uint16_t bits[8];
-  memcpy(bits, published_bytes(self().home->rank << RANK_SHIFT | address, sizeof bits), sizeof bits);
+  if (transposed) {
+    if (!swizzle) fail("a transposed operand without a swizzle is not modelled");
+    shared_address first = field(0) + 2 * row / row_bytes * field(16) + 2 * row % row_bytes + piece * field(32);
+    for (int k = 0; k < 8; k++) memcpy(&bits[k], read(apply_swizzle(first + k * row_bytes, row_bytes), 2), 2);
+  } else {
+    shared_address group = field(0) + row / 8 * field(32);
+    shared_address address = swizzle ? apply_swizzle(group + row % 8 * row_bytes + piece * 16, row_bytes)
+                                     : group + piece * field(16) + row % 8 * 16;
+    memcpy(bits, read(address, sizeof bits), sizeof bits);
+  }
   for (int at = 0; at < 8; at++) to[at * stride] = widen(bits[at], is_bf16);
 }
 
@@ -104,13 +112,13 @@ void run_wgmma(void *const *threads, size_t number) {
   }
   for (int n = 0; n < first.width; n++) {
     for (int piece = 0; piece < (first.positions ? 4 : 2); piece++) {
-      read_piece(&b_tile[8L * piece][n], MAX_WIDTH, first.b, n, piece, first.is_bf16);
+      read_piece(&b_tile[8L * piece][n], MAX_WIDTH, first.b, n, piece, first.is_bf16, first.b_transposed);
     }
   }
   for (int row = 0; row < 64; row++) {
     a_row a;
     for (int piece = 0; piece < 2; piece++)
-      read_piece(&a.values[8L * piece], 1, first.a, row, piece, first.is_bf16);
+      read_piece(&a.values[8L * piece], 1, first.a, row, piece, first.is_bf16, first.a_transposed);
     int first_lane = row / 16 * WARP;
     find_depths(a, row % 16, first.positions ? &positions[first_lane] : nullptr, first.selector);
     multiply_row(a, b_tile, first.width, &sums[first_lane + row % 8 * 4], row / 8 % 2);

@@ -1,0 +1,16 @@
+"""DeepSpeed's sparse attention: import this in place of `deepspeed.ops.sparse_attention`."""
+
+from thinmat.compat.deepspeed._attention import BertSparseSelfAttention, SparseSelfAttention
+from thinmat.compat.deepspeed._configs import (
+    BigBirdSparsityConfig, BSLongformerSparsityConfig, DenseSparsityConfig, FixedSparsityConfig,
+    LocalSlidingWindowSparsityConfig, SparsityConfig, VariableSparsityConfig,
+)
+from thinmat.compat.deepspeed._utils import SparseAttentionUtils
+from thinmat.compat.deepspeed.matmul import MatMul
+from thinmat.compat.deepspeed.softmax import Softmax
+
+__all__ = [
+    "BSLongformerSparsityConfig", "BertSparseSelfAttention", "BigBirdSparsityConfig", "DenseSparsityConfig",
+    "FixedSparsityConfig", "LocalSlidingWindowSparsityConfig", "MatMul", "Softmax", "SparseAttentionUtils",
+    "SparseSelfAttention", "SparsityConfig", "VariableSparsityConfig",
+]

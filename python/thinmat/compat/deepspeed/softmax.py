@@ -1,0 +1,55 @@
+"""DeepSpeed's block-sparse softmax."""
+
+import torch
+
+from thinmat._block_layout import BlockLayout
+from thinmat._block_ops import block_softmax
+from thinmat.compat.deepspeed._operation import LayoutOperation
+
+__all__ = ["Softmax"]
+
+
+def check_mask_mode(mode: str) -> None:
+    if mode not in ("add", "mul"):
+        raise ValueError(f"a mask's mode is {mode!r}; expected 'add' or 'mul'")
+
+
+def _native_mask(mask: torch.Tensor | None, mode: str) -> torch.Tensor | None:
+    check_mask_mode(mode)
+    if mask is None:
+        return None
+    if mode == "mul":
+        return mask != 0
+    if not mask.is_floating_point():
+        raise TypeError(f"a mask in mode 'add' is {mask.dtype}; expected floating point, or mode 'mul'")
+    return mask.detach()
+
+
+def masked_softmax(
+    x: torch.Tensor, layout: BlockLayout, scale: float, rpe: torch.Tensor | None,
+    key_padding: tuple[torch.Tensor | None, str], attention: tuple[torch.Tensor | None, str],
+) -> torch.Tensor:
+    """Out of place. Each mask comes with its mode."""
+    return block_softmax(x, layout, scale=scale, bias=_native_mask(rpe, "add"),
+                         key_padding_mask=_native_mask(*key_padding), attention_mask=_native_mask(*attention))
+
+
+class Softmax(LayoutOperation):
+    """softmax(scale * x + rpe + masks) over each row's stored blocks. Mode "mul" hides a score where its mask is 0.
+
+    As in DeepSpeed, `x` afterwards holds the probabilities, and yet its gradient is that of the logits. For that the
+    write is hidden from autograd: an earlier operation that saved `x` for its backward pass would see the
+    probabilities, with no error. `thinmat.block_softmax` leaves `x` alone. `bench` is ignored.
+    """
+
+    def __init__(self, layout: torch.Tensor, block: int, bench: bool = False) -> None:
+        super().__init__(layout, block, bench)
+
+    def __call__(
+        self, x: torch.Tensor, scale: float = 1.0, rpe: torch.Tensor | None = None,
+        key_padding_mask: torch.Tensor | None = None, attn_mask: torch.Tensor | None = None,
+        key_padding_mask_mode: str = "add", attn_mask_mode: str = "add",
+    ) -> torch.Tensor:
+        y = masked_softmax(x, self._layout_for(x), scale, rpe, (key_padding_mask, key_padding_mask_mode), (attn_mask, attn_mask_mode))
+        x.data.copy_(y.detach())
+        return y

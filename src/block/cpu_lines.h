@@ -1,0 +1,46 @@
+/* What the block family's CPU kernels share. */
+#pragma once
+
+#include <stdatomic.h>
+
+#include "block/block.h"
+#include "cpu/activation.h"
+#include "cpu/cpu.h"
+
+/* Lines differ in length, so threads do not keep to the ranges that they are given. Each takes the next item
+ * when it is free, and the layout's order puts the longest first. */
+typedef struct {
+  void (*run)(const void *job, int64_t item);
+  const void *job;
+  int64_t count;
+  atomic_llong next;
+} item_queue;
+
+static void drain_queue(int64_t begin, int64_t end, void *argument) {
+  (void)begin, (void)end;
+  item_queue *queue = argument;
+  for (int64_t item; (item = atomic_fetch_add_explicit(&queue->next, 1, memory_order_relaxed)) < queue->count;)
+    queue->run(queue->job, item);
+}
+
+static inline void deal_items(const kernel_job *call, int64_t count, double work, void (*run)(const void *, int64_t),
+                              const void *job) {
+  item_queue queue = {run, job, count, 0};
+  cpu_parallel_for(call->context, count, work, drain_queue, &queue);
+}
+
+/* Roughly a product's multiply-adds. */
+static inline double product_work(const block_product *p) {
+  return blocks_in_all(&p->layout, p->batch, p->heads) * p->layout.block * p->layout.block *
+         (double)p->other.shape[p->is_sampled ? 3 : 2];
+}
+
+/* Adds the bias to the sums of LANES of i, activates them, and stores those that exist. */
+static inline void finish_along_i(const block_product *p, int batch, int plane, int64_t i, int64_t j, vec sums) {
+  const int64_t left = p->out.shape[2] - i;
+  if (left <= 0) return;
+  if (p->bias.data)
+    sums += vec_load_strided(p->bias.data, p->bias.dtype, i * p->bias.strides[0], p->bias.strides[0], left);
+  vec_store_strided(p->out.data, p->out.dtype, offset_in(&p->out, batch, plane, i, j), p->out.strides[2], left,
+                    vec_activate(sums, p->activation));
+}

@@ -1,0 +1,25 @@
+#include "core/weights.h"
+
+#include "core/dtype.h"
+#include "core/status.h"
+#include "core/tensor.h"
+
+thin_status check_outside_weight(const thin_tensor *tensor, const char *name, const thin_packed *weight) {
+  thin_tensor bytes = thin_vector(weight->data, THIN_U8, (int64_t)weight->bytes);
+  return check_apart(tensor, name, &bytes, "the packed weight");
+}
+
+thin_status check_linear(const thin_tensor *x, const thin_packed *weight, const thin_tensor *y,
+                         const thin_linear_options *options, thin_linear_options *settings) {
+  TRY(READ_STRUCT(settings, options));
+  TRY(check_activation(settings->activation));
+  TRY(check_tensor(x, "x", 2, DTYPE_BIT(weight->dtype)));
+  TRY(check_matrix(x, "x", weight->dtype, x->shape[0], weight->columns));
+  TRY(check_matrix(y, "y", weight->dtype, x->shape[0], weight->rows));
+  TRY(check_writable(y, "y"));
+  TRY(check_apart(y, "y", x, "x"));
+  TRY(check_outside_weight(y, "y", weight));
+  if (!settings->bias) return THIN_OK;
+  TRY(check_vector(settings->bias, "bias", weight->dtype, weight->rows));
+  return check_apart(y, "y", settings->bias, "bias");
+}
