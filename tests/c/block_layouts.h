@@ -67,26 +67,26 @@ static inline int64_t dense_count(const layout_case *s) {
 }
 
 /* For each element of the dense [batch, heads, M, N] tensor, its number in the packed one, or -1. */
-static inline int64_t *packed_places(const test_layout *l) {
+static inline int64_t *packed_numbers(const test_layout *l) {
   const layout_case *s = &l->shape;
   const int64_t block = s->block, blocks = s->rows * s->columns, width = s->columns * block;
-  int64_t *places = host_memory((size_t)dense_count(s) * sizeof *places);
+  int64_t *numbers = host_memory((size_t)dense_count(s) * sizeof *numbers);
   for (int64_t batch = 0; batch < s->batch; batch++) {
     for (int64_t at = 0, slot = 0; at < s->heads * blocks; at++) {
       if (s->layout_heads == 1 && at % blocks == 0) slot = at / blocks * l->layout.capacity;
       int64_t corner = (batch * s->heads * s->rows + at / s->columns) * block * width + at % s->columns * block;
       bool kept = keeps(l, batch, at);
       for (int64_t each = 0; each < block * block; each++)
-        places[corner + each / block * width + each % block] = kept ? (batch * l->slots + slot) * block * block + each : -1;
+        numbers[corner + each / block * width + each % block] = kept ? (batch * l->slots + slot) * block * block + each : -1;
       slot += kept;
     }
   }
-  return places;
+  return numbers;
 }
 
 /* That whatever belongs to no block is zero. */
-static inline void check_spare_slots(const test_layout *l, const int64_t *places, const test_tensor *packed) {
+static inline void check_spare_slots(const test_layout *l, const int64_t *numbers, const test_tensor *packed) {
   bool *used = host_memory((size_t)packed->count + 1);
-  for (int64_t at = 0; at < dense_count(&l->shape); at++) used[places[at] + 1] = true;
+  for (int64_t at = 0; at < dense_count(&l->shape); at++) used[numbers[at] + 1] = true;
   for (int64_t at = 0; at < packed->count; at++) CHECK(used[at + 1] || get(packed, at) == 0);
 }

@@ -62,10 +62,10 @@ static bool run_product(const product *p, const char *kernel) {
   return true;
 }
 
-static const double *dense_values(const product *p, const test_tensor *tensor, bool is_packed, const int64_t *places) {
+static const double *dense_values(const product *p, const test_tensor *tensor, bool is_packed, const int64_t *numbers) {
   if (!is_packed) return as_doubles(tensor);
   double *values = host_memory((size_t)dense_count(&p->layout.shape) * sizeof *values);
-  for (int64_t at = 0; at < dense_count(&p->layout.shape); at++) values[at] = places[at] < 0 ? 0 : get(tensor, places[at]);
+  for (int64_t at = 0; at < dense_count(&p->layout.shape); at++) values[at] = numbers[at] < 0 ? 0 : get(tensor, numbers[at]);
   return values;
 }
 
@@ -79,19 +79,19 @@ __attribute__((no_sanitize("address", "undefined"))) static double strided_dot(c
 }
 
 static void check_result(const product *p) {
-  const int64_t *places = packed_places(&p->layout), m = p->m, n = p->n, k = p->k;
-  const double *a = dense_values(p, &p->a, p->mode == THIN_DSD, places), *b = dense_values(p, &p->b, p->mode == THIN_DDS, places);
+  const int64_t *numbers = packed_numbers(&p->layout), m = p->m, n = p->n, k = p->k;
+  const double *a = dense_values(p, &p->a, p->mode == THIN_DSD, numbers), *b = dense_values(p, &p->b, p->mode == THIN_DDS, numbers);
   const bool flip_a = p->options.transpose_a, flip_b = p->options.transpose_b;
   for (int64_t at = 0; at < p->layout.shape.batch * p->layout.shape.heads * m * n; at++) {
-    if (p->mode == THIN_SDD && places[at] < 0) continue;
+    if (p->mode == THIN_SDD && numbers[at] < 0) continue;
     const int64_t plane = at / n / m, row = at / n % m, column = at % n;
-    double magnitude, got = get(&p->c, p->mode == THIN_SDD ? places[at] : at);
+    double magnitude, got = get(&p->c, p->mode == THIN_SDD ? numbers[at] : at);
     double sum = strided_dot(a + plane * m * k + row * (flip_a ? 1 : k), flip_a ? m : 1,
                              b + plane * k * n + column * (flip_b ? k : 1), flip_b ? 1 : n, k, &magnitude);
     if (error_share(got, sum, magnitude, THIN_IDENTITY, p->c.view.dtype) <= 1) continue;
     FAIL_TEST("c[%" PRId64 ", %" PRId64 ", %" PRId64 "] is %.9g; expected %.9g", plane, row, column, got, sum);
   }
-  if (p->mode == THIN_SDD) check_spare_slots(&p->layout, places, &p->c);
+  if (p->mode == THIN_SDD) check_spare_slots(&p->layout, numbers, &p->c);
 }
 
 static bool check_case(layout_case shape, int form, int64_t free, thin_dtype dtype, arrangement in, arrangement out,

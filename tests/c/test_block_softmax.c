@@ -42,7 +42,7 @@ static void check_case(softmax_case c, thin_dtype dtype, const char *kernel) {
   describe_case("%s, %s, block %" PRId64 ", arrangement %d", kernel, dtype_name(dtype), c.layout.block, c.how);
   const layout_case *s = &c.layout;
   const test_layout l = random_layout(*s);
-  const int64_t m = s->rows * s->block, n = s->columns * s->block, *places = packed_places(&l);
+  const int64_t m = s->rows * s->block, n = s->columns * s->block, *numbers = packed_numbers(&l);
   const int64_t shapes[3][4] = {{s->batch, s->heads, m, n}, {s->batch, n}, {m, n}};
   test_tensor masks[3] = {0};
   const thin_tensor *views[3] = {0};
@@ -65,7 +65,7 @@ static void check_case(softmax_case c, thin_dtype dtype, const char *kernel) {
 
   double *powers = host_memory((size_t)n * sizeof *powers);
   for (int64_t row = 0; row < s->batch * s->heads * m; row++) {
-    const int64_t *own = places + row * n;
+    const int64_t *own = numbers + row * n;
     double sum = 0, dot = 0, dot_magnitude = 0;
     for (int64_t j = 0; j < n; j++) {
       if (own[j] < 0) continue;
@@ -82,8 +82,8 @@ static void check_case(softmax_case c, thin_dtype dtype, const char *kernel) {
       check_close(&dx, own[j], slope * (gradients[own[j]] - dot), slope * (fabs(gradients[own[j]]) + dot_magnitude));
     }
   }
-  check_spare_slots(&l, places, &y);
-  check_spare_slots(&l, places, &dx);
+  check_spare_slots(&l, numbers, &y);
+  check_spare_slots(&l, numbers, &dx);
   free_test_memory();
 }
 
