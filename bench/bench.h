@@ -60,6 +60,14 @@ void gather_suite(case_list *list);
 void threshold_suite(case_list *list);
 void gather_cpu_suite(case_list *list);
 
+/* ---- Block sparsity (block.c) ---- */
+
+thin_status run_linear_case(bench *run, const bench_case *shape, thin_pattern pattern);
+void add_block_suite(case_list *list);
+void add_block_80_suite(case_list *list);
+void add_block_tensor_suite(case_list *list);
+void add_block_cpu_suite(case_list *list);
+
 /* ---- Operands (operands.c) ---- */
 
 thin_status case_allocate(bench *run, size_t bytes, void **data);

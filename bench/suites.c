@@ -144,6 +144,10 @@ static const struct {
     {"gather", gather_suite, 0},
     {"threshold", threshold_suite, 0},
     {"gather-cpu", gather_cpu_suite, 0},
+    {"block", add_block_suite, 0},
+    {"block-80", add_block_80_suite, 0},
+    {"block-tensors", add_block_tensor_suite, 0},
+    {"block-cpu", add_block_cpu_suite, 0},
     {"cpu", cpu, DEFAULT_ON_CPU},
 };
 

@@ -1,4 +1,5 @@
 /* Every operation in the library. This is the one file that knows all the families. */
+#include "block/block.h"
 #include "core/kernel.h"
 #include "gather/gather.h"
 #include "two_four/two_four.h"
@@ -10,6 +11,10 @@ static const kernel_table *const operations[] = {
     &two_four_decay,
     &gather_products,
     &gather_select,
+    &block_layout_table,
+    &block_convert_table,
+    &block_matmul_table,
+    &block_softmax_table,
 };
 
 const char *thin_kernel_name(const thin_context *context, size_t index, const char **operation) {

@@ -1,6 +1,5 @@
 """Sparse neural-network kernels for PyTorch that are faster than dense."""
 
-from thinmat import _native
 from thinmat._gather.calibration import SparsityReport, calibrate_thresholds, measure_sparsity
 from thinmat._gather.functions import (
     gated_mlp,
@@ -14,6 +13,9 @@ from thinmat._gather.layers import ThresholdLinear, ThresholdMLP
 from thinmat._gather.model import apply_thresholds
 from thinmat._gather.selection import select_neurons
 from thinmat._gather.thresholds import Thresholds
+from thinmat import _native, patterns
+from thinmat._block_layout import BlockLayout
+from thinmat._block_ops import block_matmul, block_softmax
 from thinmat._layer import SparseLinear
 from thinmat._linear import linear
 from thinmat._model import prune_model, sparsify
@@ -27,6 +29,7 @@ from thinmat._training_model import freeze, train_dense, train_sparse
 __version__: str = _native.version
 
 __all__ = [
+    "BlockLayout",
     "LayerReport",
     "PackedWeight",
     "Report",
@@ -43,9 +46,12 @@ __all__ = [
     "gather_gemv",
     "gather_mlp",
     "gather_transposed_gemv",
+    "block_matmul",
+    "block_softmax",
     "linear",
     "measure_sparsity",
     "pack",
+    "patterns",
     "prune",
     "prune_model",
     "record_kernels",
