@@ -1,5 +1,5 @@
-/* The block-sparse suites. The layout covers out x in. Each product stands beside the dense linear layer of the same
- * sizes, and each softmax beside the memory's bandwidth. */
+/* The block-sparse suites. The layout covers out x in. Each product stands beside the dense linear layer of
+ * the same sizes, and each softmax beside the memory's bandwidth. */
 #include <float.h>
 #include <stdlib.h>
 
@@ -8,7 +8,15 @@
 
 enum { SAMPLES = 512, SIZE = 8192, TOKENS = 4096 };
 
-typedef enum { LINEAR, SDD = THIN_SDD, DSD = THIN_DSD, DDS = THIN_DDS, SOFTMAX, SOFTMAX_BACKWARD, KINDS } block_kind;
+typedef enum {
+  LINEAR,
+  SDD = THIN_SDD,
+  DSD = THIN_DSD,
+  DDS = THIN_DDS,
+  SOFTMAX,
+  SOFTMAX_BACKWARD,
+  KINDS
+} block_kind;
 
 typedef struct {
   bench_operation base;
@@ -32,16 +40,20 @@ static thin_status call_once(void *state, int64_t copy) {
   (void)copy;
   const tensor_case *t = state;
   const thin_context *context = t->run->context;
-  if (t->operation->kind == SOFTMAX) return thin_block_softmax(context, &t->layout, &t->a, &t->c, NULL, &t->call);
+  if (t->operation->kind == SOFTMAX)
+    return thin_block_softmax(context, &t->layout, &t->a, &t->c, NULL, &t->call);
   if (t->operation->kind == SOFTMAX_BACKWARD)
     return thin_block_softmax_backward(context, &t->layout, &t->b, &t->a, &t->c, NULL, &t->call);
-  return thin_block_matmul(context, &t->layout, (thin_block_mode)t->operation->kind, &t->a, &t->b, &t->c, NULL, &t->call);
+  return thin_block_matmul(context, &t->layout, (thin_block_mode)t->operation->kind, &t->a, &t->b, &t->c,
+                           NULL, &t->call);
 }
 
 static thin_status make_layout(tensor_case *t, const bench_case *shape) {
-  const int64_t block = t->operation->block, rows = shape->out / block, columns = shape->in / block, count = rows * columns;
+  const int64_t block = t->operation->block, rows = shape->out / block, columns = shape->in / block,
+                count = rows * columns;
   t->layout = (thin_layout){.size = sizeof t->layout, .block = block};
-  if (!(t->slots = malloc((size_t)count * (sizeof *t->slots + 1)))) return FAIL(THIN_OUT_OF_MEMORY, "out of memory");
+  if (!(t->slots = malloc((size_t)count * (sizeof *t->slots + 1))))
+    return FAIL(THIN_OUT_OF_MEMORY, "out of memory");
   uint8_t *kept = (uint8_t *)(t->slots + count);
   uint64_t seed = 3;
   for (int64_t at = 0; at < count; at++) {
@@ -56,15 +68,19 @@ static thin_status make_layout(tensor_case *t, const bench_case *shape) {
   return thin_layout_build(t->run->context, &mask, &t->layout, NULL);
 }
 
-static thin_status make_operand(const tensor_case *t, bool is_packed, int64_t rows, int64_t columns, thin_tensor *made) {
+static thin_status make_operand(const tensor_case *t, bool is_packed, int64_t rows, int64_t columns,
+                                thin_tensor *made) {
   const int64_t planes = is_packed ? t->layout.capacity : 1;
   if (is_packed) rows = columns = t->layout.block;
   TRY(case_random_matrix(t->run, planes * rows, columns, made));
-  *made = (thin_tensor){made->data, made->dtype, 4, {1, planes, rows, columns}, {0, rows * columns, columns, 1}};
+  *made =
+      (thin_tensor){made->data, made->dtype, 4, {1, planes, rows, columns}, {0, rows * columns, columns, 1}};
   return THIN_OK;
 }
 
-static size_t bytes_of(const thin_tensor *tensor) { return (size_t)(tensor->shape[1] * tensor->strides[1] * dtype_bytes(tensor->dtype)); }
+static size_t bytes_of(const thin_tensor *tensor) {
+  return (size_t)(tensor->shape[1] * tensor->strides[1] * dtype_bytes(tensor->dtype));
+}
 
 static bool is_packed(const tensor_case *t, int operand) {
   static const block_kind packed_in[] = {DSD, DDS, SDD};
@@ -73,10 +89,15 @@ static bool is_packed(const tensor_case *t, int operand) {
 
 /* An element of a, b or c as a dense matrix, or `absent`. */
 static double element(const tensor_case *t, int operand, int64_t row, int64_t column, double absent) {
-  const int64_t block = t->layout.block, width = (operand == 0 ? &t->a : operand == 1 ? &t->b : &t->c)->shape[3];
+  const int64_t block = t->layout.block, width = (operand == 0   ? &t->a
+                                                  : operand == 1 ? &t->b
+                                                                 : &t->c)
+                                                     ->shape[3];
   if (!is_packed(t, operand)) return load_float(t->host[operand], t->run->dtype, row * width + column);
   int64_t slot = t->slots[row / block * t->layout.shape[3] + column / block];
-  return slot < 0 ? absent : load_float(t->host[operand], t->run->dtype, (slot * block + row % block) * block + column % block);
+  return slot < 0 ? absent
+                  : load_float(t->host[operand], t->run->dtype,
+                               (slot * block + row % block) * block + column % block);
 }
 
 static double sample_error(const tensor_case *t, int64_t row, int64_t column, int64_t depth) {
@@ -84,7 +105,8 @@ static double sample_error(const tensor_case *t, int64_t row, int64_t column, in
   double sum = 0, magnitude = 0;
   for (int64_t k = 0; k < depth; k++) {
     double term = kind == SOFTMAX ? exp(element(t, 0, row, k, -INFINITY))
-                                  : element(t, 0, row, k, 0) * (kind > SOFTMAX ? element(t, 1, row, k, 0) : element(t, 1, k, column, 0));
+                                  : element(t, 0, row, k, 0) * (kind > SOFTMAX ? element(t, 1, row, k, 0)
+                                                                               : element(t, 1, k, column, 0));
     sum += term;
     magnitude += fabs(term);
   }
@@ -96,12 +118,14 @@ static double sample_error(const tensor_case *t, int64_t row, int64_t column, in
   return error_share(element(t, 2, row, column, 0), sum, magnitude, THIN_IDENTITY, t->run->dtype);
 }
 
-static thin_status check_samples(tensor_case *t, int64_t rows, int64_t columns, int64_t depth, double *error) {
+static thin_status check_samples(tensor_case *t, int64_t rows, int64_t columns, int64_t depth,
+                                 double *error) {
   const thin_tensor *operands[] = {&t->a, &t->b, &t->c};
   TRY(device_fill(t->run->context, t->c.data, 0xFF, bytes_of(&t->c)));
   TRY(call_once(t, 0));
   for (int at = 0; at < 3; at++) {
-    if (!(t->host[at] = malloc(bytes_of(operands[at])))) return FAIL(THIN_OUT_OF_MEMORY, "no memory for the reference");
+    if (!(t->host[at] = malloc(bytes_of(operands[at]))))
+      return FAIL(THIN_OUT_OF_MEMORY, "no memory for the reference");
     TRY(device_copy(t->run->context, t->host[at], operands[at]->data, bytes_of(operands[at])));
   }
   uint64_t seed = 4;
@@ -137,9 +161,11 @@ static thin_status measure(tensor_case *t, const bench_case *shape) {
   TRY(make_operand(t, is_packed(t, 1), k, n, &t->b));
   TRY(make_operand(t, is_packed(t, 2), m, n, &t->c));
   thin_plan plan = {.size = sizeof plan};
-  t->call = (thin_call){sizeof t->call, run->stream, .kernel = kind < SOFTMAX ? run->kernel_pattern : NULL, .plan = &plan};
+  t->call = (thin_call){sizeof t->call, run->stream, .kernel = kind < SOFTMAX ? run->kernel_pattern : NULL,
+                        .plan = &plan};
   TRY(call_once(t, 0));
-  t->call = (thin_call){sizeof t->call, run->stream, .workspace_bytes = plan.workspace_bytes, .kernel = plan.kernel};
+  t->call = (thin_call){sizeof t->call, run->stream, .workspace_bytes = plan.workspace_bytes,
+                        .kernel = plan.kernel};
   TRY(case_allocate(run, plan.workspace_bytes, &t->call.workspace));
 
   contender contenders[2] = {{.call = call_once, .state = t, .copies = 1}};
@@ -164,22 +190,31 @@ static thin_status run_case(bench *run, const bench_case *shape) {
   return status;
 }
 
-#define ONE(block, name, kind) {{"block" #block "_" name, run_case}, block, kind}
+#define ONE(block, name, kind) \
+  { {"block" #block "_" name, run_case}, block, kind }
 #define ALL_KINDS(block)                                                                                  \
-  {ONE(block, "linear", LINEAR), ONE(block, "sdd", SDD),         ONE(block, "dsd", DSD),                  \
-   ONE(block, "dds", DDS),       ONE(block, "softmax", SOFTMAX), ONE(block, "softmax_backward", SOFTMAX_BACKWARD)}
+  {                                                                                                       \
+    ONE(block, "linear", LINEAR), ONE(block, "sdd", SDD), ONE(block, "dsd", DSD), ONE(block, "dds", DDS), \
+        ONE(block, "softmax", SOFTMAX), ONE(block, "softmax_backward", SOFTMAX_BACKWARD)                  \
+  }
 
-static const block_operation operations[][KINDS] = {ALL_KINDS(16), ALL_KINDS(32), ALL_KINDS(64), ALL_KINDS(128)};
+static const block_operation operations[][KINDS] = {ALL_KINDS(16), ALL_KINDS(32), ALL_KINDS(64),
+                                                    ALL_KINDS(128)};
 
 static void add_each_size(case_list *list, block_kind kind, int64_t size, int64_t tokens, double density) {
   for (size_t at = 0; at < COUNT_OF(operations); at++)
-    add_case(list, (bench_case){.operation = &operations[at][kind].base, .out = size, .in = size, .tokens = tokens, .density = density});
+    add_case(list, (bench_case){.operation = &operations[at][kind].base,
+                                .out = size,
+                                .in = size,
+                                .tokens = tokens,
+                                .density = density});
 }
 
 void add_block_suite(case_list *list) {
   static const double densities[] = {0.5, 0.35, 0.2, 0.1, 0.05};
   for (size_t at = 0; at < 2 * COUNT_OF(densities); at++)
-    add_each_size(list, LINEAR, SIZE, at < COUNT_OF(densities) ? TOKENS : 1, densities[at % COUNT_OF(densities)]);
+    add_each_size(list, LINEAR, SIZE, at < COUNT_OF(densities) ? TOKENS : 1,
+                  densities[at % COUNT_OF(densities)]);
 }
 
 void add_block_80_suite(case_list *list) {
@@ -189,7 +224,8 @@ void add_block_80_suite(case_list *list) {
 
 void add_block_tensor_suite(case_list *list) {
   for (block_kind kind = SDD; kind < KINDS; kind++)
-    add_each_size(list, kind, kind < SOFTMAX ? SIZE : 4 * SIZE, kind < SOFTMAX ? TOKENS : 1, kind < SOFTMAX ? 0.2 : 0.0625);
+    add_each_size(list, kind, kind < SOFTMAX ? SIZE : 4 * SIZE, kind < SOFTMAX ? TOKENS : 1,
+                  kind < SOFTMAX ? 0.2 : 0.0625);
 }
 
 void add_block_cpu_suite(case_list *list) {

@@ -35,9 +35,11 @@ static thin_status multiply(void *product, int64_t copy) {
 }
 
 static thin_status prune(const linear_case *c, double density) {
-  thin_prune_options options = {sizeof options, c->pattern, .sparsity = c->pattern == THIN_2_4 ? 0 : 1 - density};
+  thin_prune_options options = {sizeof options, c->pattern,
+                                .sparsity = c->pattern == THIN_2_4 ? 0 : 1 - density};
   thin_plan plan = {.size = sizeof plan};
-  TRY(thin_prune(c->run->context, &c->weight, &c->weight, &options, &(thin_call){sizeof(thin_call), .plan = &plan}));
+  TRY(thin_prune(c->run->context, &c->weight, &c->weight, &options,
+                 &(thin_call){sizeof(thin_call), .plan = &plan}));
   thin_call call = {sizeof call, .workspace_bytes = plan.workspace_bytes};
   TRY(case_allocate(c->run, plan.workspace_bytes, &call.workspace));
   return thin_prune(c->run->context, &c->weight, &c->weight, &options, &call);
@@ -100,7 +102,9 @@ static thin_status choose_kernels(const linear_case *c, sparse_product *products
   set_error_message("no linear kernel matches '%s'; `thinmat info` lists them", pattern);
   for (size_t at = 0; *count < MAX_KERNELS && (name = thin_kernel_name(c->run->context, at, &operation));
        at++) {
-    if (strcmp(operation, c->pattern == THIN_2_4 ? "linear" : "block_matmul") != 0 || fnmatch(pattern, name, 0) != 0) continue;
+    if (strcmp(operation, c->pattern == THIN_2_4 ? "linear" : "block_matmul") != 0 ||
+        fnmatch(pattern, name, 0) != 0)
+      continue;
     thin_status status = make_sparse(c, name, &products[*count]);
     if (status != THIN_UNSUPPORTED) TRY(status);
     *count += status == THIN_OK;
@@ -145,6 +149,8 @@ thin_status run_linear_case(bench *run, const bench_case *shape, thin_pattern pa
   return status;
 }
 
-static thin_status run_case(bench *run, const bench_case *shape) { return run_linear_case(run, shape, THIN_2_4); }
+static thin_status run_case(bench *run, const bench_case *shape) {
+  return run_linear_case(run, shape, THIN_2_4);
+}
 
 const bench_operation linear_operation = {"linear", run_case};

@@ -147,8 +147,8 @@ typedef struct thin_call {
 typedef enum thin_pattern {
   THIN_2_4 = 1, /* at most two non-zeros in each aligned group of four along a row */
 
-  /* Aligned square blocks of this size, kept if they hold any non-zero. A weight need not be whole blocks, but
-   * it cannot be empty, and has at most 65,536 blocks along a side. */
+  /* Aligned square blocks of this size, kept if they hold any non-zero. A weight need not be whole blocks,
+   * but it cannot be empty, and has at most 65,536 blocks along a side. */
   THIN_BLOCK16 = 16,
   THIN_BLOCK32 = 32,
   THIN_BLOCK64 = 64,
@@ -198,15 +198,16 @@ THIN_API thin_status thin_pack(const thin_context *context, const thin_tensor *w
 THIN_API thin_status thin_unpack(const thin_context *context, const thin_packed *packed,
                                  const thin_tensor *weight, const thin_call *call);
 
-/* The stored form: the same on every device and in every release (docs/formats.md). The comments below are for
- * 2:4. For a block pattern, `mask` is [block rows, block columns], THIN_U8, with 1 for a kept block, and `values`
- * is [kept blocks, block, block], in the mask's row-major order, with zeros past the weight's edge. */
+/* The stored form: the same on every device and in every release (docs/formats.md). The comments below are
+ * for 2:4. For a block pattern, `mask` is [block rows, block columns], THIN_U8, with 1 for a kept block, and
+ * `values` is [kept blocks, block, block], in the mask's row-major order, with zeros past the weight's edge.
+ */
 typedef struct thin_stored {
   size_t size;
   int64_t columns;    /* `in` of the dense weight */
   thin_tensor values; /* [out, 2 * ceil(in / 4)]: two for each group, in column order */
   thin_tensor mask;   /* [out, ceil(in / 8)], THIN_U8: a bit for each column, lowest first, two set a group */
-  int64_t rows; /* blocks only: `out` of the dense weight */
+  int64_t rows;       /* blocks only: `out` of the dense weight */
 } thin_stored;
 
 /* Writes the stored form into the tensors that `stored` names. */
@@ -354,13 +355,13 @@ THIN_API thin_status thin_threshold_mlp(const thin_context *context, const thin_
                                         const thin_mlp *mlp, float threshold, const thin_tensor *y,
                                         const thin_call *call);
 
-
 /* ---- Block-sparse tensors ----
  *
  * A layout says which square blocks of a [batch, heads, M, N] tensor exist. The tensor is packed as [batch,
- * slots, block, block], with its blocks in rising (head, row, column) order. `slots` is the layout's capacity,
- * times the number of heads if they all share a layout of one head. Slots that the layout leaves over are not
- * read, and are written as zero. The operands of a call have one type, fp32, fp16 or bf16, and any strides. */
+ * slots, block, block], with its blocks in rising (head, row, column) order. `slots` is the layout's
+ * capacity, times the number of heads if they all share a layout of one head. Slots that the layout leaves
+ * over are not read, and are written as zero. The operands of a call have one type, fp32, fp16 or bf16, and
+ * any strides. */
 
 /* The index of the blocks, by row and by column. Its bytes are private, so store the mask instead. */
 typedef struct thin_layout {

@@ -1,4 +1,5 @@
-/* Bindings for block-sparse tensors. A layout is (address, bytes, block, capacity, batch, heads, rows, columns). */
+/* Bindings for block-sparse tensors. A layout is (address, bytes, block, capacity, batch, heads, rows,
+ * columns). */
 #include "binding.h"
 
 typedef struct {
@@ -10,11 +11,16 @@ typedef struct {
 } block_operands;
 
 /* Reads a layout and then `tensors` tensors, which are followed by `others` more arguments. */
-static bool read_operands(PyObject *const *arguments, Py_ssize_t count, int tensors, int others, block_operands *given) {
+static bool read_operands(PyObject *const *arguments, Py_ssize_t count, int tensors, int others,
+                          block_operands *given) {
   PyObject *const *own = arguments + CALL_ARGUMENTS;
   int64_t fields[8];
-  if (!expect_arguments(count, CALL_ARGUMENTS + 1 + tensors + others) || !read_integers(own[0], fields, 8)) return false;
-  given->layout = (thin_layout){sizeof(thin_layout), fields[2], fields[3], {fields[4], fields[5], fields[6], fields[7]},
+  if (!expect_arguments(count, CALL_ARGUMENTS + 1 + tensors + others) || !read_integers(own[0], fields, 8))
+    return false;
+  given->layout = (thin_layout){sizeof(thin_layout),
+                                fields[2],
+                                fields[3],
+                                {fields[4], fields[5], fields[6], fields[7]},
                                 .bytes = (size_t)fields[1]};
   for (int at = 0; at < tensors; at++) {
     if (!read_tensor(own[1 + at], &given->tensors[at])) return false;
@@ -37,12 +43,14 @@ static thin_status call_matmul(const thin_context *context, void *operands, cons
   const block_operands *given = operands;
   const thin_tensor *t = given->tensors;
   thin_block_matmul_options options = {sizeof options, given->form[1] != 0, given->form[2] != 0};
-  return thin_block_matmul(context, &given->layout, (thin_block_mode)given->form[0], t, t + 1, t + 2, &options, call);
+  return thin_block_matmul(context, &given->layout, (thin_block_mode)given->form[0], t, t + 1, t + 2,
+                           &options, call);
 }
 
 static thin_status call_softmax(const thin_context *context, void *operands, const thin_call *call) {
   const block_operands *given = operands;
-  return thin_block_softmax(context, &given->layout, given->tensors, given->tensors + 1, &given->softmax, call);
+  return thin_block_softmax(context, &given->layout, given->tensors, given->tensors + 1, &given->softmax,
+                            call);
 }
 
 static thin_status call_softmax_backward(const thin_context *context, void *operands, const thin_call *call) {
@@ -54,7 +62,8 @@ static thin_status call_softmax_backward(const thin_context *context, void *oper
 /* (layout, mask). Building into a null address only gives the number of bytes, in a tuple. */
 BINDING(build_layout) {
   block_operands given;
-  PyObject *kernel = read_operands(arguments, count, 1, 0, &given) ? run_operation(arguments, call_build, &given) : NULL;
+  PyObject *kernel =
+      read_operands(arguments, count, 1, 0, &given) ? run_operation(arguments, call_build, &given) : NULL;
   if (!kernel || given.layout.data) return kernel;
   Py_DECREF(kernel);
   return Py_BuildValue("(L)", (long long)given.layout.bytes);
@@ -63,7 +72,8 @@ BINDING(build_layout) {
 /* (layout, a, b, c, (mode, transpose a, transpose b)) */
 BINDING(block_matmul) {
   block_operands given;
-  bool read = read_operands(arguments, count, 3, 1, &given) && read_integers(arguments[count - 1], given.form, 3);
+  bool read =
+      read_operands(arguments, count, 3, 1, &given) && read_integers(arguments[count - 1], given.form, 3);
   return read ? run_operation(arguments, call_matmul, &given) : NULL;
 }
 
@@ -75,7 +85,8 @@ BINDING(block_softmax) {
   if (!read_operands(arguments, count, 2, 5, &given) || !read_scale(rest[0], &given) ||
       !read_optional_tensor(rest[1], &given.masks[0], &given.softmax.bias) ||
       !read_optional_tensor(rest[2], &given.masks[1], &given.softmax.key_padding_mask) ||
-      !read_optional_tensor(rest[3], &given.masks[2], &given.softmax.attention_mask) || !read_integer(rest[4], &is_causal)) {
+      !read_optional_tensor(rest[3], &given.masks[2], &given.softmax.attention_mask) ||
+      !read_integer(rest[4], &is_causal)) {
     return NULL;
   }
   given.softmax.is_causal = is_causal != 0;

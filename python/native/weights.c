@@ -1,5 +1,5 @@
-/* Bindings for sparse weights. A packed weight is (address, bytes, pattern, type, rows, columns, form), and for a
- * block pattern then its number of blocks. */
+/* Bindings for sparse weights. A packed weight is (address, bytes, pattern, type, rows, columns, form), and
+ * for a block pattern then its number of blocks. */
 #include "binding.h"
 
 typedef struct {
@@ -12,10 +12,17 @@ typedef struct {
 
 bool read_packed(PyObject *object, thin_packed *packed) {
   int64_t fields[8] = {0};
-  if (!read_integers(object, fields, PyTuple_Check(object) && PyTuple_Size(object) == 8 ? 8 : 7)) return false;
-  *packed = (thin_packed){
-      sizeof *packed, (thin_pattern)fields[2], (thin_dtype)fields[3], fields[4], fields[5], fields[6],
-      NULL,           (size_t)fields[1], fields[7]};
+  if (!read_integers(object, fields, PyTuple_Check(object) && PyTuple_Size(object) == 8 ? 8 : 7))
+    return false;
+  *packed = (thin_packed){sizeof *packed,
+                          (thin_pattern)fields[2],
+                          (thin_dtype)fields[3],
+                          fields[4],
+                          fields[5],
+                          fields[6],
+                          NULL,
+                          (size_t)fields[1],
+                          fields[7]};
   return read_address(PyTuple_GetItem(object, 0), &packed->data);
 }
 
@@ -49,7 +56,8 @@ BINDING(prune) {
       !read_tensor(own[1], &given.result) || !read_integer(own[2], &pattern)) {
     return NULL;
   }
-  given.prune = (thin_prune_options){.size = sizeof given.prune, .pattern = (thin_pattern)pattern, .sparsity = PyFloat_AsDouble(own[3])};
+  given.prune = (thin_prune_options){
+      .size = sizeof given.prune, .pattern = (thin_pattern)pattern, .sparsity = PyFloat_AsDouble(own[3])};
   return PyErr_Occurred() ? NULL : run_operation(arguments, call_prune, &given);
 }
 

@@ -1,5 +1,8 @@
 """Sparse neural-network kernels for PyTorch that are faster than dense."""
 
+from thinmat import _native, patterns
+from thinmat._block_layout import BlockLayout
+from thinmat._block_ops import block_matmul, block_softmax
 from thinmat._gather.calibration import SparsityReport, calibrate_thresholds, measure_sparsity
 from thinmat._gather.functions import (
     gated_mlp,
@@ -13,9 +16,6 @@ from thinmat._gather.layers import ThresholdLinear, ThresholdMLP
 from thinmat._gather.model import apply_thresholds
 from thinmat._gather.selection import select_neurons
 from thinmat._gather.thresholds import Thresholds
-from thinmat import _native, patterns
-from thinmat._block_layout import BlockLayout
-from thinmat._block_ops import block_matmul, block_softmax
 from thinmat._layer import SparseLinear
 from thinmat._linear import linear
 from thinmat._model import prune_model, sparsify
@@ -34,20 +34,20 @@ __all__ = [
     "PackedWeight",
     "Report",
     "SparseLinear",
-    "TrainingLinear",
-    "freeze",
     "SparsityReport",
     "ThresholdLinear",
     "ThresholdMLP",
     "Thresholds",
+    "TrainingLinear",
     "apply_thresholds",
+    "block_matmul",
+    "block_softmax",
     "calibrate_thresholds",
+    "freeze",
     "gated_mlp",
     "gather_gemv",
     "gather_mlp",
     "gather_transposed_gemv",
-    "block_matmul",
-    "block_softmax",
     "linear",
     "measure_sparsity",
     "pack",
@@ -57,8 +57,8 @@ __all__ = [
     "record_kernels",
     "select_neurons",
     "sparsify",
-    "train_dense",
-    "train_sparse",
     "threshold_linear",
     "threshold_mlp",
+    "train_dense",
+    "train_sparse",
 ]

@@ -29,7 +29,9 @@ def mask_of_bsr(crow_indices: torch.Tensor, col_indices: torch.Tensor, columns: 
     """The [block rows, block columns] mask of one matrix's BSR arrays, which are validated."""
     for indices in crow_indices, col_indices:
         if indices.dim() != 1 or indices.dtype not in (torch.int32, torch.int64):
-            raise TypeError(f"BSR indices are {indices.dtype} {list(indices.shape)}; expected a vector of int32 or int64")
+            raise TypeError(
+                f"BSR indices are {indices.dtype} {list(indices.shape)}; expected a vector of int32 or int64"
+            )
     counts = crow_indices.diff()
     if not len(counts) or crow_indices[0] != 0 or crow_indices[-1] != len(col_indices) or (counts < 0).any():
         raise ValueError(f"crow_indices must rise from 0 to the number of blocks, {len(col_indices)}")
@@ -65,7 +67,9 @@ class BlockLayout:
         if not isinstance(mask, torch.Tensor):
             raise TypeError(f"mask is a {type(mask).__name__}; expected a tensor")
         if not 2 <= mask.dim() <= 4 or mask.numel() == 0:
-            raise ValueError(f"mask is {list(mask.shape)}; expected [[[batch,] heads,] block rows, block columns], none 0")
+            raise ValueError(
+                f"mask is {list(mask.shape)}; expected [[[batch,] heads,] block rows, block columns], none 0"
+            )
         layout, device = object.__new__(cls), mask.device
         with torch.inference_mode(False):  # a cached layout may later be saved for a backward pass
             layout._mask = kept = holding_its_values(mask, "mask")[(None,) * (4 - mask.dim())] != 0
@@ -78,7 +82,9 @@ class BlockLayout:
         return layout
 
     @classmethod
-    def from_bsr(cls, crow_indices: torch.Tensor, col_indices: torch.Tensor, block_columns: int, block: int) -> "BlockLayout":
+    def from_bsr(
+        cls, crow_indices: torch.Tensor, col_indices: torch.Tensor, block_columns: int, block: int
+    ) -> "BlockLayout":
         """From the index arrays of a BSR tensor, whose values are then the packed tensor. A leading axis is the heads."""
         if crow_indices.dim() == 1:
             return cls.from_mask(mask_of_bsr(crow_indices, col_indices, block_columns), block)
@@ -110,7 +116,9 @@ class BlockLayout:
         """The kept blocks of a [batch, heads, M, N] tensor. This and `unpack` wait for a GPU, and have gradients."""
         block, _, _, _, rows, columns = self._descriptor
         if dense.dim() != 4 or dense.shape[2:] != (rows * block, columns * block):
-            raise ValueError(f"dense is {list(dense.shape)}; expected [batch, heads, {rows * block}, {columns * block}]")
+            raise ValueError(
+                f"dense is {list(dense.shape)}; expected [batch, heads, {rows * block}, {columns * block}]"
+            )
         kept, places, slots = self._places(*dense.shape[:2])
         blocks = dense.unflatten(3, (columns, block)).unflatten(2, (rows, block)).transpose(3, 4)
         return dense.new_zeros(len(dense), slots, block, block).index_put(places, blocks[kept])
@@ -128,7 +136,9 @@ class BlockLayout:
     def _places(self, batch: int, heads: int) -> tuple[torch.Tensor, tuple[torch.Tensor, torch.Tensor], int]:
         """The broadcast mask, the batch entry and slot of each of its blocks, and the number of slots."""
         if self._mask.shape[0] not in (1, batch) or self._mask.shape[1] not in (1, heads):
-            raise ValueError(f"the batch and heads are {[batch, heads]}, and the layout is for {list(self._mask.shape[:2])}")
+            raise ValueError(
+                f"the batch and heads are {[batch, heads]}, and the layout is for {list(self._mask.shape[:2])}"
+            )
         numbers = self._mask.flatten(1).cumsum(1).view(self._mask.shape) - 1
         if numbers.max() >= self.capacity:
             raise ValueError(f"the mask has more blocks than the capacity, {self.capacity}")
@@ -154,7 +164,9 @@ def heads_of(descriptor: LayoutDescriptor, slots: int) -> int:
 
 def restore(version: int, *fields: Any) -> BlockLayout:
     if version != PICKLE_VERSION:
-        raise ValueError(f"the layout has version {version}, and this release reads {PICKLE_VERSION}; upgrade thinmat")
+        raise ValueError(
+            f"the layout has version {version}, and this release reads {PICKLE_VERSION}; upgrade thinmat"
+        )
     mask, block, capacity = fields
     return BlockLayout.from_mask(mask, block, capacity=capacity)
 

@@ -35,7 +35,13 @@ def _without_leading_ones(tensor: torch.Tensor, rank: int) -> torch.Tensor:
 
 
 def block_matmul(
-    a: torch.Tensor, b: torch.Tensor, layout: BlockLayout, mode: str, *, trans_a: bool = False, trans_b: bool = False,
+    a: torch.Tensor,
+    b: torch.Tensor,
+    layout: BlockLayout,
+    mode: str,
+    *,
+    trans_a: bool = False,
+    trans_b: bool = False,
     kernel: str | None = None,
 ) -> torch.Tensor:
     """a @ b, where the letters of "sdd", "dsd" or "dds" say whether the result, a and b are sparse or dense.
@@ -57,8 +63,14 @@ def block_matmul(
 
 
 def _allocate_product(
-    a: torch.Tensor, b: torch.Tensor, data: torch.Tensor, layout: LayoutDescriptor, mode: str, trans_a: bool,
-    trans_b: bool, kernel: str | None,
+    a: torch.Tensor,
+    b: torch.Tensor,
+    data: torch.Tensor,
+    layout: LayoutDescriptor,
+    mode: str,
+    trans_a: bool,
+    trans_b: bool,
+    kernel: str | None,
 ) -> torch.Tensor:
     if a.dtype != b.dtype:
         raise TypeError(f"a is {a.dtype}, and b is {b.dtype}")
@@ -71,18 +83,33 @@ def _allocate_product(
 
 
 def _matmul(
-    a: torch.Tensor, b: torch.Tensor, data: torch.Tensor, layout: LayoutDescriptor, mode: str, trans_a: bool,
-    trans_b: bool, kernel: str | None,
+    a: torch.Tensor,
+    b: torch.Tensor,
+    data: torch.Tensor,
+    layout: LayoutDescriptor,
+    mode: str,
+    trans_a: bool,
+    trans_b: bool,
+    kernel: str | None,
 ) -> torch.Tensor:
     c, device = _allocate_product(a, b, data, layout, mode, trans_a, trans_b, kernel), data.device
     operands = view(a, device, "a"), view(b, device, "b"), view(c, device, "c")
-    run(_native.block_matmul, device, layout_view(data, layout), *operands, (MODE_CODES[mode], trans_a, trans_b), kernel=kernel)
+    run(
+        _native.block_matmul,
+        device,
+        layout_view(data, layout),
+        *operands,
+        (MODE_CODES[mode], trans_a, trans_b),
+        kernel=kernel,
+    )
     return c
 
 
 def _remember_product(ctx: Any, inputs: tuple[Any, ...], output: torch.Tensor) -> None:
     a, b, data, ctx.layout, ctx.mode, ctx.trans_a, ctx.trans_b, _ = inputs
-    ctx.save_for_backward(a if ctx.needs_input_grad[1] else None, b if ctx.needs_input_grad[0] else None, data)
+    ctx.save_for_backward(
+        a if ctx.needs_input_grad[1] else None, b if ctx.needs_input_grad[0] else None, data
+    )
 
 
 def _readable(grad: torch.Tensor) -> torch.Tensor:
@@ -97,7 +124,9 @@ def _matmul_backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None,
     def product(names: str, trans_left: bool, trans_right: bool) -> Any:
         """`names` are those of the gradient's own tensor, and of its two factors."""
         mode, left, right = "".join(letters[name] for name in names), tensors[names[1]], tensors[names[2]]
-        return torch.ops.thinmat.block_matmul(left, right, data, ctx.layout, mode, trans_left, trans_right, None)
+        return torch.ops.thinmat.block_matmul(
+            left, right, data, ctx.layout, mode, trans_left, trans_right, None
+        )
 
     grad_a = grad_b = None
     if ctx.needs_input_grad[0]:
@@ -114,14 +143,22 @@ def _as_mask(mask: torch.Tensor | None, name: str, shape: tuple[int, ...]) -> to
         check_float_tensor(mask, f"{name}, which is not bool,")
     if mask.requires_grad and torch.is_grad_enabled():
         raise NotImplementedError(f"{name} gets no gradient; detach it, or add layout.pack({name}) to x")
-    if mask.dim() > len(shape) or any(size not in (1, full) for size, full in zip(mask.shape[::-1], shape[::-1], strict=False)):
+    if mask.dim() > len(shape) or any(
+        size not in (1, full) for size, full in zip(mask.shape[::-1], shape[::-1], strict=False)
+    ):
         raise ValueError(f"{name} is {list(mask.shape)}; expected a shape that broadcasts to {list(shape)}")
     return mask.expand(shape)
 
 
 def block_softmax(
-    x: torch.Tensor, layout: BlockLayout, *, scale: float = 1.0, bias: torch.Tensor | None = None,
-    key_padding_mask: torch.Tensor | None = None, attention_mask: torch.Tensor | None = None, causal: bool = False,
+    x: torch.Tensor,
+    layout: BlockLayout,
+    *,
+    scale: float = 1.0,
+    bias: torch.Tensor | None = None,
+    key_padding_mask: torch.Tensor | None = None,
+    attention_mask: torch.Tensor | None = None,
+    causal: bool = False,
 ) -> torch.Tensor:
     """softmax(scale * x + bias + masks) along each row's stored blocks, out of place. The gradient reaches x.
 
@@ -137,7 +174,9 @@ def block_softmax(
         _as_mask(attention_mask, "attention_mask", (rows, columns)),
     )
     operation = _softmax if is_plain_call(scores, *masks) else torch.ops.thinmat.block_softmax.default
-    return _without_leading_ones(operation(scores, layout._data, descriptor, float(scale), *masks, bool(causal)), x.dim())
+    return _without_leading_ones(
+        operation(scores, layout._data, descriptor, float(scale), *masks, bool(causal)), x.dim()
+    )
 
 
 def _allocate_like(x: torch.Tensor, *_: object) -> torch.Tensor:
@@ -145,20 +184,39 @@ def _allocate_like(x: torch.Tensor, *_: object) -> torch.Tensor:
 
 
 def _softmax(
-    x: torch.Tensor, data: torch.Tensor, layout: LayoutDescriptor, scale: float, bias: torch.Tensor | None,
-    key_padding_mask: torch.Tensor | None, attention_mask: torch.Tensor | None, causal: bool,
+    x: torch.Tensor,
+    data: torch.Tensor,
+    layout: LayoutDescriptor,
+    scale: float,
+    bias: torch.Tensor | None,
+    key_padding_mask: torch.Tensor | None,
+    attention_mask: torch.Tensor | None,
+    causal: bool,
 ) -> torch.Tensor:
     y, device = _allocate_like(x), data.device
     named = {"bias": bias, "key_padding_mask": key_padding_mask, "attention_mask": attention_mask}
     masks = [
-        None if mask is None else view(mask.view(torch.uint8) if mask.dtype == torch.bool else mask, device, name)
+        None
+        if mask is None
+        else view(mask.view(torch.uint8) if mask.dtype == torch.bool else mask, device, name)
         for name, mask in named.items()
     ]
-    run(_native.block_softmax, device, layout_view(data, layout), view(x, device, "x"), view(y, device, "y"), scale, *masks, causal)
+    run(
+        _native.block_softmax,
+        device,
+        layout_view(data, layout),
+        view(x, device, "x"),
+        view(y, device, "y"),
+        scale,
+        *masks,
+        causal,
+    )
     return y
 
 
-def _softmax_gradient(y: torch.Tensor, grad: torch.Tensor, data: torch.Tensor, layout: LayoutDescriptor, scale: float) -> torch.Tensor:
+def _softmax_gradient(
+    y: torch.Tensor, grad: torch.Tensor, data: torch.Tensor, layout: LayoutDescriptor, scale: float
+) -> torch.Tensor:
     dx, device = _allocate_like(y), data.device
     operands = view(y, device, "y"), view(grad, device, "the gradient"), view(dx, device, "dx")
     run(_native.block_softmax_backward, device, layout_view(data, layout), *operands, scale)
@@ -179,19 +237,29 @@ def _refuse_second_derivative(ctx: Any, grad: torch.Tensor) -> None:
     raise NotImplementedError("block_softmax has no second derivative")
 
 
-library.define("block_matmul(Tensor a, Tensor b, Tensor data, SymInt[] layout, str mode, bool trans_a, bool trans_b, "
-               "str? kernel) -> Tensor")
+library.define(
+    "block_matmul(Tensor a, Tensor b, Tensor data, SymInt[] layout, str mode, bool trans_a, bool trans_b, "
+    "str? kernel) -> Tensor"
+)
 library.impl("block_matmul", _matmul, "CompositeExplicitAutograd")
 torch.library.register_fake("thinmat::block_matmul", _allocate_product, lib=library)
-torch.library.register_autograd("thinmat::block_matmul", _matmul_backward, setup_context=_remember_product, lib=library)
+torch.library.register_autograd(
+    "thinmat::block_matmul", _matmul_backward, setup_context=_remember_product, lib=library
+)
 
-library.define("block_softmax(Tensor x, Tensor data, SymInt[] layout, float scale, Tensor? bias, "
-               "Tensor? key_padding_mask, Tensor? attention_mask, bool causal) -> Tensor")
+library.define(
+    "block_softmax(Tensor x, Tensor data, SymInt[] layout, float scale, Tensor? bias, "
+    "Tensor? key_padding_mask, Tensor? attention_mask, bool causal) -> Tensor"
+)
 library.impl("block_softmax", _softmax, "CompositeExplicitAutograd")
 torch.library.register_fake("thinmat::block_softmax", _allocate_like, lib=library)
-torch.library.register_autograd("thinmat::block_softmax", _softmax_backward, setup_context=_remember_softmax, lib=library)
+torch.library.register_autograd(
+    "thinmat::block_softmax", _softmax_backward, setup_context=_remember_softmax, lib=library
+)
 
-library.define("block_softmax_backward(Tensor y, Tensor grad, Tensor data, SymInt[] layout, float scale) -> Tensor")
+library.define(
+    "block_softmax_backward(Tensor y, Tensor grad, Tensor data, SymInt[] layout, float scale) -> Tensor"
+)
 library.impl("block_softmax_backward", _softmax_gradient, "CompositeExplicitAutograd")
 torch.library.register_fake("thinmat::block_softmax_backward", _allocate_like, lib=library)
 torch.library.register_autograd("thinmat::block_softmax_backward", _refuse_second_derivative, lib=library)

@@ -28,14 +28,18 @@ def has_kernels(device: torch.device, dtype: torch.dtype, pattern: int) -> bool:
     return device.type == "cpu" or (device.type == "cuda" and (dtype != torch.float32 or pattern != TWO_FOUR))
 
 
-def stored_shapes(pattern: int, rows: int, columns: int, blocks: int = 0) -> tuple[tuple[int, ...], tuple[int, int]]:
+def stored_shapes(
+    pattern: int, rows: int, columns: int, blocks: int = 0
+) -> tuple[tuple[int, ...], tuple[int, int]]:
     """Of the values, and of the mask. A block pattern's code is its size."""
     if pattern == TWO_FOUR:
         return (rows, 2 * -(-columns // 4)), (rows, -(-columns // 8))
     return (blocks, pattern, pattern), (-(-rows // pattern), -(-columns // pattern))
 
 
-def _describe(pattern: int, dtype: torch.dtype, rows: int, columns: int, form: int, blocks: int) -> Descriptor:
+def _describe(
+    pattern: int, dtype: torch.dtype, rows: int, columns: int, form: int, blocks: int
+) -> Descriptor:
     return (pattern, DTYPE_CODES[dtype], rows, columns, form, *([] if pattern == TWO_FOUR else [blocks]))
 
 

@@ -123,11 +123,17 @@ class SparseLinear(nn.Module):
         try:
             if stored:
                 state_dict[name] = PackedWeight.from_stored(stored)
-            elif name in state_dict and not isinstance(state_dict[name], PackedWeight) and (assigns or self.weight.pattern != "2:4"):
+            elif (
+                name in state_dict
+                and not isinstance(state_dict[name], PackedWeight)
+                and (assigns or self.weight.pattern != "2:4")
+            ):
                 state_dict[name] = pack(state_dict[name], self.weight.pattern)
             new, old = state_dict.get(name), self.weight
             if isinstance(new, PackedWeight) and new.shape == old.shape and not fits_in(new, old):
-                self.weight = _frozen(new.to(old.device, old.dtype, copy=True))  # the old memory cannot hold it
+                self.weight = _frozen(
+                    new.to(old.device, old.dtype, copy=True)
+                )  # the old memory cannot hold it
         except (TypeError, ValueError) as error:
             errors.append(f"{name}: {error}")
             return

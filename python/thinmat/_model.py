@@ -15,7 +15,12 @@ from thinmat._runtime import FLOAT_DTYPES
 
 
 def prune_model(
-    model: nn.Module, pattern: str = "2:4", *, method: str = "magnitude", sparsity: float | None = None, skip: Iterable[str] = ()
+    model: nn.Module,
+    pattern: str = "2:4",
+    *,
+    method: str = "magnitude",
+    sparsity: float | None = None,
+    skip: Iterable[str] = (),
 ) -> Report:
     """Prunes a model's linear layers in place. They stay dense tensors until `sparsify`.
 

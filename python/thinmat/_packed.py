@@ -71,17 +71,23 @@ class PackedWeight(torch.Tensor):
         if not isinstance(weight, torch.Tensor) or weight.layout != torch.sparse_bsr or weight.dim() != 2:
             raise TypeError("weight must be a matrix with the layout torch.sparse_bsr")
         values = weight.detach().values()
-        mask = mask_of_bsr(weight.crow_indices(), weight.col_indices(), weight.shape[1] // _pattern_of(values))
+        mask = mask_of_bsr(
+            weight.crow_indices(), weight.col_indices(), weight.shape[1] // _pattern_of(values)
+        )
         return _from_parts(values, mask.to(torch.uint8), weight.shape)
 
     def to_bsr(self) -> torch.Tensor:
         """A block weight as one of PyTorch's BSR matrices, whose sizes must be whole blocks."""
         block = self._descriptor[0]
         if block == TWO_FOUR or self.shape[0] % block or self.shape[1] % block:
-            raise ValueError(f"a BSR tensor is made of whole blocks, and this weight is {self.pattern} {list(self.shape)}")
+            raise ValueError(
+                f"a BSR tensor is made of whole blocks, and this weight is {self.pattern} {list(self.shape)}"
+            )
         values, mask = _kernel_form.to_stored(self._data, self._descriptor)
         starts = torch.nn.functional.pad(mask.sum(1).cumsum(0), (1, 0))
-        return torch.sparse_bsr_tensor(starts, mask.nonzero()[:, 1].contiguous(), values, self.shape, check_invariants=True)
+        return torch.sparse_bsr_tensor(
+            starts, mask.nonzero()[:, 1].contiguous(), values, self.shape, check_invariants=True
+        )
 
     def share_memory_(self) -> "PackedWeight":
         self._data.share_memory_()
@@ -142,7 +148,11 @@ def pack(weight: torch.Tensor, pattern: str = "2:4") -> PackedWeight:
 
 
 def zeros(
-    rows: int, columns: int, dtype: torch.dtype | None, device: torch.device | str | int | None, pattern: int = TWO_FOUR
+    rows: int,
+    columns: int,
+    dtype: torch.dtype | None,
+    device: torch.device | str | int | None,
+    pattern: int = TWO_FOUR,
 ) -> PackedWeight:
     values_shape, mask_shape = _kernel_form.stored_shapes(pattern, rows, columns)
     values = torch.zeros(values_shape, dtype=dtype, device=device)
@@ -227,7 +237,13 @@ def _convert(
 def _zeros_like(
     weight: PackedWeight, dtype: torch.dtype | None = None, device: torch.device | None = None, **_: object
 ) -> PackedWeight:
-    return zeros(weight.shape[0], weight.shape[1], dtype or weight.dtype, device or weight.device, weight._descriptor[0])
+    return zeros(
+        weight.shape[0],
+        weight.shape[1],
+        dtype or weight.dtype,
+        device or weight.device,
+        weight._descriptor[0],
+    )
 
 
 def _copy(target: torch.Tensor, source: torch.Tensor, non_blocking: bool = False) -> torch.Tensor:
@@ -262,7 +278,9 @@ def _slice(
         if weight.pattern != "2:4":
             result = pack(aten.slice(weight.unpack(), dim, first, last, step), weight.pattern)
         elif dim % 2 == 0:
-            values, mask = (part[first:last:step] for part in _kernel_form.to_stored(weight._data, weight._descriptor))
+            values, mask = (
+                part[first:last:step] for part in _kernel_form.to_stored(weight._data, weight._descriptor)
+            )
             result = _from_parts(values, mask, (len(values), weight.shape[1]))
         elif first % 4 == 0 and step == 1:
             result = pack(weight.unpack()[:, first:last], weight.pattern)

@@ -38,7 +38,9 @@ def check_weight(weight: torch.Tensor) -> None:
         raise ValueError(f"weight is {list(weight.shape)}; expected [out, in]")
 
 
-def prune(weight: torch.Tensor, pattern: str = "2:4", *, method: str = "magnitude", sparsity: float | None = None) -> torch.Tensor:
+def prune(
+    weight: torch.Tensor, pattern: str = "2:4", *, method: str = "magnitude", sparsity: float | None = None
+) -> torch.Tensor:
     """Returns a dense copy of an [out, in] weight, with zeros wherever the pattern allows no more values.
 
     "magnitude" keeps the largest of each group; ties keep the earlier column. Gradients reach the non-zeros.
@@ -58,7 +60,14 @@ def _allocate(weight: torch.Tensor, pattern: int, sparsity: float) -> torch.Tens
 
 def _prune(weight: torch.Tensor, pattern: int, sparsity: float) -> torch.Tensor:
     pruned, device = _allocate(weight, pattern, sparsity), weight.device
-    run(_native.prune, device, view(weight, device, "weight"), view(pruned, device, "pruned"), pattern, sparsity)
+    run(
+        _native.prune,
+        device,
+        view(weight, device, "weight"),
+        view(pruned, device, "pruned"),
+        pattern,
+        sparsity,
+    )
     return pruned
 
 

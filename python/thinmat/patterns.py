@@ -37,7 +37,9 @@ def _add_random(mask: torch.Tensor, count: int, only_earlier: bool, generator: r
         mask[row, (generator or random).sample(range(choices), min(count, choices))] = True
 
 
-def _finish(mask: torch.Tensor, global_blocks: Iterable[int], global_rows: bool, causal: bool) -> torch.Tensor:
+def _finish(
+    mask: torch.Tensor, global_blocks: Iterable[int], global_rows: bool, causal: bool
+) -> torch.Tensor:
     """Global blocks past the end are left out, so that one list serves every length."""
     places = [place for place in global_blocks if place < len(mask)]
     if min(places, default=0) < 0:
@@ -51,16 +53,27 @@ def _finish(mask: torch.Tensor, global_blocks: Iterable[int], global_rows: bool,
 def sliding_window(blocks: int, window: int = 3, *, causal: bool = False) -> torch.Tensor:
     """A band that reaches window // 2 blocks to each side of the diagonal."""
     _check_count("the window", window, 1, blocks)
-    return torch.ones(blocks, blocks, dtype=torch.bool, device="cpu").triu(-(window // 2)).tril(0 if causal else window // 2)
+    return (
+        torch.ones(blocks, blocks, dtype=torch.bool, device="cpu")
+        .triu(-(window // 2))
+        .tril(0 if causal else window // 2)
+    )
 
 
-def longformer(blocks: int, window: int = 3, *, global_blocks: Iterable[int] = (0,), causal: bool = False) -> torch.Tensor:
+def longformer(
+    blocks: int, window: int = 3, *, global_blocks: Iterable[int] = (0,), causal: bool = False
+) -> torch.Tensor:
     """The band, and whole rows and columns at `global_blocks`."""
     return _finish(sliding_window(blocks, window), global_blocks, True, causal)
 
 
 def bigbird(
-    blocks: int, window: int = 3, *, global_count: int = 1, random_count: int = 1, causal: bool = False,
+    blocks: int,
+    window: int = 3,
+    *,
+    global_count: int = 1,
+    random_count: int = 1,
+    causal: bool = False,
     generator: random.Random | None = None,
 ) -> torch.Tensor:
     """The band, the first rows and columns, and random columns in each row, by default from Python's generator."""
@@ -71,25 +84,42 @@ def bigbird(
 
 
 def fixed(
-    blocks: int, window: int = 4, *, global_count: int = 1, shift: int = 0, global_rows: bool = False, causal: bool = False
+    blocks: int,
+    window: int = 4,
+    *,
+    global_count: int = 1,
+    shift: int = 0,
+    global_rows: bool = False,
+    causal: bool = False,
 ) -> torch.Tensor:
     """The Sparse Transformer's: square windows, whose last `global_count` columns every row sees.
 
     `shift` moves those columns earlier by that many times their number. `global_rows` adds their rows.
     """
     if global_count < 1 or window % global_count:
-        raise ValueError(f"the window, {window}, is not a multiple of the number of global blocks, {global_count}")
+        raise ValueError(
+            f"the window, {window}, is not a multiple of the number of global blocks, {global_count}"
+        )
     _check_count("the number of global blocks", global_count, 1, blocks)
     mask = _windows(blocks, [window])
     if not 0 <= shift < window // global_count:
         raise ValueError(f"shift is {shift}; expected 0 to {window // global_count - 1}")
-    starts = (min(start + window - (1 + shift) * global_count, blocks - global_count) for start in range(0, blocks, window))
+    starts = (
+        min(start + window - (1 + shift) * global_count, blocks - global_count)
+        for start in range(0, blocks, window)
+    )
     return _finish(mask, (start + at for start in starts for at in range(global_count)), global_rows, causal)
 
 
 def variable(
-    blocks: int, windows: Sequence[int] = (4,), *, global_blocks: Iterable[int] = (0,), random_count: int = 0,
-    global_rows: bool = False, causal: bool = False, generator: random.Random | None = None,
+    blocks: int,
+    windows: Sequence[int] = (4,),
+    *,
+    global_blocks: Iterable[int] = (0,),
+    random_count: int = 0,
+    global_rows: bool = False,
+    causal: bool = False,
+    generator: random.Random | None = None,
 ) -> torch.Tensor:
     """Square windows of the listed sizes, the last repeating, with global columns and random ones."""
     mask = _windows(blocks, windows)

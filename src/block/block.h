@@ -11,7 +11,8 @@ extern const kernel_table block_layout_table, block_convert_table, block_matmul_
 thin_status build_layout_in(const kernel_job *job, const layout_view *layout, const thin_tensor *mask);
 
 /* That a tensor has this type, and this shape of rank 4. */
-thin_status check_stack(const thin_tensor *tensor, const char *name, thin_dtype dtype, const int64_t shape[4]);
+thin_status check_stack(const thin_tensor *tensor, const char *name, thin_dtype dtype,
+                        const int64_t shape[4]);
 
 /* That a tensor is packed by the layout, for this batch size and number of heads. */
 thin_status check_packed_blocks(const thin_tensor *tensor, const char *name, thin_dtype dtype,

@@ -26,7 +26,8 @@ static thin_status run_step(const kernel_job *job, block_conversion *c, convert_
 static thin_status find_lowest_kept(const kernel_job *job, const block_conversion *c) {
   if (job->context->cuda) {
     int threads = (int)smaller(SELECT_THREADS, round_up(blocks_in_mask(c), 32));
-    return cuda_launch(job, &(cuda_grid){"sm80_block_select", 1, threads, .shared_bytes = sizeof(int[2][32])}, c);
+    return cuda_launch(job, &(cuda_grid){"sm80_block_select", 1, threads, .shared_bytes = sizeof(int[2][32])},
+                       c);
   }
   uint64_t lowest = 0;
   for (uint64_t bit = UINT64_C(1) << 63; bit; bit >>= 1) {
@@ -52,7 +53,8 @@ static thin_status mark(const kernel_job *job, block_conversion *c) {
 static thin_status mark_on_gpu_for_host(const kernel_job *job, block_conversion *c, uint8_t *host_mask) {
   int capturing;
   TRY(DRIVER(cuStreamIsCapturing, job->stream, &capturing));
-  if (capturing) return FAIL(THIN_UNSUPPORTED, "packing waits for the GPU, so a CUDA graph cannot capture it");
+  if (capturing)
+    return FAIL(THIN_UNSUPPORTED, "packing waits for the GPU, so a CUDA graph cannot capture it");
   const size_t bytes = (size_t)blocks_in_mask(c);
   TRY(DRIVER(cuMemAlloc, &c->mask.data, bytes));
   thin_status status = mark(job, c);

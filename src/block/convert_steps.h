@@ -25,7 +25,8 @@ typedef struct {
 HOST_DEVICE int64_t blocks_in_mask(const block_conversion *c) { return c->mask.shape[0] * c->mask.shape[1]; }
 
 HOST_DEVICE uint8_t *mask_cell(const thin_tensor *mask, int64_t number) {
-  return (uint8_t *)mask->data + number / mask->shape[1] * mask->strides[0] + number % mask->shape[1] * mask->strides[1];
+  return (uint8_t *)mask->data + number / mask->shape[1] * mask->strides[0] +
+         number % mask->shape[1] * mask->strides[1];
 }
 
 /* Exact, and NaN for NaN. */
@@ -42,7 +43,8 @@ HOST_DEVICE double magnitude_at(const thin_tensor *tensor, int64_t at) {
   return value;
 }
 
-/* Squares are exact in fp64, so every device finds the same sum. It may stop at the first row with a non-zero. */
+/* Squares are exact in fp64, so every device finds the same sum. It may stop at the first row with a
+ * non-zero. */
 HOST_DEVICE double sum_of_squares(const block_conversion *c, int64_t number, bool stops_early) {
   const int64_t top = number / c->mask.shape[1] * c->block, left = number % c->mask.shape[1] * c->block;
   double sum = 0;
@@ -70,9 +72,12 @@ HOST_DEVICE int count_keys_from(const block_conversion *c, uint64_t lowest, int 
   return count;
 }
 
-HOST_DEVICE int64_t runs_along(const block_conversion *c) { return c->mask.shape[1] * c->block / CONVERT_RUN; }
+HOST_DEVICE int64_t runs_along(const block_conversion *c) {
+  return c->mask.shape[1] * c->block / CONVERT_RUN;
+}
 
-HOST_DEVICE int64_t offset_of_run(const block_conversion *c, const thin_tensor *tensor, int64_t row, int64_t column) {
+HOST_DEVICE int64_t offset_of_run(const block_conversion *c, const thin_tensor *tensor, int64_t row,
+                                  int64_t column) {
   if (tensor->rank == 2) return row * tensor->strides[0] + column * tensor->strides[1];
   return find_slot(&c->layout, 0, 0, (int)(row / c->block), (int)(column / c->block)) * tensor->strides[0] +
          row % c->block * tensor->strides[1] + column % c->block * tensor->strides[2];
@@ -82,11 +87,14 @@ HOST_DEVICE int64_t offset_of_run(const block_conversion *c, const thin_tensor *
 HOST_DEVICE void move_run(const block_conversion *c, int64_t item) {
   const int64_t row = item / runs_along(c), column = item % runs_along(c) * CONVERT_RUN;
   const bool is_kept = *mask_cell(&c->mask, row / c->block * c->mask.shape[1] + column / c->block);
-  const int64_t inside = row < c->rows ? smaller(CONVERT_RUN, c->columns - column) : 0, real = is_kept ? inside : 0;
+  const int64_t inside = row < c->rows ? smaller(CONVERT_RUN, c->columns - column) : 0,
+                real = is_kept ? inside : 0;
   const int64_t places = c->to.rank == 2 ? inside : is_kept ? CONVERT_RUN : 0;
   if (places <= 0) return;
-  int64_t from = real > 0 ? offset_of_run(c, &c->from, row, column) : 0, to = offset_of_run(c, &c->to, row, column);
-  for (int at = 0; at < places; at++, from += c->from.strides[c->from.rank - 1], to += c->to.strides[c->to.rank - 1]) {
+  int64_t from = real > 0 ? offset_of_run(c, &c->from, row, column) : 0,
+          to = offset_of_run(c, &c->to, row, column);
+  for (int at = 0; at < places;
+       at++, from += c->from.strides[c->from.rank - 1], to += c->to.strides[c->to.rank - 1]) {
     if (c->to.dtype == THIN_F32) {
       ((uint32_t *)c->to.data)[to] = at < real ? ((const uint32_t *)c->from.data)[from] : 0;
     } else {

@@ -1,5 +1,5 @@
-/* Block-sparse products for many j. `other` is first widened into panels of [k][width], so that a vector runs along
- * j and every direction of `own` is only a matter of which element to broadcast. */
+/* Block-sparse products for many j. `other` is first widened into panels of [k][width], so that a vector runs
+ * along j and every direction of `own` is only a matter of which element to broadcast. */
 #include "block/cpu_lines.h"
 
 enum { VECTORS = VECTOR_REGISTERS / 8, WIDTH = VECTORS * LANES, MAX_TILE_ROWS = 8, SLICE = 64 };
@@ -26,18 +26,21 @@ static void widen_other(int64_t begin, int64_t end, void *argument) {
   const gemm_job *job = argument;
   const thin_tensor *from = &job->p->other;
   for (int64_t item = begin; item < end; item++) {
-    const int64_t panel = item * LANES / job->depth, k = item * LANES % job->depth, plane = panel / job->tiles;
-    const int64_t first_j = panel % job->tiles * job->width, j_left = from->shape[2] - first_j, k_left = from->shape[3] - k;
+    const int64_t panel = item * LANES / job->depth, k = item * LANES % job->depth,
+                  plane = panel / job->tiles;
+    const int64_t first_j = panel % job->tiles * job->width, j_left = from->shape[2] - first_j,
+                  k_left = from->shape[3] - k;
     const int64_t start = offset_in(from, plane / job->p->heads, plane % job->p->heads, first_j, k);
     float *to = job->panels + item * LANES * job->width;
     for (int64_t at = 0; at < job->width; at++) {
       if (from->strides[2] == 1) {
         int64_t row = at % LANES, j = at - row;
-        vec_store(to + row * job->width + j, vec_load_strided(from->data, from->dtype, start + row * from->strides[3] + j, 1,
-                                                              row < k_left ? j_left - j : 0));
+        vec_store(to + row * job->width + j,
+                  vec_load_strided(from->data, from->dtype, start + row * from->strides[3] + j, 1,
+                                   row < k_left ? j_left - j : 0));
       } else {
-        vec values = vec_load_strided(from->data, from->dtype, start + at * from->strides[2], from->strides[3],
-                                      at < j_left ? k_left : 0);
+        vec values = vec_load_strided(from->data, from->dtype, start + at * from->strides[2],
+                                      from->strides[3], at < j_left ? k_left : 0);
         UNROLL for (int lane = 0; lane < LANES; lane++) to[lane * job->width + at] = values[lane];
       }
     }
@@ -52,14 +55,17 @@ typedef struct {
 
 static own_slice widen_own(const block_product *p, int64_t start, int64_t depth, float *scratch) {
   const thin_tensor *own = &p->own;
-  if (own->dtype == THIN_F32) return (own_slice){(const float *)own->data + start, own->strides[2], own->strides[3], depth};
+  if (own->dtype == THIN_F32)
+    return (own_slice){(const float *)own->data + start, own->strides[2], own->strides[3], depth};
   const bool along_i = own->strides[2] == 1;
   const int64_t runs = along_i ? depth : p->layout.block, length = along_i ? p->layout.block : depth;
-  const int64_t pitch = round_up(length, LANES), between = own->strides[along_i ? 3 : 2], step = own->strides[along_i ? 2 : 3];
+  const int64_t pitch = round_up(length, LANES), between = own->strides[along_i ? 3 : 2],
+                step = own->strides[along_i ? 2 : 3];
   for (int64_t run = 0; run < runs; run++) {
     for (int64_t at = 0; at < length; at += LANES) {
-      vec_store(scratch + run * pitch + at,
-                vec_load_strided(own->data, own->dtype, start + run * between + at * step, step, length - at));
+      vec_store(
+          scratch + run * pitch + at,
+          vec_load_strided(own->data, own->dtype, start + run * between + at * step, step, length - at));
     }
   }
   return (own_slice){scratch, along_i ? 1 : pitch, along_i ? pitch : 1, depth};
@@ -72,22 +78,25 @@ ALWAYS_INLINE void multiply_slice(vec (*block_sums)[VECTORS], int block, own_sli
   const size_t share = sizeof(vec) * (size_t)(vectors * rows) / (size_t)block;
   for (int i = 0; i < block; i += rows) {
     vec sums[MAX_TILE_ROWS][VECTORS];
-    UNROLL for (int at = 0; at < rows * vectors; at++) sums[at / vectors][at % vectors] = block_sums[i + at / vectors][at % vectors];
+    UNROLL for (int at = 0; at < rows * vectors; at++) sums[at / vectors][at % vectors] =
+        block_sums[i + at / vectors][at % vectors];
     const float *column = own.data + i * own.i_stride;
-    for (const vec *x = panel; x < panel + own.depth * vectors; x += vectors, column += own.k_stride, next += share) {
+    for (const vec *x = panel; x < panel + own.depth * vectors;
+         x += vectors, column += own.k_stride, next += share) {
       __builtin_prefetch(next);
       UNROLL for (int row = 0; row < rows; row++) {
         vec weight = vec_splat(column[row * own.i_stride]);
         UNROLL for (int v = 0; v < vectors; v++) sums[row][v] = vec_fma(weight, x[v], sums[row][v]);
       }
     }
-    UNROLL for (int at = 0; at < rows * vectors; at++) block_sums[i + at / vectors][at % vectors] = sums[at / vectors][at % vectors];
+    UNROLL for (int at = 0; at < rows * vectors; at++) block_sums[i + at / vectors][at % vectors] =
+        sums[at / vectors][at % vectors];
   }
 }
 
 /* Adds the products over `depth` of k, from element `start` of `own`. */
-static void multiply(const gemm_job *job, vec (*sums)[VECTORS], int64_t start, const float *panel, int64_t depth,
-                     const float *next_panel) {
+static void multiply(const gemm_job *job, vec (*sums)[VECTORS], int64_t start, const float *panel,
+                     int64_t depth, const float *next_panel) {
   const block_product *p = job->p;
   float scratch[MAX_BLOCK * SLICE];
   for (int64_t k = 0; k < depth; k += SLICE, panel += SLICE * job->width) {
@@ -103,15 +112,16 @@ static void multiply(const gemm_job *job, vec (*sums)[VECTORS], int64_t start, c
   }
 }
 
-static void store_tile(const gemm_job *job, vec (*sums)[VECTORS], int batch, int plane, int64_t first_i, int64_t first_j) {
+static void store_tile(const gemm_job *job, vec (*sums)[VECTORS], int batch, int plane, int64_t first_i,
+                       int64_t first_j) {
   const block_product *p = job->p;
   const thin_tensor *out = &p->out;
   const int64_t width = smaller(job->width, out->shape[3] - first_j);
   if (out->strides[3] == 1 && !p->bias.data) {
     for (int64_t i = 0; i < smaller(p->layout.block, out->shape[2] - first_i); i++) {
       for (int64_t j = 0; j < width; j += LANES) {
-        vec_store_strided(out->data, out->dtype, offset_in(out, batch, plane, first_i + i, first_j + j), 1, width - j,
-                          vec_activate(sums[i][j / LANES], p->activation));
+        vec_store_strided(out->data, out->dtype, offset_in(out, batch, plane, first_i + i, first_j + j), 1,
+                          width - j, vec_activate(sums[i][j / LANES], p->activation));
       }
     }
     return;
@@ -138,8 +148,8 @@ static void multiply_listed(const void *argument, int64_t item) {
   memset(sums, 0, (size_t)block * sizeof sums[0]);
   for (int at = 0; at < line.count; at++) {
     const layout_entry entry = line.entries[at], next = line.entries[smaller(at + 1, line.count - 1)];
-    multiply(job, sums, offset_in(&p->own, batch, line.slot_base + entry.slot, 0, 0), panel + entry.index * block_floats,
-             block, panel + next.index * block_floats);
+    multiply(job, sums, offset_in(&p->own, batch, line.slot_base + entry.slot, 0, 0),
+             panel + entry.index * block_floats, block, panel + next.index * block_floats);
   }
   store_tile(job, sums, batch, head, (int64_t)line.index * block, tile * job->width);
 }
@@ -156,7 +166,8 @@ static void multiply_sampled(const void *argument, int64_t item) {
     for (int64_t j = 0; j < block; j += job->width) {
       const float *panel = panel_of(job, plane, (entry->index * block + j) / job->width);
       memset(sums, 0, (size_t)block * sizeof sums[0]);
-      multiply(job, sums, offset_in(&p->own, batch, head, (int64_t)line.index * block, 0), panel, p->other.shape[3], panel);
+      multiply(job, sums, offset_in(&p->own, batch, head, (int64_t)line.index * block, 0), panel,
+               p->other.shape[3], panel);
       store_tile(job, sums, batch, line.slot_base + entry->slot, 0, j);
     }
   }
@@ -179,13 +190,15 @@ static size_t workspace(const kernel_job *call) {
 
 static double cost(const kernel_job *call) {
   const gemm_job job = describe(call);
-  return (product_work(job.p) + 1) * (double)(job.tiles * job.width) / (double)job.p->other.shape[2] / LANES / 5e3;
+  return (product_work(job.p) + 1) * (double)(job.tiles * job.width) / (double)job.p->other.shape[2] / LANES /
+         5e3;
 }
 
 static thin_status launch(const kernel_job *call) {
   gemm_job job = describe(call);
   const block_product *p = job.p;
-  const int64_t floats = panel_floats(&job), lines = (int64_t)p->batch * p->heads * p->layout.lengths[p->side];
+  const int64_t floats = panel_floats(&job),
+                lines = (int64_t)p->batch * p->heads * p->layout.lengths[p->side];
   cpu_parallel_for(call->context, floats / job.width / LANES, (double)floats, widen_other, &job);
   if (p->is_sampled) zero_spare_slots(&p->layout, &p->out, p->heads);
   deal_items(call, p->is_sampled ? lines : lines * job.tiles, product_work(p),

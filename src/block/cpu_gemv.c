@@ -3,7 +3,8 @@
 
 enum { PREFETCH_BYTES = 2048 };
 
-ALWAYS_INLINE void add_block(vec *sums, const char *weights, int64_t pitch, const vec *x, int block, thin_dtype dtype) {
+ALWAYS_INLINE void add_block(vec *sums, const char *weights, int64_t pitch, const vec *x, int block,
+                             thin_dtype dtype) {
   const int64_t bytes = dtype == THIN_F32 ? 4 : 2;
   for (int i = 0; i < block; i++, weights += pitch * bytes) {
     vec sum = sums[i];
@@ -15,7 +16,8 @@ ALWAYS_INLINE void add_block(vec *sums, const char *weights, int64_t pitch, cons
   }
 }
 
-ALWAYS_INLINE void add_block_of(vec *sums, const char *weights, int64_t pitch, const vec *x, int block, thin_dtype dtype) {
+ALWAYS_INLINE void add_block_of(vec *sums, const char *weights, int64_t pitch, const vec *x, int block,
+                                thin_dtype dtype) {
   switch (block) {
     case 16: add_block(sums, weights, pitch, x, 16, dtype); break;
     case 32: add_block(sums, weights, pitch, x, 32, dtype); break;
@@ -31,10 +33,11 @@ static void multiply_token(const block_product *p, int batch, int head, const li
   memset(sums, 0, (size_t)block * sizeof sums[0]);
   for (const layout_entry *entry = line->entries; entry < line->entries + line->count; entry++) {
     for (int64_t at = 0, k = (int64_t)entry->index * block; at < block / LANES; at++, k += LANES) {
-      x[at] = vec_load_strided(other->data, other->dtype, offset_in(other, batch, head, j, k), other->strides[3],
-                               other->shape[3] - k);
+      x[at] = vec_load_strided(other->data, other->dtype, offset_in(other, batch, head, j, k),
+                               other->strides[3], other->shape[3] - k);
     }
-    const char *weights = (const char *)own->data + bytes * offset_in(own, batch, line->slot_base + entry->slot, 0, 0);
+    const char *weights =
+        (const char *)own->data + bytes * offset_in(own, batch, line->slot_base + entry->slot, 0, 0);
     switch (own->dtype) {
       case THIN_F16: add_block_of(sums, weights, own->strides[2], x, block, THIN_F16); break;
       case THIN_BF16: add_block_of(sums, weights, own->strides[2], x, block, THIN_BF16); break;
@@ -51,21 +54,24 @@ static void multiply_token(const block_product *p, int batch, int head, const li
 /* After the first token, the line's blocks are in the cache. */
 static void multiply_line(const void *problem, int64_t item) {
   const block_product *p = problem;
-  const int lines = p->layout.lengths[p->side], batch = (int)(item / lines / p->heads), head = (int)(item / lines % p->heads);
+  const int lines = p->layout.lengths[p->side], batch = (int)(item / lines / p->heads),
+            head = (int)(item / lines % p->heads);
   const line_work line = layout_work(&p->layout, p->side, batch, head, (int)(item % lines));
   for (int64_t j = 0; j < p->other.shape[2]; j++) multiply_token(p, batch, head, &line, j);
 }
 
 static const char *refuses(const kernel_job *call) {
   const block_product *p = call->problem;
-  return p->is_sampled || p->own.strides[3] != 1 ? "it needs packed blocks that are contiguous along the sum" : NULL;
+  return p->is_sampled || p->own.strides[3] != 1 ? "it needs packed blocks that are contiguous along the sum"
+                                                 : NULL;
 }
 
 static double cost(const kernel_job *call) { return (product_work(call->problem) + 1) / LANES / 1e3; }
 
 static thin_status launch(const kernel_job *call) {
   const block_product *p = call->problem;
-  deal_items(call, (int64_t)p->batch * p->heads * p->layout.lengths[p->side], product_work(p), multiply_line, p);
+  deal_items(call, (int64_t)p->batch * p->heads * p->layout.lengths[p->side], product_work(p), multiply_line,
+             p);
   return THIN_OK;
 }
 

@@ -19,12 +19,13 @@ typedef struct {
 static void drain_queue(int64_t begin, int64_t end, void *argument) {
   (void)begin, (void)end;
   item_queue *queue = argument;
-  for (int64_t item; (item = atomic_fetch_add_explicit(&queue->next, 1, memory_order_relaxed)) < queue->count;)
+  for (int64_t item;
+       (item = atomic_fetch_add_explicit(&queue->next, 1, memory_order_relaxed)) < queue->count;)
     queue->run(queue->job, item);
 }
 
-static inline void deal_items(const kernel_job *call, int64_t count, double work, void (*run)(const void *, int64_t),
-                              const void *job) {
+static inline void deal_items(const kernel_job *call, int64_t count, double work,
+                              void (*run)(const void *, int64_t), const void *job) {
   item_queue queue = {run, job, count, 0};
   cpu_parallel_for(call->context, count, work, drain_queue, &queue);
 }
@@ -36,11 +37,12 @@ static inline double product_work(const block_product *p) {
 }
 
 /* Adds the bias to the sums of LANES of i, activates them, and stores those that exist. */
-static inline void finish_along_i(const block_product *p, int batch, int plane, int64_t i, int64_t j, vec sums) {
+static inline void finish_along_i(const block_product *p, int batch, int plane, int64_t i, int64_t j,
+                                  vec sums) {
   const int64_t left = p->out.shape[2] - i;
   if (left <= 0) return;
   if (p->bias.data)
     sums += vec_load_strided(p->bias.data, p->bias.dtype, i * p->bias.strides[0], p->bias.strides[0], left);
-  vec_store_strided(p->out.data, p->out.dtype, offset_in(&p->out, batch, plane, i, j), p->out.strides[2], left,
-                    vec_activate(sums, p->activation));
+  vec_store_strided(p->out.data, p->out.dtype, offset_in(&p->out, batch, plane, i, j), p->out.strides[2],
+                    left, vec_activate(sums, p->activation));
 }

@@ -1,5 +1,5 @@
-/* Block-sparse softmax, a row at a time. The row is read again for each pass, from the cache, so it may be of any
- * length and needs no workspace. */
+/* Block-sparse softmax, a row at a time. The row is read again for each pass, from the cache, so it may be of
+ * any length and needs no workspace. */
 #include <float.h>
 
 #include "block/cpu_lines.h"
@@ -11,8 +11,9 @@ typedef struct {
   int batch, head, row;
 } sparse_row;
 
-#define FOR_EACH_VECTOR(r, entry, column)                                                                      \
-  for (const layout_entry *(entry) = (r)->line.entries; (entry) < (r)->line.entries + (r)->line.count; (entry)++) \
+#define FOR_EACH_VECTOR(r, entry, column)                                                              \
+  for (const layout_entry *(entry) = (r)->line.entries; (entry) < (r)->line.entries + (r)->line.count; \
+       (entry)++)                                                                                      \
     for (int(column) = 0; (column) < (r)->p->layout.block; (column) += LANES)
 
 ALWAYS_INLINE vec load(const sparse_row *r, const thin_tensor *from, const layout_entry *entry, int column) {
@@ -37,7 +38,8 @@ ALWAYS_INLINE vec load_scores(const sparse_row *r, const layout_entry *entry, in
       continue;
     }
     ivec kept = {0};
-    for (int lane = 0; lane < LANES; lane++) kept[lane] = ((const uint8_t *)mask->data)[at + lane * mask->strides[3]];
+    for (int lane = 0; lane < LANES; lane++)
+      kept[lane] = ((const uint8_t *)mask->data)[at + lane * mask->strides[3]];
     scores = vec_select(kept != 0, scores, vec_splat(-INFINITY));
   }
   if (!p->is_causal || j + LANES - 1 <= i) return scores;
@@ -52,7 +54,8 @@ static float sum_of_lanes(vec values) {
   return sum;
 }
 
-/* A row with nothing visible keeps -FLT_MAX as its peak, and not -inf, whose difference from itself is NaN. */
+/* A row with nothing visible keeps -FLT_MAX as its peak, and not -inf, whose difference from itself is NaN.
+ */
 static void forward(const sparse_row *r) {
   vec peaks = vec_splat(-FLT_MAX), sums = {0};
   FOR_EACH_VECTOR(r, entry, column) {
@@ -63,16 +66,21 @@ static void forward(const sparse_row *r) {
   for (int lane = 1; lane < LANES; lane++) peak = peaks[lane] > peak ? peaks[lane] : peak;
   FOR_EACH_VECTOR(r, entry, column) { sums += vec_exp(load_scores(r, entry, column) - peak); }
   const float sum = sum_of_lanes(sums), reciprocal = sum == 0 ? 0 : 1 / sum;
-  FOR_EACH_VECTOR(r, entry, column) { store(r, entry, column, reciprocal * vec_exp(load_scores(r, entry, column) - peak)); }
+  FOR_EACH_VECTOR(r, entry, column) {
+    store(r, entry, column, reciprocal * vec_exp(load_scores(r, entry, column) - peak));
+  }
 }
 
 static void backward(const sparse_row *r) {
   const softmax_problem *p = r->p;
   vec dots = {0};
-  FOR_EACH_VECTOR(r, entry, column) { dots = vec_fma(load(r, &p->y, entry, column), load(r, &p->in, entry, column), dots); }
+  FOR_EACH_VECTOR(r, entry, column) {
+    dots = vec_fma(load(r, &p->y, entry, column), load(r, &p->in, entry, column), dots);
+  }
   const float dot = sum_of_lanes(dots);
   FOR_EACH_VECTOR(r, entry, column) {
-    store(r, entry, column, p->scale * load(r, &p->y, entry, column) * (load(r, &p->in, entry, column) - dot));
+    store(r, entry, column,
+          p->scale * load(r, &p->y, entry, column) * (load(r, &p->in, entry, column) - dot));
   }
 }
 
@@ -88,7 +96,8 @@ static thin_status launch(const kernel_job *call) {
   const softmax_problem *p = call->problem;
   zero_spare_slots(&p->layout, &p->out, p->heads);
   deal_items(call, (int64_t)p->batch * p->heads * p->layout.lengths[BY_ROW],
-             16 * blocks_in_all(&p->layout, p->batch, p->heads) * p->layout.block * p->layout.block, normalise_line, p);
+             16 * blocks_in_all(&p->layout, p->batch, p->heads) * p->layout.block * p->layout.block,
+             normalise_line, p);
   return THIN_OK;
 }
 

@@ -38,12 +38,13 @@ DEVICE stored_as<T> from_float(float value) {
 
 // Worker `worker` of `workers` blanks its share of the spare slots after a head's blocks.
 template <class T>
-DEVICE void blank_spare_slots(const layout_view &layout, const thin_tensor &out, int batch, int head, int worker,
-                              int workers, int thread, int threads) {
+DEVICE void blank_spare_slots(const layout_view &layout, const thin_tensor &out, int batch, int head,
+                              int worker, int workers, int thread, int threads) {
   const spare_slots spare = layout_spare_slots(&layout, batch, head);
   KEEP_ROLLED for (int slot = spare.begin + worker; slot < spare.end; slot += workers) {
     KEEP_ROLLED for (int at = thread; at < layout.block * layout.block; at += threads) {
-      store_global(address_in<T>(out, batch, slot, at / layout.block, at % layout.block), from_float<T>(spare.blank));
+      store_global(address_in<T>(out, batch, slot, at / layout.block, at % layout.block),
+                   from_float<T>(spare.blank));
     }
   }
 }

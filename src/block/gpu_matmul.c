@@ -10,7 +10,13 @@
 #include "cuda/launch.h"
 #include "cuda/stack.h"
 
-enum { MAX_STAGES = 16, BARRIER_BYTES = 16, RESERVED_SHARED_BYTES = 1024, TASKS_PER_SM = 4, ENTRY_BYTES = 48 };
+enum {
+  MAX_STAGES = 16,
+  BARRIER_BYTES = 16,
+  RESERVED_SHARED_BYTES = 1024,
+  TASKS_PER_SM = 4,
+  ENTRY_BYTES = 48
+};
 
 typedef struct {
   int width;
@@ -47,7 +53,8 @@ static product_params describe(const kernel_job *job) {
   const block_product *p = job->problem;
   int64_t parts = parts_of(job);
   /* A band's share of `other` should stay in L2 while all the lines pass over it. */
-  double part_bytes = (double)p->other.shape[2] * (double)p->other.shape[3] * dtype_bytes(p->other.dtype) / (double)parts;
+  double part_bytes =
+      (double)p->other.shape[2] * (double)p->other.shape[3] * dtype_bytes(p->other.dtype) / (double)parts;
   return (product_params){.product = *p,
                           .own_runs = runs_of(&p->own, 16),
                           .other_runs = runs_of(&p->other, 16),
@@ -62,13 +69,16 @@ static double cost(const kernel_job *job) {
   const block_product *p = job->problem;
   const tile_config *config = job->config;
   const cuda_device *device = job->context->cuda;
-  double block = p->layout.block, width = config->width, blocks = blocks_in_all(&p->layout, p->batch, p->heads);
-  double lines = (double)lines_in_all(p), tiles = lines * (double)parts_of(job), depth = blocks / lines * block;
+  double block = p->layout.block, width = config->width,
+         blocks = blocks_in_all(&p->layout, p->batch, p->heads);
+  double lines = (double)lines_in_all(p), tiles = lines * (double)parts_of(job),
+         depth = blocks / lines * block;
   if (p->is_sampled) {
     tiles = blocks * block / width + lines / 2;
     depth = (double)p->other.shape[3];
   }
-  double cycles = depth * fmax(2 * (block + width) / config->bytes_per_cycle, block * width / config->multiply_adds_per_cycle);
+  double cycles = depth * fmax(2 * (block + width) / config->bytes_per_cycle,
+                               block * width / config->multiply_adds_per_cycle);
   return fmax(1, tiles / device->sm_count) * cycles / device->cycles_per_us;
 }
 
@@ -98,8 +108,8 @@ static double decode_cost(const kernel_job *job) {
   const block_product *p = job->problem;
   const cuda_device *device = job->context->cuda;
   double bytes = 2 * blocks_in_all(&p->layout, p->batch, p->heads) * p->layout.block * p->layout.block;
-  return bytes * (double)parts_of(job) / ((const tile_config *)job->config)->bytes_per_cycle / device->sm_count /
-         device->cycles_per_us;
+  return bytes * (double)parts_of(job) / ((const tile_config *)job->config)->bytes_per_cycle /
+         device->sm_count / device->cycles_per_us;
 }
 
 static thin_status launch_decode(const kernel_job *job) {
@@ -140,7 +150,8 @@ static thin_status launch_sm90(const kernel_job *job) {
   const int residents = width == CONSUMER_WIDTH ? 2 : BLOCK_SM90_RESIDENTS(block);
   const int budget = (device->shared_bytes + RESERVED_SHARED_BYTES) / residents - RESERVED_SHARED_BYTES;
   const int stage_bytes = 2 * depth * (width + block) + BARRIER_BYTES;
-  sm90_product_params params = {.common = describe(job), .stages = (int)smaller(budget / stage_bytes, MAX_STAGES)};
+  sm90_product_params params = {.common = describe(job),
+                                .stages = (int)smaller(budget / stage_bytes, MAX_STAGES)};
   TRY(map_operand(&params.own_map, &p->own, block, depth));
   TRY(map_operand(&params.other_map, &p->other, p->is_sampled ? block : width, depth));
 
@@ -148,7 +159,8 @@ static thin_status launch_sm90(const kernel_job *job) {
    * overlap each other, and then the hardware deals out the tasks. */
   char entry[ENTRY_BYTES];
   snprintf(entry, sizeof entry, "sm90_block_matmul_%dx%d_%s", block, depth, suffix_of(p));
-  cuda_grid grid = {entry, residents == 1 ? smaller(params.common.tasks, device->sm_count) : params.common.tasks,
+  cuda_grid grid = {entry,
+                    residents == 1 ? smaller(params.common.tasks, device->sm_count) : params.common.tasks,
                     BLOCK_SM90_THREADS(width), .shared_bytes = params.stages * stage_bytes};
   return cuda_launch(job, &grid, &params);
 }
@@ -156,10 +168,15 @@ static thin_status launch_sm90(const kernel_job *job) {
 #define CONFIG(...) (&(const tile_config){__VA_ARGS__})
 
 const kernel block_gpu_matmul[] = {
-    {"sm90_wgmma_256", TARGET_SM90, DTYPES_16_BIT, refuses_sm90, cost, NULL, launch_sm90, CONFIG(256, 30, 3500)},
-    {"sm90_wgmma_128", TARGET_SM90, DTYPES_16_BIT, refuses_sm90, cost, NULL, launch_sm90, CONFIG(128, 30, 3500)},
-    {"sm80_mma", TARGET_SM80, DTYPES_16_BIT, refuses_size, cost, NULL, launch_sm80, CONFIG(SM80_WIDTH, 16, 1500)},
-    {"sm80_decode", TARGET_SM80, DTYPES_16_BIT, refuses_decode, decode_cost, NULL, launch_decode, CONFIG(DECODE_TOKENS, 16, 0)},
-    {"sm80_fp32", TARGET_SM80, DTYPE_BIT(THIN_F32), refuses_size, NULL, NULL, launch_sm80, CONFIG(SM80_WIDTH, 0, 0)},
+    {"sm90_wgmma_256", TARGET_SM90, DTYPES_16_BIT, refuses_sm90, cost, NULL, launch_sm90,
+     CONFIG(256, 30, 3500)},
+    {"sm90_wgmma_128", TARGET_SM90, DTYPES_16_BIT, refuses_sm90, cost, NULL, launch_sm90,
+     CONFIG(128, 30, 3500)},
+    {"sm80_mma", TARGET_SM80, DTYPES_16_BIT, refuses_size, cost, NULL, launch_sm80,
+     CONFIG(SM80_WIDTH, 16, 1500)},
+    {"sm80_decode", TARGET_SM80, DTYPES_16_BIT, refuses_decode, decode_cost, NULL, launch_decode,
+     CONFIG(DECODE_TOKENS, 16, 0)},
+    {"sm80_fp32", TARGET_SM80, DTYPE_BIT(THIN_F32), refuses_size, NULL, NULL, launch_sm80,
+     CONFIG(SM80_WIDTH, 0, 0)},
     {0},
 };

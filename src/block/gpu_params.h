@@ -32,7 +32,8 @@ enum { DECODE_ROWS = 16, DECODE_TOKENS = 8, DECODE_WARPS = 8 };
 enum { CONSUMER_WIDTH = 128, BLOCK_LOADERS = 2, MAX_BOX_ROW = 64 };
 
 #define BLOCK_SM90_THREADS(width) ((width) / CONSUMER_WIDTH * 128 + BLOCK_LOADERS * 32)
-#define BLOCK_SM90_RESIDENTS(block) ((block) <= 32 ? 2 : 1) /* of the widest tile on an SM, as registers allow */
+#define BLOCK_SM90_RESIDENTS(block) \
+  ((block) <= 32 ? 2 : 1) /* of the widest tile on an SM, as registers allow */
 
 typedef struct {
   tensor_map own_map, other_map;

@@ -19,8 +19,8 @@ static thin_status check_capacity(const layout_problem *p) {
         count += mask_keeps(&p->mask, BY_ROW, batch, head, row, column);
     }
     if (count > layout->capacity) {
-      return FAIL(THIN_INVALID, "batch entry %d of the mask has %" PRId64 " blocks, and the capacity is %d", batch,
-                  count, layout->capacity);
+      return FAIL(THIN_INVALID, "batch entry %d of the mask has %" PRId64 " blocks, and the capacity is %d",
+                  batch, count, layout->capacity);
     }
   }
   return THIN_OK;

@@ -61,7 +61,8 @@ HOST_DEVICE void list_line(const layout_problem *p, int side, int batch, int hea
   layout->queues[side][start + rank] = layout->lines[side][start + line.index] = line;
 
   layout_entry *entries = layout_entries(layout, side, batch);
-  for (int along = 0, at = line.first; at < line.first + line.count && along < layout->lengths[1 - side]; along++) {
+  for (int along = 0, at = line.first; at < line.first + line.count && along < layout->lengths[1 - side];
+       along++) {
     if (!mask_keeps(&p->mask, side, batch, head, line.index, along)) continue;
     layout_entry entry = {along, side == BY_ROW ? at : find_slot(layout, batch, head, along, line.index)};
     entries[at++] = entry;

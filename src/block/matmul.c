@@ -18,7 +18,8 @@ const kernel_table block_matmul_table = {"block_matmul", files};
 /* A dense operand that is rows by columns once it has been transposed, if it is to be. */
 static thin_status check_dense(const block_product *p, const thin_tensor *tensor, const char *name,
                                bool is_transposed, int64_t rows, int64_t columns) {
-  const int64_t shape[] = {p->batch, p->heads, is_transposed ? columns : rows, is_transposed ? rows : columns};
+  const int64_t shape[] = {p->batch, p->heads, is_transposed ? columns : rows,
+                           is_transposed ? rows : columns};
   return check_stack(tensor, name, p->out.dtype, shape);
 }
 

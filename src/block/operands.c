@@ -9,11 +9,12 @@
 #define SHAPE_FORMAT "[%" PRId64 ", %" PRId64 ", %" PRId64 ", %" PRId64 "]"
 #define SHAPE_VALUES(shape) (shape)[0], (shape)[1], (shape)[2], (shape)[3]
 
-thin_status check_stack(const thin_tensor *tensor, const char *name, thin_dtype dtype, const int64_t shape[4]) {
+thin_status check_stack(const thin_tensor *tensor, const char *name, thin_dtype dtype,
+                        const int64_t shape[4]) {
   TRY(check_tensor(tensor, name, 4, DTYPE_BIT(dtype)));
   if (memcmp(tensor->shape, shape, sizeof tensor->shape) == 0) return THIN_OK;
-  return FAIL(THIN_INVALID, "%s is " SHAPE_FORMAT "; expected " SHAPE_FORMAT, name, SHAPE_VALUES(tensor->shape),
-              SHAPE_VALUES(shape));
+  return FAIL(THIN_INVALID, "%s is " SHAPE_FORMAT "; expected " SHAPE_FORMAT, name,
+              SHAPE_VALUES(tensor->shape), SHAPE_VALUES(shape));
 }
 
 thin_status check_packed_blocks(const thin_tensor *tensor, const char *name, thin_dtype dtype,

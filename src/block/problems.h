@@ -5,8 +5,10 @@
 #include "thinmat.h"
 
 /* Of an element of a tensor of rank 4. */
-HOST_DEVICE int64_t offset_in(const thin_tensor *stack, int64_t batch, int64_t plane, int64_t row, int64_t column) {
-  return batch * stack->strides[0] + plane * stack->strides[1] + row * stack->strides[2] + column * stack->strides[3];
+HOST_DEVICE int64_t offset_in(const thin_tensor *stack, int64_t batch, int64_t plane, int64_t row,
+                              int64_t column) {
+  return batch * stack->strides[0] + plane * stack->strides[1] + row * stack->strides[2] +
+         column * stack->strides[3];
 }
 
 /* Every mode and transposition is one product: out[i, j] = sum over k of own[i, k] * other[j, k], where the

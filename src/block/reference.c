@@ -8,7 +8,8 @@ static float element(const thin_tensor *stack, int batch, int plane, int64_t row
 
 static void store(const block_product *p, int batch, int plane, int64_t i, int64_t j, float sum) {
   if (p->bias.data) sum += load_float(p->bias.data, p->bias.dtype, i * p->bias.strides[0]);
-  store_float(p->out.data, p->out.dtype, offset_in(&p->out, batch, plane, i, j), vec_activate(vec_splat(sum), p->activation)[0]);
+  store_float(p->out.data, p->out.dtype, offset_in(&p->out, batch, plane, i, j),
+              vec_activate(vec_splat(sum), p->activation)[0]);
 }
 
 static void listed_row(const block_product *p, int batch, int head, const line_work *line, int row) {
@@ -46,7 +47,8 @@ static thin_status launch(const kernel_job *job) {
     const int batch = plane / p->heads, head = plane % p->heads;
     for (int rank = 0; rank < p->layout.lengths[p->side]; rank++) {
       const line_work line = layout_work(&p->layout, p->side, batch, head, rank);
-      for (int row = 0; row < p->layout.block; row++) (p->is_sampled ? sampled_row : listed_row)(p, batch, head, &line, row);
+      for (int row = 0; row < p->layout.block; row++)
+        (p->is_sampled ? sampled_row : listed_row)(p, batch, head, &line, row);
     }
   }
   return THIN_OK;

@@ -4,7 +4,8 @@
 
 KERNEL(sm80_block_convert, block_conversion, 256, 1) {
   const int64_t stride = int64_t(grid_blocks()) * block_threads();
-  for (int64_t item = block_index() * block_threads() + thread_index(); item < convert_items(&params); item += stride)
+  for (int64_t item = block_index() * block_threads() + thread_index(); item < convert_items(&params);
+       item += stride)
     run_convert_step(&params, item);
 }
 

@@ -1,5 +1,5 @@
-// Block-sparse products in 16 bits on any GPU: a cp.async pipeline that feeds mma through ldmatrix. Operands keep
-// their direction in shared memory. It takes any strides, at the price of copying element by element.
+// Block-sparse products in 16 bits on any GPU: a cp.async pipeline that feeds mma through ldmatrix. Operands
+// keep their direction in shared memory. It takes any strides, at the price of copying element by element.
 #include "block/tile.cuh"
 #include "cuda/device/ptx/mma.cuh"
 
@@ -24,14 +24,16 @@ struct panel {
       const int row = row_at(own_row), k = first_k + own_k;
       const int rows_left = int(from.shape[2]) - row, k_left = int(from.shape[3]) - k;
       const int real = rows_left <= 0 || k_left <= 0 ? 0 : is_transposed() ? rows_left : k_left;
-      const uint16_t *source = real ? address_in<f16>(from, batch, plane, row, k) : static_cast<uint16_t *>(from.data);
+      const uint16_t *source =
+          real ? address_in<f16>(from, batch, plane, row, k) : static_cast<uint16_t *>(from.data);
       if (runs != SCATTERED && (real == 0 || real >= 8)) {
         copy_async(place(own_row, own_k), source, real);
         continue;
       }
       const int64_t stride = from.strides[is_transposed() ? 2 : 3];
       packet<uint16_t, 8> elements;
-      UNROLL for (int at = 0; at < 8; at++) elements.at[at] = at < real ? load_global(source + at * stride) : 0;
+      UNROLL for (int at = 0; at < 8; at++) elements.at[at] =
+          at < real ? load_global(source + at * stride) : 0;
       store_shared(place(own_row, own_k), elements);
     }
   }
@@ -76,7 +78,8 @@ struct sm80_matmul_kernel {
         own(step).load(b, i, k);
         UNROLL for (int at = 0; at < 4; at++) {
           const int strip = at / 2, half = at % 2;
-          mma<T>(reinterpret_cast<float(&)[4]>(sums[strip][i / 2 + 4 * half]), a[strip], {b[half], b[half + 2]});
+          mma<T>(reinterpret_cast<float(&)[4]>(sums[strip][i / 2 + 4 * half]), a[strip],
+                 {b[half], b[half + 2]});
         }
       }
     }
@@ -94,7 +97,8 @@ struct sm80_matmul_kernel {
       commit_copies();
       if (step >= 0 && has_work) multiply(sums, step);
     }
-    UNROLL for (int strip = 0; strip < 2; strip++) store_strip<T, BLOCK>(params, tile, warp_j + 16 * strip, sums[strip]);
+    UNROLL for (int strip = 0; strip < 2; strip++)
+        store_strip<T, BLOCK>(params, tile, warp_j + 16 * strip, sums[strip]);
   }
 
   DEVICE void run() const {
@@ -104,9 +108,9 @@ struct sm80_matmul_kernel {
   }
 };
 
-#define ONE_TYPE(T, block)                                                  \
+#define ONE_TYPE(T, block)                                                   \
   KERNEL(sm80_block_matmul_##block##_##T, product_params, SM80_THREADS, 1) { \
-    sm80_matmul_kernel<T, block>{params}.run();                             \
+    sm80_matmul_kernel<T, block>{params}.run();                              \
   }
 #define BOTH_TYPES(block) ONE_TYPE(f16, block) ONE_TYPE(bf16, block)
 BOTH_TYPES(16)

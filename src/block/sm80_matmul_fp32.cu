@@ -17,11 +17,13 @@ struct fp32_panel {
     const int rows = int(from.shape[2]), depth = int(from.shape[3]);
     auto row_of = [&](unsigned at) { return int(along_rows ? at % WIDTH : at / FP32_DEPTH); };
     auto k_of = [&](unsigned at) { return int(along_rows ? at / WIDTH : at % FP32_DEPTH); };
-    KEEP_ROLLED for (int first = thread_index(); first < WIDTH * FP32_DEPTH; first += TOGETHER * SM80_THREADS) {
+    KEEP_ROLLED for (int first = thread_index(); first < WIDTH * FP32_DEPTH;
+                     first += TOGETHER * SM80_THREADS) {
       float values[TOGETHER];
       UNROLL for (int pass = 0; pass < TOGETHER; pass++) {
         const int at = first + pass * SM80_THREADS, row = row_at(row_of(at)), k = first_k + k_of(at);
-        values[pass] = row < rows && k < depth ? load_global(address_in<float>(from, batch, plane, row, k)) : 0;
+        values[pass] =
+            row < rows && k < depth ? load_global(address_in<float>(from, batch, plane, row, k)) : 0;
       }
       UNROLL for (int pass = 0; pass < TOGETHER; pass++) {
         const int at = first + pass * SM80_THREADS;
@@ -54,14 +56,16 @@ DEVICE void compute_fp32_tile(const product_params &params, const product_tile &
       }
     }
   }
-  UNROLL for (int strip = 0; strip < 2; strip++) store_strip<float, BLOCK>(params, tile, warp_j + 16 * strip, sums[strip]);
+  UNROLL for (int strip = 0; strip < 2; strip++)
+      store_strip<float, BLOCK>(params, tile, warp_j + 16 * strip, sums[strip]);
 }
 
-#define FP32_KERNEL(block)                                                                                   \
-  KERNEL(sm80_block_matmul_##block##_f32, product_params, SM80_THREADS, 1) {                                 \
-    const product_task task(params, block_index());                                                          \
-    task.blank_spares<float>(params, thread_index(), SM80_THREADS);                                          \
-    task.for_each_tile<block>(params, [&](const product_tile &tile) { compute_fp32_tile<block>(params, tile); }); \
+#define FP32_KERNEL(block)                                                                                \
+  KERNEL(sm80_block_matmul_##block##_f32, product_params, SM80_THREADS, 1) {                              \
+    const product_task task(params, block_index());                                                       \
+    task.blank_spares<float>(params, thread_index(), SM80_THREADS);                                       \
+    task.for_each_tile<block>(params,                                                                     \
+                              [&](const product_tile &tile) { compute_fp32_tile<block>(params, tile); }); \
   }
 FP32_KERNEL(16)
 FP32_KERNEL(32)

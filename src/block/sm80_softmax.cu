@@ -1,6 +1,6 @@
-// Block-sparse softmax. A GPU block takes a strip of rows, so that a warp reads one contiguous piece of a stored
-// block, and the warps share out the line's entries. Each thread keeps its last runs in registers, so a short row is
-// read once. The rest of a long one is read again, from the cache.
+// Block-sparse softmax. A GPU block takes a strip of rows, so that a warp reads one contiguous piece of a
+// stored block, and the warps share out the line's entries. Each thread keeps its last runs in registers, so
+// a short row is read once. The rest of a long one is read again, from the cache.
 #include <cmath>
 
 #include "block/element.cuh"
@@ -30,14 +30,18 @@ struct softmax_strip {
     const stored_as<T> *start = address_in<T>(from, batch, first_slot + first, row, column);
     if (p.is_aligned) {
       UNROLL for (int at = 0; at < COUNT * PACKETS; at++) {
-        const auto *source = reinterpret_cast<const piece *>(start + at / PACKETS * SOFTMAX_WARPS * from.strides[1]);
-        if (first + at / PACKETS * SOFTMAX_WARPS < line.count) pieces[at / PACKETS][at % PACKETS] = load_global(source + at % PACKETS);
+        const auto *source =
+            reinterpret_cast<const piece *>(start + at / PACKETS * SOFTMAX_WARPS * from.strides[1]);
+        if (first + at / PACKETS * SOFTMAX_WARPS < line.count)
+          pieces[at / PACKETS][at % PACKETS] = load_global(source + at % PACKETS);
       }
     }
     UNROLL for (int each = 0; each < COUNT; each++, start += SOFTMAX_WARPS * from.strides[1]) {
-      UNROLL for (int at = 0; at < SOFTMAX_RUN; at++) to[each][at] = to_float<T>(pieces[each][at / PER_PACKET].at[at % PER_PACKET]);
+      UNROLL for (int at = 0; at < SOFTMAX_RUN; at++) to[each][at] =
+          to_float<T>(pieces[each][at / PER_PACKET].at[at % PER_PACKET]);
       if (p.is_aligned || first + each * SOFTMAX_WARPS >= line.count) continue;
-      UNROLL for (int at = 0; at < SOFTMAX_RUN; at++) to[each][at] = to_float<T>(load_global(start + at * from.strides[3]));
+      UNROLL for (int at = 0; at < SOFTMAX_RUN; at++) to[each][at] =
+          to_float<T>(load_global(start + at * from.strides[3]));
     }
   }
 
@@ -45,10 +49,11 @@ struct softmax_strip {
     if (entry >= line.count) return;
     stored_as<T> *to = address_in<T>(p.out, batch, first_slot + entry, row, column);
     if (!p.is_aligned) {
-      UNROLL for (int at = 0; at < SOFTMAX_RUN; at++) store_global(to + at * p.out.strides[3], from_float<T>(values[at]));
+      UNROLL for (int at = 0; at < SOFTMAX_RUN; at++)
+          store_global(to + at * p.out.strides[3], from_float<T>(values[at]));
     } else if constexpr (is_fp32<T>) {
-      UNROLL for (int at = 0; at < SOFTMAX_RUN; at += 4)
-        store_global(reinterpret_cast<piece *>(to + at), {{values[at], values[at + 1], values[at + 2], values[at + 3]}});
+      UNROLL for (int at = 0; at < SOFTMAX_RUN; at += 4) store_global(
+          reinterpret_cast<piece *>(to + at), {{values[at], values[at + 1], values[at + 2], values[at + 3]}});
     } else {
       packet<uint32_t, 4> pairs;
       UNROLL for (int at = 0; at < 4; at++) pairs.at[at] = round_pair<T>(values[2 * at], values[2 * at + 1]);
@@ -64,7 +69,8 @@ struct softmax_strip {
     store_shared(cells + 4 * WARP * warp, value);
     sync_block();
     value = load_shared<float>(cells);
-    UNROLL for (int other = 1; other < SOFTMAX_WARPS; other++) value = combine(value, load_shared<float>(cells + 4 * WARP * other));
+    UNROLL for (int other = 1; other < SOFTMAX_WARPS; other++) value =
+        combine(value, load_shared<float>(cells + 4 * WARP * other));
     return value;
   }
 
@@ -91,11 +97,13 @@ struct softmax_strip {
       UNROLL for (float &score : scores[each]) score *= p.scale;
       if (visible && (MASKED || p.is_causal)) {
         const int first_column = load_global(&line.entries[entry].index) * block + column;
-        KEEP_ROLLED for (int at = 0; MASKED && at < p.mask_count; at++) apply_mask(scores[each], p.masks[at], first_column);
+        KEEP_ROLLED for (int at = 0; MASKED && at < p.mask_count; at++)
+            apply_mask(scores[each], p.masks[at], first_column);
         if (p.is_causal) visible = line.index * block + row + 1 - first_column;
       }
       if (visible >= SOFTMAX_RUN) continue;
-      UNROLL for (int at = 0; at < SOFTMAX_RUN; at++) scores[each][at] = at < visible ? scores[each][at] : -INFINITY;
+      UNROLL for (int at = 0; at < SOFTMAX_RUN; at++) scores[each][at] =
+          at < visible ? scores[each][at] : -INFINITY;
     }
   }
 
@@ -117,9 +125,7 @@ struct softmax_strip {
     for (; first < line.count; first += STRIDE) {
       load_scores<MASKED>(scores, first);
       const float old_peak = peak;
-      UNROLL for (run &one : scores) {
-        UNROLL for (float score : one) peak = fmaxf(peak, score);
-      }
+      UNROLL for (run &one : scores) { UNROLL for (float score : one) peak = fmaxf(peak, score); }
       sum = sum * fast_exp2((old_peak - peak) * LOG2_E) + exponentiate(peak);
     }
     const float row_peak = across_row(peak, 0, [](float a, float b) { return fmaxf(a, b); });
@@ -146,7 +152,8 @@ struct softmax_strip {
     int first = warp;
     for (; first < line.count; first += STRIDE) {
       load(y, p.y, first), load(dy, p.in, first);
-      UNROLL for (int at = 0; at < COUNT * SOFTMAX_RUN; at++) dot += y[at % COUNT][at / COUNT] * dy[at % COUNT][at / COUNT];
+      UNROLL for (int at = 0; at < COUNT * SOFTMAX_RUN; at++) dot +=
+          y[at % COUNT][at / COUNT] * dy[at % COUNT][at / COUNT];
     }
     dot = across_row(dot, 0, [](float a, float b) { return a + b; });
     for (first -= STRIDE; first >= 0;) {
@@ -164,14 +171,14 @@ struct softmax_strip {
   }
 };
 
-#define SOFTMAX_KERNEL(name, T, pass)                   \
+#define SOFTMAX_KERNEL(name, T, pass)                     \
   KERNEL(name, softmax_problem, SOFTMAX_WARPS *WARP, 4) { \
-    const softmax_strip<T> strip = {params};            \
-    strip.pass();                                       \
-    strip.blank_spares();                               \
+    const softmax_strip<T> strip = {params};              \
+    strip.pass();                                         \
+    strip.blank_spares();                                 \
   }
-#define ALL_PASSES(suffix, T)                                           \
-  SOFTMAX_KERNEL(sm80_block_softmax_##suffix, T, forward<false>)        \
+#define ALL_PASSES(suffix, T)                                          \
+  SOFTMAX_KERNEL(sm80_block_softmax_##suffix, T, forward<false>)       \
   SOFTMAX_KERNEL(sm80_block_softmax_masked_##suffix, T, forward<true>) \
   SOFTMAX_KERNEL(sm80_block_softmax_backward_##suffix, T, backward)
 ALL_PASSES(f16, f16)

@@ -1,5 +1,5 @@
-// Block-sparse products on Hopper. Only the two loader warps, one for each operand, know the pattern. They feed a
-// ring of stages through the copy engine, and consumer warpgroups drain it with wgmma.
+// Block-sparse products on Hopper. Only the two loader warps, one for each operand, know the pattern. They
+// feed a ring of stages through the copy engine, and consumer warpgroups drain it with wgmma.
 #include "block/tile.cuh"
 #include "cuda/device/ptx/stack.cuh"
 #include "cuda/device/ptx/wgmma_oriented.cuh"
@@ -34,14 +34,16 @@ struct sm90_matmul_kernel {
   // ---- The loaders ----
 
   // `rows` by DEPTH of an operand. A transposed one arrives in boxes of up to MAX_BOX_ROW rows.
-  DEVICE void load_panel(bool is_own, shared_address to, int batch, int plane, int row, int k, int rows) const {
+  DEVICE void load_panel(bool is_own, shared_address to, int batch, int plane, int row, int k,
+                         int rows) const {
     const thin_tensor &from = is_own ? p.own : p.other;
     const tensor_map *map = is_own ? &maps.own_map : &maps.other_map;
     const shared_address full = stages.full(stages.stage);
     batch = from.strides[0] ? batch : 0, plane = from.strides[1] ? plane : 0;
-    if ((is_own ? params.own_runs : params.other_runs) == ALONG_SECOND) return stack_load(to, map, batch, plane, row, k, full);
+    if ((is_own ? params.own_runs : params.other_runs) == ALONG_SECOND)
+      return stack_load(to, map, batch, plane, row, k, full);
     KEEP_ROLLED for (int at = 0; at < rows; at += MAX_BOX_ROW)
-      stack_load(to + at * ROW_BYTES, map, batch, plane, k, row + at, full);
+        stack_load(to + at * ROW_BYTES, map, batch, plane, k, row + at, full);
   }
 
   DEVICE shared_address own_stage() const { return own_stages + stages.stage * OWN_BYTES; }
@@ -73,12 +75,14 @@ struct sm90_matmul_kernel {
   template <bool IS_OWN>
   DEVICE void load_sampled(const product_tile &tile) {
     const int panels = IS_OWN ? 1 : tile.line.count;
-    const int row = BLOCK * (IS_OWN || lane >= panels ? tile.line.index : load_global(&tile.line.entries[lane].index));
+    const int row =
+        BLOCK * (IS_OWN || lane >= panels ? tile.line.index : load_global(&tile.line.entries[lane].index));
     KEEP_ROLLED for (int k = 0; k < p.other.shape[3]; k += DEPTH, stages.advance()) {
       if (lane == 0) stages.claim(panels * OWN_BYTES);
       sync_warp();
       if (lane >= panels) continue;
-      load_panel(IS_OWN, IS_OWN ? own_stage() : other_stage() + lane * OWN_BYTES, tile.batch, tile.head, row, k, BLOCK);
+      load_panel(IS_OWN, IS_OWN ? own_stage() : other_stage() + lane * OWN_BYTES, tile.batch, tile.head, row,
+                 k, BLOCK);
     }
   }
 
@@ -97,12 +101,14 @@ struct sm90_matmul_kernel {
   template <bool TRANSPOSED>
   struct operand {
     const int box_row_bytes;
-    DEVICE explicit operand(int rows) : box_row_bytes(TRANSPOSED ? 2 * int(smaller(rows, MAX_BOX_ROW)) : ROW_BYTES) {}
+    DEVICE explicit operand(int rows)
+        : box_row_bytes(TRANSPOSED ? 2 * int(smaller(rows, MAX_BOX_ROW)) : ROW_BYTES) {}
 
     DEVICE uint64_t at(shared_address panel, int k) const {
       const uint64_t swizzle = box_row_bytes == 128 ? 1 : box_row_bytes == 64 ? 2 : 3;
       return core_matrix_descriptor(panel + k * (TRANSPOSED ? box_row_bytes : 2),
-                                    TRANSPOSED ? DEPTH * box_row_bytes : 16, 8 * box_row_bytes) | swizzle << 62;
+                                    TRANSPOSED ? DEPTH * box_row_bytes : 16, 8 * box_row_bytes) |
+             swizzle << 62;
     }
   };
 
@@ -122,7 +128,8 @@ struct sm90_matmul_kernel {
       wgmma_begin();
       UNROLL for (int k = 0; k < DEPTH; k += 16) {
         UNROLL for (int slab = 0; slab < 2; slab++) {
-          wgmma_oriented<T, OTHER_TRANSPOSED, OWN_TRANSPOSED>(sums[slab], a.at(slabs + slab * SLAB_BYTES, k), b.at(own_stage(), k));
+          wgmma_oriented<T, OTHER_TRANSPOSED, OWN_TRANSPOSED>(sums[slab], a.at(slabs + slab * SLAB_BYTES, k),
+                                                              b.at(own_stage(), k));
         }
       }
       wgmma_commit();
@@ -130,7 +137,9 @@ struct sm90_matmul_kernel {
       if (previous >= 0) release(previous);
       previous = stages.stage;
       stages.advance();
-    } while (--steps > 0);
+    }
+    while (--steps > 0)
+      ;
     wgmma_wait<0>();
     release(previous);
     UNROLL for (int slab = 0; slab < 2; slab++) pin_sums(sums[slab]);
@@ -152,13 +161,7 @@ struct sm90_matmul_kernel {
   }
 
   DEVICE void run() {
-    if (thread_index() == 0) {
-      for (int at = 0; at < maps.stages; at++) {
-        barrier_init(stages.full(at), BLOCK_LOADERS);
-        barrier_init(stages.empty(at), consumers);
-      }
-      publish_barriers();
-    }
+    if (thread_index() == 0) stages.init(BLOCK_LOADERS, consumers);
     sync_block();
     if (warp == 4 * consumers) return load<true>();
     if (warp > 4 * consumers) return load<false>();
@@ -169,10 +172,10 @@ struct sm90_matmul_kernel {
   }
 };
 
-#define ONE_TYPE(T, block, depth)                                                                   \
+#define ONE_TYPE(T, block, depth)                                                                 \
   KERNEL(sm90_block_matmul_##block##x##depth##_##T, sm90_product_params, BLOCK_SM90_THREADS(256), \
-         BLOCK_SM90_RESIDENTS(block)) {                                                             \
-    sm90_matmul_kernel<T, block, depth>{params}.run();                                              \
+         BLOCK_SM90_RESIDENTS(block)) {                                                           \
+    sm90_matmul_kernel<T, block, depth>{params}.run();                                            \
   }
 #define BOTH_TYPES(...) ONE_TYPE(f16, __VA_ARGS__) ONE_TYPE(bf16, __VA_ARGS__)
 BOTH_TYPES(16, 16)

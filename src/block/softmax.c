@@ -12,7 +12,8 @@ static thin_status launch_on_gpu(const kernel_job *job) {
   static const char *const entries[][3] = {
       {"sm80_block_softmax_f32", "sm80_block_softmax_f16", "sm80_block_softmax_bf16"},
       {"sm80_block_softmax_masked_f32", "sm80_block_softmax_masked_f16", "sm80_block_softmax_masked_bf16"},
-      {"sm80_block_softmax_backward_f32", "sm80_block_softmax_backward_f16", "sm80_block_softmax_backward_bf16"},
+      {"sm80_block_softmax_backward_f32", "sm80_block_softmax_backward_f16",
+       "sm80_block_softmax_backward_bf16"},
   };
   const softmax_problem *p = job->problem;
   const int64_t strips = p->layout.block * p->layout.block / SOFTMAX_STRIP;
@@ -23,7 +24,8 @@ static thin_status launch_on_gpu(const kernel_job *job) {
   return cuda_launch(job, &grid, p);
 }
 
-static const kernel gpu_softmax[] = {{"sm80_softmax", TARGET_SM80, DTYPES_FLOAT, .launch = launch_on_gpu}, {0}};
+static const kernel gpu_softmax[] = {{"sm80_softmax", TARGET_SM80, DTYPES_FLOAT, .launch = launch_on_gpu},
+                                     {0}};
 
 DECLARE_VECTOR_KERNELS(block_softmax);
 
@@ -32,8 +34,9 @@ static const kernel *const files[] = {gpu_softmax, VECTOR_VARIANTS(block_softmax
 const kernel_table block_softmax_table = {"block_softmax", files};
 
 /* What both passes need. A shared layout serves as many heads as there are slots for. */
-static thin_status describe(softmax_problem *p, const thin_layout *layout, const thin_tensor *in, const char *in_name,
-                            const thin_tensor *out, const char *out_name, const float *scale) {
+static thin_status describe(softmax_problem *p, const thin_layout *layout, const thin_tensor *in,
+                            const char *in_name, const thin_tensor *out, const char *out_name,
+                            const float *scale) {
   thin_tensor layout_bytes;
   TRY(check_layout(layout, &p->layout, &layout_bytes));
   TRY(check_tensor(in, in_name, 4, DTYPES_FLOAT));
@@ -53,18 +56,20 @@ static thin_status describe(softmax_problem *p, const thin_layout *layout, const
 }
 
 /* `axes` says which of [batch, heads, M, N] the mask has. */
-static thin_status add_mask(softmax_problem *p, const thin_tensor *mask, const char *name, int rank, const int *axes) {
+static thin_status add_mask(softmax_problem *p, const thin_tensor *mask, const char *name, int rank,
+                            const int *axes) {
   static const char *const axis_names[] = {"batch entries", "heads", "rows", "columns"};
   if (!mask) return THIN_OK;
   TRY(check_tensor(mask, name, rank, DTYPES_FLOAT | DTYPE_BIT(THIN_U8)));
   const int64_t block = p->layout.block;
-  thin_tensor spread = {mask->data, mask->dtype, 4,
-                        .shape = {p->batch, p->heads, p->layout.lengths[BY_ROW] * block, p->layout.lengths[BY_COLUMN] * block}};
+  thin_tensor spread = {
+      mask->data, mask->dtype, 4,
+      .shape = {p->batch, p->heads, p->layout.lengths[BY_ROW] * block, p->layout.lengths[BY_COLUMN] * block}};
   for (int at = 0; at < rank; at++) {
     bool is_known = axes[at] != 1 || p->layout.capacity > 0 || p->layout.heads > 1;
     if (is_known && mask->shape[at] != spread.shape[axes[at]]) {
-      return FAIL(THIN_INVALID, "%s has %" PRId64 " %s; expected %" PRId64, name, mask->shape[at], axis_names[axes[at]],
-                  spread.shape[axes[at]]);
+      return FAIL(THIN_INVALID, "%s has %" PRId64 " %s; expected %" PRId64, name, mask->shape[at],
+                  axis_names[axes[at]], spread.shape[axes[at]]);
     }
     spread.strides[axes[at]] = mask->strides[at];
   }
@@ -86,8 +91,8 @@ thin_status thin_block_softmax(const thin_context *context, const thin_layout *l
   return dispatch(&block_softmax_table, context, x->dtype, tensor_is_empty(y) ? NULL : &p, call);
 }
 
-thin_status thin_block_softmax_backward(const thin_context *context, const thin_layout *layout, const thin_tensor *y,
-                                        const thin_tensor *dy, const thin_tensor *dx,
+thin_status thin_block_softmax_backward(const thin_context *context, const thin_layout *layout,
+                                        const thin_tensor *y, const thin_tensor *dy, const thin_tensor *dx,
                                         const thin_block_softmax_options *options, const thin_call *call) {
   TRY(check_context(context));
   thin_block_softmax_options settings;

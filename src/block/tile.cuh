@@ -1,7 +1,7 @@
 // What the GPU's product kernels share: which tiles a task has, and how their sums start and leave.
 //
-// j is the tensor cores' M and i their N, so that every block size fills an instruction. A strip is the 16 of j
-// by BLOCK of i that a warp holds in BLOCK / 2 sums, laid out as for wgmma.
+// j is the tensor cores' M and i their N, so that every block size fills an instruction. A strip is the 16 of
+// j by BLOCK of i that a warp holds in BLOCK / 2 sums, laid out as for wgmma.
 #pragma once
 
 #include "block/element.cuh"
@@ -26,7 +26,8 @@ struct product_task {
 
   DEVICE product_task(const product_params &params, int task) {
     const block_product &p = params.product;
-    tile_place place = place_in_bands(task, p.layout.lengths[p.side], p.batch * p.heads * params.parts, params.band);
+    tile_place place =
+        place_in_bands(task, p.layout.lengths[p.side], p.batch * p.heads * params.parts, params.band);
     int plane = place.column / params.parts;
     batch = plane / p.heads, head = plane % p.heads, rank = place.row, part = place.column % params.parts;
   }
@@ -61,7 +62,8 @@ struct product_task {
 template <class T>
 DEVICE float starting_sum(const block_product &p, const line_work &line, int i) {
   if (!p.bias.data || i >= p.bias.shape[0]) return line.blank;
-  return line.blank + to_float<T>(load_global(static_cast<const stored_as<T> *>(p.bias.data) + i * p.bias.strides[0]));
+  return line.blank +
+         to_float<T>(load_global(static_cast<const stored_as<T> *>(p.bias.data) + i * p.bias.strides[0]));
 }
 
 template <class T, int BLOCK>
@@ -69,7 +71,8 @@ DEVICE void start_strips(const block_product &p, const product_tile &tile, float
   UNROLL for (int at = 0; at < BLOCK / 2; at++) sums[0][at] = sums[1][at] = tile.line.blank;
   if (!p.bias.data) return;
   UNROLL for (int pair = 0; pair < BLOCK / 4; pair++) {
-    int at = pair / 2 * 4 + pair % 2, i = tile.line.index * BLOCK + pair / 2 * 8 + thread_index() % 4 * 2 + pair % 2;
+    int at = pair / 2 * 4 + pair % 2,
+        i = tile.line.index * BLOCK + pair / 2 * 8 + thread_index() % 4 * 2 + pair % 2;
     sums[0][at] = sums[0][at + 2] = sums[1][at] = sums[1][at + 2] = starting_sum<T>(p, tile.line, i);
   }
 }
@@ -89,7 +92,8 @@ DEVICE void store_whole_strip(const product_params &params, uint16_t *to, const 
   const int g = thread_index() % WARP / 4;
   UNROLL for (int i = 0; i < BLOCK; i += 16) {
     uint32_t pairs[4];  // j's half changes first, and then i's
-    UNROLL for (int at = 0; at < 4; at++) pairs[at] = round_pair<T>(sums[i / 2 + 2 * at], sums[i / 2 + 2 * at + 1]);
+    UNROLL for (int at = 0; at < 4; at++) pairs[at] =
+        round_pair<T>(sums[i / 2 + 2 * at], sums[i / 2 + 2 * at + 1]);
     UNROLL for (int half = 0; half < 2; half++) {
       if (params.out_runs == ALONG_FIRST) {
         store_sector(to + (g + 8 * half) * j_stride + i, pairs[half], pairs[half + 2]);
@@ -103,12 +107,15 @@ DEVICE void store_whole_strip(const product_params &params, uint16_t *to, const 
 
 // `j` is where the strip starts in the tile.
 template <class T, int BLOCK>
-DEVICE void store_strip(const product_params &params, const product_tile &tile, int j, float (&sums)[BLOCK / 2]) {
+DEVICE void store_strip(const product_params &params, const product_tile &tile, int j,
+                        float (&sums)[BLOCK / 2]) {
   const block_product &p = params.product;
-  const int first_i = p.is_sampled ? 0 : tile.line.index * BLOCK, first_j = p.is_sampled ? j % BLOCK : tile.first_j + j;
+  const int first_i = p.is_sampled ? 0 : tile.line.index * BLOCK,
+            first_j = p.is_sampled ? j % BLOCK : tile.first_j + j;
   const int i_left = int(p.out.shape[2]) - first_i, j_left = int(p.out.shape[3]) - first_j;
   if (j_left <= 0 || (p.is_sampled && j / BLOCK >= tile.line.count)) return;
-  const int plane = p.is_sampled ? tile.line.slot_base + load_global(&tile.line.entries[j / BLOCK].slot) : tile.head;
+  const int plane =
+      p.is_sampled ? tile.line.slot_base + load_global(&tile.line.entries[j / BLOCK].slot) : tile.head;
   stored_as<T> *to = address_in<T>(p.out, tile.batch, plane, first_i, first_j);
   activate(sums, p.activation);
   if constexpr (!is_fp32<T>) {
@@ -120,7 +127,8 @@ DEVICE void store_strip(const product_params &params, const product_tile &tile, 
   UNROLL for (int i = 0; i < BLOCK; i += 8, to += 8 * p.out.strides[2]) {
     UNROLL for (int at = 0; at < 4; at++) {
       if (i + 2 * t + at % 2 >= i_left || g + at / 2 * 8 >= j_left) continue;
-      store_global(to + at % 2 * p.out.strides[2] + at / 2 * 8 * p.out.strides[3], from_float<T>(sums[i / 2 + at]));
+      store_global(to + at % 2 * p.out.strides[2] + at / 2 * 8 * p.out.strides[3],
+                   from_float<T>(sums[i / 2 + at]));
     }
   }
 }

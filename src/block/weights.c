@@ -1,4 +1,5 @@
-/* The calls on block weights: check, choose, launch. The packed bytes are the kept blocks, their layout, and its mask. */
+/* The calls on block weights: check, choose, launch. The packed bytes are the kept blocks, their layout, and
+ * its mask. */
 #include "block/weights.h"
 
 #include <inttypes.h>
@@ -22,8 +23,8 @@ static thin_status describe(block_weight *w) {
   thin_packed *packed = &w->packed;
   const int64_t block = packed->pattern;
   if (packed->rows < 1 || packed->columns < 1 || larger(packed->rows, packed->columns) > THIN_MAX_SIZE) {
-    return FAIL(THIN_INVALID, "a block weight's sizes are from 1 to 2^30, not [%" PRId64 ", %" PRId64 "]", packed->rows,
-                packed->columns);
+    return FAIL(THIN_INVALID, "a block weight's sizes are from 1 to 2^30, not [%" PRId64 ", %" PRId64 "]",
+                packed->rows, packed->columns);
   }
   const int64_t rows = divide_up(packed->rows, block), columns = divide_up(packed->columns, block);
   thin_layout layout = {.block = block, .capacity = packed->blocks, .shape = {1, 1, rows, columns}};
@@ -31,12 +32,14 @@ static thin_status describe(block_weight *w) {
   const size_t value_bytes = (size_t)(packed->blocks * block * block * dtype_bytes(packed->dtype));
   layout.data = (void *)((uintptr_t)packed->data + value_bytes);
   const size_t layout_bytes = view_layout(&layout, &w->layout);
-  w->values = (thin_tensor){packed->data, packed->dtype, 3, {packed->blocks, block, block}, {block * block, block, 1}};
+  w->values = (thin_tensor){
+      packed->data, packed->dtype, 3, {packed->blocks, block, block}, {block * block, block, 1}};
   w->mask = thin_matrix((void *)((uintptr_t)layout.data + layout_bytes), THIN_U8, rows, columns);
 
   const size_t needed = value_bytes + layout_bytes + (size_t)(rows * columns);
   if (packed->data && (packed->bytes < needed || !is_aligned(packed->data, 16)))
-    return FAIL(THIN_INVALID, "the packed weight needs %zu bytes, aligned to 16, and has %zu", needed, packed->bytes);
+    return FAIL(THIN_INVALID, "the packed weight needs %zu bytes, aligned to 16, and has %zu", needed,
+                packed->bytes);
   packed->bytes = needed;
   packed->form = FORM_BLOCKS;
   return THIN_OK;
@@ -51,19 +54,27 @@ static thin_status open_weight(const thin_context *context, const thin_packed *p
   return describe(w);
 }
 
-static convert_problem conversion_of(const block_weight *w, convert_goal goal, const thin_tensor *from, const thin_tensor *to) {
-  return (convert_problem){goal, .steps = {.block = (int32_t)w->packed.pattern, .rows = w->packed.rows, .columns = w->packed.columns,
-                                           .from = *from, .to = *to, .mask = w->mask, .layout = w->layout}};
+static convert_problem conversion_of(const block_weight *w, convert_goal goal, const thin_tensor *from,
+                                     const thin_tensor *to) {
+  return (convert_problem){goal, .steps = {.block = (int32_t)w->packed.pattern,
+                                           .rows = w->packed.rows,
+                                           .columns = w->packed.columns,
+                                           .from = *from,
+                                           .to = *to,
+                                           .mask = w->mask,
+                                           .layout = w->layout}};
 }
 
 /* A weight of this shape that has no blocks or memory yet. */
-static thin_status outline(block_weight *w, thin_pattern pattern, thin_dtype dtype, int64_t rows, int64_t columns) {
+static thin_status outline(block_weight *w, thin_pattern pattern, thin_dtype dtype, int64_t rows,
+                           int64_t columns) {
   w->packed = (thin_packed){sizeof(thin_packed), pattern, dtype, rows, columns, .data = NULL};
   return describe(w);
 }
 
-thin_status block_prune_weight(const thin_context *context, const thin_tensor *weight, const thin_tensor *pruned,
-                               const thin_prune_options *options, const thin_call *call) {
+thin_status block_prune_weight(const thin_context *context, const thin_tensor *weight,
+                               const thin_tensor *pruned, const thin_prune_options *options,
+                               const thin_call *call) {
   thin_prune_options settings;
   TRY(READ_STRUCT(&settings, options));
   if (!(settings.sparsity >= 0 && settings.sparsity <= 1))
@@ -82,9 +93,10 @@ thin_status block_prune_weight(const thin_context *context, const thin_tensor *w
   return dispatch(&block_convert_table, context, weight->dtype, &problem, call);
 }
 
-/* From a dense weight, or from kept blocks and their mask. Even a plan needs the count, so that always runs. */
-static thin_status pack_from(const thin_context *context, block_weight *w, const thin_tensor *from, const thin_tensor *mask,
-                             thin_packed *packed, const thin_call *call) {
+/* From a dense weight, or from kept blocks and their mask. Even a plan needs the count, so that always runs.
+ */
+static thin_status pack_from(const thin_context *context, block_weight *w, const thin_tensor *from,
+                             const thin_tensor *mask, thin_packed *packed, const thin_call *call) {
   thin_packed given;
   thin_call how;
   TRY(READ_STRUCT(&given, packed));
@@ -92,9 +104,11 @@ static thin_status pack_from(const thin_context *context, block_weight *w, const
   convert_problem problem = conversion_of(w, COUNT_KEPT, from, from);
   if (mask) problem.steps.from_mask = *mask;
   problem.count = &w->packed.blocks;
-  TRY(dispatch(&block_convert_table, context, from->dtype, &problem, &(thin_call){sizeof how, .stream = how.stream}));
+  TRY(dispatch(&block_convert_table, context, from->dtype, &problem,
+               &(thin_call){sizeof how, .stream = how.stream}));
   if (mask && from->shape[0] != w->packed.blocks) {
-    return FAIL(THIN_INVALID, "the mask keeps %" PRId64 " blocks, and the values hold %" PRId64, w->packed.blocks, from->shape[0]);
+    return FAIL(THIN_INVALID, "the mask keeps %" PRId64 " blocks, and the values hold %" PRId64,
+                w->packed.blocks, from->shape[0]);
   }
   w->packed.data = given.data;
   w->packed.bytes = given.bytes;
@@ -110,7 +124,8 @@ static thin_status pack_from(const thin_context *context, block_weight *w, const
   return THIN_OK;
 }
 
-thin_status block_pack_weight(const thin_context *context, const thin_tensor *weight, thin_packed *packed, const thin_call *call) {
+thin_status block_pack_weight(const thin_context *context, const thin_tensor *weight, thin_packed *packed,
+                              const thin_call *call) {
   TRY(check_context(context));
   TRY(check_tensor(weight, "weight", 2, DTYPES_FLOAT));
   block_weight w;
@@ -126,13 +141,16 @@ static thin_status read_stored(const thin_stored *stored, thin_stored *own) {
 
 static thin_status check_stored(const thin_stored *stored, const block_weight *w, int64_t blocks) {
   const int64_t block = w->packed.pattern, *shape = stored->values.shape;
-  if (shape[0] != blocks || shape[1] != block || shape[2] != block || stored->values.dtype != w->packed.dtype) {
-    return FAIL(THIN_INVALID, "values must be %s [%" PRId64 ", %" PRId64 ", %" PRId64 "]", dtype_name(w->packed.dtype), blocks, block, block);
+  if (shape[0] != blocks || shape[1] != block || shape[2] != block ||
+      stored->values.dtype != w->packed.dtype) {
+    return FAIL(THIN_INVALID, "values must be %s [%" PRId64 ", %" PRId64 ", %" PRId64 "]",
+                dtype_name(w->packed.dtype), blocks, block, block);
   }
   return check_matrix(&stored->mask, "mask", THIN_U8, w->mask.shape[0], w->mask.shape[1]);
 }
 
-thin_status block_import_weight(const thin_context *context, const thin_stored *stored, thin_packed *packed, const thin_call *call) {
+thin_status block_import_weight(const thin_context *context, const thin_stored *stored, thin_packed *packed,
+                                const thin_call *call) {
   TRY(check_context(context));
   thin_stored from;
   TRY(read_stored(stored, &from));
@@ -147,7 +165,8 @@ static thin_status check_destination(const thin_tensor *output, const char *name
   return check_outside_weight(output, name, &w->packed);
 }
 
-thin_status block_unpack_weight(const thin_context *context, const thin_packed *packed, const thin_tensor *weight, const thin_call *call) {
+thin_status block_unpack_weight(const thin_context *context, const thin_packed *packed,
+                                const thin_tensor *weight, const thin_call *call) {
   block_weight w;
   TRY(open_weight(context, packed, &w));
   TRY(check_matrix(weight, "weight", w.packed.dtype, w.packed.rows, w.packed.columns));
@@ -156,13 +175,15 @@ thin_status block_unpack_weight(const thin_context *context, const thin_packed *
   return dispatch(&block_convert_table, context, w.packed.dtype, &problem, call);
 }
 
-thin_status block_export_weight(const thin_context *context, const thin_packed *packed, const thin_stored *stored, const thin_call *call) {
+thin_status block_export_weight(const thin_context *context, const thin_packed *packed,
+                                const thin_stored *stored, const thin_call *call) {
   block_weight w;
   TRY(open_weight(context, packed, &w));
   thin_stored to;
   TRY(read_stored(stored, &to));
   if (to.rows != w.packed.rows || to.columns != w.packed.columns)
-    return FAIL(THIN_INVALID, "rows and columns must be the weight's: %" PRId64 " and %" PRId64, w.packed.rows, w.packed.columns);
+    return FAIL(THIN_INVALID, "rows and columns must be the weight's: %" PRId64 " and %" PRId64,
+                w.packed.rows, w.packed.columns);
   TRY(check_stored(&to, &w, w.packed.blocks));
   TRY(check_destination(&to.values, "values", &w));
   TRY(check_destination(&to.mask, "mask", &w));
@@ -173,14 +194,21 @@ thin_status block_export_weight(const thin_context *context, const thin_packed *
   return dispatch(&block_convert_table, context, w.packed.dtype, &problem, call);
 }
 
-thin_status block_linear_weight(const thin_context *context, const thin_tensor *x, const thin_packed *weight, const thin_tensor *y,
-                                const thin_linear_options *options, const thin_call *call) {
+thin_status block_linear_weight(const thin_context *context, const thin_tensor *x, const thin_packed *weight,
+                                const thin_tensor *y, const thin_linear_options *options,
+                                const thin_call *call) {
   block_weight w;
   TRY(open_weight(context, weight, &w));
   thin_linear_options settings;
   TRY(check_linear(x, &w.packed, y, options, &settings));
-  block_product product = {.layout = w.layout, .own = as_stack(&w.values), .other = as_stack(x), .out = transposed(as_stack(y)),
-                           .activation = settings.activation, .side = BY_ROW, .batch = 1, .heads = 1};
+  block_product product = {.layout = w.layout,
+                           .own = as_stack(&w.values),
+                           .other = as_stack(x),
+                           .out = transposed(as_stack(y)),
+                           .activation = settings.activation,
+                           .side = BY_ROW,
+                           .batch = 1,
+                           .heads = 1};
   if (settings.bias) product.bias = *settings.bias;
   return dispatch(&block_matmul_table, context, w.packed.dtype, tensor_is_empty(y) ? NULL : &product, call);
 }

@@ -13,13 +13,16 @@ thin_status check_layout_sizes(const thin_layout *layout) {
   if (layout->capacity < 0 || layout->capacity > THIN_MAX_SIZE)
     return FAIL(THIN_INVALID, "the capacity is %" PRId64 "; expected 0 to 2^30", layout->capacity);
   for (int axis = 0; axis < 4; axis++) {
-    if (shape[axis] < 1) return FAIL(THIN_INVALID, "a layout's sizes must be at least 1, and one is %" PRId64, shape[axis]);
+    if (shape[axis] < 1)
+      return FAIL(THIN_INVALID, "a layout's sizes must be at least 1, and one is %" PRId64, shape[axis]);
   }
   int64_t lines = larger(shape[2], shape[3]);
   if (lines > MAX_LINES || (double)shape[0] * (double)shape[1] * (double)lines > (double)THIN_MAX_SIZE) {
-    return FAIL(THIN_UNSUPPORTED, "a layout has at most %d block rows or columns to a head, and 2^30 in all", MAX_LINES);
+    return FAIL(THIN_UNSUPPORTED, "a layout has at most %d block rows or columns to a head, and 2^30 in all",
+                MAX_LINES);
   }
-  if (shape[0] * layout->capacity >> 40) return FAIL(THIN_UNSUPPORTED, "a layout has at most 2^40 slots in all");
+  if (shape[0] * layout->capacity >> 40)
+    return FAIL(THIN_UNSUPPORTED, "a layout has at most 2^40 slots in all");
   return THIN_OK;
 }
 
@@ -63,7 +66,8 @@ thin_status check_planes(const layout_view *layout, int64_t batch, int64_t heads
     return FAIL(THIN_INVALID, "the batch is %" PRId64 ", and the layout is for %d", batch, layout->batch);
   if (layout->heads > 1 && heads != layout->heads)
     return FAIL(THIN_INVALID, "there are %" PRId64 " heads, and the layout is for %d", heads, layout->heads);
-  if ((double)batch * (double)heads * (double)larger(layout->lengths[0], layout->lengths[1]) > (double)THIN_MAX_SIZE)
+  if ((double)batch * (double)heads * (double)larger(layout->lengths[0], layout->lengths[1]) >
+      (double)THIN_MAX_SIZE)
     return FAIL(THIN_UNSUPPORTED, "the batch and heads have more than 2^30 block rows or columns in all");
   return THIN_OK;
 }

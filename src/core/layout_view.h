@@ -81,7 +81,8 @@ typedef struct {
 HOST_DEVICE spare_slots layout_spare_slots(const layout_view *layout, int batch, int head) {
   spare_slots spare = {0, 0, 0};
   if (head < layout->heads - 1) return spare;
-  layout_line last = layout->lines[BY_ROW][layout_line_at(layout, BY_ROW, batch, head, layout->lengths[BY_ROW] - 1)];
+  layout_line last =
+      layout->lines[BY_ROW][layout_line_at(layout, BY_ROW, batch, head, layout->lengths[BY_ROW] - 1)];
   spare.begin = layout_slot_base(layout, head) + last.first + last.count;
   spare.end = layout_slot_base(layout, head) + layout->capacity;
   spare.blank = last.blank;

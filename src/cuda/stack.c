@@ -20,10 +20,11 @@ thin_status cuda_map_stack(tensor_map *map, const thin_tensor *stack, int box_ro
   for (int axis = 0; axis < 3; axis++) {
     bool moves = stack->shape[axis] > 1 && stack->strides[axis] != 0;
     sizes[3 - axis] = moves ? (uint64_t)stack->shape[axis] : 1;
-    pitches[2 - axis] = sizeof(uint16_t) * (uint64_t)(moves ? stack->strides[axis] : round_up(stack->shape[3], PIECE));
+    pitches[2 - axis] =
+        sizeof(uint16_t) * (uint64_t)(moves ? stack->strides[axis] : round_up(stack->shape[3], PIECE));
   }
   unsigned box[] = {(unsigned)box_columns, (unsigned)box_rows, 1, 1}, steps[] = {1, 1, 1, 1};
   int swizzle = box_columns == 64 ? MAP_SWIZZLE_128 : box_columns == 32 ? MAP_SWIZZLE_64 : MAP_SWIZZLE_32;
-  return DRIVER(cuTensorMapEncodeTiled, map, MAP_UINT16, 4, stack->data, sizes, pitches, box, steps, 0, swizzle,
-                box_columns == 64 ? MAP_L2_PROMOTION_256 : 0, 0);
+  return DRIVER(cuTensorMapEncodeTiled, map, MAP_UINT16, 4, stack->data, sizes, pitches, box, steps, 0,
+                swizzle, box_columns == 64 ? MAP_L2_PROMOTION_256 : 0, 0);
 }

@@ -49,7 +49,9 @@ static thin_status launch_project(const kernel_job *job, const gather_problem *p
   cuda_grid grid = {.entry = tile->project_entries[p->dtype],
                     .blocks = project_blocks(p, tile),
                     .threads = 32 * warps,
-                    .shared_bytes = tile->method == METHOD_tiled ? TILED_SHARED_BYTES : project_shared_bytes(tile->rows, tile->tokens, warps),
+                    .shared_bytes = tile->method == METHOD_tiled
+                                        ? TILED_SHARED_BYTES
+                                        : project_shared_bytes(tile->rows, tile->tokens, warps),
                     .dependent = tile->hopper};
   return cuda_launch(job, &grid, &params);
 }
@@ -61,8 +63,8 @@ typedef struct {
   int64_t blocks;
 } combine_shape;
 
-/* Memory serves wide strips best, and a second wave of blocks costs most of the first's time. So take the widest
- * strips that still give every SM work, and the largest clusters that all run at once. */
+/* Memory serves wide strips best, and a second wave of blocks costs most of the first's time. So take the
+ * widest strips that still give every SM work, and the largest clusters that all run at once. */
 static combine_shape shape_combine(const kernel_job *job) {
   const gather_problem *p = job->problem;
   const tile_config *tile = job->config;
@@ -70,8 +72,12 @@ static combine_shape shape_combine(const kernel_job *job) {
   int64_t strips = divide_up(p->hidden * dtype_bytes(p->dtype), STRIP_BYTES);
   int64_t most_split = tile->hopper ? smaller(MAX_SPLIT, divide_up(p->list.length, 4L * STEP_ROWS)) : 1;
   bool is_tiled = tile->method == METHOD_tiled;
-  for (int across = is_tiled ? TILED_OUTPUTS * 2 / STRIP_BYTES : gather_knob[1] ? gather_knob[1] : COMBINE_WARPS;; across /= 2) {
-    int64_t tiles = divide_up(strips, across) * divide_up(p->tokens, tile->tokens), split = larger(most_split, 1);
+  for (int across = is_tiled         ? TILED_OUTPUTS * 2 / STRIP_BYTES
+                    : gather_knob[1] ? gather_knob[1]
+                                     : COMBINE_WARPS;
+       ; across /= 2) {
+    int64_t tiles = divide_up(strips, across) * divide_up(p->tokens, tile->tokens),
+            split = larger(most_split, 1);
     while (split > 1 && tiles > (int64_t)gpu->cluster_slots[split] * tile->blocks_per_sm) split--;
     if (gather_knob[2] && gather_knob[2] <= 8) split = gather_knob[2];
     if (is_tiled || across == 1 || gather_knob[1] || 4 * tiles * split >= 3L * gpu->sm_count) {
@@ -103,7 +109,9 @@ static thin_status launch_combine(const kernel_job *job, const gather_problem *p
   cuda_grid grid = {.entry = tile->combine_entries[p->dtype],
                     .blocks = shape.blocks,
                     .threads = COMBINE_THREADS,
-                    .shared_bytes = tile->method == METHOD_tiled ? TILED_SHARED_BYTES : combine_shared_bytes(tile->tokens, dtype_bytes(p->dtype)),
+                    .shared_bytes = tile->method == METHOD_tiled
+                                        ? TILED_SHARED_BYTES
+                                        : combine_shared_bytes(tile->tokens, dtype_bytes(p->dtype)),
                     .cluster = shape.split,
                     .dependent = tile->hopper};
   return cuda_launch(job, &grid, &params);
@@ -132,7 +140,8 @@ static double cost(const kernel_job *job) {
 
 /* The tiled kernel copies x in whole pieces, which the caller's rows of `length` need not be. */
 static bool realigns_x(const kernel_job *job) {
-  return ((const tile_config *)job->config)->method == METHOD_tiled && !((const gather_problem *)job->problem)->projects;
+  return ((const tile_config *)job->config)->method == METHOD_tiled &&
+         !((const gather_problem *)job->problem)->projects;
 }
 
 static size_t workspace(const kernel_job *job) {
@@ -152,17 +161,17 @@ static thin_status launch(const kernel_job *job) {
 #define DTYPES_ALL DTYPES_FLOAT
 #define DTYPES_HALF DTYPES_16_BIT
 #define DTYPES_SINGLE DTYPE_BIT(THIN_F32)
-#define ROW(arch, types, method, tokens, r, pd, cd, ...)                                       \
-  {"sm" #arch "_gather_" #method #tokens,                                              \
-   TARGET_SM##arch,                                                                            \
-   DTYPES_##types,                                                                             \
-   refuses,                                                                                    \
-   cost,                                                                                       \
-   workspace,                                                                                  \
-   launch,                                                                                     \
-   &(const tile_config){ENTRIES("sm" #arch "_project_" #method #tokens),               \
-                        ENTRIES("sm" #arch "_combine_" #method #tokens), (arch) == 90, \
-                        METHOD_##method, tokens, r, pd, cd, __VA_ARGS__}},
+#define ROW(arch, types, method, tokens, r, pd, cd, ...)                                                \
+  {"sm" #arch "_gather_" #method #tokens,                                                               \
+   TARGET_SM##arch,                                                                                     \
+   DTYPES_##types,                                                                                      \
+   refuses,                                                                                             \
+   cost,                                                                                                \
+   workspace,                                                                                           \
+   launch,                                                                                              \
+   &(const tile_config){ENTRIES("sm" #arch "_project_" #method #tokens),                                \
+                        ENTRIES("sm" #arch "_combine_" #method #tokens), (arch) == 90, METHOD_##method, \
+                        tokens, r, pd, cd, __VA_ARGS__}},
 
 const kernel gather_gpu_products[] = {SM90_GATHER_TILES(ROW) SM80_GATHER_TILES(ROW){0}};
 

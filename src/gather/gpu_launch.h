@@ -11,7 +11,8 @@ extern int gather_knob[8];
 
 /* The names of a kernel's instances, by number type. */
 typedef const char *typed_entries[THIN_BF16 + 1];
-#define ENTRIES(stem) {[THIN_F32] = stem "_f32", [THIN_F16] = stem "_f16", [THIN_BF16] = stem "_bf16"}
+#define ENTRIES(stem) \
+  { [THIN_F32] = stem "_f32", [THIN_F16] = stem "_f16", [THIN_BF16] = stem "_bf16" }
 
 static inline matrix_params matrix_of(const thin_tensor *matrix) {
   return (matrix_params){matrix->data, matrix->strides[0], matrix->strides[1]};

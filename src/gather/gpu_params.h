@@ -99,17 +99,18 @@ HOST_DEVICE int combine_shared_bytes(int tokens, int element_bytes) {
  * SM)
  *
  * `fma` and `mma` load whole aligned pieces, and multiply on the ordinary and the tensor cores. `strided` is
- * `fma` with a load for each element. `tiled` goes through shared memory. A depth is how many steps of loads a warp keeps in flight. */
+ * `fma` with a load for each element. `tiled` goes through shared memory. A depth is how many steps of loads
+ * a warp keeps in flight. */
 #define SM90_GATHER_TILES(TILE)        \
-  TILE(90, ALL, fma, 1, 2, 5, 4, 2) \
+  TILE(90, ALL, fma, 1, 2, 5, 4, 2)    \
   TILE(90, SINGLE, fma, 8, 8, 1, 4, 1) \
   TILE(90, HALF, mma, 8, 16, 4, 2, 2)  \
   TILE(90, HALF, mma, 16, 32, 2, 2, 2) \
   TILE(90, HALF, tiled, 64, TILED_OUTPUTS, 0, 0, 2)
 
-#define SM80_GATHER_TILES(TILE)        \
-  TILE(80, ALL, fma, 1, 4, 2, 4, 1)    \
-  TILE(80, HALF, mma, 16, 32, 2, 4, 1) \
+#define SM80_GATHER_TILES(TILE)                     \
+  TILE(80, ALL, fma, 1, 4, 2, 4, 1)                 \
+  TILE(80, HALF, mma, 16, 32, 2, 4, 1)              \
   TILE(80, HALF, tiled, 64, TILED_OUTPUTS, 0, 0, 1) \
   TILE(80, ALL, strided, 4, 4, 1, 1, 1)
 

@@ -22,11 +22,13 @@ static rows_shape shape_of(const kernel_job *job) {
   const cuda_device *gpu = job->context->cuda;
   int64_t row_bytes = larger(p->hidden * dtype_bytes(p->dtype), PIECE_BYTES);
   rows_shape shape = {.matrices = 1 + p->projects + (p->project.up.rank != 0)};
-  shape.tiles = p->projects ? 1 : divide_up(row_bytes, gather_knob[1] ? gather_knob[1] * 1024 : COMBINE_TILE_BYTES);
+  shape.tiles =
+      p->projects ? 1 : divide_up(row_bytes, gather_knob[1] ? gather_knob[1] * 1024 : COMBINE_TILE_BYTES);
   shape.tile_bytes = shape.tiles == 1 ? row_bytes : round_up(divide_up(row_bytes, shape.tiles), 128);
   shape.tiles = divide_up(row_bytes, shape.tile_bytes);
   shape.shares = larger(1, smaller(gpu->sm_count / shape.tiles, p->list.length));
-  int64_t room = gather_knob[2] ? gather_knob[2] * 1024 : gpu->shared_bytes - SPARE_BYTES - ROWS_SCRATCH_BYTES;
+  int64_t room =
+      gather_knob[2] ? gather_knob[2] * 1024 : gpu->shared_bytes - SPARE_BYTES - ROWS_SCRATCH_BYTES;
   shape.stages = (int)smaller(room / (shape.matrices * shape.tile_bytes), ROWS_MOST_STAGES);
   return shape;
 }
@@ -36,7 +38,8 @@ static const char *refuses(const kernel_job *job) {
   if (p->tokens != 1) return "it takes one token";
   if (!p->combines || (p->projects && p->combine.masks_x)) return "it serves gathered MLPs and sums of rows";
   rows_shape shape = shape_of(job);
-  if (shape.tile_bytes > ROWS_MOST_CONSUMERS / 32 * WARP_BYTES || shape.stages < 2) return "the rows are too long";
+  if (shape.tile_bytes > ROWS_MOST_CONSUMERS / 32 * WARP_BYTES || shape.stages < 2)
+    return "the rows are too long";
   return refuses_unless_in_whole_pieces(p);
 }
 
@@ -83,8 +86,8 @@ static thin_status launch(const kernel_job *job) {
                     .dependent = true};
   TRY(cuda_launch(job, &grid, &rows));
 
-  total_params sum = {rows.partials, first_row_of(&p->combine.y), vector_of(&p->combine.bias),
-                      rows.hidden,   rows.shares,                 p->combine.activation};
+  total_params sum = {rows.partials, first_row_of(&p->combine.y), vector_of(&p->combine.bias), rows.hidden,
+                      rows.shares,   p->combine.activation};
   grid = (cuda_grid){.entry = total[p->dtype],
                      .blocks = divide_up(p->hidden, TOTAL_COLUMNS),
                      .threads = TOTAL_THREADS,

@@ -2,8 +2,8 @@
 //
 // There is one block to an SM, and blocks take the list's entries in turn. A loader warp has the copy engine
 // fetch each neuron's rows whole, into a ring. Consumer threads keep their columns of x and of the sum in
-// registers. So a neuron's down row is on its way before its activation is known, and memory never waits. Each
-// block leaves its sum in the workspace, and a second, short kernel adds those up in a fixed order.
+// registers. So a neuron's down row is on its way before its activation is known, and memory never waits.
+// Each block leaves its sum in the workspace, and a second, short kernel adds those up in a fixed order.
 #include "cuda/device/ptx/vote.cuh"
 #include "cuda/device/ring.cuh"
 #include "gather/elements.cuh"
@@ -51,9 +51,9 @@ struct rows_kernel {
             !IS_MLP && exists ? load_global((const bits *)p.x.data + at * p.x.stride) : bits(0)};
   }
 
-  // Every warp walks the block's entries for itself, 32 at a time, so the loader need tell the others nothing.
-  // `prepare` sees each lane's own neuron, and `visit` each lane whose rows are needed. Returns whether an
-  // index or the count was out of range.
+  // Every warp walks the block's entries for itself, 32 at a time, so the loader need tell the others
+  // nothing. `prepare` sees each lane's own neuron, and `visit` each lane whose rows are needed. Returns
+  // whether an index or the count was out of range.
   template <class Prepare, class Visit>
   DEVICE bool walk(Prepare prepare, Visit visit) {
     const int stride = WARP * p.shares, own = lane * p.shares;
@@ -85,8 +85,8 @@ struct rows_kernel {
            stages.claim(matrices * row_bytes);
            UNROLL for (int matrix = 0; matrix < 3; matrix++) {
              if (matrix >= matrices) break;
-             bulk_load(row_in_stage(matrix), address_of<T>(p.weights[matrix], neuron) + first_column, row_bytes,
-                       stages.full(stages.stage));
+             bulk_load(row_in_stage(matrix), address_of<T>(p.weights[matrix], neuron) + first_column,
+                       row_bytes, stages.full(stages.stage));
            }
          });
   }
@@ -99,7 +99,8 @@ struct rows_kernel {
     float sum = 0;
     UNROLL for (int held = 0; held < ROWS_PIECES; held++) {
       const piece weights = piece_of(matrix, held);
-      UNROLL for (int at = 0; at < ELEMENTS; at++) sum += element_of<T>(weights, at) * element_of<T>(x[held], at);
+      UNROLL for (int at = 0; at < ELEMENTS; at++) sum +=
+          element_of<T>(weights, at) * element_of<T>(x[held], at);
     }
     return sum;
   }
@@ -121,7 +122,8 @@ struct rows_kernel {
   DEVICE void consume_rows() {
     piece x[ROWS_PIECES] = {};
     UNROLL for (int held = 0; held < ROWS_PIECES; held++) {
-      if (IS_MLP && offset_of(held) < row_bytes) x[held] = load_global((const piece *)p.x.data + offset_of(held) / PIECE_BYTES);
+      if (IS_MLP && offset_of(held) < row_bytes)
+        x[held] = load_global((const piece *)p.x.data + offset_of(held) / PIECE_BYTES);
     }
     own_columns sums = {};
     float own[2] = {};  // this lane's entry's biases, or its scale
@@ -149,7 +151,8 @@ struct rows_kernel {
       if (offset_of(held) >= row_bytes) break;
       UNROLL for (int first = 0; first < ELEMENTS; first += 4) {
         four_floats four;
-        UNROLL for (int at = 0; at < 4; at++) four.at[at] = poisoned ? not_a_number() : sums[held][first + at];
+        UNROLL for (int at = 0; at < 4; at++) four.at[at] =
+            poisoned ? not_a_number() : sums[held][first + at];
         store_global((four_floats *)(row + offset_of(held) / sizeof(bits) + first), four);
       }
     }
@@ -157,7 +160,7 @@ struct rows_kernel {
 
   DEVICE void run() {
     if (p.knob == 0) allow_next_kernel();
-    if (thread_index() == 0) stages.init(consumers / WARP);
+    if (thread_index() == 0) stages.init(1, consumers / WARP);
     sync_block();
     wait_for_previous_kernel();
     if (p.knob == 1) allow_next_kernel();
@@ -193,13 +196,14 @@ DEVICE void add_partials(const total_params &p) {
   if (thread_index() % WARP < LANES) store_shared(cell(thread_index() / WARP, within), sums);
   sync_block();
   if (!stores) return;
-  UNROLL for (int warp = 0; warp < TOTAL_THREADS / WARP; warp++) total += load_shared<float>(cell(warp, thread_index()));
+  UNROLL for (int warp = 0; warp < TOTAL_THREADS / WARP; warp++) total +=
+      load_shared<float>(cell(warp, thread_index()));
   store_global((bits_of<T> *)p.y.data + column * p.y.stride, to_bits<T>(activated(total, p.activation)));
 }
 
-#define ROWS_KERNELS(T, threads)                                                                   \
-  KERNEL(sm90_rows_mlp_##T, rows_params, threads, 1) { rows_kernel<T, true>{params}.run(); }       \
-  KERNEL(sm90_rows_combine_##T, rows_params, threads, 1) { rows_kernel<T, false>{params}.run(); }  \
+#define ROWS_KERNELS(T, threads)                                                                  \
+  KERNEL(sm90_rows_mlp_##T, rows_params, threads, 1) { rows_kernel<T, true>{params}.run(); }      \
+  KERNEL(sm90_rows_combine_##T, rows_params, threads, 1) { rows_kernel<T, false>{params}.run(); } \
   KERNEL(sm90_rows_total_##T, total_params, TOTAL_THREADS, 1) { add_partials<T>(params); }
 
 TYPES_ALL(ROWS_KERNELS, ROWS_MOST_CONSUMERS + WARP)

@@ -1,8 +1,8 @@
 // Both stages for dozens of tokens, where x is too large to fetch again for every few rows.
 //
-// Each is a tiled product, sums[output][token] += weights[output][k] * x[token][k], whose weights are gathered
-// into a ring in shared memory. Projecting, an output is a listed row and k a column. Combining, it is the other
-// way round, and the blocks of a cluster share out k.
+// Each is a tiled product, sums[output][token] += weights[output][k] * x[token][k], whose weights are
+// gathered into a ring in shared memory. Projecting, an output is a listed row and k a column. Combining, it
+// is the other way round, and the blocks of a cluster share out k.
 #pragma once
 
 #include "cuda/device/ptx/cluster.cuh"
@@ -23,7 +23,9 @@ struct tiled_product {
   const int warp_output = warp % 4 * 32, warp_token = warp / 4 * 32;
   float sums[2][4][4] = {};
 
-  static DEVICE shared_address stage_of(int step) { return shared_base() + step % TILED_STAGES * TILED_STAGE_BYTES; }
+  static DEVICE shared_address stage_of(int step) {
+    return shared_base() + step % TILED_STAGES * TILED_STAGE_BYTES;
+  }
 
   DEVICE void copy_x(shared_address stage, int first, int end) const {
     const int k = first + thread_index() % 8 * 8;
@@ -44,11 +46,13 @@ struct tiled_product {
       UNROLL for (int half = 0; half < 2; half++) {
         const int output = warp_output + 16 * half + 8 * odd;
         if constexpr (K_ROWS) {
-          load_matrices_transposed(weights[half], stage + swizzled(output / 64 * 64 + k + 8 * upper + line, output % 64 / 8));
+          load_matrices_transposed(
+              weights[half], stage + swizzled(output / 64 * 64 + k + 8 * upper + line, output % 64 / 8));
         } else {
           load_matrices(weights[half], stage + swizzled(output + line, k / 8 + upper));
         }
-        load_matrices(inputs[half], stage + WEIGHT_BYTES + swizzled(warp_token + 16 * half + 8 * upper + line, k / 8 + odd));
+        load_matrices(inputs[half], stage + WEIGHT_BYTES +
+                                        swizzled(warp_token + 16 * half + 8 * upper + line, k / 8 + odd));
       }
       if (K_ROWS && left < TILED_STEP) {  // a count can end inside a piece of x, whose rest may hold anything
         UNROLL for (int at = 0; at < 8; at++) {
@@ -90,7 +94,8 @@ struct tiled_product {
   DEVICE void share_sums(bool poisoned) const {
     UNROLL for (int at = 0; at < 32; at++) {
       const int half = at / 16, octet = at / 4 % 4;
-      store_shared(sum_at(warp_token + 8 * octet + lane % 4 * 2 + at % 2, warp_output + 16 * half + lane / 4 + at % 4 / 2 * 8),
+      store_shared(sum_at(warp_token + 8 * octet + lane % 4 * 2 + at % 2,
+                          warp_output + 16 * half + lane / 4 + at % 4 / 2 * 8),
                    poisoned ? not_a_number() : sums[half][octet][at % 4]);
     }
   }
@@ -116,13 +121,15 @@ DEVICE void project_tiled(const project_params &p) {
   const uint16_t *rows[product::COPIES];
   UNROLL for (int copy = 0; copy < product::COPIES; copy++) {
     const int neuron = neuron_at(output_of(copy));
-    rows[copy] = neuron == OUT_OF_RANGE ? nullptr : address_of<T>(output_of(copy) < entries ? p.weight : p.up, neuron);
+    rows[copy] =
+        neuron == OUT_OF_RANGE ? nullptr : address_of<T>(output_of(copy) < entries ? p.weight : p.up, neuron);
   }
   tile.template run<false>(0, first_entry < count ? p.hidden : 0, [&](shared_address stage, int first) {
     const int column = first + thread_index() % 8 * 8;
     UNROLL for (int copy = 0; copy < product::COPIES; copy++) {
       const bool real = rows[copy] && column < p.hidden;
-      copy_async(stage + swizzled(output_of(copy), thread_index() % 8), real ? rows[copy] + column : p.x.data, real);
+      copy_async(stage + swizzled(output_of(copy), thread_index() % 8), real ? rows[copy] + column : p.x.data,
+                 real);
     }
   });
   tile.share_sums(false);

@@ -22,8 +22,9 @@ static const kernel *const files[] = {
 
 const kernel_table two_four_linear = {"linear", files};
 
-thin_status two_four_linear_weight(const thin_context *context, const thin_tensor *x, const thin_packed *weight,
-                        const thin_tensor *y, const thin_linear_options *options, const thin_call *call) {
+thin_status two_four_linear_weight(const thin_context *context, const thin_tensor *x,
+                                   const thin_packed *weight, const thin_tensor *y,
+                                   const thin_linear_options *options, const thin_call *call) {
   thin_packed packed;
   TRY(two_four_check_packed(context, weight, &packed));
   thin_linear_options settings;

@@ -1,5 +1,5 @@
-/* thin_prune, thin_pack, thin_unpack, thin_export and thin_import for 2:4: each checks its arguments and describes
- * one conversion. */
+/* thin_prune, thin_pack, thin_unpack, thin_export and thin_import for 2:4: each checks its arguments and
+ * describes one conversion. */
 #include <inttypes.h>
 
 #include "core/dtype.h"
@@ -136,8 +136,9 @@ static thin_status pack_from(const thin_context *context, weight_view from, cons
   return THIN_OK;
 }
 
-thin_status two_four_prune_weight(const thin_context *context, const thin_tensor *weight, const thin_tensor *pruned,
-                       const thin_prune_options *options, const thin_call *call) {
+thin_status two_four_prune_weight(const thin_context *context, const thin_tensor *weight,
+                                  const thin_tensor *pruned, const thin_prune_options *options,
+                                  const thin_call *call) {
   thin_prune_options settings;
   TRY(READ_STRUCT(&settings, options));
   if (settings.pattern) TRY(check_pattern(settings.pattern));
@@ -152,7 +153,7 @@ thin_status two_four_prune_weight(const thin_context *context, const thin_tensor
 }
 
 thin_status two_four_pack_weight(const thin_context *context, const thin_tensor *weight, thin_packed *packed,
-                      const thin_call *call) {
+                                 const thin_call *call) {
   TRY(check_weight(context, weight, "weight"));
   thin_packed made = two_four_describe(context, weight->dtype, weight->shape[0], weight->shape[1]);
   TRY(two_four_adopt_storage(packed, &made));
@@ -160,8 +161,8 @@ thin_status two_four_pack_weight(const thin_context *context, const thin_tensor 
   return pack_from(context, dense_view(weight), &made, packed, call);
 }
 
-thin_status two_four_import_weight(const thin_context *context, const thin_stored *stored, thin_packed *packed,
-                        const thin_call *call) {
+thin_status two_four_import_weight(const thin_context *context, const thin_stored *stored,
+                                   thin_packed *packed, const thin_call *call) {
   if (!stored) return FAIL(THIN_INVALID, "stored is null");
   thin_stored from;
   TRY(READ_STRUCT(&from, stored));
@@ -183,8 +184,8 @@ static thin_status check_destination(const thin_tensor *output, const char *name
   return two_four_check_apart(output, name, source);
 }
 
-thin_status two_four_unpack_weight(const thin_context *context, const thin_packed *packed, const thin_tensor *weight,
-                        const thin_call *call) {
+thin_status two_four_unpack_weight(const thin_context *context, const thin_packed *packed,
+                                   const thin_tensor *weight, const thin_call *call) {
   thin_packed from;
   TRY(two_four_check_packed(context, packed, &from));
   TRY(check_matrix(weight, "weight", from.dtype, from.rows, from.columns));
@@ -192,8 +193,8 @@ thin_status two_four_unpack_weight(const thin_context *context, const thin_packe
   return convert(context, &from, packed_view(&from), dense_view(weight), call);
 }
 
-thin_status two_four_export_weight(const thin_context *context, const thin_packed *packed, const thin_stored *stored,
-                        const thin_call *call) {
+thin_status two_four_export_weight(const thin_context *context, const thin_packed *packed,
+                                   const thin_stored *stored, const thin_call *call) {
   thin_packed from;
   TRY(two_four_check_packed(context, packed, &from));
   if (!stored) return FAIL(THIN_INVALID, "stored is null");

@@ -43,10 +43,12 @@ static inline thin_status build_layout(test_layout *l) {
 
 /* Where there is room, block row 1 and head 2 are empty. */
 static inline test_layout random_mask(layout_case s) {
-  test_layout l = {s, .mask = make_tensor(THIN_U8, 4, (int64_t[]){s.layout_batch, s.layout_heads, s.rows, s.columns},
-                                          (arrangement)random_below(&seed, ARRANGEMENTS))};
+  test_layout l = {
+      s, .mask = make_tensor(THIN_U8, 4, (int64_t[]){s.layout_batch, s.layout_heads, s.rows, s.columns},
+                             (arrangement)random_below(&seed, ARRANGEMENTS))};
   for (int64_t at = 0; at < l.mask.count; at++) {
-    bool is_empty = (s.rows > 2 && at / s.columns % s.rows == 1) || at / s.columns / s.rows % s.layout_heads == 2;
+    bool is_empty =
+        (s.rows > 2 && at / s.columns % s.rows == 1) || at / s.columns / s.rows % s.layout_heads == 2;
     *(uint8_t *)element_at(&l.mask, at) = !is_empty && random_below(&seed, 100) < s.percent ? 1 + at % 2 : 0;
   }
   return l;
@@ -74,10 +76,12 @@ static inline int64_t *packed_numbers(const test_layout *l) {
   for (int64_t batch = 0; batch < s->batch; batch++) {
     for (int64_t at = 0, slot = 0; at < s->heads * blocks; at++) {
       if (s->layout_heads == 1 && at % blocks == 0) slot = at / blocks * l->layout.capacity;
-      int64_t corner = (batch * s->heads * s->rows + at / s->columns) * block * width + at % s->columns * block;
+      int64_t corner =
+          (batch * s->heads * s->rows + at / s->columns) * block * width + at % s->columns * block;
       bool kept = keeps(l, batch, at);
       for (int64_t each = 0; each < block * block; each++)
-        numbers[corner + each / block * width + each % block] = kept ? (batch * l->slots + slot) * block * block + each : -1;
+        numbers[corner + each / block * width + each % block] =
+            kept ? (batch * l->slots + slot) * block * block + each : -1;
       slot += kept;
     }
   }
@@ -85,7 +89,8 @@ static inline int64_t *packed_numbers(const test_layout *l) {
 }
 
 /* That whatever belongs to no block is zero. */
-static inline void check_spare_slots(const test_layout *l, const int64_t *numbers, const test_tensor *packed) {
+static inline void check_spare_slots(const test_layout *l, const int64_t *numbers,
+                                     const test_tensor *packed) {
   bool *used = host_memory((size_t)packed->count + 1);
   for (int64_t at = 0; at < dense_count(&l->shape); at++) used[numbers[at] + 1] = true;
   for (int64_t at = 0; at < packed->count; at++) CHECK(used[at + 1] || get(packed, at) == 0);

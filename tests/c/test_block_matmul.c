@@ -16,18 +16,22 @@ typedef struct {
   test_tensor a, b, c;
 } product;
 
-static test_tensor make_operand(const product *p, bool is_packed, bool is_transposed, int64_t rows, int64_t columns,
-                                thin_dtype dtype, arrangement how) {
+static test_tensor make_operand(const product *p, bool is_packed, bool is_transposed, int64_t rows,
+                                int64_t columns, thin_dtype dtype, arrangement how) {
   const layout_case *s = &p->layout.shape;
   if (is_packed) return make_packed(&p->layout, dtype, how);
-  return make_tensor(dtype, 4, (int64_t[]){s->batch, s->heads, is_transposed ? columns : rows, is_transposed ? rows : columns}, how);
+  return make_tensor(
+      dtype, 4,
+      (int64_t[]){s->batch, s->heads, is_transposed ? columns : rows, is_transposed ? rows : columns}, how);
 }
 
 /* `form` numbers the modes and transpositions, and `free` is the size that the layout does not cover. */
-static product make_product(test_layout layout, int form, int64_t free, thin_dtype dtype, arrangement in, arrangement out) {
+static product make_product(test_layout layout, int form, int64_t free, thin_dtype dtype, arrangement in,
+                            arrangement out) {
   const bool flip_a = form & 1, flip_b = form & 2;
   product p = {layout, (thin_block_mode)(THIN_SDD + form / 4), {sizeof p.options, flip_a, flip_b}, .k = free};
-  const int64_t rows = layout.shape.rows * layout.shape.block, columns = layout.shape.columns * layout.shape.block;
+  const int64_t rows = layout.shape.rows * layout.shape.block,
+                columns = layout.shape.columns * layout.shape.block;
   if (p.mode == THIN_SDD) p.m = rows, p.n = columns;
   if (p.mode == THIN_DSD) p.m = flip_a ? columns : rows, p.k = flip_a ? rows : columns, p.n = free;
   if (p.mode == THIN_DDS) p.k = flip_b ? columns : rows, p.n = flip_b ? rows : columns, p.m = free;
@@ -40,18 +44,21 @@ static product make_product(test_layout layout, int form, int64_t free, thin_dty
 }
 
 static thin_status call_product(const product *p, const thin_call *call) {
-  return thin_block_matmul(context, &p->layout.layout, p->mode, &p->a.view, &p->b.view, &p->c.view, &p->options, call);
+  return thin_block_matmul(context, &p->layout.layout, p->mode, &p->a.view, &p->b.view, &p->c.view,
+                           &p->options, call);
 }
 
 /* False if the kernel refuses the case. */
 static bool run_product(const product *p, const char *kernel) {
   thin_plan plan = {.size = sizeof plan};
-  thin_status status = call_product(p, &(thin_call){.size = sizeof(thin_call), .kernel = kernel, .plan = &plan});
+  thin_status status =
+      call_product(p, &(thin_call){.size = sizeof(thin_call), .kernel = kernel, .plan = &plan});
   if (kernel && status == THIN_UNSUPPORTED) return false;
   CHECK_OK(status);
-  describe_case("%s, %s, block %" PRId64 ", mode %d, transposed %d and %d, %" PRId64 " x %" PRId64 " x %" PRId64, plan.kernel,
-                dtype_name(p->a.view.dtype), p->layout.shape.block, p->mode, p->options.transpose_a,
-                p->options.transpose_b, p->m, p->n, p->k);
+  describe_case("%s, %s, block %" PRId64 ", mode %d, transposed %d and %d, %" PRId64 " x %" PRId64
+                " x %" PRId64,
+                plan.kernel, dtype_name(p->a.view.dtype), p->layout.shape.block, p->mode,
+                p->options.transpose_a, p->options.transpose_b, p->m, p->n, p->k);
   CHECK(kernel || strcmp(plan.kernel, "reference") != 0);
   test_tensor workspace;
   thin_call call = call_for_plan(&plan, &workspace);
@@ -62,16 +69,18 @@ static bool run_product(const product *p, const char *kernel) {
   return true;
 }
 
-static const double *dense_values(const product *p, const test_tensor *tensor, bool is_packed, const int64_t *numbers) {
+static const double *dense_values(const product *p, const test_tensor *tensor, bool is_packed,
+                                  const int64_t *numbers) {
   if (!is_packed) return as_doubles(tensor);
   double *values = host_memory((size_t)dense_count(&p->layout.shape) * sizeof *values);
-  for (int64_t at = 0; at < dense_count(&p->layout.shape); at++) values[at] = numbers[at] < 0 ? 0 : get(tensor, numbers[at]);
+  for (int64_t at = 0; at < dense_count(&p->layout.shape); at++)
+    values[at] = numbers[at] < 0 ? 0 : get(tensor, numbers[at]);
   return values;
 }
 
 /* Most of the tests' time goes here, in memory that they own. */
-__attribute__((no_sanitize("address", "undefined"))) static double strided_dot(const double *a, int64_t a_step, const double *b,
-                                                                               int64_t b_step, int64_t count, double *magnitude) {
+__attribute__((no_sanitize("address", "undefined"))) static double strided_dot(
+    const double *a, int64_t a_step, const double *b, int64_t b_step, int64_t count, double *magnitude) {
   double sum = 0, size = 0;
   for (; count > 0; count--, a += a_step, b += b_step) sum += *a * *b, size += fabs(*a * *b);
   *magnitude = size;
@@ -80,7 +89,8 @@ __attribute__((no_sanitize("address", "undefined"))) static double strided_dot(c
 
 static void check_result(const product *p) {
   const int64_t *numbers = packed_numbers(&p->layout), m = p->m, n = p->n, k = p->k;
-  const double *a = dense_values(p, &p->a, p->mode == THIN_DSD, numbers), *b = dense_values(p, &p->b, p->mode == THIN_DDS, numbers);
+  const double *a = dense_values(p, &p->a, p->mode == THIN_DSD, numbers),
+               *b = dense_values(p, &p->b, p->mode == THIN_DDS, numbers);
   const bool flip_a = p->options.transpose_a, flip_b = p->options.transpose_b;
   for (int64_t at = 0; at < p->layout.shape.batch * p->layout.shape.heads * m * n; at++) {
     if (p->mode == THIN_SDD && numbers[at] < 0) continue;
@@ -89,13 +99,14 @@ static void check_result(const product *p) {
     double sum = strided_dot(a + plane * m * k + row * (flip_a ? 1 : k), flip_a ? m : 1,
                              b + plane * k * n + column * (flip_b ? k : 1), flip_b ? 1 : n, k, &magnitude);
     if (error_share(got, sum, magnitude, THIN_IDENTITY, p->c.view.dtype) <= 1) continue;
-    FAIL_TEST("c[%" PRId64 ", %" PRId64 ", %" PRId64 "] is %.9g; expected %.9g", plane, row, column, got, sum);
+    FAIL_TEST("c[%" PRId64 ", %" PRId64 ", %" PRId64 "] is %.9g; expected %.9g", plane, row, column, got,
+              sum);
   }
   if (p->mode == THIN_SDD) check_spare_slots(&p->layout, numbers, &p->c);
 }
 
-static bool check_case(layout_case shape, int form, int64_t free, thin_dtype dtype, arrangement in, arrangement out,
-                       const char *kernel) {
+static bool check_case(layout_case shape, int form, int64_t free, thin_dtype dtype, arrangement in,
+                       arrangement out, const char *kernel) {
   product p = make_product(random_layout(shape), form, free, dtype, in, out);
   bool ran = run_product(&p, kernel);
   if (ran) check_result(&p);
@@ -112,10 +123,12 @@ static int check_forms(const char *kernel) {
   const bool is_quick = on_gpu() && !on_simulator();
   int accepted = 0;
   for (int size = 0; size < 4; size++) {
-    const layout_case shape = {16 << size, 1, 1, size < 2 || is_quick ? 3 : 1, 2, 1, 1, size < 2 ? 70 : 100, 0};
+    const layout_case shape = {16 << size,          1, 1, size < 2 || is_quick ? 3 : 1, 2, 1, 1,
+                               size < 2 ? 70 : 100, 0};
     for (int form = 0; form < FORMS; form++) {
       if (!is_quick && size > 1 && (form + form / 2 + size) % 2 && form != 6 && form != 10) continue;
-      accepted += check_case(shape, form, form < 4 ? 16 + 32 * (form % 3) : 24, dtype_for(kernel, size + form / 3), TIGHT, PLAIN, kernel);
+      accepted += check_case(shape, form, form < 4 ? 16 + 32 * (form % 3) : 24,
+                             dtype_for(kernel, size + form / 3), TIGHT, PLAIN, kernel);
     }
   }
   return accepted;
@@ -139,8 +152,8 @@ static int check_arrangements(const char *kernel) {
   int accepted = 0;
   for (int turn = 0; turn < 2 * ARRANGEMENTS; turn++) {
     const layout_case shape = {16, 2, 2, 1, 2, 1 + turn % 2, 1 + turn / 2 % 2, 70, turn % 3};
-    accepted += check_case(shape, (turn * 5 + 10) % FORMS, turn % 2 ? 19 : 8, dtype_for(kernel, turn), (arrangement)(turn / 2),
-                           (arrangement)((turn + 2) % ARRANGEMENTS), kernel);
+    accepted += check_case(shape, (turn * 5 + 10) % FORMS, turn % 2 ? 19 : 8, dtype_for(kernel, turn),
+                           (arrangement)(turn / 2), (arrangement)((turn + 2) % ARRANGEMENTS), kernel);
   }
   return accepted;
 }
@@ -149,8 +162,10 @@ TEST(block_matmul_kernels_with_any_strides, ANYWHERE) { for_each_kernel("block_m
 
 TEST(block_matmul_on_deepspeeds_case, ON_CPU | ON_REAL_GPU) {
   for (int form = 0; form < FORMS; form += on_gpu() ? 1 : 5) {
-    const int64_t block = 16 << form % 3, sizes[][3] = {{128, 256, 192}, {128, 192, 256}, {192, 256, 128}}, *own = sizes[form / 4];
-    check_case((layout_case){block, 3, 2, own[0] / block, own[1] / block, 1, 2, 50, 0}, form, own[2], dtypes[form / 2 % 3], PLAIN, PLAIN, NULL);
+    const int64_t block = 16 << form % 3, sizes[][3] = {{128, 256, 192}, {128, 192, 256}, {192, 256, 128}},
+                  *own = sizes[form / 4];
+    check_case((layout_case){block, 3, 2, own[0] / block, own[1] / block, 1, 2, 50, 0}, form, own[2],
+               dtypes[form / 2 % 3], PLAIN, PLAIN, NULL);
   }
 }
 
@@ -163,7 +178,8 @@ TEST(block_matmul_of_nothing_gives_zeros, ANYWHERE) {
 }
 
 TEST(block_matmul_broadcasts_by_zero_strides, ANYWHERE) {
-  product p = make_product(random_layout((layout_case){32, 2, 2, 2, 2, 1, 2, 70, 0}), 8, 16, THIN_F16, PLAIN, PLAIN);
+  product p =
+      make_product(random_layout((layout_case){32, 2, 2, 2, 2, 1, 2, 70, 0}), 8, 16, THIN_F16, PLAIN, PLAIN);
   p.a.view.strides[1] = p.b.view.strides[0] = 0;
   run_product(&p, NULL);
   check_result(&p);
@@ -204,9 +220,11 @@ TEST(block_layout_past_its_capacity_is_never_silent, ANYWHERE) {
 }
 
 TEST(block_matmul_refuses_bad_calls, ANYWHERE) {
-  const product good = make_product(random_layout((layout_case){16, 1, 2, 2, 3, 1, 2, 100, 0}), 4, 8, THIN_F16, PLAIN, PLAIN);
+  const product good =
+      make_product(random_layout((layout_case){16, 1, 2, 2, 3, 1, 2, 100, 0}), 4, 8, THIN_F16, PLAIN, PLAIN);
   product p;
-#define REFUSES(change, words) (p = good, (change), CHECK_REFUSED(call_product(&p, NULL), THIN_INVALID, words))
+#define REFUSES(change, words) \
+  (p = good, (change), CHECK_REFUSED(call_product(&p, NULL), THIN_INVALID, words))
   REFUSES(p.layout.layout.block = 12, "expected 16, 32, 64 or 128");
   REFUSES(p.layout.layout.bytes--, "the layout needs");
   REFUSES(p.mode = 0, "not a mode");

@@ -39,7 +39,8 @@ static void check_close(const test_tensor *tensor, int64_t at, double expected, 
 }
 
 static void check_case(softmax_case c, thin_dtype dtype, const char *kernel) {
-  describe_case("%s, %s, block %" PRId64 ", arrangement %d", kernel, dtype_name(dtype), c.layout.block, c.how);
+  describe_case("%s, %s, block %" PRId64 ", arrangement %d", kernel, dtype_name(dtype), c.layout.block,
+                c.how);
   const layout_case *s = &c.layout;
   const test_layout l = random_layout(*s);
   const int64_t m = s->rows * s->block, n = s->columns * s->block, *numbers = packed_numbers(&l);
@@ -56,7 +57,8 @@ static void check_case(softmax_case c, thin_dtype dtype, const char *kernel) {
   fill_normal(&x, 4);
   fill_normal(&dy, 1);
   const double *logits = as_doubles(&x), *gradients = as_doubles(&dy);
-  const thin_block_softmax_options options = {sizeof options, &scale, views[0], views[1], views[2], c.is_causal, 0};
+  const thin_block_softmax_options options = {sizeof options, &scale,      views[0], views[1],
+                                              views[2],       c.is_causal, 0};
   const thin_call call = {.size = sizeof call, .kernel = kernel};
   CHECK_OK(thin_block_softmax(context, &l.layout, &x.view, &y.view, &options, &call));
   CHECK_OK(thin_block_softmax_backward(context, &l.layout, &y.view, &dy.view, &dx.view, &options, &call));
@@ -79,7 +81,8 @@ static void check_case(softmax_case c, thin_dtype dtype, const char *kernel) {
       if (own[j] < 0) continue;
       double expected = sum > 0 ? powers[j] / sum : 0, slope = scale * (double)get(&y, own[j]);
       check_close(&y, own[j], expected, 2 * expected);
-      check_close(&dx, own[j], slope * (gradients[own[j]] - dot), slope * (fabs(gradients[own[j]]) + dot_magnitude));
+      check_close(&dx, own[j], slope * (gradients[own[j]] - dot),
+                  slope * (fabs(gradients[own[j]]) + dot_magnitude));
     }
   }
   check_spare_slots(&l, numbers, &y);
@@ -112,8 +115,9 @@ TEST(block_softmax_refuses_bad_calls, ANYWHERE) {
   thin_block_softmax_options options = {.size = sizeof options, .key_padding_mask = &mask.view};
   CHECK_REFUSED(thin_block_softmax(context, &l.layout, &x.view, &y.view, &options, NULL), THIN_INVALID,
                 "key_padding_mask has 47 columns; expected 48");
-  CHECK_REFUSED(thin_block_softmax(context, NULL, &x.view, &y.view, NULL, NULL), THIN_INVALID, "layout is null");
-  CHECK_REFUSED(thin_block_softmax_backward(context, &l.layout, &y.view, &x.view, &y.view, NULL, NULL), THIN_INVALID,
-                "dx overlaps y");
+  CHECK_REFUSED(thin_block_softmax(context, NULL, &x.view, &y.view, NULL, NULL), THIN_INVALID,
+                "layout is null");
+  CHECK_REFUSED(thin_block_softmax_backward(context, &l.layout, &y.view, &x.view, &y.view, NULL, NULL),
+                THIN_INVALID, "dx overlaps y");
   check_untouched(&y);
 }

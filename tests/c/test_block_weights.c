@@ -7,7 +7,8 @@
 static void prune(const test_tensor *from, const test_tensor *to, thin_pattern pattern, double sparsity) {
   const thin_prune_options options = {sizeof options, pattern, .sparsity = sparsity};
   thin_plan plan = {.size = sizeof plan};
-  CHECK_OK(thin_prune(context, &from->view, &to->view, &options, &(thin_call){sizeof(thin_call), .plan = &plan}));
+  CHECK_OK(
+      thin_prune(context, &from->view, &to->view, &options, &(thin_call){sizeof(thin_call), .plan = &plan}));
   test_tensor workspace;
   const thin_call call = call_for_plan(&plan, &workspace);
   CHECK_OK(thin_prune(context, &from->view, &to->view, &options, &call));
@@ -15,7 +16,8 @@ static void prune(const test_tensor *from, const test_tensor *to, thin_pattern p
   download(to);
 }
 
-static test_tensor random_blocks(thin_dtype dtype, int64_t rows, int64_t columns, thin_pattern pattern, arrangement how) {
+static test_tensor random_blocks(thin_dtype dtype, int64_t rows, int64_t columns, thin_pattern pattern,
+                                 arrangement how) {
   test_tensor weight = make_matrix(dtype, rows, columns, how);
   fill_normal(&weight, 1);
   prune(&weight, &weight, pattern, 0.3);
@@ -37,7 +39,8 @@ TEST(block_prune_keeps_the_highest_norms, ANYWHERE) {
   static const int ranks[] = {2, 5, 4, 0, 3, 1};
   for (int kept = 0; kept <= 6; kept++) {
     const thin_dtype dtype = (thin_dtype)(THIN_F32 + kept % 3);
-    test_tensor weight = make_matrix(dtype, 32, 40, (arrangement)(kept % ARRANGEMENTS)), pruned = make_matrix(dtype, 32, 40, ODD);
+    test_tensor weight = make_matrix(dtype, 32, 40, (arrangement)(kept % ARRANGEMENTS)),
+                pruned = make_matrix(dtype, 32, 40, ODD);
     for (int at = 0; at < weight.count; at++) set(&weight, at, values[at / 640 * 3 + at % 40 / 16]);
     upload(&weight);
     prune(&weight, &pruned, THIN_BLOCK16, 1 - kept / 6.0);
@@ -55,21 +58,27 @@ TEST(block_weights_survive_the_stored_form, ANYWHERE) {
     const int64_t rows = 70, columns = 97;
     const test_tensor weight = random_blocks(dtype, rows, columns, pattern, (arrangement)turn);
     const thin_packed packed = pack_blocks(&weight, pattern);
-    const test_tensor values = make_tensor(dtype, 3, (int64_t[]){packed.blocks, pattern, pattern}, (arrangement)turn);
-    const test_tensor mask = make_matrix(THIN_U8, divide_up(rows, pattern), divide_up(columns, pattern), (arrangement)turn);
+    const test_tensor values =
+        make_tensor(dtype, 3, (int64_t[]){packed.blocks, pattern, pattern}, (arrangement)turn);
+    const test_tensor mask =
+        make_matrix(THIN_U8, divide_up(rows, pattern), divide_up(columns, pattern), (arrangement)turn);
     CHECK(packed.blocks == mask.count - llround(0.3 * (double)mask.count));
     thin_stored stored = {sizeof stored, columns, values.view, mask.view, rows};
     CHECK_OK(thin_export(context, &packed, &stored, NULL));
     download(&values);
     download(&mask);
     for (int64_t number = 0, at = 0; number < mask.count; number++) {
-      for (int64_t each = 0; *(uint8_t *)element_at(&mask, number) && each < (int64_t)pattern * pattern; each++) {
-        int64_t row = number / mask.view.shape[1] * pattern + each / pattern, column = number % mask.view.shape[1] * pattern + each % pattern;
-        CHECK(get(&values, at++) == (row < rows && column < columns ? get(&weight, row * columns + column) : 0));
+      for (int64_t each = 0; *(uint8_t *)element_at(&mask, number) && each < (int64_t)pattern * pattern;
+           each++) {
+        int64_t row = number / mask.view.shape[1] * pattern + each / pattern,
+                column = number % mask.view.shape[1] * pattern + each % pattern;
+        CHECK(get(&values, at++) ==
+              (row < rows && column < columns ? get(&weight, row * columns + column) : 0));
       }
     }
 
-    thin_packed again = {.size = sizeof again, .pattern = pattern, .data = device_memory(packed.bytes), .bytes = packed.bytes};
+    thin_packed again = {
+        .size = sizeof again, .pattern = pattern, .data = device_memory(packed.bytes), .bytes = packed.bytes};
     const test_tensor unpacked = make_matrix(dtype, rows, columns, (arrangement)turn);
     CHECK_OK(thin_import(context, &stored, &again, NULL));
     stored.values.shape[0]--;
@@ -87,8 +96,10 @@ static bool check_layer(const char *kernel, int turn, int64_t rows, int64_t colu
   const thin_pattern pattern = (thin_pattern)(16 << turn % 4);
   const thin_dtype dtype = strstr(kernel, "fp32") ? THIN_F32 : tested_dtype(turn % (on_gpu() ? 2 : 3));
   describe_case("%s, %s, block %d, %" PRId64 " tokens", kernel, dtype_name(dtype), pattern, tokens);
-  const test_tensor weight = random_blocks(dtype, rows, columns, pattern, PLAIN), x = make_matrix(dtype, tokens, columns, SLICED);
-  const test_tensor bias = make_vector(dtype, rows, ODD), y = make_matrix(dtype, tokens, rows, turn == 1 ? TRANSPOSED : SLICED);
+  const test_tensor weight = random_blocks(dtype, rows, columns, pattern, PLAIN),
+                    x = make_matrix(dtype, tokens, columns, SLICED);
+  const test_tensor bias = make_vector(dtype, rows, ODD),
+                    y = make_matrix(dtype, tokens, rows, turn == 1 ? TRANSPOSED : SLICED);
   fill_normal(&x, 1);
   fill_normal(&bias, 1);
   const thin_packed packed = pack_blocks(&weight, pattern);
@@ -114,8 +125,9 @@ static bool check_layer(const char *kernel, int turn, int64_t rows, int64_t colu
 }
 
 static int check_layers(const char *kernel) {
-  return check_layer(kernel, 0, 50, 88, 1) + check_layer(kernel, 1, 70, 72, 17) + check_layer(kernel, 2, 72, 136, 16) +
-         check_layer(kernel, 3, 130, 136, 3) + check_layer(kernel, 4, 1, 30, 33) + check_layer(kernel, 5, 40, 99, 0);
+  return check_layer(kernel, 0, 50, 88, 1) + check_layer(kernel, 1, 70, 72, 17) +
+         check_layer(kernel, 2, 72, 136, 16) + check_layer(kernel, 3, 130, 136, 3) +
+         check_layer(kernel, 4, 1, 30, 33) + check_layer(kernel, 5, 40, 99, 0);
 }
 
 TEST(block_linear_kernels_on_ragged_weights, ANYWHERE) { for_each_kernel("block_matmul", check_layers); }

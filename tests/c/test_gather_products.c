@@ -46,8 +46,9 @@ static gather_recipe random_recipe(gather_operation operation, int64_t tokens, i
 /* Each shape is tokens, neurons, hidden and indices. They cross the seams: part-filled tiles of each kind,
  * rows that take several rounds of loads, and lists that take several chunks. */
 static int check_seams(const char *kernel) {
-  static const int64_t shapes[][4] = {
-      {1, 70, 136, 37}, {3, 9, 2568, 5}, {1, 60, 4104, 70}, {67, 21, 24, 40}, {2, 150, 136, 333}, {1, 2400, 8, 2300}, {9, 300, 328, 290}};
+  static const int64_t shapes[][4] = {{1, 70, 136, 37},  {3, 9, 2568, 5},    {1, 60, 4104, 70},
+                                      {67, 21, 24, 40},  {2, 150, 136, 333}, {1, 2400, 8, 2300},
+                                      {9, 300, 328, 290}};
   int accepted = 0;
   for (size_t at = 0; at < COUNT_OF(shapes) - on_simulator(); at++) {
     for (int operation = 0; operation < GATHER_OPERATIONS; operation++) {

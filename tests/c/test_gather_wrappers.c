@@ -27,7 +27,8 @@ TEST(wrapper_vote, ON_GPU) {
   probe p = make_probe();
   CHECK_OK(run_probe(&p, (cuda_grid){.entry = "probe_vote", .blocks = 1, .threads = 64}, 0, 1));
   for (uint32_t at = 0; at < 64; at++) {
-    for (int lane = 0; lane < 32; lane++) CHECK((p.got[at] >> lane & 1) == (p.given[at / 32 * 32 + lane] % 3 == 0));
+    for (int lane = 0; lane < 32; lane++)
+      CHECK((p.got[at] >> lane & 1) == (p.given[at / 32 * 32 + lane] % 3 == 0));
     CHECK(p.got[64 + at] == at % 32);
   }
 }
@@ -38,6 +39,7 @@ TEST(wrapper_load_matrices_transposed, ON_GPU) {
   CHECK_OK(run_probe(&p, grid, 0, 1));
   for (int at = 0; at < 256; at++) {
     int lane = at / 8, matrix = at / 2 % 4, row = 8 * matrix + lane % 4 * 2 + at % 2, column = lane / 4;
-    CHECK((uint16_t)(p.got[at / 2] >> at % 2 * 16) == (uint16_t)(p.given[4 * row + column / 2] >> column % 2 * 16));
+    CHECK((uint16_t)(p.got[at / 2] >> at % 2 * 16) ==
+          (uint16_t)(p.given[4 * row + column / 2] >> column % 2 * 16));
   }
 }

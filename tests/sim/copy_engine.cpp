@@ -116,7 +116,8 @@ void bulk_load(shared_address to, const void *from, int bytes, shared_address ba
   if (bytes <= 0 || bytes % 16 != 0) fail("a bulk copy of %d bytes is not a multiple of 16", bytes);
   check_global(from, bytes, 16, access::early_read);
   matrix_map one_row = {
-      MAP_MAGIC, static_cast<uint8_t *>(const_cast<void *>(from)), 1, bytes, bytes, 1, 1, bytes, false, {}, {}};
+      MAP_MAGIC, static_cast<uint8_t *>(const_cast<void *>(from)), 1, bytes, bytes, 1, 1, bytes, false, {},
+      {}};
   issue_load({one_row, 0, 0, to}, barrier, blocks);
 }
 
@@ -129,7 +130,8 @@ void stack_load(shared_address to, const tensor_map *map, int batch, int plane, 
                 shared_address barrier) {
   matrix_map one;
   memcpy(&one, map, sizeof one);
-  if (!is_aligned(map, 64) || plane < 0 || plane >= one.stack_sizes[0] || batch < 0 || batch >= one.stack_sizes[1])
+  if (!is_aligned(map, 64) || plane < 0 || plane >= one.stack_sizes[0] || batch < 0 ||
+      batch >= one.stack_sizes[1])
     fail("the tensor map is misaligned, or has no matrix (%d, %d)", batch, plane);
   one.data += plane * one.stack_pitches[0] + batch * one.stack_pitches[1];
   one.stack_sizes[0] = 0;

@@ -207,7 +207,9 @@ driver_result cuTensorMapEncodeTiled(tensor_map *map, int type, unsigned rank, v
                         element_bytes,
                         int(box[1]),
                         box_bytes,
-                        swizzle != MAP_SWIZZLE_NONE, {}, {}};
+                        swizzle != MAP_SWIZZLE_NONE,
+                        {},
+                        {}};
   for (unsigned axis = 2; axis < rank; axis++) {
     encoded.stack_sizes[axis - 2] = int64_t(sizes[axis]);
     encoded.stack_pitches[axis - 2] = int64_t(strides[axis - 1]);

@@ -84,7 +84,8 @@ void read_piece(float *to, ptrdiff_t stride, uint64_t descriptor, int row, int p
   uint16_t bits[8];
   if (transposed) {
     if (!swizzle) fail("a transposed operand without a swizzle is not modelled");
-    shared_address first = field(0) + 2 * row / row_bytes * field(16) + 2 * row % row_bytes + piece * field(32);
+    shared_address first =
+        field(0) + 2 * row / row_bytes * field(16) + 2 * row % row_bytes + piece * field(32);
     for (int k = 0; k < 8; k++) memcpy(&bits[k], read(apply_swizzle(first + k * row_bytes, row_bytes), 2), 2);
   } else {
     shared_address group = field(0) + row / 8 * field(32);

@@ -2,15 +2,29 @@
 
 from thinmat.compat.deepspeed._attention import BertSparseSelfAttention, SparseSelfAttention
 from thinmat.compat.deepspeed._configs import (
-    BigBirdSparsityConfig, BSLongformerSparsityConfig, DenseSparsityConfig, FixedSparsityConfig,
-    LocalSlidingWindowSparsityConfig, SparsityConfig, VariableSparsityConfig,
+    BigBirdSparsityConfig,
+    BSLongformerSparsityConfig,
+    DenseSparsityConfig,
+    FixedSparsityConfig,
+    LocalSlidingWindowSparsityConfig,
+    SparsityConfig,
+    VariableSparsityConfig,
 )
 from thinmat.compat.deepspeed._utils import SparseAttentionUtils
 from thinmat.compat.deepspeed.matmul import MatMul
 from thinmat.compat.deepspeed.softmax import Softmax
 
 __all__ = [
-    "BSLongformerSparsityConfig", "BertSparseSelfAttention", "BigBirdSparsityConfig", "DenseSparsityConfig",
-    "FixedSparsityConfig", "LocalSlidingWindowSparsityConfig", "MatMul", "Softmax", "SparseAttentionUtils",
-    "SparseSelfAttention", "SparsityConfig", "VariableSparsityConfig",
+    "BSLongformerSparsityConfig",
+    "BertSparseSelfAttention",
+    "BigBirdSparsityConfig",
+    "DenseSparsityConfig",
+    "FixedSparsityConfig",
+    "LocalSlidingWindowSparsityConfig",
+    "MatMul",
+    "Softmax",
+    "SparseAttentionUtils",
+    "SparseSelfAttention",
+    "SparsityConfig",
+    "VariableSparsityConfig",
 ]

@@ -35,7 +35,10 @@ class SparseSelfAttention(nn.Module):
     master_layout: torch.Tensor
 
     def __init__(
-        self, sparsity_config: SparsityConfig, key_padding_mask_mode: str = "add", attn_mask_mode: str = "mul",
+        self,
+        sparsity_config: SparsityConfig,
+        key_padding_mask_mode: str = "add",
+        attn_mask_mode: str = "mul",
         max_seq_length: int = 2048,
     ) -> None:
         super().__init__()
@@ -64,7 +67,9 @@ class SparseSelfAttention(nn.Module):
         if (length, device) not in self._layouts:
             if len(self._layouts) == CACHED_LAYOUTS:
                 del self._layouts[next(iter(self._layouts))]
-            self._layouts[length, device] = BlockLayout.from_mask(self.get_layout(length).to(device), self.sparsity_config.block)
+            self._layouts[length, device] = BlockLayout.from_mask(
+                self.get_layout(length).to(device), self.sparsity_config.block
+            )
         return self._layouts[length, device]
 
     def _load_from_state_dict(self, *arguments: Any, **keywords: Any) -> None:
@@ -72,15 +77,22 @@ class SparseSelfAttention(nn.Module):
         super()._load_from_state_dict(*arguments, **keywords)
 
     def forward(
-        self, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, rpe: torch.Tensor | None = None,
-        key_padding_mask: torch.Tensor | None = None, attn_mask: torch.Tensor | None = None,
+        self,
+        query: torch.Tensor,
+        key: torch.Tensor,
+        value: torch.Tensor,
+        rpe: torch.Tensor | None = None,
+        key_padding_mask: torch.Tensor | None = None,
+        attn_mask: torch.Tensor | None = None,
     ) -> torch.Tensor:
         if query.dim() != 4:
             raise ValueError(f"query is {list(query.shape)}; expected [batch, heads, length, size]")
         if key.shape != query.shape and key.shape == query.mT.shape:
             key = key.mT
         if key.shape != query.shape or value.shape != query.shape:
-            raise ValueError(f"query, key and value are {[list(each.shape) for each in (query, key, value)]}; expected one shape")
+            raise ValueError(
+                f"query, key and value are {[list(each.shape) for each in (query, key, value)]}; expected one shape"
+            )
         layout = self._layout_for(query.shape[2], query.device)
         scores = block_matmul(query, key, layout, "sdd", trans_b=True)
         key_padding = _as_matrix(key_padding_mask, "key_padding_mask"), self.key_padding_mask_mode
@@ -96,19 +108,25 @@ class BertSparseSelfAttention(nn.Module):
         super().__init__()
         hidden, self.num_attention_heads = config.hidden_size, config.num_attention_heads
         if hidden % self.num_attention_heads:
-            raise ValueError(f"the hidden size, {hidden}, is not a multiple of the {self.num_attention_heads} heads")
+            raise ValueError(
+                f"the hidden size, {hidden}, is not a multiple of the {self.num_attention_heads} heads"
+            )
         self.attention_head_size, self.all_head_size = hidden // self.num_attention_heads, hidden
         self.query, self.key, self.value = (nn.Linear(hidden, hidden) for _ in range(3))
         sparsity_config = sparsity_config or FixedSparsityConfig(num_heads=4)
         check_heads(sparsity_config.num_heads, self.num_attention_heads)
         length = max(2048, getattr(config, "max_position_embeddings", 0))
-        self.sparse_self_attention = SparseSelfAttention(sparsity_config, max_seq_length=length + -length % sparsity_config.block)
+        self.sparse_self_attention = SparseSelfAttention(
+            sparsity_config, max_seq_length=length + -length % sparsity_config.block
+        )
 
     def transpose_for_scores(self, x: torch.Tensor) -> torch.Tensor:
         return x.reshape(*x.shape[:-1], self.num_attention_heads, self.attention_head_size).transpose(1, 2)
 
     def forward(self, hidden_states: torch.Tensor, attention_mask: torch.Tensor | None) -> torch.Tensor:
         """`attention_mask` is added to each key's scores."""
-        operands = (self.transpose_for_scores(layer(hidden_states)) for layer in (self.query, self.key, self.value))
+        operands = (
+            self.transpose_for_scores(layer(hidden_states)) for layer in (self.query, self.key, self.value)
+        )
         context: torch.Tensor = self.sparse_self_attention(*operands, key_padding_mask=attention_mask)
         return context.transpose(1, 2).flatten(2)

@@ -18,21 +18,31 @@ def _global_blocks(starts: Sequence[int], ends: Sequence[int] | None, blocks: in
     if ends is None:
         return list(starts)
     if len(starts) != len(ends) or any(start >= end for start, end in zip(starts, ends, strict=True)):
-        raise ValueError(f"global blocks start at {list(starts)} and end at {list(ends)}; each start needs a later end")
-    return [place for start, end in zip(starts, ends, strict=True) for place in range(start, min(end, blocks))]
+        raise ValueError(
+            f"global blocks start at {list(starts)} and end at {list(ends)}; each start needs a later end"
+        )
+    return [
+        place for start, end in zip(starts, ends, strict=True) for place in range(start, min(end, blocks))
+    ]
 
 
 class SparsityConfig:
     """The base class. A subclass defines `make_layout(seq_len)`, which gives an int64 [heads, blocks, blocks]."""
 
     def __init__(self, num_heads: int, block: int = 16, different_layout_per_head: bool = False) -> None:
-        self.num_heads, self.block, self.different_layout_per_head = num_heads, block, different_layout_per_head
+        self.num_heads, self.block, self.different_layout_per_head = (
+            num_heads,
+            block,
+            different_layout_per_head,
+        )
         self.num_layout_heads = num_heads if different_layout_per_head else 1
 
     def setup_layout(self, seq_len: int) -> torch.Tensor:
         """An all-zero layout."""
         if seq_len % self.block:
-            raise ValueError(f"the sequence length, {seq_len}, is not a multiple of the block size, {self.block}")
+            raise ValueError(
+                f"the sequence length, {seq_len}, is not a multiple of the block size, {self.block}"
+            )
         blocks = seq_len // self.block
         return torch.zeros(self.num_heads, blocks, blocks, dtype=torch.int64, device="cpu")
 
@@ -64,58 +74,99 @@ class FixedSparsityConfig(SparsityConfig):
     """`thinmat.patterns.fixed`, with heads taking the global patterns in turn."""
 
     def __init__(
-        self, num_heads: int, block: int = 16, different_layout_per_head: bool = False, num_local_blocks: int = 4,
-        num_global_blocks: int = 1, attention: str = "bidirectional", horizontal_global_attention: bool = False,
+        self,
+        num_heads: int,
+        block: int = 16,
+        different_layout_per_head: bool = False,
+        num_local_blocks: int = 4,
+        num_global_blocks: int = 1,
+        attention: str = "bidirectional",
+        horizontal_global_attention: bool = False,
         num_different_global_patterns: int = 1,
     ) -> None:
         super().__init__(num_heads, block, different_layout_per_head)
         _check_attention(attention, horizontal_global_attention)
         if num_global_blocks < 1 or num_local_blocks % num_global_blocks:
-            raise ValueError(f"num_local_blocks, {num_local_blocks}, is not a multiple of num_global_blocks, {num_global_blocks}")
+            raise ValueError(
+                f"num_local_blocks, {num_local_blocks}, is not a multiple of num_global_blocks, {num_global_blocks}"
+            )
         if num_different_global_patterns > 1 and not different_layout_per_head:
             raise ValueError("several global patterns need different_layout_per_head")
         if not 1 <= num_different_global_patterns <= (most := num_local_blocks // num_global_blocks):
-            raise ValueError(f"num_different_global_patterns is {num_different_global_patterns}; expected 1 to {most}")
+            raise ValueError(
+                f"num_different_global_patterns is {num_different_global_patterns}; expected 1 to {most}"
+            )
         self.num_local_blocks, self.num_global_blocks = num_local_blocks, num_global_blocks
         self.attention, self.horizontal_global_attention = attention, horizontal_global_attention
         self.num_different_global_patterns = num_different_global_patterns
 
     def make_layout(self, seq_len: int) -> torch.Tensor:
-        return self._fill(seq_len, lambda blocks, head: patterns.fixed(
-            blocks, self.num_local_blocks, global_count=self.num_global_blocks, shift=head % self.num_different_global_patterns,
-            global_rows=self.horizontal_global_attention, causal=self.attention == "unidirectional"))
+        return self._fill(
+            seq_len,
+            lambda blocks, head: patterns.fixed(
+                blocks,
+                self.num_local_blocks,
+                global_count=self.num_global_blocks,
+                shift=head % self.num_different_global_patterns,
+                global_rows=self.horizontal_global_attention,
+                causal=self.attention == "unidirectional",
+            ),
+        )
 
 
 class VariableSparsityConfig(SparsityConfig):
     """`thinmat.patterns.variable`."""
 
     def __init__(
-        self, num_heads: int, block: int = 16, different_layout_per_head: bool = False, num_random_blocks: int = 0,
-        local_window_blocks: Sequence[int] = (4,), global_block_indices: Sequence[int] = (0,),
-        global_block_end_indices: Sequence[int] | None = None, attention: str = "bidirectional",
+        self,
+        num_heads: int,
+        block: int = 16,
+        different_layout_per_head: bool = False,
+        num_random_blocks: int = 0,
+        local_window_blocks: Sequence[int] = (4,),
+        global_block_indices: Sequence[int] = (0,),
+        global_block_end_indices: Sequence[int] | None = None,
+        attention: str = "bidirectional",
         horizontal_global_attention: bool = False,
     ) -> None:
         super().__init__(num_heads, block, different_layout_per_head)
         _check_attention(attention, horizontal_global_attention)
         _global_blocks(global_block_indices, global_block_end_indices)
         self.num_random_blocks, self.local_window_blocks = num_random_blocks, list(local_window_blocks)
-        self.global_block_indices, self.global_block_end_indices = list(global_block_indices), global_block_end_indices
+        self.global_block_indices, self.global_block_end_indices = (
+            list(global_block_indices),
+            global_block_end_indices,
+        )
         self.attention, self.horizontal_global_attention = attention, horizontal_global_attention
 
     def make_layout(self, seq_len: int) -> torch.Tensor:
-        return self._fill(seq_len, lambda blocks, _: patterns.variable(
-            blocks, self.local_window_blocks,
-            global_blocks=_global_blocks(self.global_block_indices, self.global_block_end_indices, blocks),
-            random_count=self.num_random_blocks, global_rows=self.horizontal_global_attention,
-            causal=self.attention == "unidirectional"))
+        return self._fill(
+            seq_len,
+            lambda blocks, _: patterns.variable(
+                blocks,
+                self.local_window_blocks,
+                global_blocks=_global_blocks(
+                    self.global_block_indices, self.global_block_end_indices, blocks
+                ),
+                random_count=self.num_random_blocks,
+                global_rows=self.horizontal_global_attention,
+                causal=self.attention == "unidirectional",
+            ),
+        )
 
 
 class BigBirdSparsityConfig(SparsityConfig):
     """`thinmat.patterns.bigbird`."""
 
     def __init__(
-        self, num_heads: int, block: int = 16, different_layout_per_head: bool = False, num_random_blocks: int = 1,
-        num_sliding_window_blocks: int = 3, num_global_blocks: int = 1, attention: str = "bidirectional",
+        self,
+        num_heads: int,
+        block: int = 16,
+        different_layout_per_head: bool = False,
+        num_random_blocks: int = 1,
+        num_sliding_window_blocks: int = 3,
+        num_global_blocks: int = 1,
+        attention: str = "bidirectional",
     ) -> None:
         super().__init__(num_heads, block, different_layout_per_head)
         _check_attention(attention)
@@ -123,40 +174,72 @@ class BigBirdSparsityConfig(SparsityConfig):
         self.num_global_blocks, self.attention = num_global_blocks, attention
 
     def make_layout(self, seq_len: int) -> torch.Tensor:
-        return self._fill(seq_len, lambda blocks, _: patterns.bigbird(
-            blocks, self.num_sliding_window_blocks, global_count=self.num_global_blocks,
-            random_count=self.num_random_blocks, causal=self.attention == "unidirectional"))
+        return self._fill(
+            seq_len,
+            lambda blocks, _: patterns.bigbird(
+                blocks,
+                self.num_sliding_window_blocks,
+                global_count=self.num_global_blocks,
+                random_count=self.num_random_blocks,
+                causal=self.attention == "unidirectional",
+            ),
+        )
 
 
 class BSLongformerSparsityConfig(SparsityConfig):
     """`thinmat.patterns.longformer`."""
 
     def __init__(
-        self, num_heads: int, block: int = 16, different_layout_per_head: bool = False, num_sliding_window_blocks: int = 3,
-        global_block_indices: Sequence[int] = (0,), global_block_end_indices: Sequence[int] | None = None,
+        self,
+        num_heads: int,
+        block: int = 16,
+        different_layout_per_head: bool = False,
+        num_sliding_window_blocks: int = 3,
+        global_block_indices: Sequence[int] = (0,),
+        global_block_end_indices: Sequence[int] | None = None,
         attention: str = "bidirectional",
     ) -> None:
         super().__init__(num_heads, block, different_layout_per_head)
         _check_attention(attention)
         _global_blocks(global_block_indices, global_block_end_indices)
         self.num_sliding_window_blocks, self.attention = num_sliding_window_blocks, attention
-        self.global_block_indices, self.global_block_end_indices = list(global_block_indices), global_block_end_indices
+        self.global_block_indices, self.global_block_end_indices = (
+            list(global_block_indices),
+            global_block_end_indices,
+        )
 
     def make_layout(self, seq_len: int) -> torch.Tensor:
-        return self._fill(seq_len, lambda blocks, _: patterns.longformer(
-            blocks, self.num_sliding_window_blocks,
-            global_blocks=_global_blocks(self.global_block_indices, self.global_block_end_indices, blocks),
-            causal=self.attention == "unidirectional"))
+        return self._fill(
+            seq_len,
+            lambda blocks, _: patterns.longformer(
+                blocks,
+                self.num_sliding_window_blocks,
+                global_blocks=_global_blocks(
+                    self.global_block_indices, self.global_block_end_indices, blocks
+                ),
+                causal=self.attention == "unidirectional",
+            ),
+        )
 
 
 class LocalSlidingWindowSparsityConfig(SparsityConfig):
     """`thinmat.patterns.sliding_window`."""
 
-    def __init__(self, num_heads: int, block: int = 16, num_sliding_window_blocks: int = 3, attention: str = "unidirectional") -> None:
+    def __init__(
+        self,
+        num_heads: int,
+        block: int = 16,
+        num_sliding_window_blocks: int = 3,
+        attention: str = "unidirectional",
+    ) -> None:
         super().__init__(num_heads, block)
         _check_attention(attention)
         self.num_sliding_window_blocks, self.attention = num_sliding_window_blocks, attention
 
     def make_layout(self, seq_len: int) -> torch.Tensor:
-        return self._fill(seq_len, lambda blocks, _: patterns.sliding_window(
-            blocks, self.num_sliding_window_blocks, causal=self.attention == "unidirectional"))
+        return self._fill(
+            seq_len,
+            lambda blocks, _: patterns.sliding_window(
+                blocks, self.num_sliding_window_blocks, causal=self.attention == "unidirectional"
+            ),
+        )

@@ -25,13 +25,27 @@ def _base_of(model: Any) -> tuple[Any, int]:
 class TransformersSelfAttention(BertSparseSelfAttention):
     """The same layer, with the arguments and results that transformers' BertAttention expects."""
 
-    def forward(self, hidden_states: torch.Tensor, attention_mask: torch.Tensor | None = None, *_: object, **__: object) -> Any:
+    def forward(
+        self,
+        hidden_states: torch.Tensor,
+        attention_mask: torch.Tensor | None = None,
+        *_: object,
+        **__: object,
+    ) -> Any:
         mask = attention_mask
         if mask is not None and not isinstance(mask, torch.Tensor):
-            raise TypeError("sparse attention needs a model loaded with attn_implementation 'sdpa' or 'eager'")
+            raise TypeError(
+                "sparse attention needs a model loaded with attn_implementation 'sdpa' or 'eager'"
+            )
         if mask is not None and mask.dim() == 4:
-            if mask.shape[2] > 1 and mask.stride(2) and not torch.equal(mask, mask[:, :1, :1].expand_as(mask)):
-                raise ValueError("the attention mask differs from query to query, and this layer takes only key padding")
+            if (
+                mask.shape[2] > 1
+                and mask.stride(2)
+                and not torch.equal(mask, mask[:, :1, :1].expand_as(mask))
+            ):
+                raise ValueError(
+                    "the attention mask differs from query to query, and this layer takes only key padding"
+                )
             mask = mask[:, 0, 0]
         if mask is not None and not mask.is_floating_point():
             mask = torch.where(mask.bool(), 0.0, -torch.inf)
@@ -49,7 +63,9 @@ class SparseAttentionUtils:
         old = table.weight.detach()
         if max_position <= (known := len(old) - reserved):
             raise ValueError(f"max_position is {max_position}, and the model already has {known} positions")
-        new = torch.cat([old[:reserved], old[reserved + torch.arange(max_position, device=old.device) % known]])
+        new = torch.cat(
+            [old[:reserved], old[reserved + torch.arange(max_position, device=old.device) % known]]
+        )
         table.weight = nn.Parameter(new, table.weight.requires_grad)
         table.num_embeddings = model.config.max_position_embeddings = len(new)
         if hasattr(embeddings, "position_ids"):
@@ -72,7 +88,9 @@ class SparseAttentionUtils:
         _check_convertible(model.config, sparsity_config)
         if max_position + reserved > len(base.embeddings.position_embeddings.weight):
             SparseAttentionUtils.extend_position_embedding(model, max_position)
-        SparseAttentionUtils.replace_self_attention_layer_with_sparse_self_attention_layer(model.config, base.encoder.layer, sparsity_config)
+        SparseAttentionUtils.replace_self_attention_layer_with_sparse_self_attention_layer(
+            model.config, base.encoder.layer, sparsity_config
+        )
         return model
 
     @staticmethod
@@ -84,7 +102,9 @@ class SparseAttentionUtils:
         for layer in layers:
             old = layer.attention.self
             is_stock = type(layer.attention).__module__.startswith("transformers.")
-            new = (TransformersSelfAttention if is_stock else BertSparseSelfAttention)(config, sparsity_config)
+            new = (TransformersSelfAttention if is_stock else BertSparseSelfAttention)(
+                config, sparsity_config
+            )
             new.query, new.key, new.value = old.query, old.key, old.value
             new.sparse_self_attention.to(old.query.weight.device)
             layer.attention.self = new.train(old.training)
@@ -92,9 +112,14 @@ class SparseAttentionUtils:
 
     @staticmethod
     def pad_to_block_size(
-        block_size: int, input_ids: torch.Tensor | None, attention_mask: torch.Tensor | None,
-        token_type_ids: torch.Tensor | None, position_ids: torch.Tensor | None, inputs_embeds: torch.Tensor | None,
-        pad_token_id: int, model_embeddings: Any,
+        block_size: int,
+        input_ids: torch.Tensor | None,
+        attention_mask: torch.Tensor | None,
+        token_type_ids: torch.Tensor | None,
+        position_ids: torch.Tensor | None,
+        inputs_embeds: torch.Tensor | None,
+        pad_token_id: int,
+        model_embeddings: Any,
     ) -> tuple[Any, ...]:
         """Pads on the right. Returns the number of tokens added, and then the five tensors."""
         tokens = inputs_embeds if input_ids is None else input_ids
@@ -108,8 +133,14 @@ class SparseAttentionUtils:
         if inputs_embeds is not None and pad_len:
             padding = torch.full((len(tokens), pad_len), pad_token_id, device=tokens.device)
             inputs_embeds = torch.cat([inputs_embeds, model_embeddings(padding)], dim=-2)
-        return (pad_len, padded(input_ids, pad_token_id), padded(attention_mask, 0), padded(token_type_ids, 0),
-                padded(position_ids, pad_token_id), inputs_embeds)
+        return (
+            pad_len,
+            padded(input_ids, pad_token_id),
+            padded(attention_mask, 0),
+            padded(token_type_ids, 0),
+            padded(position_ids, pad_token_id),
+            inputs_embeds,
+        )
 
     @staticmethod
     def unpad_sequence_output(pad_len: int, sequence_output: torch.Tensor) -> torch.Tensor:
@@ -118,7 +149,10 @@ class SparseAttentionUtils:
 
 def _check_convertible(config: Any, sparsity_config: SparsityConfig | None) -> None:
     """Comes before any change, so that a refused model is left as it was."""
-    if getattr(config, "is_decoder", False) or getattr(config, "position_embedding_type", None) not in (None, "absolute"):
+    if getattr(config, "is_decoder", False) or getattr(config, "position_embedding_type", None) not in (
+        None,
+        "absolute",
+    ):
         raise ValueError("only an encoder with absolute positions can be converted")
     if sparsity_config is not None:
         check_block(sparsity_config.block)

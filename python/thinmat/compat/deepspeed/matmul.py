@@ -11,7 +11,15 @@ __all__ = ["MatMul"]
 class MatMul(LayoutOperation):
     """`thinmat.block_matmul` with its layout, mode and transpositions fixed. `bench` is ignored."""
 
-    def __init__(self, layout: torch.Tensor, block: int, mode: str, trans_a: bool = False, trans_b: bool = False, bench: bool = False) -> None:
+    def __init__(
+        self,
+        layout: torch.Tensor,
+        block: int,
+        mode: str,
+        trans_a: bool = False,
+        trans_b: bool = False,
+        bench: bool = False,
+    ) -> None:
         check_mode(mode)
         super().__init__(layout, block, bench)
         self.mode, self.trans_a, self.trans_b = mode, trans_a, trans_b

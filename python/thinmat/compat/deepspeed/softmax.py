@@ -26,12 +26,22 @@ def _native_mask(mask: torch.Tensor | None, mode: str) -> torch.Tensor | None:
 
 
 def masked_softmax(
-    x: torch.Tensor, layout: BlockLayout, scale: float, rpe: torch.Tensor | None,
-    key_padding: tuple[torch.Tensor | None, str], attention: tuple[torch.Tensor | None, str],
+    x: torch.Tensor,
+    layout: BlockLayout,
+    scale: float,
+    rpe: torch.Tensor | None,
+    key_padding: tuple[torch.Tensor | None, str],
+    attention: tuple[torch.Tensor | None, str],
 ) -> torch.Tensor:
     """Out of place. Each mask comes with its mode."""
-    return block_softmax(x, layout, scale=scale, bias=_native_mask(rpe, "add"),
-                         key_padding_mask=_native_mask(*key_padding), attention_mask=_native_mask(*attention))
+    return block_softmax(
+        x,
+        layout,
+        scale=scale,
+        bias=_native_mask(rpe, "add"),
+        key_padding_mask=_native_mask(*key_padding),
+        attention_mask=_native_mask(*attention),
+    )
 
 
 class Softmax(LayoutOperation):
@@ -46,10 +56,22 @@ class Softmax(LayoutOperation):
         super().__init__(layout, block, bench)
 
     def __call__(
-        self, x: torch.Tensor, scale: float = 1.0, rpe: torch.Tensor | None = None,
-        key_padding_mask: torch.Tensor | None = None, attn_mask: torch.Tensor | None = None,
-        key_padding_mask_mode: str = "add", attn_mask_mode: str = "add",
+        self,
+        x: torch.Tensor,
+        scale: float = 1.0,
+        rpe: torch.Tensor | None = None,
+        key_padding_mask: torch.Tensor | None = None,
+        attn_mask: torch.Tensor | None = None,
+        key_padding_mask_mode: str = "add",
+        attn_mask_mode: str = "add",
     ) -> torch.Tensor:
-        y = masked_softmax(x, self._layout_for(x), scale, rpe, (key_padding_mask, key_padding_mask_mode), (attn_mask, attn_mask_mode))
+        y = masked_softmax(
+            x,
+            self._layout_for(x),
+            scale,
+            rpe,
+            (key_padding_mask, key_padding_mask_mode),
+            (attn_mask, attn_mask_mode),
+        )
         x.data.copy_(y.detach())
         return y
