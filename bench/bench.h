@@ -68,6 +68,11 @@ void add_block_80_suite(case_list *list);
 void add_block_tensor_suite(case_list *list);
 void add_block_cpu_suite(case_list *list);
 
+/* ---- Attention (attention.c) ---- */
+
+void add_attention_suite(case_list *list);
+void add_attention_cpu_suite(case_list *list);
+
 /* ---- Operands (operands.c) ---- */
 
 thin_status case_allocate(bench *run, size_t bytes, void **data);

@@ -148,6 +148,8 @@ static const struct {
     {"block-80", add_block_80_suite, 0},
     {"block-tensors", add_block_tensor_suite, 0},
     {"block-cpu", add_block_cpu_suite, 0},
+    {"attention", add_attention_suite, 0},
+    {"attention-cpu", add_attention_cpu_suite, 0},
     {"cpu", cpu, DEFAULT_ON_CPU},
 };
 

@@ -433,6 +433,45 @@ THIN_API thin_status thin_block_softmax_backward(const thin_context *context, co
                                                  const thin_block_softmax_options *options,
                                                  const thin_call *call);
 
+/* ---- Block-sparse attention ----
+ *
+ * q and o are [batch, heads, queries, size], and k and v are [batch, key heads, keys, size], with any strides.
+ * Each key head serves the same number of adjacent heads. The size is a multiple of 8, up to 256. The type is
+ * fp16 or bf16, or on the CPU also fp32. The layout has ceil(queries / block) rows and ceil(keys / block)
+ * columns, and its heads are those of q. Blocks that it leaves out are never read. */
+
+typedef struct thin_attention_options {
+  size_t size;
+  const float *scale;                  /* in host memory; positive. Default: 1 / sqrt(size). */
+  const thin_tensor *key_padding_mask; /* [batch, keys], THIN_U8: zero hides a key */
+  int32_t is_causal;                   /* non-zero lets query i see only the keys up to i + diagonal */
+  int32_t reserved;                    /* zero */
+  const int64_t *diagonal; /* in host memory. Default: keys - queries, so the last query sees the last key. */
+} thin_attention_options;
+
+/* o = softmax(scale * q * transpose(k)) * v over the keys that each query sees, without storing the scores.
+ * `lse`, unless null, is [batch, heads, queries], THIN_F32, and receives the natural logarithm of each
+ * softmax's denominator. A query that sees nothing gets zeros, and an lse of -infinity. */
+THIN_API thin_status thin_attention(const thin_context *context, const thin_layout *layout,
+                                    const thin_tensor *q, const thin_tensor *k, const thin_tensor *v,
+                                    const thin_tensor *o, const thin_tensor *lse,
+                                    const thin_attention_options *options, const thin_call *call);
+
+/* Each has the shape and type of the tensor that it is the gradient of. */
+typedef struct thin_attention_gradients {
+  size_t size;
+  const thin_tensor *o, *lse;   /* read; lse is optional */
+  const thin_tensor *q, *k, *v; /* written; q may be null, and so may k and v together */
+} thin_attention_gradients;
+
+/* Takes the operands, results and options of thin_attention. Like every other call, it is deterministic. */
+THIN_API thin_status thin_attention_backward(const thin_context *context, const thin_layout *layout,
+                                             const thin_tensor *q, const thin_tensor *k,
+                                             const thin_tensor *v, const thin_tensor *o,
+                                             const thin_tensor *lse,
+                                             const thin_attention_gradients *gradients,
+                                             const thin_attention_options *options, const thin_call *call);
+
 #ifdef __cplusplus
 }
 #endif

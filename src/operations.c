@@ -1,4 +1,5 @@
 /* Every operation in the library. This is the one file that knows all the families. */
+#include "attention/attention.h"
 #include "block/block.h"
 #include "core/kernel.h"
 #include "gather/gather.h"
@@ -7,7 +8,7 @@
 static const kernel_table *const operations[] = {
     &two_four_convert,   &two_four_linear,     &two_four_prune_and_pack, &two_four_decay,
     &gather_products,    &gather_select,       &block_layout_table,      &block_convert_table,
-    &block_matmul_table, &block_softmax_table,
+    &block_matmul_table, &block_softmax_table, &attention_table, &attention_backward_table,
 };
 
 const char *thin_kernel_name(const thin_context *context, size_t index, const char **operation) {

@@ -32,6 +32,7 @@ int block_threads();
 int block_index();
 int grid_blocks();
 void sync_threads(int barrier, int threads);
+void arrive_without_waiting(int barrier, int threads);
 void sync_cluster();
 uint32_t shuffle(uint32_t value, int from_lane);
 void wait_for_previous_kernel();
@@ -85,6 +86,8 @@ struct wgmma_operands {
   int selector;
   bool is_bf16;
   bool a_transposed = false, b_transposed = false;
+  const uint32_t *a_registers = nullptr;  // in place of `a`
+  bool overwrites = false;
 };
 
 void mma(mma_operands operands);

@@ -110,6 +110,9 @@ void run_wgmma(void *const *threads, size_t number) {
       fail("metadata changed under a running wgmma");
     positions[each] = product.positions_at_issue;
     sums[each] = own.sums;
+    if (own.a_registers && memcmp(own.a_registers, product.a_at_issue, sizeof product.a_at_issue) != 0)
+      fail("an operand's registers changed under a running wgmma");
+    if (own.overwrites) std::fill_n(own.sums, own.width / 2, 0.0F);
   }
   for (int n = 0; n < first.width; n++) {
     for (int piece = 0; piece < (first.positions ? 4 : 2); piece++) {
@@ -118,9 +121,13 @@ void run_wgmma(void *const *threads, size_t number) {
   }
   for (int row = 0; row < 64; row++) {
     a_row a;
-    for (int piece = 0; piece < 2; piece++)
-      read_piece(&a.values[8L * piece], 1, first.a, row, piece, first.is_bf16, first.a_transposed);
     int first_lane = row / 16 * WARP;
+    for (int piece = 0; !first.a_registers && piece < 2; piece++)
+      read_piece(&a.values[8L * piece], 1, first.a, row, piece, first.is_bf16, first.a_transposed);
+    for (int at = 0; first.a_registers && at < KEPT; at++) {
+      const auto &holder = *static_cast<due_products *>(threads[first_lane + row % 8 * 4 + at / 2 % 4]);
+      a.values[at] = widen(holder[number].a_at_issue[at / 8 * 2 + row / 8 % 2] >> at % 2 * 16, first.is_bf16);
+    }
     find_depths(a, row % 16, first.positions ? &positions[first_lane] : nullptr, first.selector);
     multiply_row(a, b_tile, first.width, &sums[first_lane + row % 8 * 4], row / 8 % 2);
   }
@@ -138,6 +145,7 @@ void wgmma_begin() {
 void wgmma(const wgmma_operands &operands) {
   if (!self().wgmma_begun) fail("wgmma without wgmma_begin");
   self().products.issued.push_back({operands, operands.positions ? *operands.positions : 0});
+  if (operands.a_registers) std::copy_n(operands.a_registers, 4, self().products.issued.back().a_at_issue);
 }
 
 void wgmma_commit() {

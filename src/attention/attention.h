@@ -1,0 +1,9 @@
+/* What the files of the attention family share on the host. */
+#pragma once
+
+#include "attention/problem.h"
+#include "core/kernel.h"
+
+extern const kernel_table attention_table, attention_backward_table;
+
+extern const kernel sm90_attention[], sm90_attention_backward[], sm80_attention[];

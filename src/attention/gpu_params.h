@@ -1,0 +1,65 @@
+/* What the GPU's attention kernels receive, and the sizes that they agree on with the host.
+ *
+ * A kernel owns tokens of one side, and streams those of the other past them. The forward pass and the
+ * gradient of q own queries (BY_ROW); the gradients of k and v own keys (BY_COLUMN). */
+#pragma once
+
+#include "attention/problem.h"
+#include "cuda/tensor_map_type.h"
+
+typedef struct {
+  attention_problem problem; /* the rows of its 16-bit tensors are contiguous and 16-byte aligned */
+
+  /* For the backward pass: [batch][heads][padded_queries / 2], each the base-2 lse of two queries and then
+   * their deltas, sum(o * d_o) - d_lse. The lse is +infinity where there is nothing to attend to. */
+  float *statistics;
+  int32_t padded_queries;
+
+  /* Tasks go through a section of planes at a time, whose streamed operands fit in L2, longest first. */
+  int32_t planes, section_planes, tasks_per_plane;
+} attention_params;
+
+typedef struct {
+  int32_t batch, head, number;
+} attention_task;
+
+HOST_DEVICE attention_task find_task(const attention_params *params, int side, int ticket) {
+  const int heads = side == BY_ROW ? params->problem.heads : params->problem.key_heads;
+  const int section_tasks = params->section_planes * params->tasks_per_plane;
+  const int first = ticket / section_tasks * params->section_planes, rest = params->planes - first;
+  const int planes = rest < params->section_planes ? rest : params->section_planes;
+  const int plane = first + ticket % section_tasks % planes;
+  attention_task task = {plane / heads, plane % heads, ticket % section_tasks / planes};
+  return task;
+}
+
+/* `query` is even. */
+HOST_DEVICE float *statistics_at(const attention_params *params, int batch, int head, int query) {
+  return params->statistics +
+         2 * (((int64_t)batch * params->problem.heads + head) * params->padded_queries + query);
+}
+
+typedef struct {
+  thin_tensor from, to;
+} stack_copy_params;
+
+/* ---- Hopper ---- */
+
+typedef struct {
+  tensor_map own[2], streamed[2];
+  attention_params common;
+  int *tickets;
+  int patience;
+} sm90_attention_params;
+
+enum { SM90_SHARED_BYTES = 227 * 1024 };
+
+/* ---- Any GPU ---- */
+
+/* A step streams this many slices of 16 tokens, and rows are padded so that ldmatrix meets no bank twice. */
+#define SM80_SLICES(size, is_backward) ((size) > 128 && (is_backward) ? 1 : 2)
+#define SM80_PITCH(size) (2 * (size) + 16)
+#define SM80_STAGE_BYTES(size, slices) (16 * (slices) * (2 * SM80_PITCH(size) + 8))
+
+/* The gradients of k and v take this many columns at a time. */
+enum { SM80_KEY_COLUMNS = 128 };

@@ -1,0 +1,29 @@
+/* Launching the mma attention kernels. */
+#include "attention/attention.h"
+#include "attention/gpu_operands.h"
+#include "core/dtype.h"
+#include "core/status.h"
+
+static thin_status launch_side(const kernel_job *job, attention_params *params, layout_side side) {
+  const attention_problem *p = &params->problem;
+  const bool is_backward = p->d_o.data;
+  const int size = padded_head_size(p);
+  const int tokens = (int)smaller(p->layout.block, is_backward && size > 128 ? 32 : 64);
+  int64_t tasks;
+  TRY(plan_tasks(job, params, side, tokens, &tasks));
+  char entry[ENTRY_BYTES];
+  name_entry(entry, "sm80", p, side);
+  const cuda_grid grid = {.entry = entry,
+                          .blocks = tasks * (side == BY_COLUMN ? divide_up(size, SM80_KEY_COLUMNS) : 1),
+                          .threads = 2 * tokens,
+                          .shared_bytes = 2 * SM80_STAGE_BYTES(size, SM80_SLICES(size, is_backward)) +
+                                          (is_backward ? 2 * tokens * SM80_PITCH(size) : 0)};
+  return cuda_launch(job, &grid, params);
+}
+
+static thin_status launch(const kernel_job *job) { return run_attention_on_gpu(job, launch_side); }
+
+const kernel sm80_attention[] = {
+    {"sm80_mma", TARGET_SM80, DTYPES_16_BIT, .workspace = attention_workspace, .launch = launch},
+    {0},
+};

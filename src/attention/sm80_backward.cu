@@ -1,0 +1,77 @@
+// Attention's backward pass with mma: one kernel owns queries, and one owns keys.
+#include "attention/sm80_pipeline.cuh"
+
+template <class T, int SIDE, int SIZE>
+struct sm80_backward : sm80_pipeline<T, SIDE, SIZE, SM80_SLICES(SIZE, true)> {
+  using base = sm80_pipeline<T, SIDE, SIZE, SM80_SLICES(SIZE, true)>;
+  using base::base;
+  using step_values = float[8 * SM80_SLICES(SIZE, true)];
+
+  DEVICE shared_address own_tile(int which) const {
+    return shared_base() + 2 * base::STAGE_BYTES + which * this->own_count * base::PITCH;
+  }
+
+  DEVICE void copy_own() const {
+    this->copy_pair(own_tile(0), own_tile(1) - own_tile(0), SIDE, this->own.head, this->own_first, this->own_count);
+    commit_copies();
+  }
+
+  // The weights of a step, and the gradients of its scores.
+  template <class Statistics>
+  DEVICE void differentiate(step_values &weights, step_values &slopes, const typename base::step &step,
+                            const Statistics &statistics) const {
+    const int corner = (16 * this->warp + this->lane % 16) * base::PITCH + this->lane / 16 * 16;
+    UNROLL for (int k = 0; k < SIZE / 16; k++) {
+      UNROLL for (int which = 0; which < 2; which++) {
+        uint32_t a[4];
+        load_matrices(a, own_tile(which) + corner + 32 * k);
+        this->score(which ? slopes : weights, a, step.tile(which), k);
+      }
+    }
+    this->hide(weights, step);
+    scores_to_weights(weights, statistics, this->p.scale_log2);
+    through_softmax(slopes, weights, statistics);
+  }
+};
+
+template <class T, int SIZE>
+DEVICE void query_gradient(const attention_params &params) {
+  const sm80_backward<T, BY_ROW, SIZE> pipe(params, block_index());
+  if (!pipe.has_work()) return;
+  pipe.copy_own();
+  const row_statistics statistics(params, pipe.own);
+  float dq[SIZE / 2] = {};
+  pipe.for_each_step(pipe.own.head, [&](const auto &step) {
+    typename decltype(pipe)::step_values weights = {}, slopes = {};
+    pipe.differentiate(weights, slopes, step, statistics);
+    pipe.mix(dq, slopes, step.tile(0));
+  });
+  store_strip<T>(pipe.p.dq, pipe.own, dq, {pipe.p.scale, pipe.p.scale});
+}
+
+template <class T, int SIZE>
+DEVICE void key_gradients(const attention_params &params) {
+  constexpr int COLUMNS = SIZE < SM80_KEY_COLUMNS ? SIZE : SM80_KEY_COLUMNS, PASSES = SIZE / COLUMNS;
+  const sm80_backward<T, BY_COLUMN, SIZE> pipe(params, block_index() / PASSES);
+  const int first_column = block_index() % PASSES * COLUMNS, group = pipe.p.group;
+  if (!pipe.has_work()) return;
+  pipe.copy_own();
+  float dk[COLUMNS / 2] = {}, dv[COLUMNS / 2] = {};
+  KEEP_ROLLED for (int head = pipe.own.head * group; head < (pipe.own.head + 1) * group; head++) {
+    pipe.for_each_step(head, [&](const auto &step) {
+      typename decltype(pipe)::step_values weights = {}, slopes = {};
+      pipe.differentiate(weights, slopes, step, column_statistics(step.statistics()));
+      pipe.mix(dk, slopes, step.tile(0) + 2 * first_column);
+      pipe.mix(dv, weights, step.tile(1) + 2 * first_column);
+    });
+  }
+  store_key_gradients<T>(pipe.p, pipe.own, dk, dv, first_column);
+}
+
+#define ONE(name, T, size) \
+  KERNEL(sm80_attention_##name##_##size##_##T, attention_params, 4 * WARP, 1) { name<T, size>(params); }
+#define ONE_SIZE(size) \
+  ONE(query_gradient, f16, size) ONE(query_gradient, bf16, size) ONE(key_gradients, f16, size) ONE(key_gradients, bf16, size)
+ONE_SIZE(64)
+ONE_SIZE(128)
+ONE_SIZE(256)

@@ -1,0 +1,129 @@
+// How operands reach the mma attention kernels. A block owns 16 tokens for each of its warps, all in one line of
+// the layout, and copies the next step's slices while it multiplies these. Blocks are small, so an SM has many.
+#pragma once
+
+#include "attention/strip.cuh"
+#include "cuda/device/ptx/mma.cuh"
+#include "cuda/device/ptx/transposed.cuh"
+
+template <class T, int SIDE, int SIZE, int SLICES>
+struct sm80_pipeline {
+  static constexpr int PITCH = SM80_PITCH(SIZE), TILE_BYTES = 16 * SLICES * PITCH;
+  static constexpr int STAGE_BYTES = SM80_STAGE_BYTES(SIZE, SLICES);
+
+  struct step {
+    int firsts[SLICES];  // each slice's first token; one that the line lacks starts past the end
+    shared_address stage;
+
+    DEVICE shared_address tile(int which) const { return stage + which * TILE_BYTES; }
+    DEVICE shared_address statistics() const { return tile(2); }
+  };
+
+  const attention_params &params;
+  const attention_problem &p = params.problem;
+  const int lane = strip::lane(), warp = thread_index() / WARP, own_count = block_threads() / 2;
+  int own_first;
+  strip own;
+
+  DEVICE sm80_pipeline(const attention_params &given, int ticket) : params(given) {
+    const attention_task task = find_task(&params, SIDE, ticket);
+    const int parts = p.layout.block / own_count;
+    const line_work line =
+        layout_work(&p.layout, SIDE, task.batch, task.head * (SIDE == BY_ROW ? 1 : p.group), task.number / parts);
+    own_first = line.index * p.layout.block + task.number % parts * own_count;
+    own = {task.batch, task.head, own_first + 16 * warp, line.blank};
+  }
+
+  DEVICE bool has_work() const { return own_first < p.lengths[SIDE]; }
+
+  // Tokens of both operands of a side, with zeros past their edges.
+  DEVICE void copy_pair(shared_address to, int apart, int side, int head, int first, int count) const {
+    constexpr int PIECES = SIZE / 8;
+    const thin_tensor &a = side == BY_ROW ? p.q : p.k, &b = side == BY_ROW ? p.d_o : p.v;
+    const int column = thread_index() % PIECES * 8, stride = block_threads() / PIECES;
+    const int real = column < p.size ? p.lengths[side] - first : 0;
+    int row = thread_index() / PIECES;
+    const uint16_t *from_a = (const uint16_t *)a.data + token_offset(&a, own.batch, head, first + row) + column;
+    const uint16_t *from_b = (const uint16_t *)b.data + token_offset(&b, own.batch, head, first + row) + column;
+    to += row * PITCH + 2 * column;
+    KEEP_ROLLED do {
+      copy_async(to, from_a, row < real);
+      copy_async(to + apart, from_b, row < real);
+      to += stride * PITCH, from_a += stride * a.strides[2], from_b += stride * b.strides[2];
+    }
+    while ((row += stride) < count);
+  }
+
+  DEVICE void copy_step(const step &next, int head) const {
+    UNROLL for (int slice = 0; slice < SLICES; slice++) {
+      const int first = next.firsts[slice];
+      copy_pair(next.stage + 16 * slice * PITCH, TILE_BYTES, 1 - SIDE, head, first, 16);
+      if (SIDE == BY_ROW || thread_index() >= 8) continue;
+      const bool is_real = first < p.lengths[BY_ROW];
+      copy_async(next.statistics() + 128 * slice + 16 * lane,
+                 statistics_at(&params, own.batch, head, is_real ? first + 2 * lane : 0), is_real);
+    }
+    commit_copies();
+  }
+
+  // Calls `visit` on each step of the line that the own tokens have in a head of the layout.
+  template <class Visit>
+  DEVICE void for_each_step(int head, Visit visit) const {
+    const entry_span line = entries_in_sight(&p, SIDE, own.batch, head, own_first, own_count);
+    const int shift = lowest_lane(p.layout.block / 16), slices = line.count << shift;
+    auto look_up = [&](int number) {
+      step found = {{}, shared_base() + number / SLICES % 2 * STAGE_BYTES};
+      UNROLL for (int slice = 0; slice < SLICES; slice++, number++) {
+        const int index = number < slices ? load_global(&line.entries[number >> shift].index) : p.layout.lengths[1 - SIDE];
+        found.firsts[slice] = 16 * (index << shift | (number & ((1 << shift) - 1)));
+      }
+      return found;
+    };
+    step current = {}, next = look_up(0);
+    KEEP_ROLLED for (int number = 0; number < slices + SLICES; number += SLICES) {
+      const step later = look_up(number + SLICES);
+      wait_for_copies<0>();
+      sync_block();
+      if (number < slices) copy_step(next, SIDE == BY_ROW ? head / p.group : head);
+      if (number > 0) visit(current);
+      current = next, next = later;
+    }
+  }
+
+  using slice_values = float[8];
+
+  static DEVICE void multiply_twice(float *sums, const uint32_t (&a)[4], const uint32_t (&b)[4]) {
+    mma<T>(*(float(*)[4])sums, a, {b[0], b[1]});
+    mma<T>(*(float(*)[4])(sums + 4), a, {b[2], b[3]});
+  }
+
+  // scores += a * transpose(columns 16k to 16k + 15 of a streamed tile)
+  DEVICE void score(float (&scores)[8 * SLICES], const uint32_t (&a)[4], shared_address tile, int k) const {
+    UNROLL for (int slice = 0; slice < SLICES; slice++) {
+      uint32_t b[4];
+      load_matrices(b, tile + (16 * slice + lane / 16 * 8 + lane % 8) * PITCH + 32 * k + lane / 8 % 2 * 16);
+      multiply_twice(scores + 8 * slice, a, b);
+    }
+  }
+
+  // sums += weights * the first columns of a streamed tile
+  template <int COUNT>
+  DEVICE void mix(float (&sums)[COUNT], const float (&weights)[8 * SLICES], shared_address tile) const {
+    uint32_t rounded[SLICES][4];
+    round_strip<T>(rounded, weights);
+    UNROLL for (int slice = 0; slice < SLICES; slice++) {
+      UNROLL for (int n = 0; n < COUNT / 8; n++) {
+        uint32_t b[4];
+        load_matrices_transposed(b, tile + (16 * slice + lane % 16) * PITCH + 32 * n + lane / 16 * 16);
+        multiply_twice(sums + 8 * n, rounded[slice], b);
+      }
+    }
+  }
+
+  DEVICE void hide(float (&scores)[8 * SLICES], const step &now) const {
+    UNROLL for (int slice = 0; slice < SLICES; slice++) {
+      slice_values &values = *(slice_values *)(scores + 8 * slice);
+      SIDE == BY_ROW ? hide_keys(p, own, now.firsts[slice], values) : hide_queries(p, own, now.firsts[slice], values);
+    }
+  }
+};
