@@ -57,7 +57,7 @@ enum { SM90_SHARED_BYTES = 227 * 1024 };
 /* ---- Any GPU ---- */
 
 /* A step streams this many slices of 16 tokens, and rows are padded so that ldmatrix meets no bank twice. */
-#define SM80_SLICES(size, is_backward) ((size) > 128 && (is_backward) ? 1 : 2)
+#define SM80_SLICES(size) ((size) > 128 ? 1 : 2)
 #define SM80_PITCH(size) (2 * (size) + 16)
 #define SM80_STAGE_BYTES(size, slices) (16 * (slices) * (2 * SM80_PITCH(size) + 8))
 

@@ -16,7 +16,7 @@ static thin_status launch_side(const kernel_job *job, attention_params *params, 
   const cuda_grid grid = {.entry = entry,
                           .blocks = tasks * (side == BY_COLUMN ? divide_up(size, SM80_KEY_COLUMNS) : 1),
                           .threads = 2 * tokens,
-                          .shared_bytes = 2 * SM80_STAGE_BYTES(size, SM80_SLICES(size, is_backward)) +
+                          .shared_bytes = 2 * SM80_STAGE_BYTES(size, SM80_SLICES(size)) +
                                           (is_backward ? 2 * tokens * SM80_PITCH(size) : 0)};
   return cuda_launch(job, &grid, params);
 }

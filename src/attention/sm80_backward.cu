@@ -1,11 +1,13 @@
 // Attention's backward pass with mma: one kernel owns queries, and one owns keys.
 #include "attention/sm80_pipeline.cuh"
 
+template <int SIZE>
+using step_values = float[8 * SM80_SLICES(SIZE)];
+
 template <class T, int SIDE, int SIZE>
-struct sm80_backward : sm80_pipeline<T, SIDE, SIZE, SM80_SLICES(SIZE, true)> {
-  using base = sm80_pipeline<T, SIDE, SIZE, SM80_SLICES(SIZE, true)>;
+struct sm80_backward : sm80_pipeline<T, SIDE, SIZE, SM80_SLICES(SIZE)> {
+  using base = sm80_pipeline<T, SIDE, SIZE, SM80_SLICES(SIZE)>;
   using base::base;
-  using step_values = float[8 * SM80_SLICES(SIZE, true)];
 
   DEVICE shared_address own_tile(int which) const {
     return shared_base() + 2 * base::STAGE_BYTES + which * this->own_count * base::PITCH;
@@ -18,14 +20,14 @@ struct sm80_backward : sm80_pipeline<T, SIDE, SIZE, SM80_SLICES(SIZE, true)> {
 
   // The weights of a step, and the gradients of its scores.
   template <class Statistics>
-  DEVICE void differentiate(step_values &weights, step_values &slopes, const typename base::step &step,
+  DEVICE void differentiate(step_values<SIZE> &weights, step_values<SIZE> &slopes, const pipeline_step &step,
                             const Statistics &statistics) const {
     const int corner = (16 * this->warp + this->lane % 16) * base::PITCH + this->lane / 16 * 16;
     UNROLL for (int k = 0; k < SIZE / 16; k++) {
       UNROLL for (int which = 0; which < 2; which++) {
         uint32_t a[4];
         load_matrices(a, own_tile(which) + corner + 32 * k);
-        this->score(which ? slopes : weights, a, step.tile(which), k);
+        this->score(which ? slopes : weights, a, this->tile(step, which), k);
       }
     }
     this->hide(weights, step);
@@ -41,10 +43,10 @@ DEVICE void query_gradient(const attention_params &params) {
   pipe.copy_own();
   const row_statistics statistics(params, pipe.own);
   float dq[SIZE / 2] = {};
-  pipe.for_each_step(pipe.own.head, [&](const auto &step) {
-    typename decltype(pipe)::step_values weights = {}, slopes = {};
+  pipe.for_each_step(pipe.own.head, [&](const pipeline_step &step) {
+    step_values<SIZE> weights = {}, slopes = {};
     pipe.differentiate(weights, slopes, step, statistics);
-    pipe.mix(dq, slopes, step.tile(0));
+    pipe.mix(dq, slopes, pipe.tile(step, 0));
   });
   store_strip<T>(pipe.p.dq, pipe.own, dq, {pipe.p.scale, pipe.p.scale});
 }
@@ -58,11 +60,11 @@ DEVICE void key_gradients(const attention_params &params) {
   pipe.copy_own();
   float dk[COLUMNS / 2] = {}, dv[COLUMNS / 2] = {};
   KEEP_ROLLED for (int head = pipe.own.head * group; head < (pipe.own.head + 1) * group; head++) {
-    pipe.for_each_step(head, [&](const auto &step) {
-      typename decltype(pipe)::step_values weights = {}, slopes = {};
-      pipe.differentiate(weights, slopes, step, column_statistics(step.statistics()));
-      pipe.mix(dk, slopes, step.tile(0) + 2 * first_column);
-      pipe.mix(dv, weights, step.tile(1) + 2 * first_column);
+    pipe.for_each_step(head, [&](const pipeline_step &step) {
+      step_values<SIZE> weights = {}, slopes = {};
+      pipe.differentiate(weights, slopes, step, column_statistics(pipe.statistics(step)));
+      pipe.mix(dk, slopes, pipe.tile(step, 0) + 2 * first_column);
+      pipe.mix(dv, weights, pipe.tile(step, 1) + 2 * first_column);
     });
   }
   store_key_gradients<T>(pipe.p, pipe.own, dk, dv, first_column);

@@ -1,9 +1,8 @@
 // Attention's forward pass with mma, for any block size and head size.
 #include "attention/sm80_pipeline.cuh"
 
-template <class T, int SIZE>
+template <class T, int SIZE, int SLICES = SM80_SLICES(SIZE)>
 DEVICE void attend(const attention_params &params) {
-  constexpr int SLICES = SM80_SLICES(SIZE, false);
   const sm80_pipeline<T, BY_ROW, SIZE, SLICES> pipe(params, block_index());
   const attention_problem &p = params.problem;
   const strip &queries = pipe.own;
@@ -20,13 +19,13 @@ DEVICE void attend(const attention_params &params) {
 
   float sums[SIZE / 2] = {};
   online_softmax softmax;
-  pipe.for_each_step(queries.head, [&](const auto &step) {
+  pipe.for_each_step(queries.head, [&](const pipeline_step &step) {
     float scores[8 * SLICES] = {};
-    UNROLL for (int k = 0; k < SIZE / 16; k++) pipe.score(scores, q[k], step.tile(0), k);
+    UNROLL for (int k = 0; k < SIZE / 16; k++) pipe.score(scores, q[k], pipe.tile(step, 0), k);
     pipe.hide(scores, step);
     softmax.weigh(scores, p.scale_log2);
     softmax.rescale(sums);
-    pipe.mix(sums, scores, step.tile(1));
+    pipe.mix(sums, scores, pipe.tile(step, 1));
   });
   softmax.store<T>(p, queries, sums);
 }

@@ -6,18 +6,18 @@
 #include "cuda/device/ptx/mma.cuh"
 #include "cuda/device/ptx/transposed.cuh"
 
+struct pipeline_step {
+  int firsts[2];  // each slice's first token; one that the line lacks starts past the end
+  shared_address stage;
+};
+
 template <class T, int SIDE, int SIZE, int SLICES>
 struct sm80_pipeline {
   static constexpr int PITCH = SM80_PITCH(SIZE), TILE_BYTES = 16 * SLICES * PITCH;
   static constexpr int STAGE_BYTES = SM80_STAGE_BYTES(SIZE, SLICES);
 
-  struct step {
-    int firsts[SLICES];  // each slice's first token; one that the line lacks starts past the end
-    shared_address stage;
-
-    DEVICE shared_address tile(int which) const { return stage + which * TILE_BYTES; }
-    DEVICE shared_address statistics() const { return tile(2); }
-  };
+  static DEVICE shared_address tile(const pipeline_step &step, int which) { return step.stage + which * TILE_BYTES; }
+  static DEVICE shared_address statistics(const pipeline_step &step) { return tile(step, 2); }
 
   const attention_params &params;
   const attention_problem &p = params.problem;
@@ -54,13 +54,13 @@ struct sm80_pipeline {
     while ((row += stride) < count);
   }
 
-  DEVICE void copy_step(const step &next, int head) const {
+  DEVICE void copy_step(const pipeline_step &next, int head) const {
     UNROLL for (int slice = 0; slice < SLICES; slice++) {
       const int first = next.firsts[slice];
       copy_pair(next.stage + 16 * slice * PITCH, TILE_BYTES, 1 - SIDE, head, first, 16);
       if (SIDE == BY_ROW || thread_index() >= 8) continue;
       const bool is_real = first < p.lengths[BY_ROW];
-      copy_async(next.statistics() + 128 * slice + 16 * lane,
+      copy_async(statistics(next) + 128 * slice + 16 * lane,
                  statistics_at(&params, own.batch, head, is_real ? first + 2 * lane : 0), is_real);
     }
     commit_copies();
@@ -72,16 +72,16 @@ struct sm80_pipeline {
     const entry_span line = entries_in_sight(&p, SIDE, own.batch, head, own_first, own_count);
     const int shift = lowest_lane(p.layout.block / 16), slices = line.count << shift;
     auto look_up = [&](int number) {
-      step found = {{}, shared_base() + number / SLICES % 2 * STAGE_BYTES};
+      pipeline_step found = {{}, shared_base() + number / SLICES % 2 * STAGE_BYTES};
       UNROLL for (int slice = 0; slice < SLICES; slice++, number++) {
         const int index = number < slices ? load_global(&line.entries[number >> shift].index) : p.layout.lengths[1 - SIDE];
         found.firsts[slice] = 16 * (index << shift | (number & ((1 << shift) - 1)));
       }
       return found;
     };
-    step current = {}, next = look_up(0);
+    pipeline_step current = {}, next = look_up(0);
     KEEP_ROLLED for (int number = 0; number < slices + SLICES; number += SLICES) {
-      const step later = look_up(number + SLICES);
+      const pipeline_step later = look_up(number + SLICES);
       wait_for_copies<0>();
       sync_block();
       if (number < slices) copy_step(next, SIDE == BY_ROW ? head / p.group : head);
@@ -120,7 +120,7 @@ struct sm80_pipeline {
     }
   }
 
-  DEVICE void hide(float (&scores)[8 * SLICES], const step &now) const {
+  DEVICE void hide(float (&scores)[8 * SLICES], const pipeline_step &now) const {
     UNROLL for (int slice = 0; slice < SLICES; slice++) {
       slice_values &values = *(slice_values *)(scores + 8 * slice);
       SIDE == BY_ROW ? hide_keys(p, own, now.firsts[slice], values) : hide_queries(p, own, now.firsts[slice], values);
