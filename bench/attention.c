@@ -1,6 +1,7 @@
 /* The attention suites: `out` queries and `in` keys in each of 16 heads, with a head size of `tokens`. The
  * dense baselines live in PyTorch, so only `thinmat bench` fills in those columns. */
 #include <fnmatch.h>
+#include <stdio.h>
 #include <stdlib.h>
 
 #include "report.h"
@@ -162,6 +163,7 @@ static thin_status measure(bench *run, const bench_case *shape, attention_call *
   const double products = with_backward ? 7 : 2, scores = (double)(a->layout.capacity * a->layout.block * a->layout.block);
   const size_t bytes = (with_backward ? 4 : 2) * HEADS * (head_bytes(&a->tensors[Q]) + head_bytes(&a->tensors[K]));
   for (size_t at = 0; at < count; at++) {
+    printf("TF %-30s %.2f %-28s %8.1f us %6.1f TFLOP/s err %.2f\n", shape->operation->name, shape->density, timed[at].passes[with_backward].kernel, contenders[at].median_us, 2e-6 * products * scores * (double)shape->tokens / contenders[at].median_us, errors[at]);
     report_row(run, &(measurement){shape, timed[at].passes[with_backward].kernel, errors[at], &contenders[at],
                                    .bytes = (double)bytes, .multiply_adds = products * scores * (double)shape->tokens});
   }
@@ -188,6 +190,8 @@ enum { BLOCK_128, BLOCK_64, BLOCK_32, BLOCK_16 };
 static const attention_operation operations[4][3][2] = {PATTERNS(128), PATTERNS(64), PATTERNS(32), PATTERNS(16)};
 
 static void add(case_list *list, const attention_operation *operation, int64_t tokens, double density) {
+  static int tuning_number;
+  if (getenv("ATT_CASES") && !strchr(getenv("ATT_CASES"), 'a' + tuning_number++)) return;
   add_case(list, (bench_case){.operation = &operation->base, .out = tokens, .in = tokens, .tokens = 128, .density = density});
 }
 

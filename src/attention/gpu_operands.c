@@ -1,6 +1,7 @@
 #include "attention/gpu_operands.h"
 
 #include <stdio.h>
+#include <stdlib.h>
 
 #include "core/status.h"
 #include "cuda/stack.h"
@@ -89,7 +90,7 @@ thin_status plan_tasks(const kernel_job *job, attention_params *params, layout_s
   const attention_problem *p = &params->problem;
   const int64_t plane_bytes = (int64_t)sizeof(uint16_t[2]) * p->lengths[1 - side] * p->size;
   /* Each half of L2 keeps its own copy, and two sections overlap as one ends. */
-  const int64_t fitting = job->context->cuda->l2_bytes / 4 / plane_bytes;
+  const int64_t fitting = job->context->cuda->l2_bytes / (getenv("ATT_L2") ? atoi(getenv("ATT_L2")) : 4) / plane_bytes;
   params->planes = p->batch * (side == BY_ROW ? p->heads : p->key_heads);
   params->section_planes = (int32_t)smaller(
       params->planes, side == BY_ROW ? larger(fitting, 1) * p->group : larger(fitting / p->group, 1));

@@ -12,11 +12,11 @@ static thin_status launch_side(const kernel_job *job, attention_params *params, 
   int64_t tasks;
   TRY(plan_tasks(job, params, side, tokens, &tasks));
   char entry[ENTRY_BYTES];
-  name_entry(entry, "sm80", p, side);
+  name_entry(entry, job->config && size == 128 && !is_backward ? "sm81" : "sm80", p, side);
   const cuda_grid grid = {.entry = entry,
                           .blocks = tasks * (side == BY_COLUMN ? divide_up(size, SM80_KEY_COLUMNS) : 1),
                           .threads = 2 * tokens,
-                          .shared_bytes = 2 * SM80_STAGE_BYTES(size, SM80_SLICES(size)) +
+                          .shared_bytes = 2 * SM80_STAGE_BYTES(size, job->config && size == 128 && !is_backward ? 1 : SM80_SLICES(size)) +
                                           (is_backward ? 2 * tokens * SM80_PITCH(size) : 0)};
   return cuda_launch(job, &grid, params);
 }
@@ -25,5 +25,6 @@ static thin_status launch(const kernel_job *job) { return run_attention_on_gpu(j
 
 const kernel sm80_attention[] = {
     {"sm80_mma", TARGET_SM80, DTYPES_16_BIT, .workspace = attention_workspace, .launch = launch},
+    {"sm80_mma1", TARGET_SM80, DTYPES_16_BIT, .workspace = attention_workspace, .launch = launch, .config = ""},
     {0},
 };

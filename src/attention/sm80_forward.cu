@@ -36,3 +36,4 @@ DEVICE void attend(const attention_params &params) {
 BOTH_TYPES(64, 4)
 BOTH_TYPES(128, 3)
 BOTH_TYPES(256, 1)
+KERNEL(sm81_attention_forward_128_bf16, attention_params, 4 * WARP, 3) { attend<bf16, 128, 1>(params); }

@@ -21,7 +21,7 @@ struct sm80_pipeline {
 
   const attention_params &params;
   const attention_problem &p = params.problem;
-  const int lane = strip::lane(), warp = thread_index() / WARP, own_count = block_threads() / 2;
+  const int lane = strip::lane(), warp = shuffle(thread_index() / WARP, 0), own_count = block_threads() / 2;
   int own_first;
   strip own;
 

@@ -68,6 +68,8 @@ const kernel sm90_attention[] = {
 
 const kernel sm90_attention_backward[] = {
     ROW("sm90_wgmma_backward", 64, 2, {"query_gradient", "key_gradients"}, 1000),
+    ROW("sm90_wgmma_backwardearly", 64, 2, {"query_gradient", "early"}, 1000),
+    ROW("sm90_wgmma_backwardearlyp1", 64, 2, {"query_gradient", "early"}, 1),
     ROW("sm90_wgmma_backwardp1", 64, 2, {"query_gradient", "key_gradients"}, 1),
     ROW("sm90_wgmma_backwardp2", 64, 2, {"query_gradient", "key_gradients"}, 2),
     {0},

@@ -49,7 +49,7 @@ struct sm90_query_gradient : sm90_consumer<T, backward_plan<BY_ROW, SIZE>> {
 };
 
 // Its sums fill the registers, so k and v stay in shared memory.
-template <class T, int SIZE>
+template <class T, int SIZE, bool EARLY = false>
 struct sm90_key_gradients : sm90_consumer<T, backward_plan<BY_COLUMN, SIZE>> {
   DEVICE void consume() {
     const attention_problem &p = this->p;
@@ -69,6 +69,24 @@ struct sm90_key_gradients : sm90_consumer<T, backward_plan<BY_COLUMN, SIZE>> {
         pin_sums(weights);
         hide_queries(p, keys, step.tile() * BACKWARD_TILE, weights);
         scores_to_weights(weights, statistics, p.scale_log2);
+        if constexpr (EARLY) {
+          round_strip<T>(rounded_weights, weights);
+          this->start_mixing(dv, rounded_weights, step, 1);
+          wgmma_wait<1>();
+          pin_sums(slopes);
+          through_softmax(slopes, weights, statistics);
+          round_strip<T>(rounded_slopes, slopes);
+          this->start_mixing(dk, rounded_slopes, step, 0);
+          wgmma_wait<1>();
+          this->release(step, 1);
+          const message next = step;
+          wgmma_wait<0>();
+          pin_sums(dk);
+          pin_sums(dv);
+          this->release(next, 0);
+          step = this->receive();
+          continue;
+        }
         pin_sums(weights);
         wgmma_wait<0>();
         pin_sums(slopes);
@@ -98,3 +116,5 @@ struct sm90_key_gradients : sm90_consumer<T, backward_plan<BY_COLUMN, SIZE>> {
 #define ALL(name, side) ONE(name, side, bf16, 128) ONE(name, side, f16, 64)
 ALL(query_gradient, BY_ROW)
 ALL(key_gradients, BY_COLUMN)
+template <class T, int SIZE> using sm90_early = sm90_key_gradients<T, SIZE, true>;
+ALL(early, BY_COLUMN)

@@ -1,5 +1,6 @@
 /* thin_attention and its backward pass, element by element against fp64. */
 #include <inttypes.h>
+#include <stdlib.h>
 
 #include "block_layouts.h"
 #include "support/attention_call.h"
@@ -122,13 +123,13 @@ static const attention_case cases[] = {
     {1, 2, 2, 88, 0.01, 1.5, 100, PADDED, BACKWARDS},
     {1, 1, 1, 200, 1.5, 2.2, 100, CAUSAL, TRANSPOSED},
     {1, 1, 1, 64, 1, 2, 0, 0, PLAIN},
-    {2, 8, 4, 128, 9.5, 18.2, 40, CAUSAL, PLAIN},
+    {1, 2, 1, 128, 5.5, 14.2, 40, CAUSAL, PLAIN},
 };
 
 static int check_cases(const char *kernel, bool is_backward) {
   int count = 0;
   for (int block = 16; block <= 128; block *= 2) {
-    for (size_t at = 0; at < COUNT_OF(cases) - 1; at++)
+    for (size_t at = 0; at < COUNT_OF(cases) - !getenv("ATT_BIG"); at++)
       count += cases[at].size <= 64 && strlen(kernel) > 14 && !is_backward ? 0 : check_case(&cases[at], block, cases[at].size > 64 ? THIN_BF16 : THIN_F16, is_backward, kernel);
   }
   return count;
