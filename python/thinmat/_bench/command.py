@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from thinmat._bench import gather, linear, output, program, training
+from thinmat._bench import gather, linear, output, program, report, training
 from thinmat._bench.case import Case, Contest
 from thinmat._bench.timing import side_by_side
 
@@ -44,6 +44,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--csv", metavar="FILE", help="also write the results there; - is standard output")
     parser.add_argument("--json", metavar="FILE", help="likewise")
+    parser.add_argument(
+        "--report",
+        metavar="FOLDER",
+        help="run every family, or the suites named, and write rows, a summary and plots; it resumes",
+    )
     parser.set_defaults(run=run)
 
 
@@ -81,7 +86,9 @@ def _measure(
 
 def _select(options: argparse.Namespace) -> tuple[torch.device, dict[str, Any]]:
     name = options.device or ("cuda" if torch.cuda.is_available() and options.dtype != "fp32" else "cpu")
-    flags = [f"--suite={suite}" for suite in options.suite] + [f"--shape={shape}" for shape in options.shape]
+    is_whole_report = options.report is not None and not options.suite and not options.shape
+    suites = report.SUITES["cpu" if name == "cpu" else "cuda"] if is_whole_report else options.suite
+    flags = [f"--suite={suite}" for suite in suites] + [f"--shape={shape}" for shape in options.shape]
     flags += [
         f"--device={name}",
         f"--threads={torch.get_num_threads() if options.threads is None else options.threads}",
@@ -100,56 +107,70 @@ def _select(options: argparse.Namespace) -> tuple[torch.device, dict[str, Any]]:
     return device, listing
 
 
+def _introduce(header: output.Row, device: torch.device) -> str:
+    peer_version = torch.backends.cusparselt.version() if device.type == "cuda" else None
+    peer = f", with cuSPARSELt {peer_version} as a peer" if peer_version else ""
+    return (
+        f"thinmat {header['thinmat']}, {header['dtype']}\n"
+        f"device: {header['device']}, {header['threads']} threads\n"
+        f"dense:  {header['dense']}{peer}\n"
+        "the last three times are wall clock: thinmat, dense, and PyTorch's own sparse layer\n\n"
+        f"{output.heading()}"
+    )
+
+
+def _run_case(
+    each: output.Row, options: argparse.Namespace, device: torch.device, header: output.Row
+) -> output.Row:
+    torch.manual_seed(1)
+    case = Case(
+        each["out"],
+        each["in"],
+        each["tokens"],
+        each["density"],
+        DTYPES[header["dtype"]],
+        device,
+        header["cache_bytes"],
+        options.kernel,
+        not options.no_peers,
+    )
+    milliseconds = options.time_ms or (300 if device.type == "cuda" else 2000)
+    measured = _measure(OPERATIONS[each["operation"]](case), device, milliseconds, header)
+    return {**each, "dtype": header["dtype"], "device": header["device"], **measured}
+
+
 def run(options: argparse.Namespace) -> int:
     if options.csv is not None and options.csv == options.json:
         raise ValueError("--csv and --json name the same file")
+    if options.report is not None and (options.kernel or options.no_peers):
+        raise ValueError(
+            "a report shows the automatic choice beside its peers; leave out --kernel and --no-peers"
+        )
     output.write(options.csv, None)
     output.write(options.json, None)
     device, header = _select(options)
     cases, columns = header.pop("cases"), header.pop("columns") + OWN_COLUMNS
     header["dense"] = f"PyTorch {torch.__version__}"
-    milliseconds = options.time_ms or (300 if device.type == "cuda" else 2000)
+    folder = None if options.report is None else report.ReportFolder(options.report, header, columns)
+    cases = [each for each in cases if not (folder and folder.has(each))]
     table = sys.stderr if "-" in (options.csv, options.json) else sys.stdout
-    print(
-        f"thinmat {header['thinmat']}, {header['dtype']}\n"
-        f"device: {header['device']}, {header['threads']} threads",
-        file=table,
-    )
-    peer_version = torch.backends.cusparselt.version() if device.type == "cuda" else None
-    print(
-        f"dense:  {header['dense']}"
-        + (f", with cuSPARSELt {peer_version} as a peer" if peer_version else ""),
-        file=table,
-    )
-    print(
-        "the last three times are wall clock: thinmat, dense, and PyTorch's own sparse layer\n\n"
-        f"{output.heading()}",
-        file=table,
-    )
+    print(_introduce(header, device), file=table)
 
-    torch.manual_seed(1)
     rows: list[output.Row] = []
     try:
         for each in cases:
             if sys.stderr.isatty():
                 print(f"[{len(rows) + 1}/{len(cases)}]", end="\r", file=sys.stderr, flush=True)
-            case = Case(
-                each["out"],
-                each["in"],
-                each["tokens"],
-                each["density"],
-                DTYPES[header["dtype"]],
-                device,
-                header["cache_bytes"],
-                options.kernel,
-                not options.no_peers,
-            )
-            measured = _measure(OPERATIONS[each["operation"]](case), device, milliseconds, header)
-            rows.append({**each, "dtype": header["dtype"], "device": header["device"], **measured})
+            rows.append(_run_case(each, options, device, header))
             print(output.line(rows[-1]), file=table, flush=True)
+            if folder:
+                folder.add(rows[-1])
     finally:  # what was measured before a failure is kept
         if rows:
             print(f"\n{output.summaries(rows)}", file=table)
             output.write(options.csv, output.as_csv(columns, rows))
             output.write(options.json, output.as_json(header, columns, rows))
-    return 0 if all(row["error"] <= 1 for row in rows) else 1
+        if folder and folder.rows:
+            folder.summarise()
+            print(f"The summary is in {folder.path / 'summary.md'}", file=table)
+    return 0 if all(map(output.is_right, rows)) else 1

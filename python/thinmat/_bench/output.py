@@ -33,6 +33,17 @@ TABLE = [
 ]
 
 
+def is_right(row: Row) -> bool:
+    return row["error"] is not None and row["error"] <= 1
+
+
+def by_suite(rows: Sequence[Row]) -> dict[str, list[Row]]:
+    suites: dict[str, list[Row]] = {}
+    for row in rows:
+        suites.setdefault(row["suite"], []).append(row)
+    return suites
+
+
 def heading() -> str:
     return " ".join([f"{'suite':15}", *(f"{title:>{width}}" for _, title, width, _ in TABLE), " kernel"])
 
@@ -42,15 +53,15 @@ def line(row: Row) -> str:
         ("-" if row[key] is None else format(row[key], spec)).rjust(width) for key, _, width, spec in TABLE
     )
     return " ".join([f"{row['suite']:15}", *cells, f" {row['kernel']}"]) + (
-        "" if row["error"] <= 1 else "  WRONG"
+        "" if is_right(row) else "  WRONG"
     )
 
 
 def summaries(rows: Sequence[Row]) -> str:
     lines = []
-    for suite in dict.fromkeys(row["suite"] for row in rows):
+    for suite, own in by_suite(rows).items():
         for column, rival in (("speedup", "dense"), ("peer_speedup", "the fastest peer")):
-            if ratios := [row[column] for row in rows if row["suite"] == suite and row[column]]:
+            if ratios := [row[column] for row in own if row[column]]:
                 mean = statistics.geometric_mean(ratios)
                 lines.append(f"{suite}: geometric mean {mean:.2f}x {rival}, worst {min(ratios):.2f}x")
     return "\n".join(lines)
@@ -87,7 +98,7 @@ def write(path: str | None, text: str | None) -> None:
     if path == "-":
         sys.stdout.write(text or "")
         return
-    target, temporary = Path(path), Path(f"{path}.{os.getpid()}.tmp")
+    target, temporary = Path(path), Path(path).parent / f".{Path(path).name}.{os.getpid()}.tmp"
     if target.exists() and not target.is_file():
         raise ValueError(f"cannot write '{path}': it is not a regular file (use - for standard output)")
     try:
