@@ -30,7 +30,7 @@ thinmat_embed_cuda(image_sources cuda_images ${kernel_sources})
 add_library(thinmat_images OBJECT ${image_sources})
 target_include_directories(thinmat_images PRIVATE include src)
 
-# The library's host code. The tests build it a second time, with sanitizers.
+# The library's host code. The tests build it again, with sanitizers.
 function(thinmat_add_host_code name)
   add_library(${name} OBJECT)
   thinmat_add_sources(${name} ${library_sources})
@@ -45,11 +45,7 @@ add_library(thinmat_internal STATIC $<TARGET_OBJECTS:thinmat_images>)
 target_link_libraries(thinmat_internal PUBLIC thinmat_host)
 
 if(NOT SKBUILD)
-  add_library(thinmat SHARED $<TARGET_OBJECTS:thinmat_images>)
-  target_link_libraries(thinmat PRIVATE thinmat_host)
-  target_include_directories(thinmat INTERFACE include)
-  set_target_properties(thinmat PROPERTIES VERSION ${PROJECT_VERSION} SOVERSION 0 PUBLIC_HEADER include/thinmat.h)
-  install(TARGETS thinmat)
+  include(cmake/libraries.cmake)
 endif()
 
 add_subdirectory(bench)

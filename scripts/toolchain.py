@@ -28,7 +28,9 @@ def version_of(program: str | None, pattern: str) -> tuple[int, ...]:
 
 
 def installed_nvcc() -> str | None:
-    """The path of an nvcc that is new enough."""
+    """The path of an nvcc that is new enough, unless THINMAT_CUDA=WHEELS asks for the one from PyPI."""
+    if os.environ.get("THINMAT_CUDA", "").upper() == "WHEELS":
+        return None
     homes = [os.environ.get("CUDA_HOME"), os.environ.get("CUDA_PATH")]
     places = [
         *(f"{home}/bin/nvcc" for home in homes if home),

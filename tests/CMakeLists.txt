@@ -5,29 +5,50 @@ thinmat_embed_cuda(probe_images test_images ${probe_sources})
 add_library(test_images OBJECT ${probe_images})
 target_include_directories(test_images PRIVATE ../include ../src)
 
-add_library(sanitizers INTERFACE)
-target_compile_options(sanitizers INTERFACE -fsanitize=address,undefined -fno-sanitize-recover=all -g1 -O1)
-target_link_options(sanitizers INTERFACE -fsanitize=address,undefined)
-thinmat_add_host_code(thinmat_host_sanitized)
-target_link_libraries(thinmat_host_sanitized PUBLIC sanitizers)
-
-foreach(suffix "" _sanitized)
-  string(REPLACE _ - program thinmat-tests${suffix})
+function(add_test_program program host)
   add_executable(${program} ${test_sources} $<TARGET_OBJECTS:thinmat_images> $<TARGET_OBJECTS:test_images>)
   target_include_directories(${program} PRIVATE ../bench)
-  target_link_libraries(${program} PRIVATE thinmat_host${suffix})
+  target_link_libraries(${program} PRIVATE ${host})
+  target_link_options(${program} PRIVATE LINKER:--wrap=calloc,--wrap=realloc,--wrap=pthread_create) # test_stress.c
   set_target_properties(${program} PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
-  add_test(NAME cpu${suffix} COMMAND ${program} cpu)
-  set_tests_properties(cpu${suffix} PROPERTIES LABELS cpu)
-endforeach()
+endfunction()
+
+function(add_sanitized_program program options sanitizers)
+  add_library(${options} INTERFACE)
+  target_compile_options(${options} INTERFACE -fsanitize=${sanitizers} -fno-sanitize-recover=all -g1 -O1)
+  target_link_options(${options} INTERFACE -fsanitize=${sanitizers})
+  thinmat_add_host_code(${program}-host)
+  target_link_libraries(${program}-host PUBLIC ${options})
+  add_test_program(${program} ${program}-host)
+endfunction()
+
+function(add_cpu_test name)
+  add_test(NAME ${name} COMMAND ${ARGN})
+  set_tests_properties(${name} PROPERTIES LABELS cpu)
+endfunction()
+
+add_test_program(thinmat-tests thinmat_host)
+add_cpu_test(cpu thinmat-tests cpu)
+if(CMAKE_CROSSCOMPILING)
+  return()
+endif()
+
+add_sanitized_program(thinmat-tests-sanitized sanitizers address,undefined)
+add_cpu_test(cpu_sanitized thinmat-tests-sanitized cpu)
+
+# TSan cannot place its shadow memory under the address randomisation of newer kernels.
+add_sanitized_program(thinmat-tests-threads thread_sanitizer thread)
+add_cpu_test(cpu_threads setarch -R $<TARGET_FILE:thinmat-tests-threads> cpu --copies 2 --only "*@(random|at_once)*")
+
+add_cpu_test(install ${CMAKE_CURRENT_SOURCE_DIR}/install/check.sh ${CMAKE_COMMAND} ${PROJECT_BINARY_DIR})
 
 add_executable(example-linear ../examples/linear.c)
 target_link_libraries(example-linear PRIVATE thinmat m)
-add_test(NAME example_linear COMMAND example-linear)
-set_tests_properties(example_linear PROPERTIES LABELS cpu)
+add_cpu_test(example_linear example-linear)
 
 add_test(NAME gpu COMMAND thinmat-tests cuda)
-set_tests_properties(gpu PROPERTIES LABELS gpu)
+add_test(NAME gpu_threads COMMAND thinmat-tests cuda --copies 4 --only "*random*")
+set_tests_properties(gpu gpu_threads PROPERTIES LABELS gpu)
 
 if(cuda_major AND CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   add_subdirectory(sim)

@@ -1,7 +1,7 @@
-/* usage: thinmat-tests cpu|cuda [--only PATTERN] [--skip PATTERN] [--kernel PATTERN] */
 #include "harness.h"
 
 #include <fnmatch.h>
+#include <pthread.h>
 #include <setjmp.h>
 #include <stdarg.h>
 #include <stdio.h>
@@ -10,10 +10,14 @@
 #include "cuda/device.h"
 #include "support/device_memory.h"
 
-enum { MAX_TESTS = 1024, MAX_ALLOCATIONS = 4096 };
+enum { MAX_TESTS = 1024, MAX_ALLOCATIONS = 4096, MAX_COPIES = 64 };
+
+static const char usage[] =
+    "usage: thinmat-tests cpu|cuda [--only PATTERN] [--skip PATTERN] [--kernel PATTERN] [--copies N]\n"
+    "With --copies, that many threads run each test at once, on one context.";
 
 const thin_context *context;
-uint64_t seed;
+_Thread_local uint64_t seed;
 
 static struct {
   const char *name;
@@ -23,15 +27,16 @@ static struct {
 } tests[MAX_TESTS];
 static size_t test_count;
 
-static struct {
+static _Thread_local struct {
   void *data;
   bool on_device;
 } allocations[MAX_ALLOCATIONS];
-static size_t allocation_count;
+static _Thread_local size_t allocation_count;
 
-static jmp_buf test_end;
-static char current_case[256];
+static _Thread_local jmp_buf test_end;
+static _Thread_local char current_case[256];
 static const char *only = "*", *skip = "", *kernel_pattern = "*";
+static long copies = 1;
 
 extern const cuda_image *const test_images[];
 
@@ -121,12 +126,36 @@ static bool applies(size_t test) {
          fnmatch(skip, tests[test].name, FNM_EXTMATCH) != 0;
 }
 
-static bool passes(size_t test) {
+typedef struct {
+  size_t test;
+  pthread_t thread;
+  bool passed;
+} test_copy;
+
+static void *run_copy(void *argument) {
+  test_copy *copy = argument;
   seed = 1;
   *current_case = '\0';
-  if (setjmp(test_end) != 0) return false;
-  tests[test].body();
-  return true;
+  if (setjmp(test_end) == 0) {
+    tests[copy->test].body();
+    copy->passed = true;
+  }
+  free_test_memory();
+  return NULL;
+}
+
+static bool passes(size_t test) {
+  test_copy all[MAX_COPIES] = {{.test = test}};
+  for (long at = 1; at < copies; at++) {
+    all[at].test = test;
+    if (pthread_create(&all[at].thread, NULL, run_copy, &all[at]) != 0) abort();
+  }
+  run_copy(all);
+  for (long at = 1; at < copies; at++) {
+    pthread_join(all[at].thread, NULL);
+    all->passed &= all[at].passed;
+  }
+  return all->passed;
 }
 
 static thin_status open_device(const char *name, thin_context **made) {
@@ -149,6 +178,9 @@ int main(int count, char **words) {
       only = words[at + 1];
     } else if (strcmp(words[at], "--skip") == 0) {
       skip = words[at + 1];
+    } else if (strcmp(words[at], "--copies") == 0) {
+      copies = strtol(words[at + 1], NULL, 10);
+      understood = copies >= 1 && copies <= MAX_COPIES;
     } else {
       understood = strcmp(words[at], "--kernel") == 0;
       kernel_pattern = words[at + 1];
@@ -156,8 +188,7 @@ int main(int count, char **words) {
   }
   thin_context *made = NULL;
   if (!understood || open_device(words[1], &made) != THIN_OK) {
-    puts(understood ? thin_last_error()
-                    : "usage: thinmat-tests cpu|cuda [--only PATTERN] [--skip PATTERN] [--kernel PATTERN]");
+    puts(understood ? thin_last_error() : usage);
     thin_context_destroy(made);
     return 2;
   }
@@ -168,7 +199,6 @@ int main(int count, char **words) {
   for (size_t test = 0; test < test_count; test++) {
     if (!applies(test)) continue;
     bool good = passes(test);
-    free_test_memory();
     printf("%s %s\n", good ? "ok  " : "FAIL", tests[test].name);
     passed += good;
     failed += !good;

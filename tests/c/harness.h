@@ -12,7 +12,7 @@ bool on_gpu(void);
 bool on_simulator(void);
 
 /* Seeded afresh for each test. */
-extern uint64_t seed;
+extern _Thread_local uint64_t seed;
 
 typedef enum {
   ON_CPU = 1,
