@@ -11,11 +11,10 @@ build = $(CMAKE) -S . -B $(BUILD) --log-level=WARNING \
 	  $(if $(NVCC),-DTHINMAT_CUDA=ON -DTHINMAT_NVCC=$(NVCC),-DTHINMAT_CUDA=OFF) $(if $(CI),-DTHINMAT_WERROR=ON) $(2) \
 	&& $(CMAKE) --build $(BUILD) -j $(JOBS) --target $(1)
 
-.PHONY: all run test test-c test-sim test-python test-gpu lint format clean
-.NOTPARALLEL:
+.PHONY: all run test test-c test-sim test-python test-gpu test-arm test-package dist fuzz lint format clean
 
 all:
-	$(call build,thinmat thinmat-bench)
+	$(call build,thinmat thinmat_static thinmat-bench)
 
 run:
 	$(call build,thinmat-bench)
@@ -27,13 +26,15 @@ test-c:
 	$(call build,all,-DTHINMAT_TESTS=ON)
 	$(CTEST) -L cpu
 
-test-sim:
+# The two share a build folder, so under `make -j test` they take turns.
+test-sim: $(if $(filter test test-c,$(MAKECMDGOALS)),test-c)
 	$(call build,sim-tests,-DTHINMAT_TESTS=ON)
 	$(CTEST) -L sim
 
-test-python: $(VENV)/pip
-	$(VENV)/pip install --quiet '.[test]'
-	$(VENV)/python -m pytest -m 'not gpu'
+# CI tests the wheel that users get. Installing the checkout instead rebuilds only what has changed.
+test-python: $(VENV)/clang-tidy $(if $(CI),dist)
+	$(VENV)/pip install --quiet "$$(echo $(if $(CI),dist/*.whl,.))[test]"
+	OMP_NUM_THREADS=2 $(VENV)/python -m pytest -m 'not gpu' -n $(JOBS) --maxprocesses 4 --dist loadfile
 
 # Offline: it needs nvcc, CMake, and a Python with PyTorch and pytest.
 test-gpu: GPU_PYTHON = $(shell command -v $(if $(wildcard $(VENV)/pytest),$(abspath $(VENV)/python),$(PYTHON)))
@@ -42,6 +43,22 @@ test-gpu:
 	$(CTEST) -L gpu
 	PYTHONPATH=$(CURDIR)/python $(GPU_PYTHON) -m pytest -m gpu --require-gpu
 
+# Needs Debian's gcc-aarch64-linux-gnu and qemu-user.
+test-arm: BUILD := build/aarch64
+test-arm: NVCC :=
+test-arm:
+	$(call build,thinmat-tests,-DTHINMAT_TESTS=ON --toolchain cmake/aarch64.cmake)
+	$(CTEST) -L cpu
+
+test-package: dist
+	tests/install/check_package.sh $(abspath $(VENV)/python)
+
+# An sdist, and a wheel built from it with the nvcc from PyPI.
+dist: $(VENV)/clang-tidy
+	rm -rf dist
+	THINMAT_CUDA=$(if $(NVCC),WHEELS,OFF) $(VENV)/python -m build $(if $(CI),-Ccmake.define.THINMAT_WERROR=ON)
+
+lint: BUILD := build/lint
 lint: $(VENV)/clang-tidy
 	$(VENV)/clang-format --dry-run --Werror $(C_FILES)
 	$(VENV)/ruff format --check
@@ -56,13 +73,13 @@ format: $(VENV)/clang-tidy
 	$(VENV)/ruff format
 
 clean:
-	rm -rf build python/thinmat/_native.abi3.so python/thinmat/thinmat-bench
+	rm -rf build dist python/thinmat/_native.abi3.so python/thinmat/thinmat-bench
 
 $(VENV)/pip:
 	$(PYTHON) -m venv .venv
 
 $(VENV)/clang-tidy: scripts/lint-requirements.txt | $(VENV)/pip
-	$(VENV)/pip install --quiet -r $<
+	$(VENV)/pip install --quiet --no-compile -r $<
 	@touch $@
 
 build/%.mk: scripts/toolchain.py
