@@ -45,8 +45,8 @@ def mask_of_bsr(crow_indices: torch.Tensor, col_indices: torch.Tensor, columns: 
 class BlockLayout:
     """The blocks of a [batch, heads, M, N] tensor that exist. Make one with `from_mask` or `from_bsr`.
 
-    Such a tensor is packed as [batch, slots, block, block], with its blocks in rising (head, row, column) order.
-    `slots` is `capacity`, times the number of heads if they share a layout of one head.
+    Such a tensor is packed as [batch, slots, block, block], with its blocks in rising (head, row, column)
+    order. `slots` is `capacity`, times the number of heads if they share a layout of one head.
     """
 
     _mask: torch.Tensor
@@ -58,10 +58,11 @@ class BlockLayout:
 
     @classmethod
     def from_mask(cls, mask: torch.Tensor, block: int, *, capacity: int | None = None) -> "BlockLayout":
-        """Builds a layout on the device of `mask`, [[[batch,] heads,] block rows, block columns], where non-zero keeps.
+        """Builds a layout on the device of `mask`, [[[batch,] heads,] block rows, block columns].
 
-        `capacity` is at least the number of blocks in any batch entry. Finding it waits for a GPU, so pass it inside a
-        CUDA graph. If it is too small, the CPU raises a ValueError, and a GPU computes NaN.
+        Non-zero keeps a block. `capacity` is at least the number of blocks in any batch entry. Finding it
+        waits for a GPU, so pass it inside a CUDA graph. If it is too small, the CPU raises a ValueError, and
+        a GPU computes NaN.
         """
         check_block(block)
         if not isinstance(mask, torch.Tensor):
@@ -85,7 +86,7 @@ class BlockLayout:
     def from_bsr(
         cls, crow_indices: torch.Tensor, col_indices: torch.Tensor, block_columns: int, block: int
     ) -> "BlockLayout":
-        """From the index arrays of a BSR tensor, whose values are then the packed tensor. A leading axis is the heads."""
+        """From a BSR tensor's indices, so that its values are packed. A leading axis is the heads."""
         if crow_indices.dim() == 1:
             return cls.from_mask(mask_of_bsr(crow_indices, col_indices, block_columns), block)
         heads = [mask_of_bsr(*pair, block_columns) for pair in zip(crow_indices, col_indices, strict=True)]
@@ -113,7 +114,7 @@ class BlockLayout:
         return self if mask is self._mask else self.from_mask(mask, self.block, capacity=self.capacity)
 
     def pack(self, dense: torch.Tensor) -> torch.Tensor:
-        """The kept blocks of a [batch, heads, M, N] tensor. This and `unpack` wait for a GPU, and have gradients."""
+        """The kept blocks of a [batch, heads, M, N] tensor. Like `unpack`, it waits for a GPU."""
         block, _, _, _, rows, columns = self._descriptor
         if dense.dim() != 4 or dense.shape[2:] != (rows * block, columns * block):
             raise ValueError(
@@ -137,7 +138,7 @@ class BlockLayout:
         """The broadcast mask, the batch entry and slot of each of its blocks, and the number of slots."""
         if self._mask.shape[0] not in (1, batch) or self._mask.shape[1] not in (1, heads):
             raise ValueError(
-                f"the batch and heads are {[batch, heads]}, and the layout is for {list(self._mask.shape[:2])}"
+                f"the batch and heads are {[batch, heads]}; the layout is for {list(self._mask.shape[:2])}"
             )
         numbers = self._mask.flatten(1).cumsum(1).view(self._mask.shape) - 1
         if numbers.max() >= self.capacity:
@@ -148,7 +149,8 @@ class BlockLayout:
         return kept, (kept.nonzero()[:, 0], numbers.expand_as(kept)[kept]), slots_of(self._descriptor, heads)
 
     def __repr__(self) -> str:
-        return f"BlockLayout({list(self._mask.shape)}, block={self.block}, capacity={self.capacity}, device={self.device})"
+        shape = list(self._mask.shape)
+        return f"BlockLayout({shape}, block={self.block}, capacity={self.capacity}, device={self.device})"
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[Any, ...]:
         return restore, (PICKLE_VERSION, self._mask, self.block, self.capacity)

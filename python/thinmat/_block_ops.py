@@ -46,8 +46,9 @@ def block_matmul(
 ) -> torch.Tensor:
     """a @ b, where the letters of "sdd", "dsd" or "dds" say whether the result, a and b are sparse or dense.
 
-    Dense operands are [batch, heads, rows, columns], and sparse ones are packed by `layout`, which describes them
-    before any transposition. Missing leading axes count as 1, and a batch of 1 serves any. Gradients reach a and b.
+    Dense operands are [batch, heads, rows, columns], and sparse ones are packed by `layout`, which describes
+    them before any transposition. Missing leading axes count as 1, and a batch of 1 serves any. Gradients
+    reach a and b.
     """
     check_mode(mode)
     left, right = _as_rank_4(a, "a", layout), _as_rank_4(b, "b", layout)
@@ -162,8 +163,9 @@ def block_softmax(
 ) -> torch.Tensor:
     """softmax(scale * x + bias + masks) along each row's stored blocks, out of place. The gradient reaches x.
 
-    They broadcast to [batch, heads, M, N], [batch, N] and [M, N]. A floating-point one is added, and a bool one hides
-    a score where it is False. `causal` hides the columns after a row's own number. A row with nothing visible is zeros.
+    They broadcast to [batch, heads, M, N], [batch, N] and [M, N]. A floating-point one is added, and a bool
+    one hides a score where it is False. `causal` hides the columns after a row's own number. A row with
+    nothing visible is zeros.
     """
     scores = _as_rank_4(x, "x", layout)
     descriptor = layout._descriptor

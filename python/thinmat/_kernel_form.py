@@ -1,8 +1,8 @@
 """Making and reading a weight's private bytes.
 
 A descriptor is (pattern, type, rows, columns, form), as in thin_packed, and for a block pattern then the
-number of blocks. Where no kernel takes the weight, such as 2:4 in fp32 on a GPU, it is *parked*: the bytes are
-the stored form's, so that `model.cuda().half()` works.
+number of blocks. Where no kernel takes the weight, such as 2:4 in fp32 on a GPU, it is *parked*: the bytes
+are the stored form's, so that `model.cuda().half()` works.
 """
 
 from collections.abc import Callable, Sequence

@@ -46,8 +46,8 @@ def sparsify(model: nn.Module, *, pattern: str | None = None, skip: Iterable[str
 
     Each dense weight is freed as soon as it is packed. The report says why any layer was left as it was.
 
-    By default it tries 2:4, and then the block size that should be fastest, and a layer with too few empty blocks to
-    beat dense stays dense. With a block `pattern`, such a layer is packed all the same, and the report warns of it.
+    By default it tries 2:4, and then the block size that should be fastest, and a layer with too few empty
+    blocks to beat dense stays dense. With a block `pattern`, it is packed all the same, and the report warns.
     """
     if pattern is not None:
         pattern_code(pattern)

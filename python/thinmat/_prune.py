@@ -44,7 +44,7 @@ def prune(
     """Returns a dense copy of an [out, in] weight, with zeros wherever the pattern allows no more values.
 
     "magnitude" keeps the largest of each group; ties keep the earlier column. Gradients reach the non-zeros.
-    "block16" to "block128" zero the share `sparsity` of the blocks: those of lowest 2-norm in the whole weight.
+    "block16" to "block128" zero the share `sparsity` of the blocks: those of lowest 2-norm.
     """
     check_weight(weight)
     check_method(method)

@@ -1,7 +1,7 @@
 """Well-known attention patterns, as bool masks [blocks, blocks] on the CPU, for `BlockLayout.from_mask`.
 
-Every size counts blocks. Stack masks to give heads different ones. `causal` keeps the lower triangle of blocks; to
-hide later tokens inside the diagonal blocks too, pass `causal` to the operation.
+Every size counts blocks. Stack masks to give heads different ones. `causal` keeps the lower triangle of
+blocks; to hide later tokens inside the diagonal blocks too, pass `causal` to the operation.
 """
 
 import itertools
@@ -76,7 +76,7 @@ def bigbird(
     causal: bool = False,
     generator: random.Random | None = None,
 ) -> torch.Tensor:
-    """The band, the first rows and columns, and random columns in each row, by default from Python's generator."""
+    """The band, the first rows and columns, and random columns, by default from Python's generator."""
     _check_count("the number of global blocks", global_count, 0, blocks)
     mask = sliding_window(blocks, window)
     _add_random(mask, random_count, causal, generator)

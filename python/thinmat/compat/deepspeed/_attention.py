@@ -90,9 +90,8 @@ class SparseSelfAttention(nn.Module):
         if key.shape != query.shape and key.shape == query.mT.shape:
             key = key.mT
         if key.shape != query.shape or value.shape != query.shape:
-            raise ValueError(
-                f"query, key and value are {[list(each.shape) for each in (query, key, value)]}; expected one shape"
-            )
+            shapes = [list(each.shape) for each in (query, key, value)]
+            raise ValueError(f"query, key and value are {shapes}; expected one shape")
         layout = self._layout_for(query.shape[2], query.device)
         scores = block_matmul(query, key, layout, "sdd", trans_b=True)
         key_padding = _as_matrix(key_padding_mask, "key_padding_mask"), self.key_padding_mask_mode
@@ -102,7 +101,7 @@ class SparseSelfAttention(nn.Module):
 
 
 class BertSparseSelfAttention(nn.Module):
-    """BERT's self-attention, without dropout. It takes lengths up to the config's positions, and at least 2048."""
+    """BERT's self-attention, without dropout. It takes the config's positions, and at least 2048."""
 
     def __init__(self, config: Any, sparsity_config: SparsityConfig | None = None) -> None:
         super().__init__()

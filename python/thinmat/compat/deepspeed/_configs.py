@@ -27,7 +27,7 @@ def _global_blocks(starts: Sequence[int], ends: Sequence[int] | None, blocks: in
 
 
 class SparsityConfig:
-    """The base class. A subclass defines `make_layout(seq_len)`, which gives an int64 [heads, blocks, blocks]."""
+    """The base class. A subclass defines `make_layout(seq_len)`, to give int64 [heads, blocks, blocks]."""
 
     def __init__(self, num_heads: int, block: int = 16, different_layout_per_head: bool = False) -> None:
         self.num_heads, self.block, self.different_layout_per_head = (
@@ -88,7 +88,8 @@ class FixedSparsityConfig(SparsityConfig):
         _check_attention(attention, horizontal_global_attention)
         if num_global_blocks < 1 or num_local_blocks % num_global_blocks:
             raise ValueError(
-                f"num_local_blocks, {num_local_blocks}, is not a multiple of num_global_blocks, {num_global_blocks}"
+                f"num_local_blocks, {num_local_blocks}, is not a multiple of "
+                f"num_global_blocks, {num_global_blocks}"
             )
         if num_different_global_patterns > 1 and not different_layout_per_head:
             raise ValueError("several global patterns need different_layout_per_head")

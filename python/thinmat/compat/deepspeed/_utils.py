@@ -13,7 +13,7 @@ from thinmat.compat.deepspeed._configs import SparsityConfig
 
 
 def _base_of(model: Any) -> tuple[Any, int]:
-    """The BertModel or RobertaModel, and how many rows of its position table come before the first position."""
+    """The BertModel or RobertaModel, and how many rows of its position table precede position 0."""
     for name, reserved in ("bert", 0), ("roberta", 2):
         if hasattr(model, name):
             return getattr(model, name), reserved

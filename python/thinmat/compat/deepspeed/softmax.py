@@ -45,11 +45,11 @@ def masked_softmax(
 
 
 class Softmax(LayoutOperation):
-    """softmax(scale * x + rpe + masks) over each row's stored blocks. Mode "mul" hides a score where its mask is 0.
+    """softmax(scale * x + rpe + masks) over each row's stored blocks. Mode "mul" hides where a mask is 0.
 
-    As in DeepSpeed, `x` afterwards holds the probabilities, and yet its gradient is that of the logits. For that the
-    write is hidden from autograd: an earlier operation that saved `x` for its backward pass would see the
-    probabilities, with no error. `thinmat.block_softmax` leaves `x` alone. `bench` is ignored.
+    As in DeepSpeed, `x` afterwards holds the probabilities, and yet its gradient is that of the logits. For
+    that the write is hidden from autograd: an earlier operation that saved `x` for its backward pass would
+    see the probabilities, with no error. `thinmat.block_softmax` leaves `x` alone. `bench` is ignored.
     """
 
     def __init__(self, layout: torch.Tensor, block: int, bench: bool = False) -> None:
