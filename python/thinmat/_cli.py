@@ -46,13 +46,17 @@ def info(_: argparse.Namespace) -> int:
     return 0
 
 
-def main(arguments: Sequence[str] | None = None) -> int:
+def make_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="thinmat", description="Sparse kernels that are faster than dense.")
     parser.add_argument("--version", action="version", version=f"thinmat {_native.version}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     commands.add_parser("info", help="print versions, devices and kernels").set_defaults(run=info)
     bench.add_arguments(commands.add_parser("bench", help="time thinmat through PyTorch, beside its peers"))
-    options = parser.parse_args(arguments)
+    return parser
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    options = make_parser().parse_args(arguments)
     try:
         status: int = options.run(options)
     except (MemoryError, OSError, RuntimeError, TypeError, ValueError) as error:

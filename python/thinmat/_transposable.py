@@ -137,7 +137,7 @@ def _square_on(device: torch.device, dtype: torch.dtype) -> tuple[int, int]:
     """The bytes that a square takes, and the device's form."""
     device = torch.device("cpu") if device.type == "meta" else device
     unread = (_SQUARE, DTYPE_CODES[dtype], (_SQUARE, _SQUARE), (_SQUARE, 1))
-    size, _, _, form = run(_native.pack, device, (0, 0, _PATTERN, 0, 0, 0, 0), unread)
+    size, _, _, form, *_ = run(_native.pack, device, (0, 0, _PATTERN, 0, 0, 0, 0), unread)
     return size, form
 
 

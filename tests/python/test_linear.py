@@ -91,7 +91,7 @@ def test_opcheck(device, layer):
         results = torch.library.opcheck(torch.ops.thinmat.linear, (x, packed._data, *extras, None))
         assert set(results.values()) == {"SUCCESS"}
     torch.library.opcheck(torch.ops.thinmat.unpack, (packed._data, packed._descriptor))
-    torch.library.opcheck(torch.ops.thinmat.prune, (weight.t().requires_grad_(), 1))
+    torch.library.opcheck(torch.ops.thinmat.prune, (weight.t().requires_grad_(), 1, 0.0))
 
 
 def test_compiles_whole_with_a_changing_token_count(device, layer):

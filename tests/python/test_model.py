@@ -51,9 +51,9 @@ def test_each_dense_weight_is_freed_before_the_last_is_packed(monkeypatch):
     weights, alive = [weakref.ref(layer.weight) for layer in model], []
     from_dense = thinmat.SparseLinear.from_dense
 
-    def counting(module):
+    def counting(*arguments):
         alive.append(sum(weight() is not None for weight in weights))
-        return from_dense(module)
+        return from_dense(*arguments)
 
     monkeypatch.setattr(thinmat.SparseLinear, "from_dense", counting)
     thinmat.sparsify(model)
