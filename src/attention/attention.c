@@ -10,9 +10,11 @@
 #include "core/tensor.h"
 #include "cpu/cpu.h"
 
-const kernel_table attention_table = {"attention", (const kernel *const[]){sm90_attention, sm80_attention, NULL}};
+DECLARE_VECTOR_KERNELS(attention);
 
-const kernel_table attention_backward_table = {"attention_backward", (const kernel *const[]){sm90_attention_backward, sm80_attention, NULL}};
+const kernel_table attention_table = {"attention", (const kernel *const[]){sm90_attention, sm80_attention, VECTOR_VARIANTS(attention), NULL}};
+
+const kernel_table attention_backward_table = {"attention_backward", (const kernel *const[]){sm90_attention_backward, sm80_attention, VECTOR_VARIANTS(attention), NULL}};
 
 /* Keeps the sum of any two token numbers, and the diagonal, within 32 bits. */
 _Static_assert((int64_t)MAX_BLOCK * 65536 < THIN_MAX_SIZE / 4, "a layout bounds the lengths");
