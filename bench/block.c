@@ -1,12 +1,13 @@
 /* The block-sparse suites. The layout covers out x in. Each product stands beside the dense linear layer of
  * the same sizes, and each softmax beside the memory's bandwidth. */
 #include <float.h>
+#include <fnmatch.h>
 #include <stdlib.h>
 
 #include "report.h"
 #include "support/numbers.h"
 
-enum { SAMPLES = 512, SIZE = 8192, TOKENS = 4096 };
+enum { SAMPLES = 512, MAX_KERNELS = 64, SIZE = 8192, TOKENS = 4096 };
 
 typedef enum {
   LINEAR,
@@ -32,20 +33,25 @@ typedef struct {
   int64_t *slots; /* on the host: for each block of the mask, its slot or -1 */
   thin_tensor a, b, c;
   void *host[3];
-  thin_call call;
   dense_product dense;
 } tensor_case;
 
+typedef struct {
+  const tensor_case *operands;
+  thin_call call;
+} tensor_call;
+
 static thin_status call_once(void *state, int64_t copy) {
   (void)copy;
-  const tensor_case *t = state;
+  const tensor_case *t = ((const tensor_call *)state)->operands;
+  const thin_call *call = &((const tensor_call *)state)->call;
   const thin_context *context = t->run->context;
   if (t->operation->kind == SOFTMAX)
-    return thin_block_softmax(context, &t->layout, &t->a, &t->c, NULL, &t->call);
+    return thin_block_softmax(context, &t->layout, &t->a, &t->c, NULL, call);
   if (t->operation->kind == SOFTMAX_BACKWARD)
-    return thin_block_softmax_backward(context, &t->layout, &t->b, &t->a, &t->c, NULL, &t->call);
+    return thin_block_softmax_backward(context, &t->layout, &t->b, &t->a, &t->c, NULL, call);
   return thin_block_matmul(context, &t->layout, (thin_block_mode)t->operation->kind, &t->a, &t->b, &t->c,
-                           NULL, &t->call);
+                           NULL, call);
 }
 
 static thin_status make_layout(tensor_case *t, const bench_case *shape) {
@@ -118,13 +124,13 @@ static double sample_error(const tensor_case *t, int64_t row, int64_t column, in
   return error_share(element(t, 2, row, column, 0), sum, magnitude, THIN_IDENTITY, t->run->dtype);
 }
 
-static thin_status check_samples(tensor_case *t, int64_t rows, int64_t columns, int64_t depth,
+static thin_status check_samples(tensor_case *t, tensor_call *call, int64_t rows, int64_t columns, int64_t depth,
                                  double *error) {
   const thin_tensor *operands[] = {&t->a, &t->b, &t->c};
   TRY(device_fill(t->run->context, t->c.data, 0xFF, bytes_of(&t->c)));
-  TRY(call_once(t, 0));
+  TRY(call_once(call, 0));
   for (int at = 0; at < 3; at++) {
-    if (!(t->host[at] = malloc(bytes_of(operands[at]))))
+    if (!t->host[at] && !(t->host[at] = malloc(bytes_of(operands[at]))))
       return FAIL(THIN_OUT_OF_MEMORY, "no memory for the reference");
     TRY(device_copy(t->run->context, t->host[at], operands[at]->data, bytes_of(operands[at])));
   }
@@ -150,6 +156,29 @@ static thin_status make_dense(tensor_case *t, const bench_case *shape, contender
   return t->run->dense->prepare ? t->run->dense->prepare(&t->dense, 1) : THIN_OK;
 }
 
+/* A null kernel means the automatic choice. */
+static thin_status make_call(const tensor_case *t, const char *kernel, tensor_call *made) {
+  thin_plan plan = {.size = sizeof plan};
+  *made = (tensor_call){t, {sizeof made->call, .kernel = kernel, .plan = &plan}};
+  const thin_status status = call_once(made, 0);
+  made->call = (thin_call){sizeof made->call, t->run->stream, .workspace_bytes = plan.workspace_bytes,
+                           .kernel = plan.kernel};
+  return status == THIN_OK ? case_allocate(t->run, plan.workspace_bytes, &made->call.workspace) : status;
+}
+
+static thin_status choose_kernels(const tensor_case *t, tensor_call *calls, size_t *count) {
+  const char *pattern = t->run->kernel_pattern, *name;
+  if (!pattern) return make_call(t, NULL, &calls[(*count)++]);
+  for (size_t at = 0; *count < MAX_KERNELS && (name = thin_kernel_name(t->run->context, at, NULL)); at++) {
+    if (fnmatch(pattern, name, 0) != 0) continue;
+    const thin_status status = make_call(t, name, &calls[*count]);
+    if (status != THIN_UNSUPPORTED) TRY(status);
+    *count += status == THIN_OK;
+  }
+  if (*count > 0) return THIN_OK;
+  return FAIL(THIN_UNSUPPORTED, "no kernel for %s matches '%s'", t->operation->base.name, pattern);
+}
+
 /* At these sizes the operands outgrow the cache, so they need no copies. */
 static thin_status measure(tensor_case *t, const bench_case *shape) {
   bench *run = t->run;
@@ -160,23 +189,25 @@ static thin_status measure(tensor_case *t, const bench_case *shape) {
   TRY(make_operand(t, is_packed(t, 0), m, k, &t->a));
   TRY(make_operand(t, is_packed(t, 1), k, n, &t->b));
   TRY(make_operand(t, is_packed(t, 2), m, n, &t->c));
-  thin_plan plan = {.size = sizeof plan};
-  t->call = (thin_call){sizeof t->call, run->stream, .kernel = kind < SOFTMAX ? run->kernel_pattern : NULL,
-                        .plan = &plan};
-  TRY(call_once(t, 0));
-  t->call = (thin_call){sizeof t->call, run->stream, .workspace_bytes = plan.workspace_bytes,
-                        .kernel = plan.kernel};
-  TRY(case_allocate(run, plan.workspace_bytes, &t->call.workspace));
 
-  contender contenders[2] = {{.call = call_once, .state = t, .copies = 1}};
-  const bool has_dense = run->dense && kind < SOFTMAX;
-  measurement result = {shape, plan.kernel, .sparse = contenders, .dense = has_dense ? contenders + 1 : NULL};
-  TRY(check_samples(t, m, n, k, &result.error));
-  if (has_dense) TRY(make_dense(t, shape, contenders + 1));
-  TRY(time_contenders(run, contenders, 1 + has_dense));
-  result.bytes = (double)(bytes_of(&t->a) + (kind == SOFTMAX ? 0 : bytes_of(&t->b)) + bytes_of(&t->c));
-  result.multiply_adds = kind < SOFTMAX ? (double)(m * n * k) * shape->density : 0;
-  report_row(run, &result);
+  tensor_call calls[MAX_KERNELS];
+  contender contenders[MAX_KERNELS + 1];
+  double errors[MAX_KERNELS];
+  size_t count = 0;
+  TRY(choose_kernels(t, calls, &count));
+  for (size_t at = 0; at < count; at++) {
+    contenders[at] = (contender){.call = call_once, .state = &calls[at], .copies = 1};
+    TRY(check_samples(t, &calls[at], m, n, k, &errors[at]));
+  }
+  contender *dense = run->dense && kind < SOFTMAX ? &contenders[count] : NULL;
+  if (dense) TRY(make_dense(t, shape, dense));
+  TRY(time_contenders(run, contenders, count + (dense != NULL)));
+  for (size_t at = 0; at < count; at++) {
+    measurement result = {shape, calls[at].call.kernel, .error = errors[at], .sparse = &contenders[at], .dense = dense};
+    result.bytes = (double)(bytes_of(&t->a) + (kind == SOFTMAX ? 0 : bytes_of(&t->b)) + bytes_of(&t->c));
+    result.multiply_adds = kind < SOFTMAX ? (double)(m * n * k) * shape->density : 0;
+    report_row(run, &result);
+  }
   return THIN_OK;
 }
 

@@ -78,7 +78,8 @@ static thin_status pack(const kernel_job *job, block_conversion *c) {
   const thin_tensor mask = as_stack(&c->mask);
   TRY(mark(job, c));
   TRY(build_layout_in(job, &c->layout, &mask));
-  return run_step(job, c, MOVE_VALUES);
+  TRY(run_step(job, c, MOVE_VALUES));
+  return job->context->cuda ? cuda_fence(job) : THIN_OK;
 }
 
 static thin_status launch(const kernel_job *job) {

@@ -11,7 +11,8 @@ typedef struct {
   block_product product;
   run_direction own_runs, other_runs, out_runs;
   int32_t width;
-  int32_t parts; /* tasks for each line */
+  int32_t ranks; /* of a head: its lines, or the groups of them that tasks take */
+  int32_t parts; /* tasks for each rank */
   int32_t band;  /* for place_in_bands */
   int32_t tasks;
 } product_params;
@@ -26,17 +27,33 @@ enum { SM80_WIDTH = 128, SM80_THREADS = 128, SM80_STAGES = 4, FP32_DEPTH = 16, F
   (SM80_PANEL_BYTES(SM80_WIDTH, SM80_DEPTH(block)) + SM80_PANEL_BYTES(block, SM80_DEPTH(block)))
 #define FP32_SHARED_BYTES(block) (4 * FP32_DEPTH * (SM80_WIDTH + (block) + 2 * FP32_PADDING))
 
-enum { DECODE_ROWS = 16, DECODE_TOKENS = 8, DECODE_WARPS = 8 };
-
-/* Each consumer warpgroup takes CONSUMER_WIDTH of the tile. */
-enum { CONSUMER_WIDTH = 128, BLOCK_LOADERS = 2, MAX_BOX_ROW = 64 };
-
-#define BLOCK_SM90_THREADS(width) ((width) / CONSUMER_WIDTH * 128 + BLOCK_LOADERS * 32)
-#define BLOCK_SM90_RESIDENTS(block) \
-  ((block) <= 32 ? 2 : 1) /* of the widest tile on an SM, as registers allow */
+enum { DECODE_ROWS = 16, DECODE_TOKENS = 8, DECODE_MAX_WARPS = 8 };
 
 typedef struct {
-  tensor_map own_map, other_map;
   product_params common;
-  int32_t stages;
+  int32_t early_blocks; /* of each line, to fetch while the previous kernel runs */
+} decode_params;
+
+/* On Hopper, each consumer warpgroup takes CONSUMER_WIDTH of the tile. */
+enum { CONSUMER_WIDTH = 128, MAX_BOX_ROW = 64, OUTBOX_BYTES = 64 * 128, LINE_LOADERS = 2 };
+
+#define LINE_THREADS(width) ((width) / CONSUMER_WIDTH * 128 + LINE_LOADERS * 32)
+
+/* How many of the widest tile an SM has registers for. */
+#define LINE_RESIDENTS(block) ((block) <= 32 ? 2 : 1)
+
+enum {
+  SWEEP_HEIGHT = 128,
+  SWEEP_WIDTH = 256,
+  SWEEP_DEPTH = 64,
+  SWEEP_STAGES = 4,
+  SWEEP_STAGE_BYTES = 2 * SWEEP_DEPTH * (SWEEP_WIDTH + SWEEP_HEIGHT),
+  SWEEP_LOADERS = 4,
+  SWEEP_THREADS = SWEEP_WIDTH / CONSUMER_WIDTH * 128 + SWEEP_LOADERS * 32,
+};
+
+typedef struct {
+  tensor_map own_map, other_map, other_tail_map;
+  product_params common;
+  int32_t stages, peers;
 } sm90_product_params;

@@ -7,10 +7,10 @@
 
 DECLARE_VECTOR_KERNELS(block_gemm);
 DECLARE_VECTOR_KERNELS(block_gemv);
-extern const kernel block_gpu_matmul[], block_matmul_reference[];
+extern const kernel block_decode[], block_sm90_matmul[], block_sm80_matmul[], block_matmul_reference[];
 
 static const kernel *const files[] = {
-    block_gpu_matmul, VECTOR_VARIANTS(block_gemv), VECTOR_VARIANTS(block_gemm), block_matmul_reference, NULL,
+block_decode, block_sm90_matmul, block_sm80_matmul, VECTOR_VARIANTS(block_gemv), VECTOR_VARIANTS(block_gemm), block_matmul_reference, NULL,
 };
 
 const kernel_table block_matmul_table = {"block_matmul", files};

@@ -11,6 +11,11 @@ HOST_DEVICE int64_t offset_in(const thin_tensor *stack, int64_t batch, int64_t p
          column * stack->strides[3];
 }
 
+/* A row's slots are consecutive, so finding them needs no load. */
+HOST_DEVICE int first_slot_of(const layout_view *layout, int batch, const line_work *row) {
+  return row->slot_base + (int)(row->entries - layout_entries(layout, BY_ROW, batch));
+}
+
 /* Every mode and transposition is one product: out[i, j] = sum over k of own[i, k] * other[j, k], where the
  * layout's lines cut i into blocks. The tensors are [batch, head or slot, first index, second index].
  *
@@ -24,6 +29,7 @@ typedef struct {
   layout_side side;
   int32_t batch, heads;
   bool is_sampled;
+  bool is_weight; /* `own` and the layout are a packed weight's, so they may be read early */
 } block_product;
 
 enum { MAX_MASKS = 3 };
@@ -37,7 +43,9 @@ typedef struct {
   float scale;
   bool is_backward, is_causal;
   bool is_aligned; /* the rows of every block are contiguous, and aligned to 16 bytes */
+  bool mask_is_aligned[MAX_MASKS];
 } softmax_problem;
 
-/* A GPU block normalises a strip of rows. In each of their blocks, a lane has one run of elements. */
-enum { SOFTMAX_WARPS = 4, SOFTMAX_RUN = 8, SOFTMAX_STRIP = 32 * SOFTMAX_RUN };
+/* A GPU block normalises a strip of rows. In each of their blocks, a lane has one run of elements, and it
+ * can keep SOFTMAX_KEPT runs in registers. */
+enum { SOFTMAX_MAX_WARPS = 16, SOFTMAX_RUN = 8, SOFTMAX_KEPT = 4, SOFTMAX_STRIP = 32 * SOFTMAX_RUN };

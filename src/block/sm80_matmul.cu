@@ -2,6 +2,7 @@
 // keep their direction in shared memory. It takes any strides, at the price of copying element by element.
 #include "block/tile.cuh"
 #include "cuda/device/ptx/mma.cuh"
+#include "cuda/device/ptx/transposed.cuh"
 
 // WIDTH by DEPTH elements of an operand in shared memory.
 template <int WIDTH, int DEPTH>

@@ -1,30 +1,29 @@
 /* thin_block_softmax and its backward pass: check, choose, launch. */
 #include <inttypes.h>
 
-#include "block/block.h"
+#include "block/gpu_launch.h"
 #include "core/dtype.h"
 #include "core/status.h"
 #include "core/tensor.h"
 #include "cpu/cpu.h"
-#include "cuda/launch.h"
 
 static thin_status launch_on_gpu(const kernel_job *job) {
-  static const char *const entries[][3] = {
-      {"sm80_block_softmax_f32", "sm80_block_softmax_f16", "sm80_block_softmax_bf16"},
-      {"sm80_block_softmax_masked_f32", "sm80_block_softmax_masked_f16", "sm80_block_softmax_masked_bf16"},
-      {"sm80_block_softmax_backward_f32", "sm80_block_softmax_backward_f16",
-       "sm80_block_softmax_backward_bf16"},
-  };
   const softmax_problem *p = job->problem;
   const int64_t strips = p->layout.block * p->layout.block / SOFTMAX_STRIP;
-  cuda_grid grid = {.entry = entries[p->is_backward ? 2 : p->mask_count > 0][p->in.dtype - THIN_F32],
+  const entry_name entry = name_entry(p->in.dtype, "sm80_block_softmax%s%s", p->is_backward ? "_backward" : "",
+                                      p->mask_count > 0 || !p->is_aligned ? "_general" : "");
+  cuda_grid grid = {.entry = entry.text,
                     .blocks = strips * p->batch * p->heads * p->layout.lengths[BY_ROW],
-                    .threads = SOFTMAX_WARPS * 32,
-                    .shared_bytes = sizeof(float[2][SOFTMAX_WARPS * 32])};
+                    .threads = 32 * *(const int *)job->config,
+                    .shared_bytes = sizeof(float[2][SOFTMAX_MAX_WARPS * 32])};
   return cuda_launch(job, &grid, p);
 }
 
-static const kernel gpu_softmax[] = {{"sm80_softmax", TARGET_SM80, DTYPES_FLOAT, .launch = launch_on_gpu},
+static const kernel gpu_softmax[] = {{"sm80_softmax_w4", TARGET_SM80, DTYPES_FLOAT, .launch = launch_on_gpu, &(const int){4}},
+{"sm80_softmax_w2", TARGET_SM80, DTYPES_FLOAT, .launch = launch_on_gpu, &(const int){2}},
+{"sm80_softmax_w8", TARGET_SM80, DTYPES_FLOAT, .launch = launch_on_gpu, &(const int){8}},
+{"sm80_softmax_w16", TARGET_SM80, DTYPES_FLOAT, .launch = launch_on_gpu, &(const int){16}},
+
                                      {0}};
 
 DECLARE_VECTOR_KERNELS(block_softmax);
@@ -73,6 +72,7 @@ static thin_status add_mask(softmax_problem *p, const thin_tensor *mask, const c
     }
     spread.strides[axes[at]] = mask->strides[at];
   }
+  p->mask_is_aligned[p->mask_count] = runs_are_aligned(&spread, 3, 16);
   p->masks[p->mask_count++] = spread;
   return check_apart(&p->out, "y", mask, name);
 }

@@ -12,7 +12,7 @@
 
 // In a sampled product, the tile's j are those of up to width / BLOCK entries, and `line` lists only these.
 struct product_tile {
-  int batch, head, first_j;
+  int batch, head, first_j, first_slot;
   line_work line;
 
   template <int BLOCK, int DEPTH>
@@ -27,7 +27,7 @@ struct product_task {
   DEVICE product_task(const product_params &params, int task) {
     const block_product &p = params.product;
     tile_place place =
-        place_in_bands(task, p.layout.lengths[p.side], p.batch * p.heads * params.parts, params.band);
+        place_in_bands(task, params.ranks, p.batch * p.heads * params.parts, params.band);
     int plane = place.column / params.parts;
     batch = plane / p.heads, head = plane % p.heads, rank = place.row, part = place.column % params.parts;
   }
@@ -40,9 +40,10 @@ struct product_task {
     int first = p.is_sampled ? part * group : 0;
     if (p.is_sampled && first >= line.count) return;
     do {
-      product_tile tile = {batch, head, part * params.width, line};
+      product_tile tile = {batch, head, part * params.width, 0, line};
       if (p.is_sampled) {
         tile.line.entries += first;
+        tile.first_slot = first_slot_of(&p.layout, batch, &tile.line);
         tile.line.count = line.count - first < group ? line.count - first : group;
       }
       visit(tile);
@@ -114,8 +115,7 @@ DEVICE void store_strip(const product_params &params, const product_tile &tile, 
             first_j = p.is_sampled ? j % BLOCK : tile.first_j + j;
   const int i_left = int(p.out.shape[2]) - first_i, j_left = int(p.out.shape[3]) - first_j;
   if (j_left <= 0 || (p.is_sampled && j / BLOCK >= tile.line.count)) return;
-  const int plane =
-      p.is_sampled ? tile.line.slot_base + load_global(&tile.line.entries[j / BLOCK].slot) : tile.head;
+  const int plane = p.is_sampled ? tile.first_slot + j / BLOCK : tile.head;
   stored_as<T> *to = address_in<T>(p.out, tile.batch, plane, first_i, first_j);
   activate(sums, p.activation);
   if constexpr (!is_fp32<T>) {

@@ -208,7 +208,8 @@ thin_status block_linear_weight(const thin_context *context, const thin_tensor *
                            .activation = settings.activation,
                            .side = BY_ROW,
                            .batch = 1,
-                           .heads = 1};
+                           .heads = 1,
+.is_weight = true};
   if (settings.bias) product.bias = *settings.bias;
   return dispatch(&block_matmul_table, context, w.packed.dtype, tensor_is_empty(y) ? NULL : &product, call);
 }

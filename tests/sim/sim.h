@@ -64,7 +64,7 @@ void bulk_load(shared_address to, const void *from, int bytes, shared_address ba
 void tensor_load(shared_address to, const tensor_map *map, int row, int column, shared_address barrier,
                  unsigned blocks);
 void stack_load(shared_address to, const tensor_map *map, int batch, int plane, int row, int column,
-                shared_address barrier);
+                shared_address barrier, unsigned blocks = 0);
 void tensor_store(const tensor_map *map, int row, int column, shared_address from);
 void wait_for_store_reads(int pending);
 

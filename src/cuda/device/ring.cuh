@@ -24,9 +24,11 @@ struct ring {
     publish_barriers();
   }
 
+  DEVICE void wait_until_empty() const { barrier_wait(empty(stage), lap ^ 1); }
+
   // A loader waits for the stage to be free, and says how many bytes it adds. Gives the barrier to report to.
   DEVICE shared_address claim(int bytes) const {
-    barrier_wait(empty(stage), lap ^ 1);
+    wait_until_empty();
     barrier_arrive_expecting(full(stage), bytes);
     return full(stage);
   }

@@ -11,3 +11,12 @@ DEVICE void stack_load(shared_address to, const tensor_map *map, int batch, int 
       "l"(map), "r"(column), "r"(row), "r"(plane), "r"(batch), "r"(barrier)
       : "memory");
 }
+
+DEVICE void stack_multicast(shared_address to, const tensor_map *map, int batch, int plane, int row, int column,
+                            shared_address barrier, uint16_t blocks) {
+  asm volatile(
+      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
+      " [%0], [%1, {%2, %3, %4, %5}], [%6], %7;" ::"r"(to),
+      "l"(map), "r"(column), "r"(row), "r"(plane), "r"(batch), "r"(barrier), "h"(blocks)
+      : "memory");
+}

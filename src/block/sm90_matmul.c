@@ -1,0 +1,153 @@
+/* Launching Hopper's product kernels (sm90_lines.cu and sm90_sweep.cu), and estimating their time. */
+#include <math.h>
+
+#include "block/gpu_launch.h"
+#include "cuda/stack.h"
+
+enum { MAX_STAGES = 16, BARRIER_BYTES = 16, RESERVED_SHARED_BYTES = 1024, SWEEP_EXTRA_BYTES = 256 };
+
+typedef struct {
+  int width, peers;
+} sm90_config;
+
+/* The view whose last axis is the contiguous one. */
+static thin_tensor as_stored(const thin_tensor *operand) {
+  return runs_of(operand) == ALONG_FIRST ? transposed(*operand) : *operand;
+}
+
+static int slots_for(const kernel_job *job) {
+  return job->context->cuda->cluster_slots[((const sm90_config *)job->config)->peers];
+}
+
+static const char *refuses_operands(const kernel_job *job, task_shape shape) {
+  const block_product *p = job->problem;
+  const thin_tensor own = as_stored(&p->own), other = as_stored(&p->other);
+  if (tensor_is_empty(&own) || tensor_is_empty(&other)) return "an input is empty";
+  if (!cuda_can_map_stack(&own) || !cuda_can_map_stack(&other))
+    return "each input needs contiguous rows or columns, aligned to 16 bytes, and no negative stride";
+  return slots_for(job) == 0 ? "its cluster does not fit this GPU" : refuses_tasks(job, shape);
+}
+
+static thin_status map_panels(tensor_map *map, const thin_tensor *operand, int64_t rows, int depth) {
+  const thin_tensor stored = as_stored(operand);
+  if (runs_of(operand) == ALONG_SECOND) return cuda_map_stack(map, &stored, (int)rows, depth);
+  return cuda_map_stack(map, &stored, depth, (int)smaller(rows, MAX_BOX_ROW));
+}
+
+static thin_status map_other(sm90_product_params *params, int rows, int depth) {
+  const thin_tensor *other = &params->common.product.other;
+  const int64_t tail = other->shape[2] % rows;
+  if (tail > 0 && runs_of(other) == ALONG_SECOND)
+    TRY(map_panels(&params->other_tail_map, other, tail, depth));
+  return map_panels(&params->other_map, other, rows, depth);
+}
+
+/* ---- A line at a time ---- */
+
+static task_shape line_shape(const sm90_config *config) {
+  return (task_shape){1, config->width * config->peers};
+}
+
+static const char *refuses_lines(const kernel_job *job) {
+  const block_product *p = job->problem;
+  const sm90_config *config = job->config;
+  if (p->is_sampled && config->peers > 1) return "its output must be dense";
+  return refuses_operands(job, line_shape(config));
+}
+
+static double lines_cost(const kernel_job *job) {
+  const block_product *p = job->problem;
+  const sm90_config *config = job->config;
+  const cuda_device *device = job->context->cuda;
+  const tile_load load = estimate_tiles(p, config->width * config->peers);
+  const double block = p->layout.block, width = config->width;
+  const double loaded = p->is_sampled ? width : fmin(width, (double)p->other.shape[2]);
+  const double cycles = fmax(2 * (loaded + block / config->peers) / 30, block * width / 1800);
+  return 3 + fmax(memory_cost(job),
+                  fmax(1, load.tiles / slots_for(job)) * load.depth * cycles / device->cycles_per_us);
+}
+
+static thin_status launch_lines(const kernel_job *job) {
+  const block_product *p = job->problem;
+  const sm90_config *config = job->config;
+  const int block = p->layout.block, width = config->width;
+  const int depth = p->is_sampled ? MAX_BOX_ROW : (int)smaller(block, MAX_BOX_ROW);
+  int residents = width == CONSUMER_WIDTH || (LINE_RESIDENTS(block) == 2 && !p->is_sampled) ? 2 : 1;
+  const int outboxes = width / CONSUMER_WIDTH * OUTBOX_BYTES;
+  const int budget = (job->context->cuda->shared_bytes + RESERVED_SHARED_BYTES) / residents -
+                     RESERVED_SHARED_BYTES - outboxes;
+  const int stage_bytes = 2 * depth * (width + block) + BARRIER_BYTES;
+  sm90_product_params params = {.common = describe_tasks(job, line_shape(config)),
+                                .stages = (int)smaller(budget / stage_bytes, MAX_STAGES),
+                                .peers = config->peers};
+  params.common.width = width;
+  TRY(map_panels(&params.own_map, &p->own, block, depth));
+  TRY(map_other(&params, p->is_sampled ? block : width, depth));
+
+  /* A block that is alone on its SM persists, so that a tile's loads overlap the last one's store. Two blocks
+   * overlap each other, and then the hardware deals out the tasks. */
+  bool persists = residents == 1;
+  const int64_t clusters = smaller(params.common.tasks, persists ? slots_for(job) * residents : INT32_MAX);
+  const entry_name entry =
+      name_entry(p->out.dtype, "sm90_block_%s_%d", depth > block ? "sampled" : "lines", block);
+  const cuda_grid grid = {entry.text,          clusters * config->peers,
+                          LINE_THREADS(width), outboxes + params.stages * stage_bytes,
+                          config->peers,       .dependent = true};
+  return cuda_launch(job, &grid, &params);
+}
+
+/* ---- Sweeps ---- */
+
+static task_shape sweep_shape(const kernel_job *job) {
+  const block_product *p = job->problem;
+  return (task_shape){SWEEP_HEIGHT / p->layout.block * ((const sm90_config *)job->config)->peers,
+                      SWEEP_WIDTH};
+}
+
+static const char *refuses_sweep(const kernel_job *job) {
+  const block_product *p = job->problem;
+  if (p->is_sampled || p->layout.block > 32) return "it needs a packed input with blocks of 16 or 32";
+  return refuses_operands(job, sweep_shape(job));
+}
+
+static double sweep_cost(const kernel_job *job) {
+  const block_product *p = job->problem;
+  const sm90_config *config = job->config;
+  const double tasks = describe_tasks(job, sweep_shape(job)).tasks, block = p->layout.block;
+  const double kept = estimate_tiles(p, SWEEP_WIDTH).depth / (double)p->other.shape[3];
+  const double cycles = fmax(6 + 14.0 / config->peers, 6 + kept * (8 + 512 / block));
+  return 3 + ceil(tasks / slots_for(job)) * (double)p->other.shape[3] * cycles /
+                 job->context->cuda->cycles_per_us;
+}
+
+static thin_status launch_sweep(const kernel_job *job) {
+  const block_product *p = job->problem;
+  const sm90_config *config = job->config;
+  const int block = p->layout.block;
+  sm90_product_params params = {.common = describe_tasks(job, sweep_shape(job)), .peers = config->peers};
+  TRY(map_panels(&params.own_map, &p->own, block, block));
+  TRY(map_other(&params, 64, SWEEP_DEPTH));
+  const entry_name entry = name_entry(p->out.dtype, "sm90_block_sweep_%d", block);
+  const cuda_grid grid = {
+      entry.text,
+      smaller(params.common.tasks, slots_for(job)) * config->peers,
+      SWEEP_THREADS,
+      SWEEP_WIDTH / CONSUMER_WIDTH * OUTBOX_BYTES + SWEEP_STAGES * SWEEP_STAGE_BYTES + SWEEP_EXTRA_BYTES,
+      config->peers,
+      .dependent = true};
+  return cuda_launch(job, &grid, &params);
+}
+
+#define LINES(name, ...)                                  \
+  {name,       TARGET_SM90, DTYPES_16_BIT, refuses_lines, \
+   lines_cost, NULL,        launch_lines,  &(const sm90_config){__VA_ARGS__}},
+#define SWEEP(name, ...)                                  \
+  {name,       TARGET_SM90, DTYPES_16_BIT, refuses_sweep, \
+   sweep_cost, NULL,        launch_sweep,  &(const sm90_config){SWEEP_WIDTH, __VA_ARGS__}},
+
+const kernel block_sm90_matmul[] = {
+    LINES("sm90_lines_256", 256, 1) LINES("sm90_lines_256_pair", 256, 2) LINES("sm90_lines_256_quad", 256, 4)
+        LINES("sm90_lines_128", 128, 1) LINES("sm90_lines_128_pair", 128, 2)
+            LINES("sm90_lines_128_quad", 128, 4) SWEEP("sm90_sweep", 1) SWEEP("sm90_sweep_pair", 2)
+                SWEEP("sm90_sweep_quad", 4){0},
+};
