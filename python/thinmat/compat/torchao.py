@@ -1,4 +1,4 @@
-"""The 2:4 interface of torchao 0.18's `torchao.sparsity`, and PyTorch's `to_sparse_semi_structured`.
+"""The interface of torchao 0.18's `torchao.sparsity`, and PyTorch's `to_sparse_semi_structured`.
 
 Unlike torchao, training ranks by magnitude and not by signed value. Any shape works, and so does the CPU.
 """
@@ -12,6 +12,7 @@ import torch
 from torch import nn
 from torch.nn.modules.linear import NonDynamicallyQuantizableLinear
 
+from thinmat._block_layout import check_block
 from thinmat._packed import PackedWeight, pack
 from thinmat._prune import prune
 from thinmat._runtime import check_float_tensor
@@ -25,6 +26,7 @@ __all__ = [
     "SemiSparseLinear",
     "SparseSemiStructuredTensor",
     "apply_fake_sparsity",
+    "block_sparse_weight",
     "semi_sparse_weight",
     "semi_structured_sparsify",
     "sparsify_",
@@ -104,14 +106,29 @@ class semi_sparse_weight:
     alg_id: int = 0
 
 
-def sparsify_(model: nn.Module, config: semi_sparse_weight, filter_fn: _Filter | None = None) -> None:
+@dataclass(frozen=True)
+class block_sparse_weight:
+    """The config that makes `sparsify_` pack weights in blocks, leaving out those that are all zero."""
+
+    blocksize: int = 64
+
+    def __post_init__(self) -> None:
+        check_block(self.blocksize)
+
+
+def sparsify_(
+    model: nn.Module, config: semi_sparse_weight | block_sparse_weight, filter_fn: _Filter | None = None
+) -> None:
     """Packs the weights of the layers that `filter_fn` accepts, without pruning. An error changes nothing."""
-    if not isinstance(config, semi_sparse_weight):
-        raise TypeError(f"config is {config!r}; expected semi_sparse_weight()")
+    if not isinstance(config, semi_sparse_weight | block_sparse_weight):
+        raise TypeError(f"config is {config!r}; expected semi_sparse_weight() or block_sparse_weight()")
     packed = {}
     for name, layer in _chosen(model, filter_fn).items():
         try:
-            packed[layer] = to_sparse_semi_structured(layer.weight)
+            if isinstance(config, block_sparse_weight):
+                packed[layer] = pack(layer.weight, f"block{config.blocksize}")
+            else:
+                packed[layer] = to_sparse_semi_structured(layer.weight)
         except (TypeError, ValueError) as error:
             raise type(error)(f"{name or 'the model'}: {error}") from None
     for layer, weight in packed.items():
