@@ -19,6 +19,7 @@ enum { CALL_ARGUMENTS = 5 };
   { python_name, (PyCFunction)(void (*)(void))(function), METH_FASTCALL, NULL }
 
 /* Each family's functions. */
+extern PyMethodDef attention_methods[];
 extern PyMethodDef block_methods[];
 extern PyMethodDef weight_methods[];
 extern PyMethodDef training_methods[];
@@ -37,6 +38,9 @@ bool read_tensor(PyObject *object, thin_tensor *tensor);
 
 /* The same, or None, which makes `*given` null. */
 bool read_optional_tensor(PyObject *object, thin_tensor *storage, const thin_tensor **given);
+
+/* From the tuple that block.c describes. */
+bool read_layout(PyObject *object, thin_layout *layout);
 
 /* From the tuple that weights.c describes. */
 bool read_packed(PyObject *object, thin_packed *packed);

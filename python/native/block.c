@@ -10,22 +10,22 @@ typedef struct {
   float scale;
 } block_operands;
 
+bool read_layout(PyObject *object, thin_layout *layout) {
+  int64_t fields[8];
+  if (!read_integers(object, fields, 8)) return false;
+  *layout = (thin_layout){sizeof *layout, fields[2], fields[3], {fields[4], fields[5], fields[6], fields[7]}, .bytes = (size_t)fields[1]};
+  return read_address(PyTuple_GetItem(object, 0), &layout->data);
+}
+
 /* Reads a layout and then `tensors` tensors, which are followed by `others` more arguments. */
 static bool read_operands(PyObject *const *arguments, Py_ssize_t count, int tensors, int others,
                           block_operands *given) {
   PyObject *const *own = arguments + CALL_ARGUMENTS;
-  int64_t fields[8];
-  if (!expect_arguments(count, CALL_ARGUMENTS + 1 + tensors + others) || !read_integers(own[0], fields, 8))
-    return false;
-  given->layout = (thin_layout){sizeof(thin_layout),
-                                fields[2],
-                                fields[3],
-                                {fields[4], fields[5], fields[6], fields[7]},
-                                .bytes = (size_t)fields[1]};
+  if (!expect_arguments(count, CALL_ARGUMENTS + 1 + tensors + others) || !read_layout(own[0], &given->layout)) return false;
   for (int at = 0; at < tensors; at++) {
     if (!read_tensor(own[1 + at], &given->tensors[at])) return false;
   }
-  return read_address(PyTuple_GetItem(own[0], 0), &given->layout.data);
+  return true;
 }
 
 static bool read_scale(PyObject *object, block_operands *given) {

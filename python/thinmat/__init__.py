@@ -1,6 +1,8 @@
 """Sparse neural-network kernels for PyTorch that are faster than dense."""
 
 from thinmat import _native, patterns
+from thinmat._attention.models import register_attention
+from thinmat._attention.operation import attention
 from thinmat._block_layout import BlockLayout
 from thinmat._block_ops import block_matmul, block_softmax
 from thinmat._gather.calibration import SparsityReport, calibrate_thresholds, measure_sparsity
@@ -40,6 +42,7 @@ __all__ = [
     "Thresholds",
     "TrainingLinear",
     "apply_thresholds",
+    "attention",
     "block_matmul",
     "block_softmax",
     "calibrate_thresholds",
@@ -55,6 +58,7 @@ __all__ = [
     "prune",
     "prune_model",
     "record_kernels",
+    "register_attention",
     "select_neurons",
     "sparsify",
     "threshold_linear",

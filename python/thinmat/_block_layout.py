@@ -92,6 +92,25 @@ class BlockLayout:
         heads = [mask_of_bsr(*pair, block_columns) for pair in zip(crow_indices, col_indices, strict=True)]
         return cls.from_mask(torch.stack(heads), block)
 
+    @classmethod
+    def from_flex(
+        cls,
+        block_mask: Any,
+        block: int | None = None,
+        *,
+        causal: bool = False,
+        diagonal: int | None = None,
+        key_padding_mask: torch.Tensor | None = None,
+    ) -> "BlockLayout":
+        """From FlexAttention's BlockMask, for `attention` with these same keyword arguments.
+
+        Raises a ValueError unless the two would see the very same scores. `block` divides the BlockMask's
+        own, and by default is the largest that does. It waits for a GPU.
+        """
+        from thinmat._attention.flex import mask_of_flex
+
+        return cls.from_mask(*mask_of_flex(block_mask, block, causal, diagonal, key_padding_mask))
+
     @property
     def block(self) -> int:
         return self._descriptor[0]

@@ -85,7 +85,7 @@ thin_status run_attention_on_gpu(const kernel_job *job, side_launcher launch) {
   return copy_stacks(job, &ours, &theirs, ours.first_output, STACKS);
 }
 
-thin_status plan_tasks(const kernel_job *job, attention_params *params, layout_side side, int tokens,
+thin_status plan_attention_tasks(const kernel_job *job, attention_params *params, layout_side side, int tokens,
                        int64_t *tasks) {
   const attention_problem *p = &params->problem;
   const int64_t plane_bytes = (int64_t)sizeof(uint16_t[2]) * p->lengths[1 - side] * p->size;
@@ -99,7 +99,7 @@ thin_status plan_tasks(const kernel_job *job, attention_params *params, layout_s
   return *tasks <= THIN_MAX_SIZE ? THIN_OK : FAIL(THIN_UNSUPPORTED, "the call has more than 2^30 tiles");
 }
 
-void name_entry(char entry[ENTRY_BYTES], const char *prefix, const attention_problem *p, layout_side side) {
+void name_attention_entry(char entry[ENTRY_BYTES], const char *prefix, const attention_problem *p, layout_side side) {
   const char *pass = !p->d_o.data ? "forward" : side == BY_ROW ? "query_gradient" : "key_gradients";
   snprintf(entry, ENTRY_BYTES, "%s_attention_%s_%d_%s", prefix, pass, padded_head_size(p),
            p->q.dtype == THIN_BF16 ? "bf16" : "f16");

@@ -15,7 +15,7 @@ typedef thin_status (*side_launcher)(const kernel_job *job, attention_params *pa
 thin_status run_attention_on_gpu(const kernel_job *job, side_launcher launch);
 
 /* Orders the tasks of a kernel that takes `tokens` own tokens at a time. Gives how many there are. */
-thin_status plan_tasks(const kernel_job *job, attention_params *params, layout_side side, int tokens,
+thin_status plan_attention_tasks(const kernel_job *job, attention_params *params, layout_side side, int tokens,
                        int64_t *tasks);
 
 /* The head size of the kernel instance that serves a call. */
@@ -26,4 +26,4 @@ static inline int padded_head_size(const attention_problem *p) {
 enum { ENTRY_BYTES = 64 };
 
 /* That instance's name, such as sm80_attention_forward_64_f16. */
-void name_entry(char entry[ENTRY_BYTES], const char *prefix, const attention_problem *p, layout_side side);
+void name_attention_entry(char entry[ENTRY_BYTES], const char *prefix, const attention_problem *p, layout_side side);

@@ -10,9 +10,9 @@ static thin_status launch_side(const kernel_job *job, attention_params *params, 
   const int size = padded_head_size(p);
   const int tokens = (int)smaller(p->layout.block, is_backward && size > 128 ? 32 : 64);
   int64_t tasks;
-  TRY(plan_tasks(job, params, side, tokens, &tasks));
+  TRY(plan_attention_tasks(job, params, side, tokens, &tasks));
   char entry[ENTRY_BYTES];
-  name_entry(entry, job->config && size == 128 && !is_backward ? "sm81" : "sm80", p, side);
+  name_attention_entry(entry, job->config && size == 128 && !is_backward ? "sm81" : "sm80", p, side);
   const cuda_grid grid = {.entry = entry,
                           .blocks = tasks * (side == BY_COLUMN ? divide_up(size, SM80_KEY_COLUMNS) : 1),
                           .threads = 2 * tokens,

@@ -26,7 +26,7 @@ static thin_status launch_side(const kernel_job *job, attention_params *common, 
   const sm90_config *config = job->config;
   const attention_problem *p = &common->problem;
   int64_t tasks;
-  TRY(plan_tasks(job, common, side, config->tile * config->teams, &tasks));
+  TRY(plan_attention_tasks(job, common, side, config->tile * config->teams, &tasks));
   sm90_attention_params params = {.common = *common, .tickets = (int *)job->workspace + side, .patience = config->patience};
   const thin_tensor *operands[2][2] = {{&p->q, &p->d_o}, {&p->k, &p->v}};
   for (int which = 0; which < 2; which++) {

@@ -1,7 +1,4 @@
 /* thin_attention and its backward pass, element by element against fp64. */
-#include <inttypes.h>
-#include <stdlib.h>
-
 #include "block_layouts.h"
 #include "support/attention_call.h"
 
@@ -90,11 +87,16 @@ static bool run_pass(const test_call *t, bool is_backward, const char *kernel) {
   return true;
 }
 
+static bool on_real_gpu(void) { return on_gpu() && !on_simulator(); }
+
+/* The reference is slow, so without a real GPU large blocks are checked at an odd stride from their end. */
 static void check_tokens(const test_call *t, attention_tensor which, const char *name,
                          double (*error_of)(const attention_call *, int, int, int)) {
   const int64_t *shape = t->tensors[which].view.shape;
+  const int stride = on_real_gpu() ? 1 : (int)t->call.layout.block / 8 - 1;
+  for (int64_t at = 0; at < t->tensors[which].count; at += 8) CHECK(isfinite(get(&t->tensors[which], at)));
   for (int plane = 0; plane < shape[0] * shape[1]; plane++) {
-    for (int token = 0; token < shape[2]; token++) {
+    for (int token = (int)shape[2] - 1; token >= 0; token -= stride) {
       const double error = error_of(&t->call, plane / (int)shape[1], plane % (int)shape[1], token);
       if (!(error <= 1)) FAIL_TEST("%s of plane %d, token %d is %g times too far off", name, plane, token, error);
     }
@@ -102,10 +104,9 @@ static void check_tokens(const test_call *t, attention_tensor which, const char 
 }
 
 static bool check_case(const attention_case *c, int block, thin_dtype dtype, bool is_backward, const char *kernel) {
-  describe_case("%s, %s, block %d, size %d, %g by %g blocks", kernel ? kernel : "any kernel", dtype_name(dtype), block,
-                c->size, c->rows, c->columns);
+  describe_case("%s, %s, block %d, size %d, %g by %g blocks", kernel, dtype_name(dtype), block, c->size, c->rows, c->columns);
   const test_call t = make_call(c, block, dtype);
-  const bool ran = run_pass(&t, false, is_backward ? NULL : kernel) && (!is_backward || run_pass(&t, true, kernel));
+  const bool ran = (is_backward ? run_pass(&t, false, NULL) : true) && run_pass(&t, is_backward, kernel);
   if (ran && !is_backward) check_tokens(&t, O, "o or lse", attention_output_error);
   if (ran && is_backward) {
     check_tokens(&t, DQ, "dq", attention_query_gradient_error);
@@ -115,22 +116,30 @@ static bool check_case(const attention_case *c, int block, thin_dtype dtype, boo
   return ran;
 }
 
+/* Block row 1 and head 2 of a layout are empty, and NaN lies after every tensor that is not TIGHT. */
 static const attention_case cases[] = {
-    {1, 1, 1, 128, 3.1, 7.3, 70, 0, TIGHT},
-    {2, 4, 2, 64, 1.3, 2.4, 80, CAUSAL | PADDED | LSE_GRADIENT, SLICED},
-    {1, 2, 1, 40, 3.9, 2.6, 90, CAUSAL | SHARED_LAYOUT, ODD},
+    {1, 1, 1, 128, 2.1, 6.3, 80, 0, TIGHT},
+    {2, 4, 2, 64, 1.1, 2.4, 80, CAUSAL | PADDED | LSE_GRADIENT, SLICED},
+    {1, 2, 1, 40, 3.6, 2.6, 90, CAUSAL | SHARED_LAYOUT, ODD},
     {1, 1, 1, 128, 2, 3, 100, CAUSAL | TOP_LEFT | STEEP, PLAIN},
-    {1, 2, 2, 88, 0.01, 1.5, 100, PADDED, BACKWARDS},
-    {1, 1, 1, 200, 1.5, 2.2, 100, CAUSAL, TRANSPOSED},
-    {1, 1, 1, 64, 1, 2, 0, 0, PLAIN},
-    {1, 2, 1, 128, 5.5, 14.2, 40, CAUSAL, PLAIN},
+    {1, 2, 2, 88, 0.01, 1.7, 100, PADDED, BACKWARDS},
+    {1, 1, 1, 200, 0.7, 1.2, 100, CAUSAL, TRANSPOSED},
+    {1, 1, 1, 8, 1, 2, 0, 0, PLAIN},
 };
 
+/* A real GPU runs every case at every block size. Elsewhere the largest blocks take only some. */
 static int check_cases(const char *kernel, bool is_backward) {
-  int count = 0;
-  for (int block = 16; block <= 128; block *= 2) {
-    for (size_t at = 0; at < COUNT_OF(cases) - !getenv("ATT_BIG"); at++)
-      count += cases[at].size <= 64 && strlen(kernel) > 14 && !is_backward ? 0 : check_case(&cases[at], block, cases[at].size > 64 ? THIN_BF16 : THIN_F16, is_backward, kernel);
+  const bool needs_large_blocks = strncmp(kernel, "sm90", 4) == 0;
+  int count = 0, types = 0;
+  while (tested_dtype(types)) types++;
+  for (int shift = 0; shift < 4; shift++) {
+    for (int at = 0; at < (int)COUNT_OF(cases); at++) {
+      const bool is_due = shift == 0 || at % 3 == shift - 1 || (needs_large_blocks && (shift == 2 || !is_backward));
+      for (int type = 0; type < types; type++) {
+        if (on_real_gpu() || (is_due && type == (at / 3 + at + shift) % types))
+          count += check_case(&cases[at], 16 << shift, tested_dtype(type), is_backward, kernel);
+      }
+    }
   }
   return count;
 }
@@ -139,4 +148,80 @@ static int check_forward(const char *kernel) { return check_cases(kernel, false)
 static int check_backward(const char *kernel) { return check_cases(kernel, true); }
 
 TEST(attention_kernels_with_every_option, ANYWHERE) { for_each_kernel("attention", check_forward); }
+
 TEST(attention_backward_kernels_with_every_option, ANYWHERE) { for_each_kernel("attention_backward", check_backward); }
+
+static char *copy_of(const test_tensor *tensor) { return memcpy(host_memory(tensor->bytes), tensor->host, tensor->bytes); }
+
+static void spoil(const test_tensor *tensor) {
+  memset(tensor->host, 0xFF, tensor->bytes);
+  upload(tensor);
+}
+
+/* Many more tasks than SMs, in whatever order they are taken. */
+TEST(attention_repeats_its_bits_with_any_gradients_left_out, ON_CPU | ON_REAL_GPU) {
+  const attention_case c = {1, on_gpu() ? 48 : 2, on_gpu() ? 24 : 1, on_gpu() ? 128 : 16, 9.5, 17.2, 40, CAUSAL, PLAIN};
+  for (int block = 16; block <= (on_gpu() ? 128 : 16); block *= 2) {
+    test_call t = make_call(&c, block, THIN_BF16);
+    CHECK(run_pass(&t, false, NULL) && run_pass(&t, true, NULL));
+    const int last_head = c.heads - 1, query = 9 * block;
+    CHECK(attention_output_error(&t.call, 0, last_head, query) <= 1);
+    CHECK(attention_query_gradient_error(&t.call, 0, last_head, query) <= 1);
+    CHECK(attention_key_gradients_error(&t.call, 0, c.key_heads - 1, 5) <= 1);
+    static const attention_tensor outputs[] = {O, DQ, DK, DV};
+    char *first[COUNT_OF(outputs)];
+    for (size_t at = 0; at < COUNT_OF(outputs); at++) {
+      first[at] = copy_of(&t.tensors[outputs[at]]);
+      spoil(&t.tensors[outputs[at]]);
+    }
+    test_call only_q = t, only_keys = t;
+    only_q.call.tensors[DK].rank = only_q.call.tensors[DV].rank = only_keys.call.tensors[DQ].rank = 0;
+    CHECK(run_pass(&t, false, NULL) && run_pass(&only_q, true, NULL));
+    check_untouched(&t.tensors[DK]);
+    CHECK(run_pass(&only_keys, true, NULL));
+    for (size_t at = 0; at < COUNT_OF(outputs); at++)
+      CHECK(memcmp(first[at], t.tensors[outputs[at]].host, t.tensors[outputs[at]].bytes) == 0);
+    free_test_memory();
+  }
+}
+
+TEST(attention_is_nan_when_the_layout_overflowed, ON_GPU) {
+  for (int block = 16; block <= 64; block *= 4) {
+    test_call t = make_call(&(attention_case){1, 1, 1, 8, 0.1, 1.1, 100, 0, PLAIN}, block, THIN_F16);
+    t.call.layout.capacity = 1;
+    CHECK_OK(thin_layout_build(context, &t.layout.mask.view, &t.call.layout, NULL));
+    static const attention_tensor outputs[] = {O, LSE, DQ, DK, DV};
+    for (size_t at = 0; at < COUNT_OF(outputs); at++) fill_normal(&t.tensors[outputs[at]], 1);
+    CHECK(run_pass(&t, false, NULL) && run_pass(&t, true, NULL));
+    for (size_t at = 0; at < COUNT_OF(outputs); at++) {
+      for (int64_t each = 0; each < t.tensors[outputs[at]].count; each++) CHECK(isnan(get(&t.tensors[outputs[at]], each)));
+    }
+  }
+}
+
+#define CHECK_CHANGE_REFUSED(change, is_backward, status, words)    \
+  do {                                                              \
+    attention_call a = t.call;                                      \
+    change;                                                         \
+    CHECK_REFUSED(call_attention(&a, is_backward, NULL), status, words); \
+  } while (0)
+
+TEST(attention_refuses_bad_calls, ANYWHERE) {
+  const test_call t = make_call(&(attention_case){2, 4, 2, 16, 1.5, 2, 100, PADDED, PLAIN}, 16, THIN_F16);
+  CHECK_CHANGE_REFUSED(a.tensors[Q].shape[2] = 16, false, THIN_INVALID, "q has 16 tokens, and the layout is for 17 to 32");
+  CHECK_CHANGE_REFUSED(a.tensors[K].shape[2] = a.tensors[V].shape[2] = 33, false, THIN_INVALID, "k has 33 tokens, and the layout");
+  CHECK_CHANGE_REFUSED(a.tensors[V].shape[2] = 31, false, THIN_INVALID, "v has 31 tokens; expected 32");
+  CHECK_CHANGE_REFUSED(a.tensors[Q].shape[1] = 3, false, THIN_INVALID, "q has 3 heads, which is no multiple of the 2");
+  CHECK_CHANGE_REFUSED(a.tensors[Q].shape[1] = 2, false, THIN_INVALID, "there are 2 heads, and the layout is for 4");
+  CHECK_CHANGE_REFUSED(a.tensors[Q].shape[3] = a.tensors[K].shape[3] = a.tensors[V].shape[3] = 12, false, THIN_UNSUPPORTED, "the head size is 12");
+  CHECK_CHANGE_REFUSED(a.tensors[K].dtype = THIN_BF16, false, THIN_INVALID, "k is bf16; expected fp16");
+  CHECK_CHANGE_REFUSED(a.tensors[KEY_MASK].shape[1] = 8, false, THIN_INVALID, "key_padding_mask has 8 tokens");
+  CHECK_CHANGE_REFUSED(a.scale = 0, false, THIN_INVALID, "the scale is 0");
+  CHECK_CHANGE_REFUSED(a.scale = NAN, false, THIN_INVALID, "expected a positive, finite number");
+  CHECK_CHANGE_REFUSED(a.tensors[O] = a.tensors[Q], false, THIN_INVALID, "o overlaps q");
+  CHECK_CHANGE_REFUSED(a.tensors[DV] = a.tensors[DK], true, THIN_INVALID, "the gradient of v overlaps the gradient of k");
+  CHECK_CHANGE_REFUSED(a.tensors[DV].rank = 0, true, THIN_INVALID, "the gradient of v is null");
+  CHECK_CHANGE_REFUSED((void)a, true, THIN_INVALID, "attention_backward needs a workspace");
+  check_untouched(&t.tensors[O]);
+  check_untouched(&t.tensors[DQ]);
+}

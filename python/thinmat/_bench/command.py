@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from thinmat._bench import block, gather, linear, output, program, report, training
+from thinmat._bench import attention, block, gather, linear, output, program, report, training
 from thinmat._bench.case import Case, Contest
 from thinmat._bench.timing import side_by_side
 
@@ -19,6 +19,7 @@ OPERATIONS: dict[str, Callable[[Case], Contest]] = {
     "training_step": training.prepare_step,
     "activation_step": training.prepare_activation_step,
     **gather.OPERATIONS,
+    **attention.OPERATIONS,
     **block.OPERATIONS,
 }
 

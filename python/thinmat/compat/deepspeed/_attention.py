@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import distributed, nn
 
+from thinmat._attention.operation import MAX_HEAD_SIZE, attention
 from thinmat._block_layout import BlockLayout, check_block
 from thinmat._block_ops import block_matmul
 from thinmat.compat.deepspeed._configs import FixedSparsityConfig, SparsityConfig
@@ -26,10 +27,50 @@ def _as_matrix(mask: torch.Tensor | None, name: str) -> torch.Tensor | None:
     return mask.flatten(0, -2)
 
 
+def _may_read(mask: torch.Tensor) -> bool:
+    """Looking at a mask's values waits for its device, which a trace or a CUDA graph cannot do."""
+    return not torch.compiler.is_compiling() and not (mask.is_cuda and torch.cuda.is_current_stream_capturing())
+
+
+def _shown_by(mask: torch.Tensor, mode: str) -> torch.Tensor | None:
+    """A bool mask with the same effect, if there is one."""
+    if mode == "mul":
+        return mask != 0
+    only_hides = mask.is_floating_point() and _may_read(mask) and ((mask == 0) | mask.isneginf()).all()
+    return mask == 0 if only_hides else None
+
+
+def _fused_options(
+    query: torch.Tensor,
+    key_padding: tuple[torch.Tensor | None, str],
+    by_token: tuple[torch.Tensor | None, str],
+) -> dict[str, Any] | None:
+    """The options with which the fused kernels compute the same thing, or None if they cannot."""
+    batch, _, length, size = query.shape
+    stays_wide = query.is_cuda and query.dtype == torch.float32 and not torch.is_autocast_enabled("cuda")
+    if size % 8 or not 0 < size <= MAX_HEAD_SIZE or stays_wide:
+        return None
+    options: dict[str, Any] = {}
+    if (mask := key_padding[0]) is not None:
+        fits = mask.shape in ((batch, length), (1, length), (length,))
+        if not fits or (shown := _shown_by(mask, key_padding[1])) is None:
+            return None
+        options["key_padding_mask"] = shown.expand(batch, length)
+    if (mask := by_token[0]) is not None:
+        if mask.shape != (length, length) or not _may_read(mask):
+            return None
+        if (shown := _shown_by(mask, by_token[1])) is None or not shown.equal(torch.ones_like(shown).tril()):
+            return None
+        options["causal"] = True
+    return options
+
+
 class SparseSelfAttention(nn.Module):
     """Attention on [batch, heads, length, size], over the config's layout cropped to the length.
 
     A "unidirectional" config is causal between blocks only. To be causal inside them, pass an `attn_mask`.
+    The fused kernels run unless there is an `rpe`, a mask that adds finite values, or an `attn_mask` that is
+    not causal.
     """
 
     master_layout: torch.Tensor
@@ -93,10 +134,13 @@ class SparseSelfAttention(nn.Module):
             shapes = [list(each.shape) for each in (query, key, value)]
             raise ValueError(f"query, key and value are {shapes}; expected one shape")
         layout = self._layout_for(query.shape[2], query.device)
-        scores = block_matmul(query, key, layout, "sdd", trans_b=True)
         key_padding = _as_matrix(key_padding_mask, "key_padding_mask"), self.key_padding_mask_mode
-        attention = _as_matrix(attn_mask, "attn_mask"), self.attn_mask_mode
-        weights = masked_softmax(scores, layout, query.shape[3] ** -0.5, rpe, key_padding, attention)
+        by_token = _as_matrix(attn_mask, "attn_mask"), self.attn_mask_mode
+        if rpe is None and (options := _fused_options(query, key_padding, by_token)) is not None:
+            output: torch.Tensor = attention(query, key, value, layout, **options)
+            return output.contiguous()
+        scores = block_matmul(query, key, layout, "sdd", trans_b=True)
+        weights = masked_softmax(scores, layout, query.shape[3] ** -0.5, rpe, key_padding, by_token)
         return block_matmul(weights, value, layout, "dsd")
 
 

@@ -1,0 +1,60 @@
+#include "cuda/device/ptx/bulk.cuh"
+#include "cuda/device/ptx/turns.cuh"
+#include "cuda/device/ptx/wgmma_chained.cuh"
+#include "probes.h"
+
+// Warp 0 hands its least word to warp 1 without waiting, and every thread takes a ticket from the last word.
+KERNEL(probe_turns, probe_params, 64, 1) {
+  const int least = least_in_warp(int(load_global(params.in + thread_index())));
+  if (thread_index() < WARP) {
+    store_shared(shared_base() + 4 * thread_index(), least);
+    arrive_without_waiting(1, 64);
+  } else {
+    sync_threads(1, 64);
+    store_global(params.out + thread_index() - WARP, load_shared<uint32_t>(shared_base() + 4 * (thread_index() - WARP)));
+    store_global(params.out + thread_index(), uint32_t(least));
+  }
+  store_global(params.out + 64 + thread_index(), uint32_t(take_ticket((int *)params.out + 128)));
+}
+
+// The input is a, 64 x 16, and then b, 64 x 16, in fp16. Every variant gives twice a * transpose(b): with a in
+// shared memory, in registers, or in registers and with b transposed. Each thread writes half of its sums.
+KERNEL(probe_wgmma_chained, probe_params, 128, 1) {
+  const shared_address a = shared_base(), b = a + 8192;
+  const int lane = thread_index() % WARP;
+  const bool is_transposed = params.variant == 2;
+  for (int at = thread_index(); at < 1024; at += WARPGROUP) {
+    const int row = at / 16, k = at % 16;
+    store_shared(a + swizzled(row, k / 8) + k % 8 * 2, load_global((const uint16_t *)params.in + at));
+    store_shared(b + (is_transposed ? swizzled(k, row / 8) + row % 8 * 2 : swizzled(row, k / 8) + k % 8 * 2),
+                 load_global((const uint16_t *)params.in + 1024 + at));
+  }
+  publish_shared_writes();
+  sync_block();
+  uint32_t held[1][4];
+  load_matrices(held[0], a + swizzled(thread_index() / WARP * 16 + lane % 16, lane / 16));
+  pin_operands(held);
+  auto finish = [&](float(&sums)[32]) {
+    wgmma_commit();
+    wgmma_wait<0>();
+    pin_sums(sums);
+    UNROLL for (int at = 0; at < 16; at++) store_global((float *)params.out + 16 * thread_index() + at, sums[at / 2 * 4 + at / 2 % 2 * 2 + at % 2]);
+  };
+  float sums[32];
+  if (params.variant == 0) {
+    wgmma_begin();
+    wgmma_overwriting<f16>(sums, swizzled_descriptor(a), swizzled_descriptor(b));
+    wgmma<f16>(sums, swizzled_descriptor(a), swizzled_descriptor(b));
+    finish(sums);
+  } else if (params.variant == 1) {
+    wgmma_begin();
+    wgmma_from_registers<f16, false, true>(sums, held[0], swizzled_descriptor(b));
+    wgmma_from_registers<f16, false>(sums, held[0], swizzled_descriptor(b));
+    finish(sums);
+  } else {
+    wgmma_begin();
+    wgmma_from_registers<f16, true, true>(sums, held[0], swizzled_descriptor(b));
+    wgmma_from_registers<f16, true>(sums, held[0], swizzled_descriptor(b));
+    finish(sums);
+  }
+}

@@ -1,0 +1,105 @@
+"""Models of transformers, attending by a pattern."""
+
+from functools import partial
+
+import pytest
+import torch
+
+import thinmat
+from thinmat import patterns
+
+transformers = pytest.importorskip("transformers")
+
+SIZES = {"vocab_size": 50, "hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4}
+LENGTH, BLOCK = 70, 16
+WINDOW = partial(patterns.sliding_window, window=3)
+
+
+def make_model(device, kind=None, **config):
+    thinmat.register_attention("banded", WINDOW, BLOCK)
+    if kind is None:
+        kind, config = transformers.LlamaForCausalLM, {"num_key_value_heads": 2} | config
+    model = kind(kind.config_class(**SIZES, initializer_range=0.2, attn_implementation="banded", **config))
+    return model.to(device, torch.float16 if device.type == "cuda" else torch.float32).eval()
+
+
+def make_inputs(device):
+    real = torch.arange(LENGTH, device=device) >= torch.tensor([[0], [21]], device=device)
+    return torch.randint(50, (2, LENGTH), device=device), real
+
+
+def densely(model, tokens, real, causal=True):
+    """The first output of the same model under the token-by-token mask."""
+    seen = WINDOW(-(-LENGTH // BLOCK)).repeat_interleave(BLOCK, 0).repeat_interleave(BLOCK, 1)
+    seen = (seen.tril() if causal else seen)[:LENGTH, :LENGTH].to(real.device) & real[:, None, None]
+    model.set_attn_implementation("sdpa")
+    output = model(tokens, attention_mask=seen | torch.eye(LENGTH, dtype=torch.bool, device=real.device))[0]
+    model.set_attn_implementation("banded")
+    return output
+
+
+def assert_close(got, expected):
+    tolerance = 1e-4 if got.dtype == torch.float32 else 3e-2
+    torch.testing.assert_close(got, expected, atol=tolerance, rtol=tolerance)
+
+
+@pytest.mark.parametrize("padded", [False, True])
+@pytest.mark.parametrize("cache", ["none", "dynamic", "static"])
+@torch.no_grad()
+def test_prefill_whole_or_in_chunks(device, cache, padded):
+    model, (tokens, real) = make_model(device), make_inputs(device)
+    real |= not padded
+    past = transformers.DynamicCache() if cache == "dynamic" else transformers.StaticCache(model.config, 100)
+    options = {"use_cache": False} if cache == "none" else {"past_key_values": past}
+    with thinmat.record_kernels() as kernels:
+        parts = [
+            model(tokens[:, start:end], attention_mask=real[:, :end] if padded else None, **options).logits
+            for start, end in ([(0, LENGTH)] if cache == "none" else [(0, 53), (53, LENGTH)])
+        ]
+    assert kernels
+    assert "dense" not in kernels
+    assert_close(torch.cat(parts, 1)[real], densely(model, tokens, real)[real])
+
+
+@pytest.mark.parametrize("cache", ["dynamic", "static"])
+def test_generation_decodes_densely(cache):
+    model, (tokens, real) = make_model(torch.device("cpu")), make_inputs("cpu")
+    options = {"max_new_tokens": 3, "do_sample": False, "cache_implementation": cache, "pad_token_id": 0}
+    options |= {"attention_mask": real.long(), "output_logits": True, "return_dict_in_generate": True}
+    thinmat.register_attention("banded", lambda blocks: torch.ones(blocks, blocks), BLOCK)
+    with thinmat.record_kernels() as kernels:
+        got = model.generate(tokens, **options).logits
+    assert [name == "dense" for name in kernels[-6:]] == [False] * 2 + [True] * 4
+    model.set_attn_implementation("sdpa")
+    assert_close(torch.stack(got), torch.stack(model.generate(tokens, **options).logits))
+
+
+def test_an_encoder_trains():
+    model, (tokens, real) = make_model(torch.device("cpu"), transformers.BertModel), make_inputs("cpu")
+    outputs = model(tokens, attention_mask=real)[0][real], densely(model, tokens, real, causal=False)[real]
+    assert_close(*outputs)
+    weight = model.encoder.layer[0].attention.self.key.weight
+    assert_close(*(torch.autograd.grad(each[:, 0].sum(), weight)[0] for each in outputs))
+    with pytest.raises(NotImplementedError, match="dropout"):
+        model.train()(tokens)
+
+
+def test_a_layer_with_its_own_window_says_that_it_is_dense():
+    model = make_model(torch.device("cpu"), transformers.MistralForCausalLM, num_key_value_heads=2, sliding_window=9)
+    tokens, _ = make_inputs("cpu")
+    with pytest.warns(UserWarning, match="attends densely"):
+        got = model(tokens).logits
+    model.set_attn_implementation("sdpa")
+    assert_close(got, model(tokens).logits)
+
+
+def test_bad_registrations():
+    for name in "sdpa", "eager", "some/kernel":
+        with pytest.raises(ValueError, match="is not free"):
+            thinmat.register_attention(name, WINDOW)
+    with pytest.raises(TypeError, match="expected a function"):
+        thinmat.register_attention("banded", WINDOW(4))
+    model = make_model(torch.device("cpu"))
+    thinmat.register_attention("banded", lambda blocks: WINDOW(4), BLOCK)
+    with pytest.raises(ValueError, match=r"pattern\(5\) gave \[4, 4\]"):
+        model(make_inputs("cpu")[0])
