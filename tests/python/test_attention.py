@@ -23,7 +23,9 @@ def randn(device, *shape, dtype=None):
 
 
 def seen_by(layout, queries, keys, diagonal=None, key_padding_mask=None):
-    seen = layout.mask.repeat_interleave(layout.block, 2).repeat_interleave(layout.block, 3)[..., :queries, :keys]
+    seen = layout.mask.repeat_interleave(layout.block, 2).repeat_interleave(layout.block, 3)[
+        ..., :queries, :keys
+    ]
     seen = seen if diagonal is None else seen.tril(diagonal)
     return seen if key_padding_mask is None else seen & key_padding_mask[:, None, None]
 
@@ -100,7 +102,9 @@ def test_empty_rows_and_wholly_hidden_first_blocks(device, block):
     o, lse = thinmat.attention(q, k, v, layout, key_padding_mask=padding, return_lse=True)
     assert not o[:, :, : 2 * block].any()
     assert lse[:, :, : 2 * block].isneginf().all()
-    check_with_gradients((o, lse), dense_attention(q, k, v, seen_by(layout, None, None, None, padding)), (q, k, v))
+    check_with_gradients(
+        (o, lse), dense_attention(q, k, v, seen_by(layout, None, None, None, padding)), (q, k, v)
+    )
 
 
 @pytest.mark.parametrize("block", [16, 64, 128])
@@ -129,7 +133,9 @@ def test_96000_tokens_at_offsets_past_2_to_the_31(device, block):
     last = x[:, :, -block:].detach().double().requires_grad_()
     expected = dense_attention(last, last, last, torch.ones(block, block, device=device).tril().bool())[0]
     assert_close(o[:, :, -block:], expected)
-    assert_close(gradient[:, :, -block:], torch.autograd.grad(expected, last, expected.detach())[0], torch.bfloat16)
+    assert_close(
+        gradient[:, :, -block:], torch.autograd.grad(expected, last, expected.detach())[0], torch.bfloat16
+    )
 
 
 def peak_bytes_of_a_step(length):
@@ -168,7 +174,9 @@ def test_a_cuda_graph_builds_a_new_layout_each_time(block):
     for _ in range(3):
         mask.copy_(torch.rand(mask.shape) < 0.5)
         graph.replay()
-        assert_close(o, dense_attention(q, k, v, seen_by(BlockLayout.from_mask(mask, block), None, None, 0))[0])
+        assert_close(
+            o, dense_attention(q, k, v, seen_by(BlockLayout.from_mask(mask, block), None, None, 0))[0]
+        )
         assert dq.equal(step()[1])
 
 
@@ -198,7 +206,9 @@ def test_compiles_whole_while_the_length_changes(device):
         *operands, layout = small_call(device, length)
         o = compiled(*operands, layout)
         assert o.transpose(1, 2).is_contiguous()
-        check_with_gradients([o], dense_attention(*operands, seen_by(layout, length, length, 0))[:1], operands)
+        check_with_gradients(
+            [o], dense_attention(*operands, seen_by(layout, length, length, 0))[:1], operands
+        )
 
 
 def test_autocast_and_an_empty_batch(device):
@@ -240,7 +250,11 @@ LENGTHS = torch.tensor([150, 77])
     ("rule", "size", "options"),
     [
         (lambda b, h, i, j: (i // 64 + j // 64 + h + b) % 3 == 0, 64, {}),
-        (lambda b, h, i, j: (i >= j) & (i // 32 - j // 32 < 3), 128, {"block": 32, "causal": True, "diagonal": 0}),
+        (
+            lambda b, h, i, j: (i >= j) & (i // 32 - j // 32 < 3),
+            128,
+            {"block": 32, "causal": True, "diagonal": 0},
+        ),
         (lambda b, h, i, j: i - 50 >= j, (128, 64), {"causal": True}),
         (lambda b, h, i, j: j < LENGTHS[b], 256, {"key_padding_mask": torch.arange(150) < LENGTHS[:, None]}),
     ],
@@ -279,7 +293,13 @@ def test_from_flex_refuses_what_it_cannot_express(rule, size, options, words):
 
 @pytest.mark.parametrize(
     ("hidden", "by_token", "is_fused"),
-    [(None, None, True), (-math.inf, None, True), (-math.inf, "tril", True), (-2.0, None, False), (None, "triu", False)],
+    [
+        (None, None, True),
+        (-math.inf, None, True),
+        (-math.inf, "tril", True),
+        (-2.0, None, False),
+        (None, "triu", False),
+    ],
 )
 def test_sparse_self_attention_is_fused_when_that_is_exact(device, hidden, by_token, is_fused):
     module = deepspeed.SparseSelfAttention(deepspeed.FixedSparsityConfig(2), max_seq_length=128).to(device)

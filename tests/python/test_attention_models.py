@@ -10,7 +10,13 @@ from thinmat import patterns
 
 transformers = pytest.importorskip("transformers")
 
-SIZES = {"vocab_size": 50, "hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4}
+SIZES = {
+    "vocab_size": 50,
+    "hidden_size": 32,
+    "intermediate_size": 32,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+}
 LENGTH, BLOCK = 70, 16
 WINDOW = partial(patterns.sliding_window, window=3)
 
@@ -85,7 +91,9 @@ def test_an_encoder_trains():
 
 
 def test_a_layer_with_its_own_window_says_that_it_is_dense():
-    model = make_model(torch.device("cpu"), transformers.MistralForCausalLM, num_key_value_heads=2, sliding_window=9)
+    model = make_model(
+        torch.device("cpu"), transformers.MistralForCausalLM, num_key_value_heads=2, sliding_window=9
+    )
     tokens, _ = make_inputs("cpu")
     with pytest.warns(UserWarning, match="attends densely"):
         got = model(tokens).logits

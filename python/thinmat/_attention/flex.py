@@ -25,7 +25,9 @@ def _choose_block(sizes: tuple[int, int], block: int | None) -> int:
     choices = BLOCK_SIZES if block is None else (block,)
     fitting = [each for each in choices if sizes[0] % each == sizes[1] % each == 0]
     if not fitting:
-        raise ValueError(f"the BlockMask's blocks are {sizes[0]} x {sizes[1]}; expected multiples of {min(choices)}")
+        raise ValueError(
+            f"the BlockMask's blocks are {sizes[0]} x {sizes[1]}; expected multiples of {min(choices)}"
+        )
     return max(fitting)
 
 
@@ -55,7 +57,9 @@ def mask_of_flex(
     if key_padding_mask is not None:
         check_key_padding_mask(key_padding_mask)
         if key_padding_mask.shape != (len(full), keys):
-            raise ValueError(f"key_padding_mask is {list(key_padding_mask.shape)}; expected {[len(full), keys]}")
+            raise ValueError(
+                f"key_padding_mask is {list(key_padding_mask.shape)}; expected {[len(full), keys]}"
+            )
         padding = F.pad(~key_padding_mask, (0, -keys % width)).view(-1, 1, 1, columns, width)
         doubtful |= full & padding.any(-1)
 
@@ -68,7 +72,9 @@ def mask_of_flex(
         key = (column[:, None] * width + torch.arange(width, device=device))[:, None, :]
         exists = (query < queries) & (key < keys)
         query, key = query.clamp(max=queries - 1), key.clamp(max=keys - 1)
-        theirs = exists & (_evaluate(source, batch, head, query, key) | full[batch, head, row, column, None, None])
+        theirs = exists & (
+            _evaluate(source, batch, head, query, key) | full[batch, head, row, column, None, None]
+        )
         ours = exists if diagonal is None else exists & (key <= query + diagonal)
         if key_padding_mask is not None:
             ours = ours & key_padding_mask[batch[:, None, None], key]

@@ -32,7 +32,9 @@ def register_attention(name: str, pattern: Callable[[int], torch.Tensor], block:
         raise TypeError(f"pattern is a {type(pattern).__name__}; expected a function of the number of blocks")
     taken = AttentionInterface().get(name)
     if name == "eager" or not name.isidentifier() or not isinstance(taken, PatternAttention | None):
-        raise ValueError(f"the name {name!r} is not free; expected an identifier that transformers does not use")
+        raise ValueError(
+            f"the name {name!r} is not free; expected an identifier that transformers does not use"
+        )
     AttentionInterface.register(name, PatternAttention(pattern, block))
     AttentionMaskInterface.register(name, describe_mask)
 
@@ -64,7 +66,7 @@ def describe_mask(**request: Any) -> torch.Tensor | None:
 class PatternAttention:
     def __init__(self, pattern: Callable[[int], torch.Tensor], block: int) -> None:
         self.pattern, self.block = pattern, block
-        self.layout_for = torch.compiler.disable(functools.lru_cache(CACHED_LAYOUTS)(self._make_layout))  # type: ignore[no-untyped-call]
+        self.layout_for = torch.compiler.disable(functools.lru_cache(CACHED_LAYOUTS)(self._make_layout))
 
     def _make_layout(self, first_row: int, blocks: int, device: torch.device) -> BlockLayout:
         mask = self.pattern(blocks)
@@ -91,9 +93,13 @@ class PatternAttention:
             return _attend_densely(module, query, key, value, attention_mask, **options)
 
         keys = key.shape[2] if attention_mask is None else attention_mask.shape[1]
-        causal = getattr(module, "is_causal", True) if options.get("is_causal") is None else options["is_causal"]
+        causal = (
+            getattr(module, "is_causal", True) if options.get("is_causal") is None else options["is_causal"]
+        )
         if keys < query.shape[2] or (not causal and keys != query.shape[2]):
-            raise NotImplementedError(f"a pattern is for self-attention, not {query.shape[2]} queries on {keys} keys")
+            raise NotImplementedError(
+                f"a pattern is for self-attention, not {query.shape[2]} queries on {keys} keys"
+            )
         # A later chunk of a prompt may start inside a block row.
         first_row, lead = divmod(keys - query.shape[2], self.block)
         output = attention(
@@ -108,7 +114,9 @@ class PatternAttention:
         return output[:, :, lead:].transpose(1, 2).contiguous(), None
 
 
-def _attend_densely(module: torch.nn.Module, query: torch.Tensor, *operands: Any, **options: Any) -> tuple[torch.Tensor, None]:
+def _attend_densely(
+    module: torch.nn.Module, query: torch.Tensor, *operands: Any, **options: Any
+) -> tuple[torch.Tensor, None]:
     from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
     if not torch.compiler.is_compiling():

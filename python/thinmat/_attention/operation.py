@@ -115,7 +115,9 @@ def _allocate_results(q: torch.Tensor, *_: object) -> tuple[torch.Tensor, torch.
 
 def _views(device: torch.device, **tensors: torch.Tensor | None) -> list[View | None]:
     return [
-        None if each is None else view(each.view(torch.uint8) if each.dtype == torch.bool else each, device, name)
+        None
+        if each is None
+        else view(each.view(torch.uint8) if each.dtype == torch.bool else each, device, name)
         for name, each in tensors.items()
     ]
 
@@ -140,7 +142,9 @@ def _forward(
 def _allocate_gradients(wanted: Sequence[bool], *operands: Any) -> tuple[torch.Tensor, ...]:
     """`wanted` is for q, and for k and v together. One that is not wanted is empty."""
     needs = (*wanted, wanted[1])
-    return tuple(_allocate_like(x) if need else x.new_empty(0) for x, need in zip(operands, needs, strict=False))
+    return tuple(
+        _allocate_like(x) if need else x.new_empty(0) for x, need in zip(operands, needs, strict=False)
+    )
 
 
 def _gradients(

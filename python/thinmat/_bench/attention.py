@@ -52,7 +52,9 @@ def flex_for(mask: torch.Tensor, block: int) -> Attend:
 
     counts, order = mask.sum(-1).int(), mask.int().argsort(dim=-1, descending=True, stable=True).int()
     none = torch.zeros_like(counts), torch.zeros_like(order)
-    return partial(_compiled_flex(), block_mask=BlockMask.from_kv_blocks(*none, counts, order, BLOCK_SIZE=block))
+    return partial(
+        _compiled_flex(), block_mask=BlockMask.from_kv_blocks(*none, counts, order, BLOCK_SIZE=block)
+    )
 
 
 def call(attend: Attend, operands: list[torch.Tensor], grad: torch.Tensor | None) -> tuple[torch.Tensor, ...]:
@@ -64,19 +66,26 @@ def call(attend: Attend, operands: list[torch.Tensor], grad: torch.Tensor | None
 
 
 def _error(
-    results: tuple[torch.Tensor, ...], operands: list[torch.Tensor], grad: torch.Tensor | None, mask: torch.Tensor
+    results: tuple[torch.Tensor, ...],
+    operands: list[torch.Tensor],
+    grad: torch.Tensor | None,
+    mask: torch.Tensor,
 ) -> float:
     """The last head against fp64, as a share of ulp(y) + (epsilon + 2^-18) * the terms' magnitudes."""
     q, k, v = (each[0, -1].double() for each in operands)
     numbers, block, scale = torch.finfo(results[0].dtype), len(q) // len(mask), q.shape[1] ** -0.5
-    sums = torch.zeros(4, 2, *q.shape, dtype=torch.float64, device=q.device)  # each result, and its magnitudes
+    sums = torch.zeros(
+        4, 2, *q.shape, dtype=torch.float64, device=q.device
+    )  # each result, and its magnitudes
 
     def add(to: torch.Tensor, weights: torch.Tensor, tokens: torch.Tensor) -> None:
         to += torch.stack([weights @ tokens, (weights.abs() + numbers.tiny * (weights != 0)) @ tokens.abs()])
 
     for start in range(0, len(q), 1024):
         rows = slice(start, start + 1024)
-        seen = mask[start // block : rows.stop // block].repeat_interleave(block, 0).repeat_interleave(block, 1)
+        seen = (
+            mask[start // block : rows.stop // block].repeat_interleave(block, 0).repeat_interleave(block, 1)
+        )
         weights = (scale * q[rows] @ k.T).masked_fill(~seen, -math.inf).softmax(1)
         add(sums[0, :, rows], weights, v)
         if grad is not None:

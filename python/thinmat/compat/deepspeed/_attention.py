@@ -29,7 +29,9 @@ def _as_matrix(mask: torch.Tensor | None, name: str) -> torch.Tensor | None:
 
 def _may_read(mask: torch.Tensor) -> bool:
     """Looking at a mask's values waits for its device, which a trace or a CUDA graph cannot do."""
-    return not torch.compiler.is_compiling() and not (mask.is_cuda and torch.cuda.is_current_stream_capturing())
+    return not torch.compiler.is_compiling() and not (
+        mask.is_cuda and torch.cuda.is_current_stream_capturing()
+    )
 
 
 def _shown_by(mask: torch.Tensor, mode: str) -> torch.Tensor | None:
