@@ -1,19 +1,24 @@
 /* One case of a sparse linear layer, beside the dense product of the same numbers. */
+#include "linear.h"
+
 #include <fnmatch.h>
 
+#include "cuda/device.h"
 #include "product_check.h"
 #include "report.h"
+#include "support/numbers.h"
 
 enum { MAX_KERNELS = 256, COPY_ALIGNMENT = 256 };
 
 typedef struct {
   bench *run;
-  thin_pattern pattern;
+  linear_format format;
   thin_tensor x, y, weight;
+  thin_tensor values, scale, x_values, x_scale; /* the same in 8 bits */
   thin_packed packed; /* the first of the copies */
   size_t copy_bytes;
   int64_t copies;
-  dense_product dense;
+  dense_product dense, dense_fp8;
   product_check check;
 } linear_case;
 
@@ -30,13 +35,20 @@ static thin_packed packed_copy(const linear_case *c, int64_t copy) {
 
 static thin_status multiply(void *product, int64_t copy) {
   const sparse_product *p = product;
-  thin_packed weight = packed_copy(p->operands, copy);
-  return thin_linear(p->operands->run->context, &p->operands->x, &weight, &p->operands->y, NULL, &p->call);
+  const linear_case *c = p->operands;
+  thin_packed weight = packed_copy(c, copy);
+  thin_linear_options options = {sizeof options, .x_scale = c->format.x == X_8_BIT ? &c->x_scale : NULL};
+  return thin_linear(c->run->context, options.x_scale ? &c->x_values : &c->x, &weight, &c->y, &options, &p->call);
+}
+
+static thin_status pack(const linear_case *c, thin_packed *packed) {
+  if (!c->format.value_dtype) return thin_pack(c->run->context, &c->weight, packed, NULL);
+  return thin_pack_quantized(c->run->context, &c->values, &c->scale, packed, NULL);
 }
 
 static thin_status prune(const linear_case *c, double density) {
-  thin_prune_options options = {sizeof options, c->pattern,
-                                .sparsity = c->pattern == THIN_2_4 ? 0 : 1 - density};
+  thin_prune_options options = {sizeof options, c->format.pattern,
+                                .sparsity = c->format.pattern == THIN_2_4 ? 0 : 1 - density};
   thin_plan plan = {.size = sizeof plan};
   TRY(thin_prune(c->run->context, &c->weight, &c->weight, &options,
                  &(thin_call){sizeof(thin_call), .plan = &plan}));
@@ -47,40 +59,65 @@ static thin_status prune(const linear_case *c, double density) {
 
 static thin_status make_operands(linear_case *c, const bench_case *shape) {
   bench *run = c->run;
-  TRY(case_random_matrix(run, shape->out, shape->in, &c->weight));
-  TRY(case_random_matrix(run, shape->tokens, shape->in, &c->x));
+  thin_dtype value_dtype = c->format.value_dtype;
+  bool quantizes_x = c->format.x != X_16_BIT;
+  TRY(case_grid_matrix(run, shape->out, shape->in, value_dtype, &c->weight));
+  TRY(case_grid_matrix(run, shape->tokens, shape->in, quantizes_x ? value_dtype : 0, &c->x));
   c->y = thin_matrix(NULL, run->dtype, shape->tokens, shape->out);
   TRY(case_allocate(run, (size_t)(shape->tokens * shape->out * dtype_bytes(run->dtype)), &c->y.data));
   TRY(prune(c, shape->density));
+  if (value_dtype) TRY(case_quantize(run, &c->weight, value_dtype, &c->values, &c->scale));
+  if (c->format.x == X_8_BIT) TRY(case_quantize(run, &c->x, value_dtype, &c->x_values, &c->x_scale));
 
-  c->packed = (thin_packed){.size = sizeof c->packed, .pattern = c->pattern};
-  TRY(thin_pack(run->context, &c->weight, &c->packed, NULL));
+  c->packed = (thin_packed){.size = sizeof c->packed, .pattern = c->format.pattern, .dtype = run->dtype, .quantizes_x = quantizes_x};
+  TRY(pack(c, &c->packed));
   c->copy_bytes = (size_t)round_up((int64_t)c->packed.bytes, COPY_ALIGNMENT);
   c->copies = cold_copies(run, c->copy_bytes);
   TRY(case_allocate(run, (size_t)c->copies * c->copy_bytes, &c->packed.data));
   for (int64_t copy = 0; copy < c->copies; copy++) {
     thin_packed packed = packed_copy(c, copy);
-    TRY(thin_pack(run->context, &c->weight, &packed, NULL));
+    TRY(pack(c, &packed));
   }
-  return product_check_open(&c->check, run, &c->x, &c->weight);
+  TRY(product_check_open(&c->check, run, &c->x, &c->weight));
+  if (quantizes_x && value_dtype == THIN_F8_E4M3 && run->context->cuda) c->check.looseness = FP8_SUM_LOOSENESS;
+  return THIN_OK;
 }
 
-static thin_status make_dense(linear_case *c, contender *dense) {
+static thin_status make_dense(linear_case *c, thin_tensor x, thin_tensor weight, dense_product *product, contender *dense) {
   bench *run = c->run;
-  size_t bytes = (size_t)(c->weight.shape[0] * c->weight.shape[1] * dtype_bytes(run->dtype));
+  size_t bytes = (size_t)(weight.shape[0] * weight.shape[1] * dtype_bytes(weight.dtype));
   size_t copy_bytes = (size_t)round_up((int64_t)bytes, COPY_ALIGNMENT);
   *dense =
-      (contender){.call = run->dense->multiply, .state = &c->dense, .copies = cold_copies(run, copy_bytes)};
-  void *weights = c->weight.data;
+      (contender){.call = run->dense->multiply, .state = product, .copies = cold_copies(run, copy_bytes)};
+  void *weights = weight.data;
   if (dense->copies > 1) {
     TRY(case_allocate(run, (size_t)dense->copies * copy_bytes, &weights));
     for (int64_t copy = 0; copy < dense->copies; copy++) {
-      TRY(device_copy(run->context, (char *)weights + (size_t)copy * copy_bytes, c->weight.data, bytes));
+      TRY(device_copy(run->context, (char *)weights + (size_t)copy * copy_bytes, weight.data, bytes));
     }
   }
-  c->dense = (dense_product){
-      .library = run->dense, .x = c->x, .y = c->y, .weights = weights, .copy_bytes = copy_bytes};
-  return run->dense->prepare ? run->dense->prepare(&c->dense, dense->copies) : THIN_OK;
+  *product = (dense_product){
+      .library = run->dense, .x = x, .y = c->y, .weights = weights, .copy_bytes = copy_bytes};
+  return run->dense->prepare ? run->dense->prepare(product, dense->copies) : THIN_OK;
+}
+
+/* cuBLASLt has fp8 from sm_89, for sizes that are multiples of 16. Its x is fp8 already. */
+static bool has_dense_fp8(const linear_case *c) {
+  const cuda_device *gpu = c->run->context->cuda;
+  return c->format.value_dtype && c->run->dense && gpu && 10 * gpu->major + gpu->minor >= 89 &&
+         c->weight.shape[0] % 16 == 0 && c->weight.shape[1] % 16 == 0;
+}
+
+static thin_status make_dense_fp8(linear_case *c, contender *dense) {
+  thin_tensor x, weight, unused;
+  TRY(case_quantize(c->run, &c->x, THIN_F8_E4M3, &x, &unused));
+  TRY(case_quantize(c->run, &c->weight, THIN_F8_E4M3, &weight, &unused));
+  return make_dense(c, x, weight, &c->dense_fp8, dense);
+}
+
+static const char *operation_of(linear_format format) {
+  if (format.value_dtype) return format.x == X_16_BIT ? "linear_w8" : "linear_w8a8";
+  return format.pattern == THIN_2_4 ? "linear" : "block_matmul";
 }
 
 /* A null kernel means the automatic choice. */
@@ -102,8 +139,8 @@ static thin_status choose_kernels(const linear_case *c, sparse_product *products
   set_error_message("no linear kernel matches '%s'; `thinmat info` lists them", pattern);
   for (size_t at = 0; *count < MAX_KERNELS && (name = thin_kernel_name(c->run->context, at, &operation));
        at++) {
-    if (strcmp(operation, c->pattern == THIN_2_4 ? "linear" : "block_matmul") != 0 ||
-        fnmatch(pattern, name, 0) != 0)
+    if (strcmp(operation, operation_of(c->format)) != 0 ||
+        fnmatch(pattern, name, FNM_EXTMATCH) != 0)
       continue;
     thin_status status = make_sparse(c, name, &products[*count]);
     if (status != THIN_UNSUPPORTED) TRY(status);
@@ -115,7 +152,7 @@ static thin_status choose_kernels(const linear_case *c, sparse_product *products
 static thin_status measure(linear_case *c, const bench_case *shape) {
   bench *run = c->run;
   sparse_product products[MAX_KERNELS];
-  contender contenders[MAX_KERNELS + 1] = {0};
+  contender contenders[MAX_KERNELS + 2] = {0};
   double errors[MAX_KERNELS];
   size_t count = 0;
   TRY(make_operands(c, shape));
@@ -124,10 +161,13 @@ static thin_status measure(linear_case *c, const bench_case *shape) {
     contenders[at] = (contender){.call = multiply, .state = &products[at], .copies = c->copies};
     TRY(product_check_run(&c->check, &contenders[at], &c->y, &errors[at]));
   }
-  if (run->dense) TRY(make_dense(c, &contenders[count]));
-  TRY(time_contenders(run, contenders, count + (run->dense != NULL)));
+  if (run->dense) TRY(make_dense(c, c->x, c->weight, &c->dense, &contenders[count]));
+  if (has_dense_fp8(c)) TRY(make_dense_fp8(c, &contenders[count + 1]));
+  TRY(time_contenders(run, contenders, count + (run->dense != NULL) + has_dense_fp8(c)));
 
   double tokens = (double)shape->tokens, out = (double)shape->out, in = (double)shape->in;
+  double x_bytes = c->format.x == X_8_BIT ? 1 : dtype_bytes(run->dtype);
+  double work = c->format.x != X_16_BIT && run->context->cuda ? 0.5 : 1; /* 8-bit products run twice as fast */
   for (size_t at = 0; at < count; at++) {
     report_row(
         run, &(measurement){.shape = shape,
@@ -135,18 +175,26 @@ static thin_status measure(linear_case *c, const bench_case *shape) {
                             .error = errors[at],
                             .sparse = &contenders[at],
                             .dense = run->dense ? &contenders[count] : NULL,
-                            .bytes = (double)c->packed.bytes + tokens * (in + out) * dtype_bytes(run->dtype),
-                            .multiply_adds = tokens * out * in * shape->density});
+                            .bytes = (double)c->packed.bytes + tokens * (in * x_bytes + out * dtype_bytes(run->dtype)),
+                            .multiply_adds = tokens * out * in * shape->density * work,
+ .dense_fp8 = has_dense_fp8(c) ? &contenders[count + 1] : NULL});
   }
   return THIN_OK;
 }
 
-thin_status run_linear_case(bench *run, const bench_case *shape, thin_pattern pattern) {
-  linear_case c = {.run = run, .pattern = pattern};
+thin_status run_linear_format(bench *run, const bench_case *shape, linear_format format) {
+  linear_case c = {.run = run, .format = format};
   thin_status status = measure(&c, shape);
-  if (run->dense && run->dense->release) run->dense->release(&c.dense);
+  if (run->dense && run->dense->release) {
+    run->dense->release(&c.dense);
+    run->dense->release(&c.dense_fp8);
+  }
   product_check_close(&c.check);
   return status;
+}
+
+thin_status run_linear_case(bench *run, const bench_case *shape, thin_pattern pattern) {
+  return run_linear_format(run, shape, (linear_format){.pattern = pattern});
 }
 
 static thin_status run_case(bench *run, const bench_case *shape) {

@@ -7,6 +7,7 @@
 
 #include "cpu/cpu.h"
 #include "cuda/device.h"
+#include "linear.h"
 #include "report.h"
 
 enum {
@@ -31,6 +32,8 @@ static const char usage[] =
     "  --csv FILE, --json FILE also write the results there; - is standard output\n"
     "  --list                  print the cases as JSON, and run nothing\n"
     "  --help, --version\n\n"
+    "A shape or a suite of linear layers takes a suffix for 8-bit weights: -fp8 or -int8 with a 16-bit x,\n"
+    "-fp8-dynamic or -int8-dynamic with an x that the call rounds, and -fp8-fp8 or -int8-int8 with an 8-bit x.\n\n"
     "suites:";
 
 typedef struct {
@@ -55,11 +58,12 @@ static thin_status parse_count(const char *flag, const char *text, int64_t most,
 }
 
 static thin_status parse_shape(const char *text, case_list *cases) {
-  bench_case one = {.suite = "shape", .operation = &linear_operation, .density = 0.5};
+  size_t length;
+  bench_case one = {.suite = "shape", .operation = split_8_bit_suffix(text, &length), .density = 0.5};
   const char *rest = text;
   if (!read_number(&rest, 'x', 1, THIN_MAX_SIZE, &one.out) ||
       !read_number(&rest, 'x', 1, THIN_MAX_SIZE, &one.in) ||
-      !read_number(&rest, '\0', 1, THIN_MAX_SIZE, &one.tokens)) {
+      !read_number(&rest, text[length], 1, THIN_MAX_SIZE, &one.tokens) || rest != text + length + 1) {
     return FAIL(THIN_INVALID, "--shape takes OUTxINxTOKENS, each from 1 to 2^30, not '%s'", text);
   }
   add_case(cases, one);

@@ -2,7 +2,7 @@
 #include <stdlib.h>
 #include <unistd.h>
 
-#include "bench.h"
+#include "linear.h"
 #include "support/numbers.h"
 
 enum {
@@ -29,14 +29,18 @@ void case_release(bench *run) {
 }
 
 /* Drawing billions of values would take longer than the benchmark, so a pool of them is repeated. */
-thin_status case_random_matrix(bench *run, int64_t rows, int64_t columns, thin_tensor *matrix) {
+thin_status case_grid_matrix(bench *run, int64_t rows, int64_t columns, thin_dtype value_dtype, thin_tensor *matrix) {
   static uint64_t seed = 1;
   static float pool[POOL_ELEMENTS];
   size_t element = (size_t)dtype_bytes(run->dtype), bytes = (size_t)(rows * columns) * element;
   *matrix = thin_matrix(NULL, run->dtype, rows, columns);
   TRY(case_allocate(run, bytes, &matrix->data));
   int64_t drawn = smaller(rows * columns, POOL_ELEMENTS);
-  for (int64_t at = 0; at < drawn; at++) store_float(pool, run->dtype, at, random_normal(&seed));
+  for (int64_t at = 0; at < drawn; at++) {
+    float value = random_normal(&seed);
+    if (value_dtype) value = on_8_bit_grid(at % smaller(columns, 512) == 0 ? INFINITY : value, value_dtype);
+    store_float(pool, run->dtype, at, value);
+  }
   TRY(device_copy(run->context, matrix->data, pool, (size_t)drawn * element));
   for (size_t filled = (size_t)drawn * element; filled < bytes; filled *= 2) {
     size_t left = bytes - filled;
@@ -44,6 +48,10 @@ thin_status case_random_matrix(bench *run, int64_t rows, int64_t columns, thin_t
                     left < filled ? left : filled));
   }
   return THIN_OK;
+}
+
+thin_status case_random_matrix(bench *run, int64_t rows, int64_t columns, thin_tensor *matrix) {
+  return case_grid_matrix(run, rows, columns, 0, matrix);
 }
 
 int64_t cold_copies(const bench *run, size_t bytes) {

@@ -52,7 +52,7 @@ static void project_x(int64_t begin, int64_t end, void *argument) {
  * deviations. */
 static void compare_projections(int64_t begin, int64_t end, void *argument) {
   const product_check *check = argument;
-  double summation = sqrt((double)check->out) * summation_allowance((double)check->in);
+  double summation = sqrt((double)check->out) * summation_allowance((double)check->in * check->looseness);
   for (int64_t token = begin; token < end; token++) {
     double sum = 0, squares = 0;
     for (int64_t row = 0; row < check->out; row++) {
@@ -68,7 +68,7 @@ static void compare_projections(int64_t begin, int64_t end, void *argument) {
 thin_status product_check_open(product_check *check, const bench *run, const thin_tensor *x,
                                const thin_tensor *weight) {
   *check =
-      (product_check){.run = run, .out = weight->shape[0], .in = weight->shape[1], .tokens = x->shape[0]};
+      (product_check){.run = run, .out = weight->shape[0], .in = weight->shape[1], .tokens = x->shape[0], .looseness = 1};
   size_t out = (size_t)check->out, in = (size_t)check->in, tokens = (size_t)check->tokens;
   size_t bytes = (size_t)dtype_bytes(run->dtype);
   check->signs = calloc(out + in + 2 * tokens, sizeof(double));
@@ -119,7 +119,7 @@ thin_status product_check_run(product_check *check, const contender *each, const
     for (int r = 0; r < SAMPLED_ROWS; r++) {
       double got = element(check, check->y, check->sampled_tokens[t] * check->out + check->sampled_rows[r]);
       *error = worse(*error,
-                     error_share(got, check->sums[t][r], check->magnitudes[t][r], THIN_IDENTITY, run->dtype));
+                     error_share(got, check->sums[t][r], check->magnitudes[t][r] * check->looseness, THIN_IDENTITY, run->dtype));
     }
   }
   return THIN_OK;

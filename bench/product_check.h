@@ -11,6 +11,7 @@ typedef struct {
   int64_t out, in, tokens;
   int64_t sampled_rows[SAMPLED_ROWS], sampled_tokens[SAMPLED_TOKENS];
   double sums[SAMPLED_TOKENS][SAMPLED_ROWS], magnitudes[SAMPLED_TOKENS][SAMPLED_ROWS];
+  double looseness; /* how many times as far as fp32 sums these may stray; 1 after opening */
   double *signs, *projected_weight, *projections, *errors;
   void *weight, *x, *y; /* on the host */
 } product_check;

@@ -14,7 +14,7 @@
   TEXT(suite) TEXT(operation) NUMBER(out, "%.0f") NUMBER(in, "%.0f") NUMBER(tokens, "%.0f") \
   NUMBER(density, "%.6g") TEXT(dtype) TEXT(kernel) NUMBER(error, "%.3g") NUMBER(sparse_us, "%.3f") \
   NUMBER(sparse_spread, "%.4f") NUMBER(dense_us, "%.3f") NUMBER(dense_spread, "%.4f") NUMBER(speedup, "%.4f") \
-  NUMBER(limit_share, "%.4f") TEXT(device)
+  NUMBER(limit_share, "%.4f") TEXT(device) NUMBER(dense_fp8_us, "%.3f")
 // clang-format on
 
 #define TEXT_FIELD(name) const char *name;
@@ -196,7 +196,8 @@ void report_row(bench *run, const measurement *result) {
               result->dense ? result->dense->spread : NAN,
               dense_us / us,
               limit_us / us,
-              thin_context_describe(run->context)};
+              thin_context_describe(run->context),
+ result->dense_fp8 ? result->dense_fp8->median_us : NAN};
   bool is_right = made.error <= 1;
   out->wrong += !is_right;
   row *grown = realloc(out->rows, (out->count + 1) * sizeof made);
@@ -215,7 +216,9 @@ void report_row(bench *run, const measurement *result) {
   } else {
     fprintf(out->table, "%17s %8s", "-", "-");
   }
-  fprintf(out->table, " %5.0f%%  %s%s\n", 100 * made.limit_share, made.kernel, is_right ? "" : "  WRONG");
+  fprintf(out->table, " %5.0f%%  %s", 100 * made.limit_share, made.kernel);
+  if (result->dense_fp8) fprintf(out->table, "  (dense fp8: %.1f us, %.2fx)", made.dense_fp8_us, made.dense_fp8_us / us);
+  fputs(is_right ? "\n" : "  WRONG\n", out->table);
   fflush(out->table);
 }
 
@@ -224,14 +227,17 @@ size_t report_wrong_count(const bench *run) { return run->report->wrong; }
 static void print_summaries(const report *out) {
   fputc('\n', out->table);
   for (size_t first = 0, end; first < out->count; first = end) {
-    double logs = 0, worst = INFINITY;
+    double logs = 0, fp8_logs = 0, worst = INFINITY;
     for (end = first; end < out->count && out->rows[end].suite == out->rows[first].suite; end++) {
       logs += log(out->rows[end].speedup);
+      fp8_logs += log(out->rows[end].dense_fp8_us / out->rows[end].sparse_us);
       worst = fmin(worst, out->rows[end].speedup);
     }
     if (!isfinite(logs)) continue;
-    fprintf(out->table, "%s: geometric mean %.2fx dense, worst %.2fx\n", out->rows[first].suite,
+    fprintf(out->table, "%s: geometric mean %.2fx dense, worst %.2fx", out->rows[first].suite,
             exp(logs / (double)(end - first)), worst);
+    if (isfinite(fp8_logs)) fprintf(out->table, "; %.2fx dense fp8", exp(fp8_logs / (double)(end - first)));
+    fputc('\n', out->table);
   }
 }
 

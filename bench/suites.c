@@ -3,7 +3,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "bench.h"
+#include "linear.h"
 
 void add_case(case_list *list, bench_case one) {
   bench_case *grown = realloc(list->cases, (list->count + 1) * sizeof one);
@@ -155,13 +155,19 @@ const char *suite_name(size_t index) { return index < COUNT_OF(suites) ? suites[
 
 /* A null name means the device's default suites. */
 thin_status add_suite(case_list *list, const char *name, bool on_gpu) {
-  size_t before = list->count;
+  size_t before = list->count, stem = 0;
+  const bench_operation *linear = name ? split_8_bit_suffix(name, &stem) : &linear_operation;
   for (size_t at = 0; at < COUNT_OF(suites); at++) {
     bool is_default = suites[at].defaults & (on_gpu ? DEFAULT_ON_GPU : DEFAULT_ON_CPU);
-    if (name ? strcmp(name, suites[at].name) != 0 : !is_default) continue;
+    if (name ? strncmp(name, suites[at].name, stem) != 0 || suites[at].name[stem] : !is_default) continue;
     size_t first = list->count;
     suites[at].add(list);
-    while (first < list->count) list->cases[first++].suite = suites[at].name;
+    for (bench_case *one = list->cases + first; one < list->cases + list->count; one++) {
+      one->suite = name ? name : suites[at].name;
+      if (linear == &linear_operation) continue;
+      if (one->operation != &linear_operation) return FAIL(THIN_INVALID, "suite '%s' has no 8-bit form", suites[at].name);
+      one->operation = linear;
+    }
   }
   return list->count > before ? THIN_OK
                               : FAIL(THIN_INVALID, "there is no suite '%s'; --help lists them", name);

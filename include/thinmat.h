@@ -6,9 +6,10 @@
  *   unsupported has written nothing. The library never prints and never aborts.
  * - A struct that starts with `size` wants sizeof(itself) there and zero in the fields you do not set. Zero
  *   means the default, so later releases can add fields. A null pointer to options means all defaults.
- * - Only set-up calls wait or allocate: thin_context_create, thin_pack and thin_import. Every other call can
- *   be captured in a CUDA graph, and made from many threads and streams at once on one context.
- * - The same inputs, device and kernel give the same bits. Sums are kept in fp32, never TF32.
+ * - Only set-up calls wait or allocate: thin_context_create, thin_pack, thin_pack_quantized and
+ *   thin_import. Every other call can be captured in a CUDA graph, and made from many threads and streams at once on one context.
+ * - The same inputs, device and kernel give the same bits. Sums are kept in fp32, never TF32, except
+ *   where both operands are 8-bit.
  * - No size of a tensor may exceed THIN_MAX_SIZE. Element counts and offsets are 64-bit.
  */
 #ifndef THINMAT_H
@@ -52,6 +53,8 @@ typedef enum thin_dtype {
   THIN_U8 = 4,
   THIN_I32 = 5,
   THIN_I64 = 6,
+  THIN_I8 = 7,
+  THIN_F8_E4M3 = 8, /* PyTorch's float8_e4m3fn: up to 448, with NaN and without infinities */
 } thin_dtype;
 
 /* A view of memory on the context's device. `data` is aligned to one element. Strides count elements and may
@@ -184,6 +187,9 @@ typedef struct thin_packed {
   void *data; /* your memory, aligned to 16 bytes */
   size_t bytes;
   int64_t blocks; /* set by packing: how many are kept, for a block pattern */
+
+  thin_dtype value_dtype; /* set by packing: THIN_I8 or THIN_F8_E4M3 for an 8-bit weight, or else zero */
+  int32_t quantizes_x;    /* set by you, for an 8-bit weight: see thin_pack_quantized */
 } thin_packed;
 
 /* Packs a dense weight that has `packed->pattern`. -0.0 counts as zero and NaN does not. A weight without the
@@ -194,7 +200,8 @@ typedef struct thin_packed {
 THIN_API thin_status thin_pack(const thin_context *context, const thin_tensor *weight, thin_packed *packed,
                                const thin_call *call);
 
-/* Writes the dense weight, zeros included. */
+/* Writes the dense weight, zeros included. For an 8-bit weight, that is its values times their scales,
+ * rounded to `packed->dtype`; a `weight` of `packed->value_dtype` receives the values alone. */
 THIN_API thin_status thin_unpack(const thin_context *context, const thin_packed *packed,
                                  const thin_tensor *weight, const thin_call *call);
 
@@ -208,13 +215,14 @@ typedef struct thin_stored {
   thin_tensor values; /* [out, 2 * ceil(in / 4)]: two for each group, in column order */
   thin_tensor mask;   /* [out, ceil(in / 8)], THIN_U8: a bit for each column, lowest first, two set a group */
   int64_t rows;       /* blocks only: `out` of the dense weight */
+  thin_tensor scale;  /* 8-bit values only: [out], THIN_F32 */
 } thin_stored;
 
 /* Writes the stored form into the tensors that `stored` names. */
 THIN_API thin_status thin_export(const thin_context *context, const thin_packed *packed,
                                  const thin_stored *stored, const thin_call *call);
 
-/* As thin_pack, from the stored form, which is validated. */
+/* As thin_pack, or as thin_pack_quantized for 8-bit values, from the stored form, which is validated. */
 THIN_API thin_status thin_import(const thin_context *context, const thin_stored *stored, thin_packed *packed,
                                  const thin_call *call);
 
@@ -231,7 +239,8 @@ typedef struct thin_linear_options {
   size_t size;
   const thin_tensor *bias; /* [out], of the weight's type */
   thin_activation activation;
-  int32_t reserved; /* zero */
+  int32_t reserved;           /* zero */
+  const thin_tensor *x_scale; /* [tokens], THIN_F32: given exactly when x is 8-bit */
 } thin_linear_options;
 
 /* y = activation(x * transpose(weight) + bias), with x [tokens, in] and y [tokens, out] of the weight's type.
@@ -243,6 +252,32 @@ typedef struct thin_linear_options {
 THIN_API thin_status thin_linear(const thin_context *context, const thin_tensor *x, const thin_packed *weight,
                                  const thin_tensor *y, const thin_linear_options *options,
                                  const thin_call *call);
+
+/* ---- 8-bit 2:4 weights ----
+ *
+ * An 8-bit matrix is `values`, THIN_I8 or THIN_F8_E4M3, and `scale` [rows], THIN_F32. It stands for
+ * values[row, column] * scale[row]. */
+
+/* Rounds `matrix`, which is fp32, fp16 or bf16, to 8 bits. With `largest` the greatest magnitude in a row,
+ * but at least 2^-100, and `limit` 127 or 448, the row's scale is largest / limit and its values are the
+ * nearest to matrix * (limit / largest), ties to even. A row of zeros has the scale 1. A row with an Inf or
+ * NaN has the scale NaN and values of zero. Every device gives the same bits, and none needs a workspace. */
+THIN_API thin_status thin_quantize(const thin_context *context, const thin_tensor *matrix,
+                                   const thin_tensor *values, const thin_tensor *scale,
+                                   const thin_call *call);
+
+/* As thin_pack, for an 8-bit 2:4 weight. Values and scales must be finite. Set two more fields of `packed`:
+ *
+ * `dtype` is the type of x, y and the bias in thin_linear: fp16 or bf16, or on the CPU also fp32.
+ *
+ * `quantizes_x` is zero to multiply by x as it is. With 1, thin_linear rounds x to the values' type as
+ * thin_quantize does, which needs a workspace, and multiplies 8 bits by 8 bits. It then also takes an x of
+ * that type with `x_scale`, and a GPU needs no workspace for one whose rows are contiguous, 16-byte aligned
+ * and a non-zero multiple of 16 long. int8 sums are exact, which limits `in` to 262,140. fp8 needs Hopper or
+ * the CPU; Hopper's tensor cores keep about 14 bits of a running sum (docs/eight-bit.md). */
+THIN_API thin_status thin_pack_quantized(const thin_context *context, const thin_tensor *values,
+                                         const thin_tensor *scale, thin_packed *packed,
+                                         const thin_call *call);
 
 /* ---- 2:4 training ----
  *

@@ -47,6 +47,9 @@ static inline double unit_in_last_place(double value, thin_dtype dtype) {
 /* How far an fp32 sum may stray, given the sum of its terms' magnitudes. */
 static inline double summation_allowance(double magnitude) { return 32 * 0x1p-24 * magnitude; }
 
+/* Hopper's fp8 products keep fewer bits. For terms of mixed signs, they may stray this many times as far. */
+enum { FP8_SUM_LOOSENESS = 512 };
+
 /* A result's error as a share of what is allowed: ulp(y) + 32 * 2^-24 * sum |w * x|, the second term scaled
  * by the activation's slope. Above 1, or NaN, is wrong. */
 static inline double error_share(double got, double sum, double magnitude, thin_activation activation,

@@ -13,12 +13,19 @@ thin_status check_linear(const thin_tensor *x, const thin_packed *weight, const 
                          const thin_linear_options *options, thin_linear_options *settings) {
   TRY(READ_STRUCT(settings, options));
   TRY(check_activation(settings->activation));
-  TRY(check_tensor(x, "x", 2, DTYPE_BIT(weight->dtype)));
-  TRY(check_matrix(x, "x", weight->dtype, x->shape[0], weight->columns));
+  unsigned rounded = weight->pattern == THIN_2_4 && weight->quantizes_x ? DTYPE_BIT(weight->value_dtype) : 0;
+  TRY(check_tensor(x, "x", 2, DTYPE_BIT(weight->dtype) | rounded));
+  TRY(check_matrix(x, "x", x->dtype, x->shape[0], weight->columns));
   TRY(check_matrix(y, "y", weight->dtype, x->shape[0], weight->rows));
   TRY(check_writable(y, "y"));
   TRY(check_apart(y, "y", x, "x"));
   TRY(check_outside_weight(y, "y", weight));
+  if (x->dtype != weight->dtype) {
+    TRY(check_vector(settings->x_scale, "x_scale", THIN_F32, x->shape[0]));
+    TRY(check_apart(y, "y", settings->x_scale, "x_scale"));
+  } else if (settings->x_scale) {
+    return FAIL(THIN_INVALID, "x_scale goes with an 8-bit x, and x is %s", dtype_name(x->dtype));
+  }
   if (!settings->bias) return THIN_OK;
   TRY(check_vector(settings->bias, "bias", weight->dtype, weight->rows));
   return check_apart(y, "y", settings->bias, "bias");

@@ -50,6 +50,8 @@ ALWAYS_INLINE vec vec_select(ivec mask, vec yes, vec no) {
 /* For each instruction set:
  *   vec_fma(a, b, c)        a * b + c
  *   vec_load_f16, _bf16     LANES 16-bit numbers, widened
+ *   vec_load_i8             LANES int8 numbers, widened
+ *   vec_load_e4m3           LANES finite fp8 numbers, widened and divided by 256
  *   vec_load_four(from)     four floats, repeated across the vector
  *   vec_pick(four, index)   for each lane, the one of those four that the low two bits of its index name */
 #if defined(VECTOR_AVX512)
@@ -58,6 +60,10 @@ ALWAYS_INLINE vec vec_load_f16(const void *from) { return _mm512_cvtph_ps(_mm256
 ALWAYS_INLINE vec vec_load_bf16(const void *from) {
   return (vec)((uvec)_mm512_cvtepu16_epi32(_mm256_loadu_si256(from)) << 16);
 }
+ALWAYS_INLINE vec vec_load_i8(const void *from) { return _mm512_cvtepi32_ps(_mm512_cvtepi8_epi32(_mm_loadu_si128(from))); }
+ALWAYS_INLINE vec vec_load_e4m3(const void *from) {
+  return _mm512_cvtph_ps(_mm256_slli_epi16(_mm256_cvtepi8_epi16(_mm_loadu_si128(from)), 7) & _mm256_set1_epi16(~0x4000));
+}
 ALWAYS_INLINE vec vec_load_four(const float *from) { return _mm512_broadcast_f32x4(_mm_loadu_ps(from)); }
 ALWAYS_INLINE vec vec_pick(vec four, uvec index) { return _mm512_permutevar_ps(four, (__m512i)index); }
 #elif defined(VECTOR_AVX2)
@@ -65,6 +71,10 @@ ALWAYS_INLINE vec vec_fma(vec a, vec b, vec c) { return _mm256_fmadd_ps(a, b, c)
 ALWAYS_INLINE vec vec_load_f16(const void *from) { return _mm256_cvtph_ps(_mm_loadu_si128(from)); }
 ALWAYS_INLINE vec vec_load_bf16(const void *from) {
   return (vec)((uvec)_mm256_cvtepu16_epi32(_mm_loadu_si128(from)) << 16);
+}
+ALWAYS_INLINE vec vec_load_i8(const void *from) { return _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_loadl_epi64(from))); }
+ALWAYS_INLINE vec vec_load_e4m3(const void *from) {
+  return _mm256_cvtph_ps(_mm_slli_epi16(_mm_cvtepi8_epi16(_mm_loadl_epi64(from)), 7) & _mm_set1_epi16(~0x4000));
 }
 ALWAYS_INLINE vec vec_load_four(const float *from) { return _mm256_broadcast_ps((const __m128 *)from); }
 ALWAYS_INLINE vec vec_pick(vec four, uvec index) { return _mm256_permutevar_ps(four, (__m256i)index); }
@@ -77,6 +87,16 @@ ALWAYS_INLINE vec vec_load_f16(const void *from) {
 ALWAYS_INLINE vec vec_load_bf16(const void *from) {
   const uint16_t *bits = from;
   return (vec)((uvec){bits[0], bits[1], bits[2], bits[3]} << 16);
+}
+ALWAYS_INLINE vec vec_load_i8(const void *from) {
+  const int8_t *values = from;
+  return (vec){values[0], values[1], values[2], values[3]};
+}
+ALWAYS_INLINE vec vec_load_e4m3(const void *from) {
+  const int8_t *bytes = from;
+  uint16_t bits[LANES];
+  for (int lane = 0; lane < LANES; lane++) bits[lane] = (uint16_t)(bytes[lane] * 128 & ~0x4000);
+  return vec_load_f16(bits);
 }
 ALWAYS_INLINE vec vec_load_four(const float *from) { return vec_load(from); }
 ALWAYS_INLINE vec vec_pick(vec four, uvec index) {

@@ -32,16 +32,25 @@ typedef struct {
   float values[BLOCK_SLOTS][PANEL_ROWS];
 } wide_block;
 
-static const wide_block *widen_blocks(const char *from, thin_dtype dtype, int64_t count,
+ALWAYS_INLINE const wide_block *widen_blocks_as(const char *from, thin_dtype dtype, int64_t stride, int64_t count,
                                       wide_block *scratch) {
-  if (dtype == THIN_F32) return (const wide_block *)from;
-  for (int64_t block = 0; block < count; block++, from += block_bytes(2)) {
+  for (int64_t block = 0; block < count; block++, from += stride) {
     memcpy(scratch[block].positions, from, BLOCK_POSITION_BYTES);
     for (int64_t at = 0; at < (int64_t)BLOCK_SLOTS * PANEL_ROWS; at += LANES) {
-      vec_store((float *)scratch[block].values + at, vec_load_as(from + BLOCK_POSITION_BYTES, dtype, at));
+      vec_store((float *)scratch[block].values + at, load_values(from + BLOCK_POSITION_BYTES, dtype, at));
     }
   }
   return scratch;
+}
+
+static const wide_block *widen_blocks(const char *from, thin_dtype dtype, int64_t count, wide_block *scratch) {
+  switch (dtype) {
+    case THIN_F16: return widen_blocks_as(from, THIN_F16, block_bytes(2), count, scratch);
+    case THIN_BF16: return widen_blocks_as(from, THIN_BF16, block_bytes(2), count, scratch);
+    case THIN_I8: return widen_blocks_as(from, THIN_I8, block_bytes(1), count, scratch);
+    case THIN_F8_E4M3: return widen_blocks_as(from, THIN_F8_E4M3, block_bytes(1), count, scratch);
+    default: return (const wide_block *)from;
+  }
 }
 
 /* Adds a slice's products to TILE_ROWS rows of sums, and meanwhile fetches a share of the weights at `next`.
@@ -75,10 +84,19 @@ ALWAYS_INLINE void multiply_tile(const wide_block *blocks, int64_t count, int fi
       sums[at / VECTORS][at % VECTORS];
 }
 
+_Static_assert((int)SLICE_BLOCKS <= (int)EXACT_BLOCKS, "a slice's int8 sums must be exact");
+
+static void add_as_integers(vec (*totals)[VECTORS], vec (*part)[VECTORS]) {
+  for (int row = 0; row < TILE_ROWS; row++) {
+    for (int v = 0; v < VECTORS; v++) totals[row][v] = (vec)((ivec)totals[row][v] + __builtin_convertvector(part[row][v], ivec));
+  }
+}
+
 static void multiply_band(const tiled_problem *job, int64_t tile, int64_t first_panel, int64_t panels) {
   const linear_problem *p = job->problem;
-  const int64_t stride = block_bytes(dtype_bytes(p->dtype)), panel_bytes = job->blocks * stride;
-  vec sums[BAND_PANELS * PANEL_ROWS][VECTORS];
+  const int64_t stride = block_bytes(dtype_bytes(p->value_dtype)), panel_bytes = job->blocks * stride;
+  const bool is_exact = has_exact_sums(p);
+  vec sums[BAND_PANELS * PANEL_ROWS][VECTORS]; /* int32 ones, if they are exact */
   memset(sums, 0, (size_t)panels * PANEL_ROWS * sizeof sums[0]);
 
   for (int64_t block = 0; block < job->blocks; block += SLICE_BLOCKS) {
@@ -86,11 +104,14 @@ static void multiply_band(const tiled_problem *job, int64_t tile, int64_t first_
     const char *slice = p->weight + first_panel * panel_bytes + block * stride;
     for (int64_t panel = 0; panel < panels; panel++) {
       wide_block scratch[SLICE_BLOCKS];
-      const wide_block *blocks = widen_blocks(slice + panel * panel_bytes, p->dtype, count, scratch);
+      const wide_block *blocks = widen_blocks(slice + panel * panel_bytes, p->value_dtype, count, scratch);
       const char *next = panel + 1 < panels ? slice + (panel + 1) * panel_bytes : slice + count * stride;
       for (int row = 0; row < PANEL_ROWS; row += TILE_ROWS) {
-        multiply_tile(blocks, count, row, x_block(job, tile, block), &sums[panel * PANEL_ROWS + row],
+        vec(*totals)[VECTORS] = &sums[panel * PANEL_ROWS + row], part[TILE_ROWS][VECTORS];
+        if (is_exact) memset(part, 0, sizeof part);
+        multiply_tile(blocks, count, row, x_block(job, tile, block), is_exact ? part : totals,
                       next + count * stride * row / PANEL_ROWS);
+        if (is_exact) add_as_integers(totals, part);
       }
     }
   }
@@ -100,6 +121,7 @@ static void multiply_band(const tiled_problem *job, int64_t tile, int64_t first_
       vec column = {0};
       UNROLL for (int lane = 0; lane < LANES; lane++) column[lane] =
           sums[row + lane][token / LANES][token % LANES];
+      if (is_exact) column = __builtin_convertvector((ivec)column, vec);
       finish_rows(p, tile * WIDTH + token, first_panel * PANEL_ROWS + row, column);
     }
   }
@@ -118,7 +140,7 @@ static void multiply(int64_t begin, int64_t end, void *argument) {
 
 static size_t workspace(const kernel_job *call) {
   tiled_problem job = tile_problem(call, WIDTH);
-  return x_bytes(&job);
+  return rounded_x_bytes(call) + x_bytes(&job);
 }
 
 static double cost(const kernel_job *call) {
@@ -128,11 +150,11 @@ static double cost(const kernel_job *call) {
 
 static thin_status launch(const kernel_job *call) {
   tiled_problem job = tile_problem(call, WIDTH);
-  return widen_and_multiply(call, &job, widen, multiply, job.tiles * job.panels);
+  return widen_and_multiply(call, job, widen, multiply, job.tiles * job.panels);
 }
 
 const kernel VECTOR_NAME(two_four_gemm)[] = {
-    {VECTOR_LABEL "_gemm", VECTOR_TARGET, DTYPES_FLOAT, .cost = cost, .workspace = workspace,
+    {VECTOR_LABEL "_gemm", VECTOR_TARGET, DTYPES_FLOAT | DTYPES_8_BIT, .cost = cost, .workspace = workspace,
      .launch = launch},
     {0},
 };

@@ -34,7 +34,7 @@ static void widen(int64_t begin, int64_t end, void *argument) {
 
 ALWAYS_INLINE void multiply_strips(const tiled_problem *job, int64_t first_row, int64_t tile,
                                    thin_dtype dtype, int width, int strips) {
-  const int64_t element_bytes = dtype == THIN_F32 ? 4 : 2, stride = block_bytes(element_bytes);
+  const int64_t element_bytes = dtype == THIN_F32 ? 4 : 1 + !(DTYPES_8_BIT & DTYPE_BIT(dtype)), stride = block_bytes(element_bytes);
   const char *blocks[MAX_STRIPS];
   vec sums[MAX_STRIPS][MAX_WIDTH];
   int64_t lanes[MAX_STRIPS]; /* where each strip starts within its panel */
@@ -44,6 +44,10 @@ ALWAYS_INLINE void multiply_strips(const tiled_problem *job, int64_t first_row, 
     lanes[strip] = row % PANEL_ROWS;
     UNROLL for (int token = 0; token < width; token++) sums[strip][token] = vec_splat(0);
   }
+
+  const bool is_exact = dtype == THIN_I8 && has_exact_sums(job->problem);
+  ivec totals[MAX_WIDTH];
+  if (is_exact) memset(totals, 0, sizeof totals);
 
   const float *x = x_block(job, tile, 0);
   for (int64_t block = 0; block < job->blocks; block++) {
@@ -56,7 +60,7 @@ ALWAYS_INLINE void multiply_strips(const tiled_problem *job, int64_t first_row, 
         __builtin_prefetch(values + PREFETCH_BLOCKS * stride);
         if (dtype == THIN_F32) __builtin_prefetch(values + PREFETCH_BLOCKS * stride + 64);
         UNROLL for (int64_t kept = 0; kept < 2; kept++) {
-          vec weights = vec_load_as(values, dtype, kept * PANEL_ROWS + lanes[strip]);
+          vec weights = load_values(values, dtype, kept * PANEL_ROWS + lanes[strip]);
           UNROLL for (int64_t token = 0; token < width; token++) {
             sums[strip][token] = vec_fma(weights, vec_pick(vec_load_four(x + 4 * token), positions[strip]),
                                          sums[strip][token]);
@@ -69,11 +73,18 @@ ALWAYS_INLINE void multiply_strips(const tiled_problem *job, int64_t first_row, 
       blocks[strip] += stride;
       __builtin_prefetch(blocks[strip] + PREFETCH_BLOCKS * stride);
     }
+    if (is_exact && (job->blocks - 1 - block) % EXACT_BLOCKS == 0) {
+      UNROLL for (int at = 0; at < strips * width; at++) {
+        totals[at] += __builtin_convertvector(sums[at / width][at % width], ivec);
+        sums[at / width][at % width] = vec_splat(0);
+      }
+    }
   }
 
   vec finished[MAX_WIDTH]; /* a copy that may be indexed, so that `sums` stays in registers */
   UNROLL for (int at = 0; at < strips * width; at++) finished[at] = sums[at / width][at % width];
   for (int64_t at = 0; at < (int64_t)strips * width; at++) {
+    if (is_exact) finished[at] = __builtin_convertvector(totals[at], vec);
     finish_rows(job->problem, tile * width + at % width, first_row + at / width * LANES, finished[at]);
   }
 }
@@ -103,7 +114,9 @@ ALWAYS_INLINE void multiply_band_as(const tiled_problem *job, int64_t band, thin
 static void multiply(int64_t begin, int64_t end, void *argument) {
   const tiled_problem *job = argument;
   for (int64_t band = begin; band < end; band++) {
-    switch (job->problem->dtype) {
+    switch (job->problem->value_dtype) {
+      case THIN_I8: multiply_band_as(job, band, THIN_I8); break;
+      case THIN_F8_E4M3: multiply_band_as(job, band, THIN_F8_E4M3); break;
       case THIN_F16: multiply_band_as(job, band, THIN_F16); break;
       case THIN_BF16: multiply_band_as(job, band, THIN_BF16); break;
       default: multiply_band_as(job, band, THIN_F32);
@@ -113,7 +126,7 @@ static void multiply(int64_t begin, int64_t end, void *argument) {
 
 static size_t workspace(const kernel_job *call) {
   tiled_problem job = tile_for_gemv(call);
-  return x_bytes(&job);
+  return rounded_x_bytes(call) + x_bytes(&job);
 }
 
 static double cost(const kernel_job *call) {
@@ -123,11 +136,11 @@ static double cost(const kernel_job *call) {
 
 static thin_status launch(const kernel_job *call) {
   tiled_problem job = tile_for_gemv(call);
-  return widen_and_multiply(call, &job, widen, multiply, divide_up(job.problem->rows, BAND_ROWS));
+  return widen_and_multiply(call, job, widen, multiply, divide_up(job.problem->rows, BAND_ROWS));
 }
 
 const kernel VECTOR_NAME(two_four_gemv)[] = {
-    {VECTOR_LABEL "_gemv", VECTOR_TARGET, DTYPES_FLOAT, .cost = cost, .workspace = workspace,
+    {VECTOR_LABEL "_gemv", VECTOR_TARGET, DTYPES_FLOAT | DTYPES_8_BIT, .cost = cost, .workspace = workspace,
      .launch = launch},
     {0},
 };

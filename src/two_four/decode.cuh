@@ -3,20 +3,26 @@
 // A block owns a few rows, and its warps take turns along K. Fragments go straight from global memory to
 // registers, DEPTH steps ahead of the products. With DEPENDENT, the first weights are fetched while the
 // previous kernel runs.
+//
+// For one token, a lane loads a single word of a step's x, and each of the product's eight columns takes one
+// of its 16-byte pieces. That leaves nearly all registers to the weights.
 #pragma once
 
 #include "cuda/device/ptx/bulk.cuh"
-#include "cuda/device/ptx/mma.cuh"
+#include "cuda/device/ptx/streaming.cuh"
 #include "two_four/epilogue.cuh"
 
-template <class T, int ROWS, int TOKENS, int WARPS, int DEPTH, bool DEPENDENT>
+template <class F, int ROWS, int TOKENS, int WARPS, int DEPTH, bool DEPENDENT>
 struct decode_kernel {
-  static constexpr int QUARTERS = ROWS / 16, OCTETS = TOKENS / 8;
+  static constexpr int QUARTERS = ROWS / 16, WIDTH = DECODE_PRODUCT_TOKENS(TOKENS), OCTETS = WIDTH / 8;
+  static constexpr int OWN_VALUE_BYTES = F::VALUE_BYTES / 4, OWN_POSITION_BYTES = F::POSITION_WORDS * QUARTER_POSITION_BYTES;
+  using tile_sums = typename F::sum[QUARTERS][OCTETS][4];
 
   // One step's operands. The last index but one is the half of the slab's columns.
   struct operands {
     uint32_t values[QUARTERS][2][4];
-    uint32_t positions[QUARTERS];
+    packet<uint32_t, 4> narrow[QUARTERS];  // in place of the values, for W8
+    typename F::positions positions[QUARTERS];
     uint32_t x[OCTETS][2][4];
   };
 
@@ -26,29 +32,44 @@ struct decode_kernel {
   const int first_token = block_index() % token_tiles * TOKENS,
             first_row = block_index() / token_tiles * ROWS;
   const int first_quarter = first_row % SLAB_ROWS / 16;
-  const char *const slabs = p.weight + int64_t(first_row / SLAB_ROWS) * p.steps * SLAB_BYTES;
+  const char *const slabs = p.weight + int64_t(first_row / SLAB_ROWS) * p.steps * F::BYTES;
 
   DEVICE const char *values_of(int step) const {
-    return slabs + int64_t(step) * SLAB_BYTES + first_quarter * QUARTER_VALUE_BYTES;
+    return slabs + int64_t(step) * F::BYTES + first_quarter * OWN_VALUE_BYTES;
   }
 
   DEVICE const char *positions_of(int step) const {
-    return slabs + int64_t(step) * SLAB_BYTES + SLAB_VALUE_BYTES + first_quarter * QUARTER_POSITION_BYTES;
+    return slabs + int64_t(step) * F::BYTES + F::VALUE_BYTES + first_quarter * OWN_POSITION_BYTES;
   }
 
   DEVICE void load_weights(operands &to, int step) const {
     const uint32_t *values = (const uint32_t *)values_of(step) + lane;
-    const uint32_t *positions = (const uint32_t *)positions_of(step) + lane;
+    const uint32_t *positions = (const uint32_t *)positions_of(step) + lane * F::POSITION_WORDS;
     UNROLL for (int quarter = 0; quarter < QUARTERS; quarter++) {
+      if constexpr (F::WIDENS) {
+        to.narrow[quarter] = load_streaming((const packet<uint32_t, 4> *)values_of(step) + quarter * WARP + lane);
+      } else {
       UNROLL for (int core = 0; core < 8; core++) {
         to.values[quarter][core / 2 % 2][core % 2 * 2 + core / 4] =
             load_weight(values + (quarter * 8 + core) * WARP);
       }
-      to.positions[quarter] = load_weight(positions + quarter * WARP);
+      }
+      UNROLL for (int word = 0; word < F::POSITION_WORDS; word++) {
+        to.positions[quarter].at[word] = load_weight(positions + quarter * WARP * F::POSITION_WORDS + word);
+      }
     }
   }
 
   DEVICE void load_x(operands &to, int step) const {
+    if constexpr (TOKENS == 1) {
+      int column = step * SLAB_COLUMNS + 2 * lane;
+      to.x[0][0][0] = column < p.x_columns ? load_global((const uint32_t *)(p.x + first_token * p.x_token_stride + column)) : 0;
+    } else {
+      load_x_fragments(to, step);
+    }
+  }
+
+  DEVICE void load_x_fragments(operands &to, int step) const {
     int column = step * SLAB_COLUMNS;
     UNROLL for (int octet = 0; octet < OCTETS; octet++) {
       int token = first_token + 8 * octet + lane / 4;
@@ -64,38 +85,53 @@ struct decode_kernel {
   // Asks L2 for one more round of steps. More would crowd out the kernel that is still running.
   DEVICE void prefetch_weights() const {
     int step = DEPTH * WARPS + thread_index();
-    if (thread_index() >= WARPS || step >= p.steps) return;
-    prefetch_to_l2(values_of(step), QUARTERS * QUARTER_VALUE_BYTES);
-    prefetch_to_l2(positions_of(step), QUARTERS * QUARTER_POSITION_BYTES);
+    if (thread_index() >= WARPS * (F::HAS_SCALES ? p.prefetch_rounds : 1) || step >= p.steps) return;
+    prefetch_to_l2(values_of(step), QUARTERS * OWN_VALUE_BYTES);
+    prefetch_to_l2(positions_of(step), QUARTERS * OWN_POSITION_BYTES);
   }
 
-  static DEVICE void multiply(float (&sums)[QUARTERS][OCTETS][4], const operands &step) {
+  DEVICE void multiply(tile_sums &sums, operands step) const {
+    if constexpr (TOKENS == 1) {
+      const uint32_t word = step.x[0][0][0];
+      UNROLL for (int piece = 0; piece < 8; piece++) step.x[0][piece / 4][piece % 4] = lane / 4 == piece ? word : 0;
+    }
     UNROLL for (int quarter = 0; quarter < QUARTERS; quarter++) {
+      if constexpr (F::WIDENS) F::widen_values(p, step.narrow[quarter], step.values[quarter]);
       UNROLL for (int octet = 0; octet < OCTETS; octet++) {
-        mma_sparse<T, 0>(sums[quarter][octet], step.values[quarter][0], step.x[octet][0],
+        warp_product<F, 0>(sums[quarter][octet], step.values[quarter][0], step.x[octet][0],
                          step.positions[quarter]);
-        mma_sparse<T, 1>(sums[quarter][octet], step.values[quarter][1], step.x[octet][1],
+        warp_product<F, 1>(sums[quarter][octet], step.values[quarter][1], step.x[octet][1],
                          step.positions[quarter]);
       }
     }
   }
 
+  // Leaves the total of a fragment's eight columns in the first.
+  DEVICE void add_columns(typename F::sum (&sums)[4]) const {
+    UNROLL for (int at = 0; at < 4; at += 2) {
+      sums[at] += sums[at + 1];
+      sums[at] += shuffle(sums[at], lane ^ 1);
+      sums[at] += shuffle(sums[at], lane ^ 2);
+    }
+  }
+
   // Adds the warps' sums, in a fixed order.
-  DEVICE void finish(float (&sums)[QUARTERS][OCTETS][4], const fragment_bias (&bias)[QUARTERS]) const {
-    const int tile_bytes = partial_bytes(ROWS, TOKENS);
+  DEVICE void finish(tile_sums &sums, const row_terms<F> (&terms)[QUARTERS]) const {
+    const int tile_bytes = partial_bytes(ROWS, WIDTH);
     UNROLL for (int quarter = 0; quarter < QUARTERS; quarter++) {
       UNROLL for (int octet = 0; octet < OCTETS; octet++) {
-        bias[quarter].template add_to<T>(sums[quarter][octet]);
+        if constexpr (TOKENS == 1) add_columns(sums[quarter][octet]);
+ terms[quarter].apply(p, sums[quarter][octet]);
         store_partials<ROWS>(shared_base() + warp * tile_bytes, 8 * octet, 16 * quarter,
                              sums[quarter][octet]);
       }
     }
     sync_block();
-    finish_partials<T, ROWS, TOKENS>(
+    finish_partials<F, ROWS, TOKENS>(
         p, first_token, first_row, thread_index(), WARPS * WARP, [&](uint32_t offset) {
-          four_sums total = {};
+          four_sums<F> total = {};
           UNROLL for (int from = 0; from < WARPS; from++) {
-            accumulate(total, load_shared<four_sums>(shared_base() + from * tile_bytes + offset));
+            accumulate(total, load_shared<four_sums<F>>(shared_base() + from * tile_bytes + offset));
           }
           return total;
         });
@@ -114,12 +150,12 @@ struct decode_kernel {
     UNROLL for (int slot = 0; slot < DEPTH; slot++) {
       if (warp + slot * WARPS < p.steps) load_x(ahead[slot], warp + slot * WARPS);
     }
-    fragment_bias bias[QUARTERS];
+    row_terms<F> terms[QUARTERS];
     UNROLL for (int quarter = 0; quarter < QUARTERS; quarter++) {
-      if (warp == 0) bias[quarter].load(p, first_row + 16 * quarter);
+      terms[quarter].load(p, first_row + 16 * quarter, warp == 0);
     }
 
-    float sums[QUARTERS][OCTETS][4] = {};
+    tile_sums sums = {};
     for (int first = warp; first < p.steps; first += DEPTH * WARPS) {
       UNROLL for (int slot = 0; slot < DEPTH; slot++) {
         int step = first + slot * WARPS, next = step + DEPTH * WARPS;
@@ -130,12 +166,12 @@ struct decode_kernel {
         }
       }
     }
-    finish(sums, bias);
+    finish(sums, terms);
   }
 };
 
-#define DECODE_KERNEL(arch, T, rows, tokens, warps, depth)                                       \
-  KERNEL(sm##arch##_two_four_decode_##rows##x##tokens##_w##warps##d##depth##_##T, linear_params, \
+#define DECODE_KERNEL(arch, F, rows, tokens, warps, depth)                                       \
+  KERNEL(sm##arch##_two_four_decode_##rows##x##tokens##_w##warps##d##depth##_##F, linear_params, \
          warps *WARP, 1) {                                                                       \
-    decode_kernel<T, rows, tokens, warps, depth, arch == 90>{params}.run();                      \
+    decode_kernel<formats::F, rows, tokens, warps, depth, arch == 90>{params}.run();                      \
   }

@@ -1,5 +1,6 @@
-/* The two kernel forms of a 2:4 weight. Both take 9/16 of the dense bytes at 16 bits, and pad to whole units
- * with zeros at positions 0 and 1.
+/* The kernel forms of a 2:4 weight. They take nine bits a weight with 16-bit values and five with 8-bit
+ * ones, and pad to whole units with zeros at positions 0 and 1. An 8-bit weight's fp32 scales, one for each
+ * row, follow its last unit.
  *
  * A group is four dense columns. Its two kept positions make a nibble, the first in the low two bits. */
 #pragma once
@@ -9,7 +10,12 @@
 enum { PADDING_NIBBLE = 0x4 };
 
 /* Values of thin_packed.form. Change one when its layout changes. */
-enum { FORM_SLABS = 0x2401, FORM_PANELS = 0x2402 };
+typedef enum {
+  FORM_SLABS = 0x2401,
+  FORM_PANELS = 0x2402,
+  FORM_W8_SLABS = 0x2403,
+  FORM_W8A8_SLABS = 0x2404,
+} packed_form;
 
 /* ---- GPU: slabs of 64 rows by 64 dense columns, running along the row ----
  *
@@ -27,8 +33,26 @@ enum {
   SLAB_BYTES = SLAB_VALUE_BYTES + 4 * QUARTER_POSITION_BYTES,
 };
 
+/* 8-bit values make two more kinds of slab.
+ *
+ * A W8A8 slab meets an 8-bit x. The same core matrices then cover 128 columns, and a thread has two words of
+ * positions. A W8 slab is widened in registers to meet a 16-bit x. It has the columns and positions of a
+ * 16-bit slab, but each thread's 16 values lie together, in the order of its fragments, and an int8 value is
+ * recoded by to_sign_and_magnitude. */
+#define POSITION_WORDS_OF(form) ((form) == FORM_W8A8_SLABS ? 2 : 1)
+#define SLAB_COLUMNS_OF(form) (SLAB_COLUMNS * POSITION_WORDS_OF(form))
+#define VALUE_BYTES_OF(form) (SLAB_VALUE_BYTES / ((form) == FORM_W8_SLABS ? 2 : 1))
+#define SLAB_BYTES_OF(form) (VALUE_BYTES_OF(form) + 4 * QUARTER_POSITION_BYTES * POSITION_WORDS_OF(form))
+
 /* At least one, so that kernels need no case for a weight without columns. */
-HOST_DEVICE int64_t slabs_along(int64_t columns) { return larger(1, divide_up(columns, SLAB_COLUMNS)); }
+HOST_DEVICE int64_t steps_along(packed_form form, int64_t columns) {
+  return larger(1, divide_up(columns, (int64_t)SLAB_COLUMNS_OF(form)));
+}
+
+HOST_DEVICE int64_t slabs_along(int64_t columns) { return steps_along(FORM_SLABS, columns); }
+
+/* Gives a sign and a magnitude m such that the int8 value is +-(m + 1/2) - 1/2. It is its own inverse. */
+HOST_DEVICE uint32_t to_sign_and_magnitude(uint32_t byte) { return byte & 0x80 ? byte ^ 0x7F : byte; }
 
 /* ---- CPU: panels of 16 rows, cut into blocks of 32 dense columns ----
  *
@@ -41,4 +65,12 @@ HOST_DEVICE int64_t blocks_along(int64_t columns) { return larger(1, divide_up(c
 
 HOST_DEVICE int64_t block_bytes(int64_t element_bytes) {
   return BLOCK_POSITION_BYTES + element_bytes * BLOCK_SLOTS * PANEL_ROWS;
+}
+
+/* The bytes of all units, which is where the scales start. */
+HOST_DEVICE int64_t units_bytes(packed_form form, int64_t rows, int64_t columns, int64_t element_bytes) {
+  if (form == FORM_PANELS) {
+    return divide_up(rows, PANEL_ROWS) * blocks_along(columns) * block_bytes(element_bytes);
+  }
+  return divide_up(rows, SLAB_ROWS) * steps_along(form, columns) * SLAB_BYTES_OF(form);
 }

@@ -9,37 +9,28 @@
 #include "two_four/gpu_params.h"
 #include "two_four/two_four.h"
 
-static inline size_t gpu_linear_workspace(const kernel_job *job) {
-  return cuda_aligned_copy_bytes(&((const linear_problem *)job->problem)->x);
+/* The suffixes of a kernel's two instances, and the types that select them, for each form of slab. */
+#define W16_ENTRIES ENTRIES_16_BIT
+#define W8_ENTRIES(stem) { stem "_w8_f16", stem "_w8_bf16" }
+#define W8A8_ENTRIES(stem) { stem "_w8a8_int8", stem "_w8a8_e4m3" }
+enum { W16_DTYPES = DTYPES_16_BIT, W8_DTYPES = DTYPES_16_BIT, W8A8_DTYPES = DTYPES_8_BIT };
+
+static inline const char *gpu_linear_entry(const char *const entries[2], const linear_problem *p) {
+  return p->quantizes_x ? entries[p->value_dtype == THIN_F8_E4M3] : entry_for(entries, p->dtype);
 }
 
-/* Copies x into the workspace if kernels cannot read it where it is. `x` is the one to read. */
-static inline thin_status gpu_linear_prepare(const kernel_job *job, linear_params *params, thin_tensor *x) {
-  const linear_problem *p = job->problem;
-  TRY(cuda_align_rows(job, &p->x, x));
-  *params = (linear_params){.weight = p->weight,
-                            .x = x->data,
-                            .y = p->y.data,
-                            .bias = p->bias.data,
-                            .x_token_stride = p->tokens > 1 ? x->strides[0] : 0,
-                            .y_token_stride = p->y.strides[0],
-                            .y_row_stride = p->y.strides[1],
-                            .bias_stride = p->bias.strides[0],
-                            .tokens = (int)p->tokens,
-                            .rows = (int)p->rows,
-                            .x_columns = (int)x->shape[1],
-                            .slab_rows = (int)divide_up(p->rows, SLAB_ROWS),
-                            .steps = (int)slabs_along(p->columns),
-                            .activation = p->activation,
-                            .y_is_aligned = cuda_can_map(&p->y)};
-  return THIN_OK;
-}
+size_t gpu_linear_workspace(const kernel_job *job);
+
+/* Rounds or copies x into the workspace if kernels cannot read it as it is. `x` is the one to read, as a 16-bit matrix. */
+thin_status gpu_linear_prepare(const kernel_job *job, linear_params *params, thin_tensor *x);
+
+static inline int64_t gpu_linear_steps(const linear_problem *p) { return steps_along(p->form, p->columns); }
 
 /* Microseconds to move every operand through device memory once. */
 static inline double gpu_linear_memory_cost(const kernel_job *job) {
   const linear_problem *p = job->problem;
-  double weight = (double)(divide_up(p->rows, SLAB_ROWS) * slabs_along(p->columns)) * SLAB_BYTES;
-  return (weight + 2.0 * (double)p->tokens * (double)(p->rows + p->columns)) /
+  double weight = (double)units_bytes(p->form, p->rows, p->columns, 0);
+  return (weight + (double)p->tokens * (double)(2 * p->rows + (p->quantizes_x ? 1 : 2) * p->columns)) /
          (0.88 * job->context->cuda->bytes_per_us);
 }
 

@@ -8,6 +8,14 @@
 #include "thinmat.h"
 #include "two_four/form.h"
 
+/* How a pair of W8 values becomes a pair of 16-bit numbers, without a branch on either type. Each half of a
+ * word takes a byte with its sign extended, and the word becomes (word * shift & keep | set) * times + plus,
+ * the last two in 16-bit arithmetic. That is exactly the two values over `unit`. */
+typedef struct {
+  uint32_t shift, keep, set, times, plus;
+  float unit;
+} widening;
+
 typedef struct {
   const char *weight;
   const uint16_t *x; /* rows of whole, aligned 16-byte pieces */
@@ -20,6 +28,13 @@ typedef struct {
   int slab_rows, steps;
   thin_activation activation;
   bool y_is_aligned; /* it too has rows of whole, aligned 16-byte pieces */
+
+  /* For 8-bit weights. An 8-bit x counts as a 16-bit one of half the columns, so it loads in the same way. */
+  bool is_bf16;
+  const float *scale, *x_scale;
+  int64_t x_scale_stride;
+  widening widen;
+  int prefetch_rounds;
 } linear_params;
 
 enum { X_STEP_BYTES = 2 * SLAB_COLUMNS }; /* one token's share of a step */
@@ -31,11 +46,20 @@ HOST_DEVICE int partial_bytes(int rows, int tokens) { return tokens * (rows + 4)
 #define SM80_DECODE_TILES(X) X(16, 8, 8, 4) X(32, 8, 8, 2) X(32, 16, 8, 2) X(64, 32, 8, 1)
 #define SM90_DECODE_TILES(X) X(16, 8, 16, 2) X(32, 8, 16, 2) X(32, 8, 8, 3)
 
+#define SM80_W8_DECODE_TILES(X) X(32, 1, 8, 4) X(32, 16, 8, 2)
+#define SM90_W8_DECODE_TILES(X) X(16, 1, 8, 8) X(16, 1, 16, 4) X(32, 1, 16, 4) X(32, 1, 16, 2) X(32, 1, 8, 4) X(32, 1, 8, 8) X(64, 1, 8, 4) X(32, 1, 4, 8) X(16, 1, 4, 8) X(32, 8, 8, 4) X(32, 8, 16, 2)
+#define SM80_W8A8_DECODE_TILES(X) X(32, 8, 8, 2)
+#define SM90_W8A8_DECODE_TILES(X) X(32, 8, 8, 3)
+
+/* A tile of one token still multiplies eight. */
+#define DECODE_PRODUCT_TOKENS(tokens) ((tokens) == 1 ? 8 : (tokens))
+
 /* ---- sm_80 tiles: X(rows, tokens, tokens for each warp, stages). A warp has one slab's rows. ---- */
 #define SM80_TILES(X) X(64, 64, 16, 6) X(128, 128, 64, 3)
+#define SM80_8_BIT_TILES(X) X(128, 128, 64, 3)
 
-HOST_DEVICE int stage_bytes(int rows, int tokens) {
-  return rows / SLAB_ROWS * SLAB_BYTES + tokens * X_STEP_BYTES;
+HOST_DEVICE int stage_bytes(packed_form form, int rows, int tokens) {
+  return rows / SLAB_ROWS * SLAB_BYTES_OF(form) + tokens * X_STEP_BYTES;
 }
 
 /* ---- sm_90 tiles: X(rows, tokens) ---- */
@@ -43,6 +67,8 @@ HOST_DEVICE int stage_bytes(int rows, int tokens) {
 #define SM90_TILES(X) \
   X(64, 16) X(64, 64) X(128, 16) X(128, 32) X(128, 64) X(128, 128) X(128, 208) X(128, 256) X(192, 128) \
   X(192, 192) X(256, 192)
+#define SM90_W8_TILES(X) X(64, 16) X(128, 32) X(128, 64) X(128, 128) X(128, 256) X(192, 192)
+#define SM90_W8A8_TILES(X) X(64, 16) X(128, 64) X(128, 128) X(128, 256) X(192, 192) X(256, 192)
 // clang-format on
 
 /* Warpgroups that multiply. Each takes one slab, or two in the tallest tile. */

@@ -8,19 +8,19 @@
 
 DECLARE_VECTOR_KERNELS(two_four_gemv);
 DECLARE_VECTOR_KERNELS(two_four_gemm);
-extern const kernel two_four_reference[], two_four_decode[], two_four_sm80_linear[], two_four_sm90_linear[];
+extern const kernel two_four_reference[];
 
-static const kernel *const files[] = {
-    two_four_sm90_linear,
-    two_four_decode,
-    two_four_sm80_linear,
-    VECTOR_VARIANTS(two_four_gemv),
-    VECTOR_VARIANTS(two_four_gemm),
-    two_four_reference,
-    NULL,
-};
+/* Each form of slab has GPU kernels of its own. The CPU's serve all three tables. */
+#define LINEAR_TABLE(suffix)                                                                           \
+  extern const kernel two_four_sm90_linear##suffix[], two_four_decode##suffix[], two_four_sm80_linear##suffix[]; \
+  const kernel_table two_four_linear##suffix = {                                                       \
+      "linear" #suffix,                                                                                \
+      (const kernel *const[]){two_four_sm90_linear##suffix, two_four_decode##suffix, two_four_sm80_linear##suffix, \
+                              VECTOR_VARIANTS(two_four_gemv), VECTOR_VARIANTS(two_four_gemm), two_four_reference, NULL}}
 
-const kernel_table two_four_linear = {"linear", files};
+LINEAR_TABLE();
+LINEAR_TABLE(_w8);
+LINEAR_TABLE(_w8a8);
 
 thin_status two_four_linear_weight(const thin_context *context, const thin_tensor *x,
                                    const thin_packed *weight, const thin_tensor *y,
@@ -37,7 +37,11 @@ thin_status two_four_linear_weight(const thin_context *context, const thin_tenso
                             .weight = packed.data,
                             .tokens = x->shape[0],
                             .rows = packed.rows,
-                            .columns = packed.columns};
+                            .columns = packed.columns,
+ .form = (packed_form)packed.form, .value_dtype = two_four_value_dtype(&packed), .scale = two_four_scales(&packed), .quantizes_x = packed.quantizes_x};
   if (settings.bias) problem.bias = *settings.bias;
-  return dispatch(&two_four_linear, context, packed.dtype, tensor_is_empty(y) ? NULL : &problem, call);
+  if (settings.x_scale) problem.x_scale = *settings.x_scale;
+  const linear_problem *work = tensor_is_empty(y) ? NULL : &problem;
+  if (packed.quantizes_x) return dispatch(&two_four_linear_w8a8, context, packed.value_dtype, work, call);
+  return dispatch(packed.value_dtype ? &two_four_linear_w8 : &two_four_linear, context, packed.dtype, work, call);
 }

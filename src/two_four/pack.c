@@ -1,5 +1,4 @@
-/* thin_prune, thin_pack, thin_unpack, thin_export and thin_import for 2:4: each checks its arguments and
- * describes one conversion. */
+/* thin_prune, thin_pack, thin_pack_quantized, thin_unpack, thin_export and thin_import for 2:4: each checks its arguments and describes one conversion. */
 #include <inttypes.h>
 
 #include "core/dtype.h"
@@ -9,23 +8,36 @@
 #include "two_four/two_four.h"
 #include "two_four/weights.h"
 
-enum { PACKED_ALIGNMENT = 16 };
+enum {
+  PACKED_ALIGNMENT = 16,
+  MAX_EXACT_COLUMNS = INT32_MAX / (128 * 128) / 2 * 4, /* no int32 sum of this many can overflow */
+};
 
 static thin_status check_pattern(thin_pattern pattern) {
   return pattern == THIN_2_4 ? THIN_OK : FAIL(THIN_INVALID, "%d is not a pattern", (int)pattern);
 }
 
+static bool is_one_of(thin_dtype dtype, unsigned dtypes) { return dtype_bytes(dtype) != 0 && dtypes & DTYPE_BIT(dtype); }
+
+static size_t scales_offset(const thin_packed *packed) {
+  return (size_t)units_bytes((packed_form)packed->form, packed->rows, packed->columns, dtype_bytes(two_four_value_dtype(packed)));
+}
+
+/* Fills in the form and the bytes from the rest. */
+static thin_packed with_form(const thin_context *context, thin_packed made) {
+  packed_form slabs = made.quantizes_x ? FORM_W8A8_SLABS : FORM_W8_SLABS;
+  packed_form form = made.value_dtype ? slabs : FORM_SLABS;
+  made.form = context->cuda ? form : FORM_PANELS;
+  made.bytes = scales_offset(&made) + (made.value_dtype ? (size_t)made.rows * sizeof(float) : 0);
+  return made;
+}
+
 thin_packed two_four_describe(const thin_context *context, thin_dtype dtype, int64_t rows, int64_t columns) {
-  int64_t bytes = context->cuda
-                      ? divide_up(rows, SLAB_ROWS) * slabs_along(columns) * SLAB_BYTES
-                      : divide_up(rows, PANEL_ROWS) * blocks_along(columns) * block_bytes(dtype_bytes(dtype));
-  return (thin_packed){.size = sizeof(thin_packed),
-                       .pattern = THIN_2_4,
-                       .dtype = dtype,
-                       .rows = rows,
-                       .columns = columns,
-                       .form = context->cuda ? FORM_SLABS : FORM_PANELS,
-                       .bytes = (size_t)bytes};
+  return with_form(context, (thin_packed){.size = sizeof(thin_packed), .pattern = THIN_2_4, .dtype = dtype, .rows = rows, .columns = columns});
+}
+
+float *two_four_scales(const thin_packed *packed) {
+  return packed->value_dtype && packed->data ? (float *)((char *)packed->data + scales_offset(packed)) : NULL;
 }
 
 static thin_status check_storage(const thin_packed *packed, size_t needed) {
@@ -48,10 +60,11 @@ thin_status two_four_check_packed(const thin_context *context, const thin_packed
   if (!packed) return FAIL(THIN_INVALID, "the packed weight is null");
   TRY(READ_STRUCT(weight, packed));
   if (weight->pattern != THIN_2_4 || !is_size(weight->rows) || !is_size(weight->columns) ||
-      dtype_bytes(weight->dtype) == 0 || !(DTYPES_FLOAT & DTYPE_BIT(weight->dtype))) {
+      !is_one_of(weight->dtype, DTYPES_FLOAT) ||
+      ((weight->value_dtype || weight->quantizes_x) && !is_one_of(weight->value_dtype, DTYPES_8_BIT))) {
     return FAIL(THIN_INVALID, "the packed weight's descriptor was not filled in by thin_pack or thin_import");
   }
-  thin_packed expected = two_four_describe(context, weight->dtype, weight->rows, weight->columns);
+  thin_packed expected = with_form(context, *weight);
   if (weight->form != expected.form) {
     return FAIL(THIN_INVALID, "the weight was packed for another kind of device, or by another release");
   }
@@ -67,13 +80,23 @@ thin_status two_four_check_apart(const thin_tensor *output, const char *name, co
 
 static weight_view dense_view(const thin_tensor *dense) {
   return (weight_view){.layout = LAYOUT_DENSE,
+ .dtype = dense->dtype,
                        .data = dense->data,
                        .row_stride = dense->strides[0],
                        .column_stride = dense->strides[1]};
 }
 
+/* `scale` counts only for 8-bit values. */
+static weight_view scaled_view(const thin_tensor *values, const thin_tensor *scale) {
+  weight_view view = dense_view(values);
+  if (!is_one_of(values->dtype, DTYPES_8_BIT)) return view;
+  view.scale = scale->data;
+  view.scale_stride = scale->strides[0];
+  return view;
+}
+
 static weight_view stored_view(const thin_stored *stored) {
-  weight_view view = dense_view(&stored->values);
+  weight_view view = scaled_view(&stored->values, &stored->scale);
   view.layout = LAYOUT_STORED;
   view.mask = stored->mask.data;
   view.mask_row_stride = stored->mask.strides[0];
@@ -82,8 +105,7 @@ static weight_view stored_view(const thin_stored *stored) {
 }
 
 static weight_view packed_view(const thin_packed *packed) {
-  return (weight_view){.layout = packed->form == FORM_SLABS ? LAYOUT_SLABS : LAYOUT_PANELS,
-                       .data = packed->data};
+  return (weight_view){.layout = LAYOUT_PACKED, .form = (packed_form)packed->form, .data = packed->data, .scale = two_four_scales(packed), .scale_stride = 1};
 }
 
 static thin_status convert(const thin_context *context, const thin_packed *shape, weight_view from,
@@ -93,16 +115,17 @@ static thin_status convert(const thin_context *context, const thin_packed *shape
                     .rows = shape->rows,
                     .columns = shape->columns,
                     .padded_rows = shape->rows,
-                    .chunks_along = divide_up(shape->columns, CHUNK_COLUMNS),
-                    .element_bytes = dtype_bytes(shape->dtype)};
-  if (to.layout == LAYOUT_SLABS) {
-    job.padded_rows = round_up(job.rows, SLAB_ROWS);
-    job.chunks_along = slabs_along(job.columns) * (SLAB_COLUMNS / CHUNK_COLUMNS);
-  } else if (to.layout == LAYOUT_PANELS) {
+                    .chunks_along = larger(divide_up(shape->columns, CHUNK_COLUMNS), to.scale != NULL),
+ .dtype = two_four_value_dtype(shape),
+                    .element_bytes = dtype_bytes(two_four_value_dtype(shape))};
+  if (to.form == FORM_PANELS) {
     job.padded_rows = round_up(job.rows, PANEL_ROWS);
     job.chunks_along = blocks_along(job.columns) * (BLOCK_COLUMNS / CHUNK_COLUMNS);
+  } else if (to.layout == LAYOUT_PACKED) {
+    job.padded_rows = round_up(job.rows, SLAB_ROWS);
+    job.chunks_along = steps_along(to.form, job.columns) * (SLAB_COLUMNS_OF(to.form) / CHUNK_COLUMNS);
   }
-  return dispatch(&two_four_convert, context, shape->dtype, job.rows && job.chunks_along ? &job : NULL, call);
+  return dispatch(&two_four_convert, context, job.dtype, job.rows && job.chunks_along ? &job : NULL, call);
 }
 
 static thin_status check_weight(const thin_context *context, const thin_tensor *weight, const char *name) {
@@ -114,8 +137,40 @@ static thin_status check_weight(const thin_context *context, const thin_tensor *
   return THIN_OK;
 }
 
+/* The descriptor of an 8-bit weight, with the choices that the caller made in `packed`. */
+static thin_status describe_quantized(const thin_context *context, const thin_tensor *values, int64_t columns,
+                                      const thin_packed *packed, thin_packed *made) {
+  if (!packed) return FAIL(THIN_INVALID, "packed is null");
+  thin_packed given;
+  TRY(READ_STRUCT(&given, packed));
+  if (given.pattern != THIN_2_4) return FAIL(THIN_UNSUPPORTED, "an 8-bit weight must have the 2:4 pattern");
+  if (!is_one_of(given.dtype, DTYPES_FLOAT)) {
+    return FAIL(THIN_INVALID, "the dtype of an 8-bit weight's x and y is %s; expected fp32, fp16 or bf16", dtype_name(given.dtype));
+  }
+  if (given.quantizes_x != 0 && given.quantizes_x != 1) return FAIL(THIN_INVALID, "quantizes_x is %d; expected 0 or 1", given.quantizes_x);
+  if (context->cuda && given.dtype == THIN_F32) {
+    return FAIL(THIN_UNSUPPORTED, "x and y would be fp32, and a GPU takes them in fp16 or bf16");
+  }
+  if (given.quantizes_x && values->dtype == THIN_I8 && columns > MAX_EXACT_COLUMNS) {
+    return FAIL(THIN_UNSUPPORTED, "an int8 sum over %" PRId64 " columns could overflow; the limit is %d", columns, MAX_EXACT_COLUMNS);
+  }
+  if (given.quantizes_x && values->dtype == THIN_F8_E4M3 && context->cuda && !context_runs(context, TARGET_SM90)) {
+    return FAIL(THIN_UNSUPPORTED, "fp8 activations need a Hopper GPU; %s takes int8, or fp8 for the weights alone", context->description);
+  }
+  *made = two_four_describe(context, given.dtype, values->shape[0], columns);
+  made->value_dtype = values->dtype;
+  made->quantizes_x = given.quantizes_x;
+  *made = with_form(context, *made);
+  return THIN_OK;
+}
+
 static thin_status check_stored(const thin_stored *stored, const thin_packed *shape) {
-  TRY(check_matrix(&stored->values, "values", shape->dtype, shape->rows, 2 * divide_up(shape->columns, 4)));
+  TRY(check_matrix(&stored->values, "values", two_four_value_dtype(shape), shape->rows, 2 * divide_up(shape->columns, 4)));
+  if (shape->value_dtype) {
+    TRY(check_vector(&stored->scale, "scale", THIN_F32, shape->rows));
+  } else if (stored->scale.data) {
+    return FAIL(THIN_INVALID, "a scale goes with 8-bit values, and these are %s", dtype_name(shape->dtype));
+  }
   return check_matrix(&stored->mask, "mask", THIN_U8, shape->rows, divide_up(shape->columns, 8));
 }
 
@@ -124,6 +179,7 @@ thin_status two_four_adopt_storage(const thin_packed *packed, thin_packed *made)
   thin_packed given;
   TRY(READ_STRUCT(&given, packed));
   TRY(check_pattern(given.pattern));
+  if (given.quantizes_x && !made->value_dtype) return FAIL(THIN_INVALID, "quantizes_x needs an 8-bit weight");
   if (given.data) TRY(check_storage(&given, made->bytes));
   made->data = given.data;
   return THIN_OK;
@@ -161,20 +217,37 @@ thin_status two_four_pack_weight(const thin_context *context, const thin_tensor 
   return pack_from(context, dense_view(weight), &made, packed, call);
 }
 
+thin_status thin_pack_quantized(const thin_context *context, const thin_tensor *values, const thin_tensor *scale, thin_packed *packed, const thin_call *call) {
+  TRY(check_context(context));
+  TRY(check_tensor(values, "values", 2, DTYPES_8_BIT));
+  TRY(check_vector(scale, "scale", THIN_F32, values->shape[0]));
+  thin_packed made;
+  TRY(describe_quantized(context, values, values->shape[1], packed, &made));
+  TRY(two_four_adopt_storage(packed, &made));
+  if (made.data) {
+    TRY(two_four_check_apart(values, "values", &made));
+    TRY(two_four_check_apart(scale, "scale", &made));
+  }
+  return pack_from(context, scaled_view(values, scale), &made, packed, call);
+}
+
 thin_status two_four_import_weight(const thin_context *context, const thin_stored *stored,
                                    thin_packed *packed, const thin_call *call) {
   if (!stored) return FAIL(THIN_INVALID, "stored is null");
   thin_stored from;
   TRY(READ_STRUCT(&from, stored));
-  TRY(check_weight(context, &from.values, "values"));
+  TRY(check_context(context));
+  TRY(check_tensor(&from.values, "values", 2, DTYPES_FLOAT | DTYPES_8_BIT));
   if (!is_size(from.columns))
     return FAIL(THIN_INVALID, "columns is %" PRId64 "; expected 0 to 2^30", from.columns);
   thin_packed made = two_four_describe(context, from.values.dtype, from.values.shape[0], from.columns);
+  TRY(is_one_of(from.values.dtype, DTYPES_8_BIT) ? describe_quantized(context, &from.values, from.columns, packed, &made) : check_weight(context, &from.values, "values"));
   TRY(check_stored(&from, &made));
   TRY(two_four_adopt_storage(packed, &made));
   if (made.data) {
     TRY(two_four_check_apart(&from.values, "values", &made));
     TRY(two_four_check_apart(&from.mask, "mask", &made));
+    if (made.value_dtype) TRY(two_four_check_apart(&from.scale, "scale", &made));
   }
   return pack_from(context, stored_view(&from), &made, packed, call);
 }
@@ -188,7 +261,8 @@ thin_status two_four_unpack_weight(const thin_context *context, const thin_packe
                                    const thin_tensor *weight, const thin_call *call) {
   thin_packed from;
   TRY(two_four_check_packed(context, packed, &from));
-  TRY(check_matrix(weight, "weight", from.dtype, from.rows, from.columns));
+  TRY(check_tensor(weight, "weight", 2, DTYPE_BIT(from.dtype) | DTYPE_BIT(two_four_value_dtype(&from))));
+  TRY(check_matrix(weight, "weight", weight->dtype, from.rows, from.columns));
   TRY(check_destination(weight, "weight", &from));
   return convert(context, &from, packed_view(&from), dense_view(weight), call);
 }
@@ -207,5 +281,10 @@ thin_status two_four_export_weight(const thin_context *context, const thin_packe
   TRY(check_destination(&to.values, "values", &from));
   TRY(check_destination(&to.mask, "mask", &from));
   TRY(check_apart(&to.values, "values", &to.mask, "mask"));
+  if (from.value_dtype) {
+    TRY(check_destination(&to.scale, "scale", &from));
+    TRY(check_apart(&to.scale, "scale", &to.values, "values"));
+    TRY(check_apart(&to.scale, "scale", &to.mask, "mask"));
+  }
   return convert(context, &from, packed_view(&from), stored_view(&to), call);
 }

@@ -26,7 +26,7 @@ static int slots_for(const kernel_job *job) {
 static const char *refuses(const kernel_job *job) {
   const linear_problem *p = job->problem;
   const sm90_config *config = job->config;
-  if (config->splits > slabs_along(p->columns))
+  if (config->splits > gpu_linear_steps(p))
     return "it splits the columns into more parts than there are slabs";
   if (slots_for(job) == 0) return "its cluster does not fit this GPU";
   return tile_count(p, config) > THIN_MAX_SIZE ? "there are too many tiles" : NULL;
@@ -37,12 +37,12 @@ static double cost(const kernel_job *job) {
   const linear_problem *p = job->problem;
   const sm90_config *config = job->config;
   int64_t tiles = tile_count(p, config);
-  double steps = (double)divide_up(slabs_along(p->columns), config->splits);
+  double steps = (double)divide_up(gpu_linear_steps(p), config->splits);
   double waves = (double)divide_up(tiles, slots_for(job));
   double full_waves = (double)(tiles * cluster_of(config)) / job->context->cuda->sm_count;
   double tokens = (double)smaller(config->tokens, p->tokens), outputs = config->rows * tokens;
-  double shared_bytes = stage_bytes(config->rows, config->tokens);
-  double l2_bytes = stage_bytes(config->rows, 0) + tokens * X_STEP_BYTES / config->peers;
+  double shared_bytes = stage_bytes(p->form, config->rows, config->tokens);
+  double l2_bytes = stage_bytes(p->form, config->rows, 0) + tokens * X_STEP_BYTES / config->peers;
 
   /* Large products run at the card's power limit, so idle SMs in the last wave give some of their time back.
    */
@@ -72,7 +72,7 @@ static thin_status launch(const kernel_job *job) {
   const linear_problem *p = job->problem;
   const sm90_config *config = job->config;
   int outboxes = SM90_CONSUMERS(config->rows) * 2 * OUTBOX_BYTES;
-  int stage = stage_bytes(config->rows, config->tokens) + STAGE_BARRIER_BYTES;
+  int stage = stage_bytes(p->form, config->rows, config->tokens) + STAGE_BARRIER_BYTES;
   sm90_params params = {.stages = (job->context->cuda->shared_bytes - outboxes) / stage,
                         .peers = config->peers,
                         .splits = config->splits,
@@ -86,7 +86,7 @@ static thin_status launch(const kernel_job *job) {
   /* Adding splits overwrites the stages, so then a cluster takes only one tile. */
   int64_t clusters =
       config->splits > 1 ? tile_count(p, config) : smaller(tile_count(p, config), slots_for(job));
-  cuda_grid grid = {.entry = entry_for(config->entries, p->dtype),
+  cuda_grid grid = {.entry = gpu_linear_entry(config->entries, p),
                     .blocks = clusters * cluster_of(config),
                     .threads = SM90_THREADS(config->rows, config->tokens),
                     .shared_bytes = params.stages * stage + outboxes,
@@ -95,21 +95,23 @@ static thin_status launch(const kernel_job *job) {
   return cuda_launch(job, &grid, &params);
 }
 
-#define ROW(suffix, rows, tokens, peers, splits)                                                        \
+#define ROW(kind, suffix, rows, tokens, peers, splits)                                                        \
   {"sm90_wgmma_" #rows "x" #tokens suffix,                                                              \
    TARGET_SM90,                                                                                         \
-   DTYPES_16_BIT,                                                                                       \
+   kind##_DTYPES,                                                                                       \
    refuses,                                                                                             \
    cost,                                                                                                \
    gpu_linear_workspace,                                                                                \
    launch,                                                                                              \
-   &(const sm90_config){ENTRIES_16_BIT("sm90_two_four_linear_" #rows "x" #tokens), rows, tokens, peers, \
+   &(const sm90_config){kind##_ENTRIES("sm90_two_four_linear_" #rows "x" #tokens), rows, tokens, peers, \
                         splits}},
-#define ALONE(rows, tokens) ROW("", rows, tokens, 1, 1)
-#define PAIR(rows, tokens) ROW("_pair", rows, tokens, 2, 1)
-#define SPLIT(rows, tokens, splits) ROW("_split" #splits, rows, tokens, 1, splits)
+#define ROW_OF(...) ROW(__VA_ARGS__)
+#define ALONE(rows, tokens) ROW_OF(KIND, "", rows, tokens, 1, 1)
+#define PAIR(rows, tokens) ROW_OF(KIND, "_pair", rows, tokens, 2, 1)
+#define SPLIT(rows, tokens, splits) ROW_OF(KIND, "_split" #splits, rows, tokens, 1, splits)
 
 // clang-format off
+#define KIND W16
 const kernel two_four_sm90_linear[] = {
                                     SPLIT(64, 16, 2)    SPLIT(64, 16, 4)
     ALONE(64, 64)                   SPLIT(64, 64, 2)
@@ -120,6 +122,30 @@ const kernel two_four_sm90_linear[] = {
     ALONE(128, 208)                 SPLIT(128, 208, 2)
                     PAIR(128, 256)  SPLIT(128, 256, 2)
     ALONE(192, 128) PAIR(192, 128)  SPLIT(192, 128, 4)
+                    PAIR(192, 192)
+                    PAIR(256, 192)
+    {0},
+};
+
+#undef KIND
+#define KIND W8
+const kernel two_four_sm90_linear_w8[] = {
+    ALONE(64, 16)                   SPLIT(64, 16, 2)    SPLIT(64, 16, 4)
+    ALONE(128, 32)                  SPLIT(128, 32, 2)   SPLIT(128, 32, 4)
+    ALONE(128, 64)                  SPLIT(128, 64, 2)   SPLIT(128, 64, 4)
+    ALONE(128, 128) PAIR(128, 128)  SPLIT(128, 128, 2)  SPLIT(128, 128, 3)
+                    PAIR(128, 256)  SPLIT(128, 256, 2)
+                    PAIR(192, 192)
+    {0},
+};
+
+#undef KIND
+#define KIND W8A8
+const kernel two_four_sm90_linear_w8a8[] = {
+    ALONE(64, 16)                   SPLIT(64, 16, 2)    SPLIT(64, 16, 4)
+    ALONE(128, 64)                  SPLIT(128, 64, 2)   SPLIT(128, 64, 4)
+    ALONE(128, 128) PAIR(128, 128)  SPLIT(128, 128, 2)
+                    PAIR(128, 256)  SPLIT(128, 256, 2)
                     PAIR(192, 192)
                     PAIR(256, 192)
     {0},

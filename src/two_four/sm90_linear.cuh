@@ -3,19 +3,25 @@
 // sm90_params says what the blocks of a cluster share.
 #pragma once
 
-#include "cuda/device/ptx/wgmma.cuh"
 #include "cuda/device/ring.cuh"
 #include "cuda/device/tile_order.cuh"
 #include "two_four/epilogue.cuh"
 
-template <class T, int ROWS, int TOKENS>
+template <class F, int ROWS, int TOKENS>
 struct sm90_linear_kernel {
   static constexpr int SLABS = ROWS / SLAB_ROWS, CONSUMERS = SM90_CONSUMERS(ROWS),
                        OWN_SLABS = SLABS / CONSUMERS;
-  static constexpr int X_BYTES = TOKENS * X_STEP_BYTES, WEIGHT_BYTES = SLABS * SLAB_BYTES;
+  static constexpr int X_BYTES = TOKENS * X_STEP_BYTES, WEIGHT_BYTES = SLABS * F::BYTES;
   static constexpr int STORE_TOKENS = SM90_STORE_TOKENS(TOKENS);
   static constexpr int ALL_CONSUMERS_BARRIER = 1, OWN_BARRIERS = 2;
-  using tile_sums = float[OWN_SLABS][TOKENS / 2];
+  using tile_sums = typename F::sum[OWN_SLABS][TOKENS / 2];
+  using tile_results = float[OWN_SLABS][TOKENS / 2];
+
+  // What a step's products read from registers.
+  struct step_registers {
+    typename F::positions positions[OWN_SLABS];
+    uint32_t values[OWN_SLABS][2][4];  // only for W8
+  };
 
   const sm90_params &params;
   const linear_params &p = params.linear;
@@ -55,13 +61,13 @@ struct sm90_linear_kernel {
     UNROLL for (int slab = 0; slab < SLABS; slab++) {
       // A tile that overhangs the weight repeats its last slab, and drops the results.
       int64_t slab_row = smaller(row / SLAB_ROWS + slab, p.slab_rows - 1);
-      from[slab] = p.weight + (slab_row * p.steps + first_step) * SLAB_BYTES;
+      from[slab] = p.weight + (slab_row * p.steps + first_step) * F::BYTES;
     }
     KEEP_ROLLED for (int step = 0; step < steps; step++, stages.advance()) {
       shared_address to = weight_stages + stages.stage * WEIGHT_BYTES, full = stages.claim(WEIGHT_BYTES);
       UNROLL for (int slab = 0; slab < SLABS; slab++) {
-        bulk_load(to + slab * SLAB_BYTES, from[slab], SLAB_BYTES, full);
-        from[slab] += SLAB_BYTES;
+        bulk_load(to + slab * F::BYTES, from[slab], F::BYTES, full);
+        from[slab] += F::BYTES;
       }
     }
   }
@@ -110,24 +116,40 @@ struct sm90_linear_kernel {
     if (thread < params.peers) barrier_arrive_remote(in_block(stages.empty(stage), split + thread));
   }
 
+  // `a` describes this warpgroup's first slab, and `b` the step's x.
+  template <int HALF>
+  static DEVICE void multiply_half(tile_sums &sums, const step_registers &own, uint64_t a, uint64_t b) {
+    b = advance_descriptor(b, HALF * X_STEP_BYTES / 2);
+    UNROLL for (int slab = 0; slab < OWN_SLABS; slab++) {
+      const uint32_t &positions = own.positions[slab].at[HALF % F::POSITION_WORDS];
+      uint64_t values = advance_descriptor(a, slab * F::BYTES + HALF * 2 * CORE_BYTES);
+      if constexpr (F::ROUNDS_X) {
+        wgmma_sparse_bytes(sums[slab], values, b, positions);
+      } else if constexpr (F::WIDENS) {
+        wgmma_sparse_held<typename F::number, HALF>(sums[slab], own.values[slab][HALF], b, positions);
+      } else {
+        wgmma_sparse<typename F::number, HALF>(sums[slab], values, b, positions);
+      }
+    }
+  }
+
   // Starts a step's products and waits for the previous step's, whose stage is then free.
-  DEVICE void multiply_step(tile_sums &sums, uint32_t (&positions)[OWN_SLABS], int &previous) {
-    shared_address slabs = weight_stages + stages.stage * WEIGHT_BYTES + warpgroup * OWN_SLABS * SLAB_BYTES;
+  DEVICE void multiply_step(tile_sums &sums, step_registers &own, int &previous) {
+    shared_address slabs = weight_stages + stages.stage * WEIGHT_BYTES + warpgroup * OWN_SLABS * F::BYTES;
     uint64_t a = core_matrix_descriptor(slabs, CORE_BYTES, ROW_GROUP_BYTES);
     uint64_t b = swizzled_descriptor(x_stages + stages.stage * X_BYTES);
     stages.wait_until_full();
     UNROLL for (int slab = 0; slab < OWN_SLABS; slab++) {
-      positions[slab] = load_shared<uint32_t>(slabs + slab * SLAB_BYTES + SLAB_VALUE_BYTES + 4 * thread);
+      own.positions[slab] = load_positions<F>(slabs + slab * F::BYTES, thread);
+      if constexpr (F::WIDENS) {
+        F::widen_values(p, load_shared<packet<uint32_t, 4>>(slabs + slab * F::BYTES + 16 * thread), own.values[slab]);
+        UNROLL for (auto &half : own.values[slab]) pin_words(half);
+      }
       pin_sums(sums[slab]);
     }
     wgmma_begin();
-    UNROLL for (int slab = 0; slab < OWN_SLABS; slab++) {
-      wgmma_sparse<T, 0>(sums[slab], advance_descriptor(a, slab * SLAB_BYTES), b, positions[slab]);
-    }
-    UNROLL for (int slab = 0; slab < OWN_SLABS; slab++) {
-      wgmma_sparse<T, 1>(sums[slab], advance_descriptor(a, slab * SLAB_BYTES + 2 * CORE_BYTES),
-                         advance_descriptor(b, X_STEP_BYTES / 2), positions[slab]);
-    }
+    multiply_half<0>(sums, own, a, b);
+    multiply_half<1>(sums, own, a, b);
     wgmma_commit();
     wgmma_wait<1>();
     if (previous >= 0) release(previous);
@@ -136,7 +158,7 @@ struct sm90_linear_kernel {
   }
 
   DEVICE void multiply(tile_sums &sums) {
-    uint32_t even[OWN_SLABS], odd[OWN_SLABS];  // a step's positions are in use until the next step's wait
+    step_registers even, odd;  // a step's registers are in use until the next step's wait
     int previous = -1;
     int left = steps;
     do {
@@ -148,6 +170,8 @@ struct sm90_linear_kernel {
     release(previous);
     UNROLL for (int slab = 0; slab < OWN_SLABS; slab++) pin_sums(sums[slab]);
   }
+
+  DEVICE shared_address next_outbox() const { return outboxes + (2 * warpgroup + outbox) * OUTBOX_BYTES; }
 
   // For a y that the copy engine cannot address.
   DEVICE void copy_outbox(shared_address from, int token, int first_row) const {
@@ -165,12 +189,12 @@ struct sm90_linear_kernel {
     const int lane = thread % WARP, piece = warp % 4 * 2 + lane / 8 % 2;
     UNROLL for (int token = 0; token < TOKENS; token += STORE_TOKENS) {
       if (row >= p.rows || first_token + token >= p.tokens) break;
-      shared_address box = outboxes + (2 * warpgroup + outbox) * OUTBOX_BYTES;
+      shared_address box = next_outbox();
       outbox ^= 1;
       UNROLL for (int part = 0; part < STORE_TOKENS; part += 16) {
         uint32_t pairs[4];
         UNROLL for (int at = 0; at < 4; at++) {
-          pairs[at] = round_pair<T>(sums[(token + part) / 2 + 2 * at], sums[(token + part) / 2 + 2 * at + 1]);
+          pairs[at] = F::round_results(p, sums[(token + part) / 2 + 2 * at], sums[(token + part) / 2 + 2 * at + 1]);
         }
         store_matrices_transposed(box + swizzled(part + lane / 16 * 8 + lane % 8, piece), pairs);
       }
@@ -194,12 +218,12 @@ struct sm90_linear_kernel {
     }
     sync_cluster();
     constexpr int BATCH = ROWS * TOKENS / THREADS >= 32 ? 4 : 1;  // hides the trip across the cluster
-    finish_partials<T, ROWS, TOKENS, BATCH>(
+    finish_partials<F, ROWS, TOKENS, BATCH>(
         p, token, row, split * THREADS + thread_index(), params.splits * THREADS, [&](uint32_t offset) {
-          four_sums total = {};
+          four_sums<F> total = {};
           UNROLL for (int part = 0; part < SM90_MAX_SPLITS; part++) {
             bool exists = part < params.splits;
-            accumulate(total, load_cluster(in_block(shared_base() + offset, exists ? part : 0), exists));
+            accumulate(total, __builtin_bit_cast(four_sums<F>, load_cluster(in_block(shared_base() + offset, exists ? part : 0), exists)));
           }
           return total;
         });
@@ -209,23 +233,64 @@ struct sm90_linear_kernel {
     return (warpgroup * OWN_SLABS + slab) * SLAB_ROWS + warp % 4 * 16;
   }
 
-  DEVICE void compute_tile(int row, int token) {
-    fragment_bias bias[OWN_SLABS];
+  DEVICE void store_tile(tile_results &results, int row, int token) {
     UNROLL for (int slab = 0; slab < OWN_SLABS; slab++) {
-      if (split == 0) bias[slab].load(p, row + fragment_row(slab));
+      activate(results[slab], p.activation);
+      store_slab(results[slab], row + (warpgroup * OWN_SLABS + slab) * SLAB_ROWS, token);
     }
+  }
+
+  // For a 16-bit x.
+  DEVICE void compute_tile(int row, int token) {
+    row_terms<F> terms[OWN_SLABS];
+    UNROLL for (int slab = 0; slab < OWN_SLABS; slab++) terms[slab].load(p, row + fragment_row(slab), split == 0);
     tile_sums sums = {};
     multiply(sums);
     UNROLL for (int slab = 0; slab < OWN_SLABS; slab++) {
-      if (p.bias) bias[slab].template add_to<T>(sums[slab]);
+      if (F::WIDENS || p.bias) terms[slab].apply(p, sums[slab]);
     }
     if constexpr (SM90_CAN_SPLIT(ROWS, TOKENS)) {
       if (params.splits > 1) return add_splits(sums, row, token);
     }
-    UNROLL for (int slab = 0; slab < OWN_SLABS; slab++) {
-      activate(sums[slab], p.activation);
-      store_slab(sums[slab], row + (warpgroup * OWN_SLABS + slab) * SLAB_ROWS, token);
+    store_tile(sums, row, token);
+  }
+
+  // For an 8-bit x. There are no registers to hold a thread's scales and bias through the products. So each
+  // holds those of two tokens and of one row, and afterwards the warpgroup trades them through the idle outbox.
+  DEVICE void compute_rounded_tile(int row, int token) {
+    using two_floats = packet<float, 2>;
+    two_floats token_scales;
+    UNROLL for (int at = 0; at < 2; at++) {
+      token_scales.at[at] = load_global(p.x_scale + smaller(token + 2 * thread + at, p.tokens - 1) * p.x_scale_stride);
     }
+    const int64_t own_row = smaller(row + warpgroup * OWN_SLABS * SLAB_ROWS + thread, p.rows - 1);
+    const float row_scale = load_global(p.scale + own_row);
+    const uint16_t bias = p.bias ? load_global(p.bias + own_row * p.bias_stride) : 0;
+    tile_sums sums = {};
+    multiply(sums);
+    if constexpr (SM90_CAN_SPLIT(ROWS, TOKENS)) {
+      if (params.splits > 1) return add_splits(sums, row, token);
+    }
+
+    const shared_address of_tokens = next_outbox(), of_rows = of_tokens + 8 * WARPGROUP;
+    store_shared(of_tokens + 8 * thread, token_scales);
+    store_shared(of_rows + 8 * thread, two_floats{{row_scale, F::widen_result(p, bias)}});
+    sync_threads(OWN_BARRIERS + warpgroup, WARPGROUP);
+    two_floats terms[OWN_SLABS][2];
+    UNROLL for (int at = 0; at < 2 * OWN_SLABS; at++) {
+      terms[at / 2][at % 2] = load_shared<two_floats>(of_rows + 8 * fragment_row_of(at / 2 * SLAB_ROWS + warp % 4 * 16, at % 2));
+    }
+    tile_results results;
+    UNROLL for (int first = 0; first < TOKENS / 2; first += 4) {
+      if (OWN_SLABS > 1 && first % 16 == 0) sync_warp();  // keeps the loads from piling up, and spilling
+      token_scales = load_shared<two_floats>(of_tokens + 8 * (first + thread % 4));
+      UNROLL for (int at = 0; at < 4 * OWN_SLABS; at++) {
+        const two_floats &own = terms[at / 4][at / 2 % 2];
+        results[at / 4][first + at % 4] = float(sums[at / 4][first + at % 4]) * token_scales.at[at % 2] * own.at[0] + own.at[1];
+      }
+    }
+    sync_threads(OWN_BARRIERS + warpgroup, WARPGROUP);
+    store_tile(results, row, token);
   }
 
   DEVICE void run() {
@@ -243,14 +308,20 @@ struct sm90_linear_kernel {
       if constexpr (SM90_MOVES_REGISTERS(ROWS, TOKENS)) grow_registers<CONSUMERS == 2 ? 232 : 152>();
       if (thread == 0 && p.y_is_aligned) prefetch_map(&params.y_map);
       wait_for_previous_kernel();
-      for_each_tile([&](int row, int token) { compute_tile(row, token); });
+      for_each_tile([&](int row, int token) {
+ if constexpr (F::ROUNDS_X) {
+ compute_rounded_tile(row, token);
+ } else {
+ compute_tile(row, token);
+ }
+ });
       if (thread == 0) wait_for_store_reads<0>();
     }
     if (cluster > 1) sync_cluster_relaxed();  // others may still use this block's shared memory
   }
 };
 
-#define SM90_LINEAR_KERNEL(T, rows, tokens)                                                          \
-  KERNEL(sm90_two_four_linear_##rows##x##tokens##_##T, sm90_params, SM90_THREADS(rows, tokens), 1) { \
-    sm90_linear_kernel<T, rows, tokens>{params}.run();                                               \
+#define SM90_LINEAR_KERNEL(F, rows, tokens)                                                          \
+  KERNEL(sm90_two_four_linear_##rows##x##tokens##_##F, sm90_params, SM90_THREADS(rows, tokens), 1) { \
+    sm90_linear_kernel<formats::F, rows, tokens>{params}.run();                                               \
   }

@@ -2,8 +2,12 @@
 #pragma once
 
 #include "core/kernel.h"
+#include "two_four/form.h"
 
 extern const kernel_table two_four_convert, two_four_linear, two_four_prune_and_pack, two_four_decay;
+
+/* For 8-bit weights. A W8 kernel is listed by the type of x, and a W8A8 kernel by that of the values. */
+extern const kernel_table two_four_quantize, two_four_linear_w8, two_four_linear_w8a8;
 
 /* The descriptor of a weight on this device, without its data. */
 thin_packed two_four_describe(const thin_context *context, thin_dtype dtype, int64_t rows, int64_t columns);
@@ -15,6 +19,14 @@ thin_status two_four_adopt_storage(const thin_packed *packed, thin_packed *made)
 thin_status two_four_check_packed(const thin_context *context, const thin_packed *packed,
                                   thin_packed *weight);
 
+/* The type of the values in a packed weight. */
+static inline thin_dtype two_four_value_dtype(const thin_packed *packed) {
+  return packed->value_dtype ? packed->value_dtype : packed->dtype;
+}
+
+/* The scales inside an 8-bit weight, or null for another. */
+float *two_four_scales(const thin_packed *packed);
+
 /* That a checked output lies outside the packed bytes. */
 thin_status two_four_check_apart(const thin_tensor *output, const char *name, const thin_packed *weight);
 
@@ -25,4 +37,11 @@ typedef struct {
   thin_dtype dtype;
   const char *weight;
   int64_t tokens, rows, columns;
+  packed_form form;
+
+  /* For an 8-bit weight. For another, `value_dtype` is `dtype` and the rest is zero. */
+  thin_dtype value_dtype;
+  const float *scale;
+  bool quantizes_x;
+  thin_tensor x_scale; /* when x is 8-bit */
 } linear_problem;

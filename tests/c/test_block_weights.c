@@ -63,7 +63,7 @@ TEST(block_weights_survive_the_stored_form, ANYWHERE) {
     const test_tensor mask =
         make_matrix(THIN_U8, divide_up(rows, pattern), divide_up(columns, pattern), (arrangement)turn);
     CHECK(packed.blocks == mask.count - llround(0.3 * (double)mask.count));
-    thin_stored stored = {sizeof stored, columns, values.view, mask.view, rows};
+    thin_stored stored = {sizeof stored, columns, values.view, mask.view, .rows = rows};
     CHECK_OK(thin_export(context, &packed, &stored, NULL));
     download(&values);
     download(&mask);
@@ -103,7 +103,7 @@ static bool check_layer(const char *kernel, int turn, int64_t rows, int64_t colu
   fill_normal(&x, 1);
   fill_normal(&bias, 1);
   const thin_packed packed = pack_blocks(&weight, pattern);
-  const thin_linear_options options = {sizeof options, &bias.view, (thin_activation)turn, 0};
+  const thin_linear_options options = {sizeof options, &bias.view, .activation = (thin_activation)turn};
   thin_plan plan = {.size = sizeof plan};
   thin_call call = {sizeof call, .kernel = kernel, .plan = &plan};
   if (thin_linear(context, &x.view, &packed, &y.view, &options, &call) == THIN_UNSUPPORTED) return false;

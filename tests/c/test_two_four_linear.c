@@ -4,6 +4,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 
+#include "linear_checks.h"
 #include "support/device_memory.h"
 #include "two_four_weights.h"
 
@@ -34,7 +35,7 @@ static layer make_layer(linear_case shape, thin_dtype dtype) {
 
 static thin_status call_layer(const layer *l, const thin_call *call) {
   thin_linear_options options = {sizeof options, l->shape.has_bias ? &l->bias.view : NULL,
-                                 l->shape.activation, 0};
+                                 .activation = l->shape.activation};
   return thin_linear(context, &l->x.view, &l->packed, &l->y.view, &options, call);
 }
 
@@ -60,19 +61,6 @@ static bool run_layer(const layer *l, const char *kernel) {
   return true;
 }
 
-/* Most of the tests' time goes here, in memory that they own. */
-__attribute__((no_sanitize("address", "undefined"))) static void exact_dot(const double *a, const double *b,
-                                                                           int64_t count, double *sum,
-                                                                           double *magnitude) {
-  double total = *sum, size = fabs(total);
-  for (int64_t at = 0; at < count; at++) {
-    total += a[at] * b[at];
-    size += fabs(a[at] * b[at]);
-  }
-  *sum = total;
-  *magnitude = size;
-}
-
 static void check_result(const layer *l) {
   const double *weight = as_doubles(&l->weight), *x = as_doubles(&l->x), *bias = as_doubles(&l->bias);
   int64_t rows = l->shape.rows, columns = l->shape.columns;
@@ -91,20 +79,6 @@ static bool check_case(linear_case shape, thin_dtype dtype, const char *kernel) 
   if (ran) check_result(&l);
   free_test_memory();
   return ran;
-}
-
-/* A GPU kernel's name gives its tile as ROWSxTOKENS. CPU kernels have seams at multiples of these defaults.
- */
-static void tile_of(const char *kernel, int64_t *rows, int64_t *tokens) {
-  *rows = 64;
-  *tokens = strstr(kernel, "gemm") ? 64 : 16;
-  for (const char *at = kernel; (at = strchr(at, '_')); at++) {
-    char *end;
-    int64_t number = strtol(at + 1, &end, 10);
-    if (number == 0 || *end != 'x') continue;
-    *rows = number;
-    *tokens = strtol(end + 1, NULL, 10);
-  }
 }
 
 static int check_seams(const char *kernel) {

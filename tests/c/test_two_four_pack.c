@@ -80,7 +80,7 @@ static stored_weight export_weight(const thin_packed *packed, arrangement layout
   stored_weight made = {
       .values = make_matrix(packed->dtype, packed->rows, 2 * divide_up(packed->columns, 4), layout),
       .mask = make_matrix(THIN_U8, packed->rows, divide_up(packed->columns, 8), layout)};
-  made.stored = (thin_stored){sizeof made.stored, packed->columns, made.values.view, made.mask.view, 0};
+  made.stored = (thin_stored){sizeof made.stored, packed->columns, made.values.view, .mask = made.mask.view};
   CHECK_OK(thin_export(context, packed, &made.stored, NULL));
   download(&made.values);
   download(&made.mask);

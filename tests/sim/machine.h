@@ -78,6 +78,7 @@ struct box_copy {
 struct pending_product {
   wgmma_operands operands;
   uint32_t positions_at_issue;
+  uint32_t a_at_issue[4] = {};
 };
 
 struct block;
@@ -161,6 +162,19 @@ const uint8_t *published_bytes(shared_address address, int bytes);
 inline shared_address apply_swizzle(shared_address address, int row_bytes) {
   return address ^ (address >> 7 & (row_bytes / 16 - 1)) << 4;
 }
+
+// Where a wgmma descriptor, not transposed, has the 16-byte piece of a row.
+inline shared_address piece_address(uint64_t descriptor, int row, int piece) {
+  auto field = [&](int shift) { return uint32_t(descriptor >> shift & 0x3FFF) << 4; };
+  const int swizzle = int(descriptor >> 62), row_bytes = 256 >> swizzle;
+  shared_address group = field(0) + row / 8 * field(32);
+  return swizzle ? apply_swizzle(group + row % 8 * row_bytes + piece * 16, row_bytes)
+                 : group + piece * field(16) + row % 8 * 16;
+}
+
+// Products of 8-bit operands (byte_products.cpp). The arrays have an entry for each thread.
+void run_byte_mma(void *const *arguments);
+void run_byte_wgmma(const wgmma_operands &operands, const uint32_t *positions, float *const *sums);
 
 // Lands the loads of one barrier that a thread is waiting on. False if there are none.
 bool land_awaited_loads();

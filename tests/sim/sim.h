@@ -70,11 +70,15 @@ void wait_for_store_reads(int pending);
 
 // ---- Tensor cores (tensor_cores.cpp). A null `positions` means a dense product. ----
 
+// With int8, the sums are really int32_t.
+enum class byte_type { none, int8, e4m3 };
+
 struct mma_operands {
   float *sums;
   const uint32_t *a, *b, *positions;
   int selector;
   bool is_bf16;
+  byte_type bytes = byte_type::none;
 };
 
 struct wgmma_operands {
@@ -85,6 +89,9 @@ struct wgmma_operands {
   int selector;
   bool is_bf16;
   bool a_transposed = false, b_transposed = false;
+  const uint32_t *a_registers = nullptr;  // in place of `a`
+  bool overwrites = false;
+  byte_type bytes = byte_type::none;
 };
 
 void mma(mma_operands operands);

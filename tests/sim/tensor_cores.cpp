@@ -88,10 +88,7 @@ void read_piece(float *to, ptrdiff_t stride, uint64_t descriptor, int row, int p
         field(0) + 2 * row / row_bytes * field(16) + 2 * row % row_bytes + piece * field(32);
     for (int k = 0; k < 8; k++) memcpy(&bits[k], read(apply_swizzle(first + k * row_bytes, row_bytes), 2), 2);
   } else {
-    shared_address group = field(0) + row / 8 * field(32);
-    shared_address address = swizzle ? apply_swizzle(group + row % 8 * row_bytes + piece * 16, row_bytes)
-                                     : group + piece * field(16) + row % 8 * 16;
-    memcpy(bits, read(address, sizeof bits), sizeof bits);
+    memcpy(bits, read(piece_address(descriptor, row, piece), sizeof bits), sizeof bits);
   }
   for (int at = 0; at < 8; at++) to[at * stride] = widen(bits[at], is_bf16);
 }
@@ -110,7 +107,11 @@ void run_wgmma(void *const *threads, size_t number) {
       fail("metadata changed under a running wgmma");
     positions[each] = product.positions_at_issue;
     sums[each] = own.sums;
+    if (own.a_registers && memcmp(own.a_registers, product.a_at_issue, sizeof product.a_at_issue) != 0)
+      fail("an operand's registers changed under a running wgmma");
+    if (own.overwrites) std::fill_n(own.sums, own.width / 2, 0.0F);
   }
+  if (first.bytes != byte_type::none) return run_byte_wgmma(first, positions, sums);
   for (int n = 0; n < first.width; n++) {
     for (int piece = 0; piece < (first.positions ? 4 : 2); piece++) {
       read_piece(&b_tile[8L * piece][n], MAX_WIDTH, first.b, n, piece, first.is_bf16, first.b_transposed);
@@ -118,9 +119,13 @@ void run_wgmma(void *const *threads, size_t number) {
   }
   for (int row = 0; row < 64; row++) {
     a_row a;
-    for (int piece = 0; piece < 2; piece++)
-      read_piece(&a.values[8L * piece], 1, first.a, row, piece, first.is_bf16, first.a_transposed);
     int first_lane = row / 16 * WARP;
+    for (int piece = 0; !first.a_registers && piece < 2; piece++)
+      read_piece(&a.values[8L * piece], 1, first.a, row, piece, first.is_bf16, first.a_transposed);
+    for (int at = 0; first.a_registers && at < KEPT; at++) {
+      const auto &holder = *static_cast<due_products *>(threads[first_lane + row % 8 * 4 + at / 2 % 4]);
+      a.values[at] = widen(holder[number].a_at_issue[at / 8 * 2 + row / 8 % 2] >> at % 2 * 16, first.is_bf16);
+    }
     find_depths(a, row % 16, first.positions ? &positions[first_lane] : nullptr, first.selector);
     multiply_row(a, b_tile, first.width, &sums[first_lane + row % 8 * 4], row / 8 % 2);
   }
@@ -128,7 +133,7 @@ void run_wgmma(void *const *threads, size_t number) {
 
 }  // namespace
 
-void mma(mma_operands operands) { meet_warp("mma in warp", &operands, run_mma); }
+void mma(mma_operands operands) { meet_warp("mma in warp", &operands, operands.bytes == byte_type::none ? run_mma : run_byte_mma); }
 
 void wgmma_begin() {
   require_sm90("wgmma");
@@ -138,6 +143,7 @@ void wgmma_begin() {
 void wgmma(const wgmma_operands &operands) {
   if (!self().wgmma_begun) fail("wgmma without wgmma_begin");
   self().products.issued.push_back({operands, operands.positions ? *operands.positions : 0});
+  if (operands.a_registers) std::copy_n(operands.a_registers, 4, self().products.issued.back().a_at_issue);
 }
 
 void wgmma_commit() {

@@ -1,0 +1,24 @@
+/* The formats of a linear case (linear.c, eight_bit.c). */
+#pragma once
+
+#include "bench.h"
+
+typedef struct {
+  thin_pattern pattern;
+  thin_dtype value_dtype; /* of an 8-bit weight */
+  enum { X_16_BIT, X_ROUNDED_IN_CALL, X_8_BIT } x;
+} linear_format;
+
+thin_status run_linear_format(bench *run, const bench_case *shape, linear_format format);
+
+/* The operation that the end of a name such as "decode-fp8" asks for, or the plain linear one. */
+const bench_operation *split_8_bit_suffix(const char *name, size_t *stem_length);
+
+/* The nearest number to a standard normal one that is an 8-bit value times a fixed power of two. */
+float on_8_bit_grid(float normal, thin_dtype value_dtype);
+
+/* As case_random_matrix, on that grid unless `value_dtype` is zero. Every row holds the grid's largest number, so
+ * quantising it changes nothing. */
+thin_status case_grid_matrix(bench *run, int64_t rows, int64_t columns, thin_dtype value_dtype, thin_tensor *matrix);
+
+thin_status case_quantize(bench *run, const thin_tensor *matrix, thin_dtype value_dtype, thin_tensor *values, thin_tensor *scale);

@@ -1,0 +1,303 @@
+/* thin_linear with 8-bit weights, element by element against fp64 on the dequantised operands. */
+#include <inttypes.h>
+
+#include "eight_bit_cases.h"
+#include "linear_checks.h"
+#include "support/device_memory.h"
+
+typedef enum { WIDE_X, ROUNDED_X, READY_X } x_mode;
+
+typedef struct {
+  int64_t rows, columns, tokens;
+  arrangement x_layout, y_layout;
+  bool has_bias;
+  thin_activation activation;
+} linear_case;
+
+typedef struct {
+  linear_case shape;
+  x_mode mode;
+  test_tensor values, scale, x, x_scale, bias, y;
+  thin_packed packed;
+} layer;
+
+/* Results are near 1, where activations curve, but for the small rows and tokens. Token 2 of every five is zero. */
+static layer make_layer(linear_case shape, thin_dtype value_dtype, thin_dtype dtype, x_mode mode) {
+  layer made = {.shape = shape,
+                .mode = mode,
+                .values = random_values(value_dtype, shape.rows, shape.columns, PLAIN),
+                .scale = random_scales(shape.rows, 0.01F / sqrtf((float)shape.columns + 1), PLAIN),
+                .x = make_matrix(mode == READY_X ? value_dtype : dtype, shape.tokens, shape.columns, shape.x_layout),
+                .x_scale = random_scales(shape.tokens, 0.01F, shape.x_layout),
+                .bias = make_vector(dtype, shape.rows, shape.y_layout),
+                .y = make_matrix(dtype, shape.tokens, shape.rows, shape.y_layout)};
+  for (int64_t at = 0; at < made.x.count; at++) {
+    int64_t token = at / shape.columns;
+    if (mode == READY_X) {
+      *byte_at(&made.x, at) = token % 5 == 2 ? 0 : random_byte(value_dtype);
+    } else {
+      set(&made.x, at, token % 5 == 2 ? 0 : random_normal(&seed) * 100 * get(&made.x_scale, token));
+    }
+  }
+  upload(&made.x);
+  fill_normal(&made.bias, 1);
+  made.packed = pack_quantized(&made.values, &made.scale, dtype, mode != WIDE_X);
+  return made;
+}
+
+static thin_status call_layer(const layer *l, const thin_call *call) {
+  thin_linear_options options = {sizeof options, l->shape.has_bias ? &l->bias.view : NULL, l->shape.activation,
+                                 .x_scale = l->mode == READY_X ? &l->x_scale.view : NULL};
+  return thin_linear(context, &l->x.view, &l->packed, &l->y.view, &options, call);
+}
+
+/* False if the kernel refuses the case. */
+static bool run_layer(const layer *l, const char *kernel) {
+  thin_plan plan = {.size = sizeof plan};
+  thin_status status = call_layer(l, &(thin_call){.size = sizeof(thin_call), .kernel = kernel, .plan = &plan});
+  if (kernel && status == THIN_UNSUPPORTED) return false;
+  CHECK_OK(status);
+  describe_case("%s, %s to %s in mode %d, %" PRId64 " x %" PRId64 ", %" PRId64 " tokens, layouts %d and %d", plan.kernel,
+                dtype_name(l->packed.value_dtype), dtype_name(l->packed.dtype), l->mode, l->shape.rows, l->shape.columns, l->shape.tokens,
+                l->shape.x_layout, l->shape.y_layout);
+  CHECK(kernel || strcmp(plan.kernel, "reference") != 0);
+  test_tensor workspace;
+  thin_call call = call_for_plan(&plan, &workspace);
+  call.kernel = kernel;
+  CHECK_OK(device_fill(context, l->y.device, 0xFF, l->y.bytes));
+  CHECK_OK(call_layer(l, &call));
+  download(&workspace);
+  download(&l->y);
+  return true;
+}
+
+static double *dequantised(const test_tensor *values, const test_tensor *scale) {
+  double *numbers = host_memory((size_t)values->count * sizeof *numbers);
+  for (int64_t row = 0, at = 0; row < scale->count; row++) {
+    double factor = get(scale, row);
+    for (int64_t end = at + values->view.shape[1]; at < end; at++) numbers[at] = factor * value_of(*byte_at(values, at), values->view.dtype);
+  }
+  return numbers;
+}
+
+static double *x_as_multiplied(const layer *l) {
+  if (l->mode == READY_X) return dequantised(&l->x, &l->x_scale);
+  double *x = as_doubles(&l->x);
+  for (int64_t token = 0; l->mode == ROUNDED_X && token < l->shape.tokens; token++) {
+    double *row = x + token * l->shape.columns, scale = quantize_row(row, l->shape.columns, l->packed.value_dtype);
+    for (int64_t at = 0; at < l->shape.columns; at++) row[at] *= scale;
+  }
+  return x;
+}
+
+static void check_result(const layer *l) {
+  const double *weight = dequantised(&l->values, &l->scale), *x = x_as_multiplied(l), *bias = as_doubles(&l->bias);
+  bool is_loose = l->mode != WIDE_X && l->packed.value_dtype == THIN_F8_E4M3 && on_gpu() && !on_simulator();
+  int64_t rows = l->shape.rows, columns = l->shape.columns;
+  for (int64_t at = 0; at < l->y.count; at++) {
+    double sum = l->shape.has_bias ? bias[at % rows] : 0, magnitude, got = get(&l->y, at);
+    exact_dot(weight + at % rows * columns, x + at / rows * columns, columns, &sum, &magnitude);
+    double share = error_share(got, sum, magnitude * (is_loose ? FP8_SUM_LOOSENESS : 1), l->shape.activation, l->packed.dtype);
+    if (share <= 1) continue;
+    FAIL_TEST("y[%" PRId64 ", %" PRId64 "] is %.9g; expected %.9g, %.3g bounds away", at / rows, at % rows, got,
+              exact_activation(sum, l->shape.activation), share);
+  }
+}
+
+static bool check_case(linear_case shape, thin_dtype value_dtype, thin_dtype dtype, x_mode mode, const char *kernel) {
+  if (mode != WIDE_X && !has_products_of(value_dtype)) return false;
+  layer l = make_layer(shape, value_dtype, dtype, mode);
+  bool ran = run_layer(&l, kernel);
+  if (ran) check_result(&l);
+  free_test_memory();
+  return ran;
+}
+
+static int check_seams(const char *kernel, bool quantizes_x) {
+  int64_t rows, tokens, step = quantizes_x ? 128 : 64, splits = strstr(kernel, "split") ? 4 : 1;
+  tile_of(kernel, &rows, &tokens);
+  /* Enough columns to go round the deepest pipeline. */
+  int64_t stages = strstr(kernel, "decode") ? 65 : 232448 / (step * 5 / 8 * larger(rows, 64) + 128 * tokens);
+  const linear_case cases[] = {
+      {rows, 4 * step, tokens, TIGHT, TIGHT, false, THIN_IDENTITY},
+      {1, 30, 1, TIGHT, TIGHT, true, THIN_SILU},
+      {rows + 8, step * (2 + splits * stages) + 16, 2, TIGHT, SLICED, true, THIN_RELU},
+      {rows + 5, splits * step - 3, tokens + 1, ODD, TRANSPOSED, true, THIN_GELU},
+      {2 * rows + 24, 16, 3, SLICED, BACKWARDS, false, THIN_SQUARED_RELU},
+      /* More tiles than a small GPU has blocks. */
+      {4 * rows + 8, splits * step + 8, tokens + 9, SLICED, PLAIN, true, THIN_IDENTITY},
+  };
+  int reached = 0, types = on_gpu() ? 2 : 3;
+  for (int at = 0; at < (int)COUNT_OF(cases); at++) {
+    for (int turn = 0; turn < 2 * types; turn++) {
+      if (on_simulator() && turn != at % 4) continue; /* the types share nearly all their logic */
+      x_mode mode = (at + turn / 2) % 3 == 0 ? READY_X : ROUNDED_X;
+      reached += check_case(cases[at], value_dtypes[turn % 2], tested_dtype(turn / 2), quantizes_x ? mode : WIDE_X, kernel);
+    }
+  }
+  return reached;
+}
+
+static int check_w8_seams(const char *kernel) { return check_seams(kernel, false); }
+static int check_w8a8_seams(const char *kernel) { return check_seams(kernel, true); }
+
+TEST(w8_kernels_at_their_seams, ANYWHERE) { for_each_kernel("linear_w8", check_w8_seams); }
+TEST(w8a8_kernels_at_their_seams, ANYWHERE) { for_each_kernel("linear_w8a8", check_w8a8_seams); }
+
+/* Row r holds the byte r alone, so y is that value itself. */
+TEST(w8_widens_every_value_exactly, ANYWHERE) {
+  for (int turn = 0; tested_dtype(turn / 2); turn++) {
+    thin_dtype value_dtype = value_dtypes[turn % 2];
+    layer l = make_layer((linear_case){.rows = 256, .columns = 64, .tokens = 1}, value_dtype, tested_dtype(turn / 2), WIDE_X);
+    for (int64_t at = 0; at < l.values.count; at++) {
+      uint8_t bits = (uint8_t)(at / 64);
+      *byte_at(&l.values, at) = at % 64 == bits * 5 % 64 && !isnan(value_of(bits, value_dtype)) ? bits : 0;
+      set(&l.scale, at / 64, 1);
+      set(&l.x, at % 64, 1);
+    }
+    upload(&l.values);
+    upload(&l.scale);
+    upload(&l.x);
+    l.packed = pack_quantized(&l.values, &l.scale, l.packed.dtype, false);
+    CHECK(run_layer(&l, NULL));
+    for (int row = 0; row < 256; row++) CHECK(get(&l.y, row) == value_of(*byte_at(&l.values, row * 64 + row * 5 % 64), value_dtype));
+  }
+}
+
+/* The sum climbs past 2^25 in odd steps, which fp32 cannot follow, and comes back down to 1. */
+static int check_exact_sum(const char *kernel) {
+  enum { HALF = 4352 };
+  layer l = make_layer((linear_case){.rows = 1, .columns = 2L * HALF + 16, .tokens = 1}, THIN_I8, THIN_F16, READY_X);
+  for (int64_t at = 0; at < l.values.count; at++) {
+    int value = at < HALF ? 127 : -127;
+    *byte_at(&l.values, at) = (uint8_t)(at % 2 == 0 && at < 2L * HALF ? value : 0);
+    *byte_at(&l.x, at) = 127;
+  }
+  *byte_at(&l.values, 2L * HALF) = *byte_at(&l.x, 2L * HALF) = 1;
+  *byte_at(&l.x, 0) = *byte_at(&l.x, 2L * HALF - 2) = 124;
+  set(&l.scale, 0, 1);
+  set(&l.x_scale, 0, 1);
+  const test_tensor *changed[] = {&l.values, &l.scale, &l.x, &l.x_scale};
+  for (size_t at = 0; at < COUNT_OF(changed); at++) upload(changed[at]);
+  l.packed = pack_quantized(&l.values, &l.scale, THIN_F16, true);
+  if (on_simulator() && strstr(kernel, "_pair")) return 1; /* slow there, and it adds as a lone block does */
+  CHECK(run_layer(&l, kernel));
+  CHECK(get(&l.y, 0) == 1);
+  return 1;
+}
+
+TEST(w8a8_kernels_add_int8_exactly, ANYWHERE) { for_each_kernel("linear_w8a8", check_exact_sum); }
+
+/* Enough tiles for several waves, where races have room to show. Small whole numbers make every sum exact, even in
+ * fp8, so all kernels must agree to the bit. */
+TEST(eight_bit_kernels_on_a_full_gpu, ON_REAL_GPU) {
+  for (int turn = 0; turn < 4; turn++) {
+    thin_dtype value_dtype = value_dtypes[turn % 2];
+    x_mode mode = turn < 2 ? WIDE_X : READY_X;
+    if (mode == READY_X && !has_products_of(value_dtype)) continue;
+    layer l = make_layer((linear_case){4168, 784, 1500, PLAIN, PLAIN, true, THIN_IDENTITY}, value_dtype, THIN_BF16, mode);
+    const uint8_t small[2][4] = {{1, 2, 0xFF, 0xFE}, {0x38, 0x40, 0xB8, 0xC0}};
+    for (int64_t at = 0; at < l.values.count; at++) {
+      uint8_t *bits = byte_at(&l.values, at);
+      if (*bits & 0x7F || value_dtype == THIN_I8) *bits = *bits ? small[turn % 2][*bits % 4] : 0;
+    }
+    for (int64_t at = 0; at < l.x.count; at++) {
+      uint8_t bits = small[turn % 2][random_below(&seed, 4)];
+      mode == READY_X ? (void)(*byte_at(&l.x, at) = bits) : set(&l.x, at, (float)value_of(bits, value_dtype));
+    }
+    for (int64_t at = 0; at < l.scale.count; at++) set(&l.scale, at, (float)(1 + at % 3));
+    for (int64_t at = 0; at < l.x_scale.count; at++) set(&l.x_scale, at, (float)(1 + at % 5));
+    for (int64_t at = 0; at < l.bias.count; at++) set(&l.bias, at, roundf(get(&l.bias, at)));
+    const test_tensor *changed[] = {&l.values, &l.scale, &l.x, &l.x_scale, &l.bias};
+    for (size_t at = 0; at < COUNT_OF(changed); at++) upload(changed[at]);
+    l.packed = pack_quantized(&l.values, &l.scale, THIN_BF16, mode == READY_X);
+    const double *weight = dequantised(&l.values, &l.scale), *x = x_as_multiplied(&l);
+    CHECK(run_layer(&l, NULL));
+    for (int64_t at = 0; at < l.y.count; at += 1 + random_below(&seed, 128)) {
+      double sum = get(&l.bias, at % l.shape.rows), magnitude;
+      exact_dot(weight + at % l.shape.rows * l.shape.columns, x + at / l.shape.rows * l.shape.columns, l.shape.columns, &sum, &magnitude);
+      CHECK(get(&l.y, at) == bf16_to_float(float_to_bf16((float)sum)));
+    }
+    char *other = host_memory(l.y.bytes);
+    const char *kernel, *operation;
+    for (size_t at = 0; (kernel = thin_kernel_name(context, at, &operation)); at++) {
+      if (strcmp(operation, mode == WIDE_X ? "linear_w8" : "linear_w8a8") != 0) continue;
+      if (mode == READY_X && value_dtype == THIN_F8_E4M3 && strstr(kernel, "sm80")) continue;
+      describe_case("%s, %s in mode %d", kernel, dtype_name(value_dtype), mode);
+      CHECK_OK(device_fill(context, l.y.device, 0xFF, l.y.bytes));
+      for (int repeat = 0; repeat < 3; repeat++) CHECK_OK(call_layer(&l, &(thin_call){.size = sizeof(thin_call), .kernel = kernel}));
+      CHECK_OK(device_copy(context, other, l.y.device, l.y.bytes));
+      CHECK(memcmp(other, l.y.host, l.y.bytes) == 0);
+    }
+    free_test_memory();
+  }
+}
+
+TEST(eight_bit_linear_on_random_shapes_and_layouts, ANYWHERE) {
+  for (int round = 0; round < (on_simulator() ? 12 : 120); round++) {
+    linear_case shape = {.rows = 1 + random_below(&seed, 200)};
+    shape.columns = (1 + random_below(&seed, 40)) * (random_below(&seed, 2) ? 16 : 3);
+    shape.tokens = 1 + random_below(&seed, round % 4 ? 20 : 150);
+    shape.x_layout = (arrangement)random_below(&seed, ARRANGEMENTS);
+    shape.y_layout = (arrangement)random_below(&seed, ARRANGEMENTS);
+    shape.has_bias = random_below(&seed, 2);
+    shape.activation = (thin_activation)random_below(&seed, THIN_SQUARED_RELU + 1);
+    check_case(shape, value_dtypes[round % 2], tested_dtype(round / 6 % (on_gpu() ? 2 : 3)), (x_mode)(round % 3), NULL);
+  }
+}
+
+TEST(eight_bit_linear_with_an_empty_axis, ANYWHERE) {
+  for (x_mode mode = WIDE_X; mode <= READY_X; mode++) {
+    CHECK(check_case((linear_case){16, 32, 0, PLAIN, PLAIN, true, THIN_RELU}, THIN_I8, THIN_F16, mode, NULL));
+    CHECK(check_case((linear_case){0, 32, 4, TIGHT, TIGHT, true, THIN_RELU}, THIN_I8, THIN_F16, mode, NULL));
+    CHECK(check_case((linear_case){16, 0, 4, TIGHT, PLAIN, true, THIN_RELU}, THIN_I8, THIN_F16, mode, NULL));
+  }
+}
+
+TEST(a_token_that_is_not_finite_spoils_only_its_own_results, ANYWHERE) {
+  for (int type = 0; type < 2 && has_products_of(value_dtypes[type]); type++) {
+    layer l = make_layer((linear_case){.rows = 24, .columns = 64, .tokens = 5}, value_dtypes[type], THIN_F16, ROUNDED_X);
+    set(&l.x, 64 + 7, INFINITY);
+    set(&l.x, 3 * 64 + 9, NAN);
+    upload(&l.x);
+    CHECK(run_layer(&l, NULL));
+    for (int64_t at = 0; at < l.y.count; at++) CHECK(!isnan(get(&l.y, at)) == (at / 24 % 2 == 0));
+  }
+}
+
+/* Each call reuses the workspace that the one before may still be reading. */
+TEST(rounding_linear_feeding_rounding_linear, ANYWHERE) {
+  const int64_t width = on_gpu() && !on_simulator() ? 1024 : 64, token_counts[] = {1, 24, 130};
+  for (size_t at = 0; at < COUNT_OF(token_counts); at++) {
+    layer chain[3];
+    thin_call call = {.size = sizeof call, .workspace = device_memory(1 << 20), .workspace_bytes = 1 << 20};
+    for (size_t link = 0; link < COUNT_OF(chain); link++) {
+      chain[link] = make_layer((linear_case){width, width, token_counts[at], PLAIN, PLAIN, true, THIN_RELU}, THIN_I8, THIN_BF16, ROUNDED_X);
+      if (link > 0) chain[link].x = chain[link - 1].y;
+    }
+    for (size_t link = 0; link < COUNT_OF(chain); link++) CHECK_OK(call_layer(&chain[link], &call));
+    for (size_t link = 0; link < COUNT_OF(chain); link++) {
+      download(&chain[link].y);
+      check_result(&chain[link]);
+    }
+  }
+}
+
+TEST(eight_bit_linear_refuses_bad_arguments_and_writes_nothing, ANYWHERE) {
+  const linear_case shape = {24, 32, 4, PLAIN, PLAIN, true, THIN_IDENTITY};
+  const layer wide = make_layer(shape, THIN_I8, THIN_F16, WIDE_X), ready = make_layer(shape, THIN_I8, THIN_F16, READY_X);
+  layer l;
+#define REFUSED_WITH(base, change, words) (l = (base), (change), CHECK_REFUSED(call_layer(&l, NULL), THIN_INVALID, words))
+  REFUSED_WITH(ready, l.packed = wide.packed, "x is int8; expected fp16");
+  REFUSED_WITH(ready, l.x.view.dtype = THIN_F8_E4M3, "x is fp8; expected fp16 or int8");
+  REFUSED_WITH(ready, l.mode = ROUNDED_X, "x_scale is null");
+  REFUSED_WITH(ready, l.x = wide.x, "x_scale goes with an 8-bit x");
+  REFUSED_WITH(ready, l.x_scale.view.shape[0] = 3, "x_scale is [3]; expected [4]");
+  REFUSED_WITH(ready, l.x_scale.view.data = l.y.view.data, "y overlaps x_scale");
+  REFUSED_WITH(ready, l.packed.value_dtype = THIN_U8, "was not filled in");
+  REFUSED_WITH(ready, l.packed.value_dtype = 0, "was not filled in");
+  REFUSED_WITH(wide, l.packed.bytes--, "the packed weight needs");
+  REFUSED_WITH(wide, l.packed = ready.packed, "needs a workspace");
+  check_untouched(&wide.y);
+  check_untouched(&ready.y);
+}
