@@ -1,18 +1,19 @@
 """Making and reading a weight's private bytes.
 
-A descriptor is (pattern, type, rows, columns, form), as in thin_packed, and for a block pattern then the
-number of blocks. Where no kernel takes the weight, such as 2:4 in fp32 on a GPU, it is *parked*: the bytes
-are the stored form's, so that `model.cuda().half()` works.
+A descriptor is (pattern, type, rows, columns, form), as in thin_packed. A block pattern adds its number of
+blocks, and an 8-bit weight adds (0, the type of its values, whether it quantises x). Where no kernel takes
+the weight, such as 2:4 in fp32 on a GPU, it is *parked*: the bytes are the stored form's, so that
+`model.cuda().half()` works.
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from thinmat import _native
 from thinmat._prune import TWO_FOUR
-from thinmat._runtime import DTYPE_CODES, library, run, view
+from thinmat._runtime import BYTE_DTYPES, DTYPE_CODES, library, run, view
 
 Descriptor = Sequence[int]
 PARKED = 0
@@ -20,8 +21,39 @@ PARKED = 0
 _DTYPES = {code: dtype for dtype, code in DTYPE_CODES.items()}
 
 
+class Parts(NamedTuple):
+    """A weight in the stored form."""
+
+    values: torch.Tensor
+    mask: torch.Tensor
+    shape: Sequence[int]
+    dtype: torch.dtype  # of x and y
+    scale: torch.Tensor | None = None  # with 8-bit values
+    quantizes_x: bool = False
+
+    def tensors(self) -> list[torch.Tensor]:
+        return [self.values, self.mask, *([] if self.scale is None else [self.scale])]
+
+    def map(self, change: Callable[[torch.Tensor], torch.Tensor]) -> "Parts":
+        scale = None if self.scale is None else change(self.scale)
+        return self._replace(values=change(self.values), mask=change(self.mask), scale=scale)
+
+    def to(self, device: torch.device | None, dtype: torch.dtype | None) -> "Parts":
+        """8-bit values stay as they are, whatever the type of x."""
+        values = self.values.to(device, dtype if self.scale is None else None)
+        return self._replace(values=values, dtype=dtype or self.dtype).map(lambda part: part.to(values.device))
+
+
 def dtype_of(descriptor: Descriptor) -> torch.dtype:
     return _DTYPES[int(descriptor[1])]
+
+
+def value_dtype_of(descriptor: Descriptor) -> torch.dtype:
+    return _DTYPES[int(descriptor[6 if len(descriptor) > 6 else 1])]
+
+
+def quantizes_x(descriptor: Descriptor) -> bool:
+    return len(descriptor) > 7 and bool(descriptor[7])
 
 
 def has_kernels(device: torch.device, dtype: torch.dtype, pattern: int) -> bool:
@@ -37,10 +69,8 @@ def stored_shapes(
     return (blocks, pattern, pattern), (-(-rows // pattern), -(-columns // pattern))
 
 
-def _describe(
-    pattern: int, dtype: torch.dtype, rows: int, columns: int, form: int, blocks: int
-) -> Descriptor:
-    return (pattern, DTYPE_CODES[dtype], rows, columns, form, *([] if pattern == TWO_FOUR else [blocks]))
+def _describe(pattern: int, dtype: torch.dtype, rows: int, columns: int, form: int, *more: int) -> Descriptor:
+    return (pattern, DTYPE_CODES[dtype], rows, columns, form, *more)
 
 
 def packed_view(data: torch.Tensor, descriptor: Descriptor) -> tuple[int, ...]:
@@ -53,60 +83,79 @@ def packed_view(data: torch.Tensor, descriptor: Descriptor) -> tuple[int, ...]:
 
 
 def _make(
-    operation: Callable[..., Any], like: torch.Tensor, pattern: int, *source: object
+    operation: Callable[..., Any], device: torch.device, blank: Descriptor, *source: object
 ) -> tuple[torch.Tensor, Descriptor]:
-    size, *fields = run(operation, like.device, (0, 0, pattern, 0, 0, 0, 0), *source)
-    data = torch.empty(size, dtype=torch.uint8, device=like.device)
-    descriptor = _describe(pattern, like.dtype, *fields)
-    run(operation, like.device, packed_view(data, descriptor), *source)
+    """`blank` has the pattern and the types, and packing fills in the rest."""
+    size, *fields, blocks = run(operation, device, (0, 0, *blank), *source)
+    data = torch.empty(size, dtype=torch.uint8, device=device)
+    descriptor = (*blank[:2], *fields, *(blank[5:] if blank[0] == TWO_FOUR else [blocks]))
+    run(operation, device, packed_view(data, descriptor), *source)
     return data, descriptor
 
 
+def _byte_fields(values: torch.Tensor, quantizes_x: bool) -> tuple[int, ...]:
+    return (0, DTYPE_CODES[values.dtype], int(quantizes_x)) if values.dtype in BYTE_DTYPES else ()
+
+
 def from_dense(weight: torch.Tensor, pattern: int) -> tuple[torch.Tensor, Descriptor]:
-    return _make(_native.pack, weight, pattern, view(weight, weight.device, "weight"))
+    blank = _describe(pattern, weight.dtype, 0, 0, 0)
+    return _make(_native.pack, weight.device, blank, view(weight, weight.device, "weight"))
 
 
-def _stored_views(values: torch.Tensor, mask: torch.Tensor, shape: Sequence[int]) -> tuple[object, ...]:
-    return view(values, values.device, "values"), view(mask, values.device, "mask"), tuple(shape)
-
-
-def from_stored(
-    values: torch.Tensor, mask: torch.Tensor, shape: Sequence[int], pattern: int
+def from_quantized(
+    values: torch.Tensor, scale: torch.Tensor, dtype: torch.dtype, quantizes_x: bool
 ) -> tuple[torch.Tensor, Descriptor]:
-    if has_kernels(values.device, values.dtype, pattern):
-        return _make(_native.import_stored, values, pattern, *_stored_views(values, mask, shape))
-    data = torch.cat([values.contiguous().view(-1).view(torch.uint8), mask.reshape(-1)])
-    return data, _describe(pattern, values.dtype, shape[0], shape[1], PARKED, len(values))
+    blank, device = _describe(TWO_FOUR, dtype, 0, 0, 0, *_byte_fields(values, quantizes_x)), values.device
+    return _make(_native.pack_quantized, device, blank, view(values, device, "weight"), view(scale, device, "scale"))
 
 
-def overwrite(data: torch.Tensor, descriptor: Descriptor, values: torch.Tensor, mask: torch.Tensor) -> None:
+def _stored_views(parts: Parts) -> tuple[object, ...]:
+    device = parts.values.device
+    scale = None if parts.scale is None else view(parts.scale, device, "scale")
+    return view(parts.values, device, "values"), view(parts.mask, device, "mask"), tuple(parts.shape), scale
+
+
+def from_stored(parts: Parts, pattern: int) -> tuple[torch.Tensor, Descriptor]:
+    values = parts.values
+    more = _byte_fields(values, parts.quantizes_x) if pattern == TWO_FOUR else (len(values),)
+    parked = _describe(pattern, parts.dtype, parts.shape[0], parts.shape[1], PARKED, *more)
+    if has_kernels(values.device, parts.dtype, pattern):
+        return _make(_native.import_stored, values.device, parked, *_stored_views(parts))
+    return torch.cat([tensor.contiguous().view(-1).view(torch.uint8) for tensor in parts.tensors()]), parked
+
+
+def overwrite(data: torch.Tensor, descriptor: Descriptor, parts: Parts) -> None:
     """Keeps the address, which a CUDA graph may hold. Changes nothing if the stored form is bad."""
     if descriptor[4] == PARKED:
-        data.copy_(from_stored(values, mask, descriptor[2:4], descriptor[0])[0])
+        data.copy_(from_stored(parts, descriptor[0])[0])
         return
-    run(
-        _native.import_stored,
-        data.device,
-        packed_view(data, descriptor),
-        *_stored_views(values, mask, descriptor[2:4]),
-    )
+    run(_native.import_stored, data.device, packed_view(data, descriptor), *_stored_views(parts))
     torch.autograd.graph.increment_version(data)
 
 
-def to_stored(data: torch.Tensor, descriptor: Descriptor) -> tuple[torch.Tensor, torch.Tensor]:
-    values_shape, mask_shape = stored_shapes(descriptor[0], descriptor[2], descriptor[3], *descriptor[5:])
-    values, mask = data.new_empty(values_shape, dtype=dtype_of(descriptor)), data.new_empty(mask_shape)
+def blank_parts(descriptor: Descriptor, device: torch.device | str | int | None) -> Parts:
+    """Uninitialised."""
+    values_shape, mask_shape = stored_shapes(descriptor[0], descriptor[2], descriptor[3], *descriptor[5:6])
+    value_dtype = value_dtype_of(descriptor)
+    return Parts(
+        torch.empty(values_shape, dtype=value_dtype, device=device),
+        torch.empty(mask_shape, dtype=torch.uint8, device=device),
+        descriptor[2:4],
+        dtype_of(descriptor),
+        torch.empty(descriptor[2], dtype=torch.float32, device=device) if value_dtype in BYTE_DTYPES else None,
+        quantizes_x(descriptor),
+    )
+
+
+def to_stored(data: torch.Tensor, descriptor: Descriptor) -> Parts:
+    parts = blank_parts(descriptor, data.device)
     if descriptor[4] == PARKED:
-        values.view(-1).view(torch.uint8).copy_(data[: values.nbytes])
-        mask.view(-1).copy_(data[values.nbytes :])
+        tensors = parts.tensors()
+        for tensor, source in zip(tensors, data.split([each.nbytes for each in tensors]), strict=True):
+            tensor.view(-1).view(torch.uint8).copy_(source)
     else:
-        run(
-            _native.export_stored,
-            data.device,
-            packed_view(data, descriptor),
-            *_stored_views(values, mask, descriptor[2:4]),
-        )
-    return values, mask
+        run(_native.export_stored, data.device, packed_view(data, descriptor), *_stored_views(parts))
+    return parts
 
 
 def _allocate_dense(data: torch.Tensor, descriptor: Descriptor) -> torch.Tensor:
@@ -115,8 +164,7 @@ def _allocate_dense(data: torch.Tensor, descriptor: Descriptor) -> torch.Tensor:
 
 def _unpack(data: torch.Tensor, descriptor: Descriptor) -> torch.Tensor:
     if descriptor[4] == PARKED:
-        values, mask = to_stored(data.cpu(), descriptor)
-        return _unpack(*from_stored(values, mask, descriptor[2:4], descriptor[0])).to(data.device)
+        return _unpack(*from_stored(to_stored(data.cpu(), descriptor), descriptor[0])).to(data.device)
     weight = _allocate_dense(data, descriptor)
     run(_native.unpack, data.device, packed_view(data, descriptor), view(weight, data.device, "weight"))
     return weight

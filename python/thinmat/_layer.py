@@ -8,7 +8,8 @@ from torch import nn
 
 from thinmat._activations import activation_code
 from thinmat._linear import linear
-from thinmat._packed import STORED_KEYS, PackedWeight, fits_in, pack, zeros
+from thinmat._packed import PackedWeight, fits_in, pack, pack_like, zeros
+from thinmat._stored import STORED_KEYS
 
 
 def dense_weight_of(module: nn.Module) -> torch.Tensor | None:
@@ -32,7 +33,7 @@ class SparseLinear(nn.Module):
     """A linear layer with a frozen, packed weight, and an optional fused activation.
 
     The constructor makes an all-zero layer to load a state dict into. Its `state_dict` holds the weight's
-    stored form, of any pattern, and it also loads a dense `weight` that has the layer's pattern.
+    stored form, of any pattern and format, and it also loads a dense `weight` that has the layer's pattern.
     """
 
     weight: PackedWeight
@@ -74,13 +75,17 @@ class SparseLinear(nn.Module):
 
     @classmethod
     def from_dense(
-        cls, module: nn.Module, pattern: str = "2:4", *, activation: str | None = None
+        cls, module: nn.Module, pattern: str = "2:4", *, dtype: torch.dtype | None = None, quantize_x: bool = False, activation: str | None = None
     ) -> "SparseLinear":
-        """Packs an nn.Linear or Conv1D whose weight already has the pattern, and shares its bias."""
+        """Packs an nn.Linear or Conv1D whose weight already has the pattern, and shares its bias.
+
+        `dtype` and `quantize_x` are as for `thinmat.pack`.
+        """
         weight = dense_weight_of(module)
         if weight is None:
             raise TypeError(f"module is a {type(module).__name__}; expected an nn.Linear or a Conv1D")
-        layer = cls.from_packed(pack(weight, pattern), getattr(module, "bias", None), activation=activation)
+        packed = pack(weight, pattern, dtype=dtype, quantize_x=quantize_x)
+        layer = cls.from_packed(packed, getattr(module, "bias", None), activation=activation)
         return layer.train(module.training)
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
@@ -90,7 +95,7 @@ class SparseLinear(nn.Module):
         text = (
             f"in_features={self.in_features}, out_features={self.out_features}, bias={self.bias is not None}"
         )
-        return f"{text}, pattern={self.weight.pattern}" + (
+        return f"{text}, pattern={self.weight._format()}" + (
             f", activation={self.activation}" if self.activation else ""
         )
 
@@ -128,7 +133,7 @@ class SparseLinear(nn.Module):
                 and not isinstance(state_dict[name], PackedWeight)
                 and (assigns or self.weight.pattern != "2:4")
             ):
-                state_dict[name] = pack(state_dict[name], self.weight.pattern)
+                state_dict[name] = pack_like(state_dict[name], self.weight)
             new, old = state_dict.get(name), self.weight
             if isinstance(new, PackedWeight) and new.shape == old.shape and not fits_in(new, old):
                 self.weight = _frozen(

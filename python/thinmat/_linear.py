@@ -87,6 +87,7 @@ def _linear(
         (y.data_ptr(), dtype, (tokens, rows), (rows, 1)),
         None if bias is None else view(bias, device, "bias"),
         activation_code(activation),
+        None,
         kernel=kernel,
     )
     return y

@@ -9,7 +9,9 @@ from torch import nn
 
 from thinmat._break_even import below_break_even, best_block_pattern
 from thinmat._layer import SparseLinear, dense_weight_of
+from thinmat._packed import pack
 from thinmat._prune import check_method, check_sparsity, pattern_code, prune
+from thinmat._quantize import check_format
 from thinmat._report import LayerReport, Report
 from thinmat._runtime import FLOAT_DTYPES
 
@@ -41,21 +43,27 @@ def prune_model(
     return Report(layers=tuple(layers))
 
 
-def sparsify(model: nn.Module, *, pattern: str | None = None, skip: Iterable[str] = ()) -> Report:
+def sparsify(model: nn.Module, *, pattern: str | None = None, dtype: torch.dtype | None = None, quantize_x: bool = False, skip: Iterable[str] = ()) -> Report:
     """Swaps in a SparseLinear for each nn.Linear or Conv1D whose weight has a pattern. It prunes nothing.
 
     Each dense weight is freed as soon as it is packed. The report says why any layer was left as it was.
 
     By default it tries 2:4, and then the block size that should be fastest, and a layer with too few empty
     blocks to beat dense stays dense. With a block `pattern`, it is packed all the same, and the report warns.
+
+    `dtype` and `quantize_x` round 2:4 weights to 8 bits, as in `pack`, even those that are packed already.
     """
     if pattern is not None:
         pattern_code(pattern)
+    check_format(pattern, dtype, quantize_x)
     if isinstance(model, nn.Module) and dense_weight_of(model) is not None:
         raise TypeError("a single layer cannot be swapped in place; use SparseLinear.from_dense")
     layers = []
     for names, module, reason in linear_layers(model, skip):
-        result, why_not = (module, reason) if reason else _packed_layer(module, pattern)
+        if reason:
+            result, why_not = module, reason
+        else:
+            result, why_not = _8_bit_layer(module, dtype, quantize_x) if dtype else _packed_layer(module, pattern)
         if result is not module:
             for name in names:
                 model.set_submodule(name, result)
@@ -156,6 +164,18 @@ def _packed_layer(module: nn.Module, pattern: str | None) -> tuple[nn.Module, st
     return (module, warning) if warning else (layer, None)
 
 
+def _8_bit_layer(module: nn.Module, dtype: torch.dtype, quantize_x: bool) -> tuple[nn.Module, str | None]:
+    try:
+        if not isinstance(module, SparseLinear):
+            return SparseLinear.from_dense(module, dtype=dtype, quantize_x=quantize_x), None
+        if module.weight.pattern == "2:4" and module.weight.value_dtype == module.weight.dtype:
+            packed = pack(module.weight.unpack(), dtype=dtype, quantize_x=quantize_x)
+            module.weight = nn.Parameter(packed, requires_grad=False)  # type: ignore[assignment]
+    except (TypeError, ValueError) as error:
+        return module, str(error)
+    return module, None
+
+
 def _describe(name: str, module: nn.Module, pattern: str, reason: str | None) -> LayerReport:
     if isinstance(module, SparseLinear):
         weight: torch.Tensor | None = module.weight
@@ -171,6 +191,7 @@ def _describe(name: str, module: nn.Module, pattern: str, reason: str | None) ->
         dense_bytes=dense_bytes,
         bytes=weight.nbytes if isinstance(module, SparseLinear) else dense_bytes,
         pattern=None if reason else pattern,
+        value_dtype=module.weight.value_dtype if isinstance(module, SparseLinear) else weight.dtype,
         reason=reason,
         warning=below_break_even(module.weight) if isinstance(module, SparseLinear) else None,
     )

@@ -6,13 +6,12 @@ from typing import Any, SupportsIndex
 import torch
 
 from thinmat import _kernel_form
-from thinmat._block_layout import BLOCK_SIZES, mask_of_bsr
-from thinmat._kernel_form import Descriptor
+from thinmat._block_layout import mask_of_bsr
+from thinmat._kernel_form import Descriptor, Parts
 from thinmat._prune import PATTERN_CODES, TWO_FOUR, check_weight, pattern_code
-from thinmat._runtime import check_float_tensor, holding_its_values
-
-STORED_VERSION = 1
-STORED_KEYS = ("values", "mask", "shape", "version")
+from thinmat._quantize import NAMES, check_format, values_and_scale
+from thinmat._runtime import BYTE_DTYPES, DTYPE_CODES, FLOAT_DTYPES, check_float_tensor, holding_its_values
+from thinmat._stored import pattern_of, read_stored, write_stored
 
 aten = torch.ops.aten
 
@@ -43,27 +42,41 @@ class PackedWeight(torch.Tensor):
         return next(name for name, code in PATTERN_CODES.items() if code == self._descriptor[0])
 
     @property
+    def value_dtype(self) -> torch.dtype:
+        """torch.float8_e4m3fn or torch.int8 for an 8-bit weight, and otherwise `dtype`."""
+        return _kernel_form.value_dtype_of(self._descriptor)
+
+    @property
+    def quantizes_x(self) -> bool:
+        """Whether `linear` rounds x to `value_dtype`."""
+        return _kernel_form.quantizes_x(self._descriptor)
+
+    def _format(self) -> str:
+        """Such as "2:4", "2:4 fp8" or "2:4 int8 with int8 x"."""
+        name = NAMES.get(self.value_dtype, "")
+        return f"{self.pattern} {name}".strip() + (f" with {name} x" if self.quantizes_x else "")
+
+    @property
     def nbytes(self) -> int:  # type: ignore[override]
         """The memory that it really takes."""
         return self._data.numel()
 
     def unpack(self) -> torch.Tensor:
-        """The dense weight, zeros included."""
+        """The dense weight, zeros included. 8-bit values are multiplied by their scales."""
         weight: torch.Tensor = torch.ops.thinmat.unpack(self._data, self._descriptor)
         return weight
 
     def stored(self) -> dict[str, torch.Tensor]:
         """Plain tensors that every later release can read (docs/formats.md)."""
-        values, mask = _kernel_form.to_stored(self._data, self._descriptor)
-        shape, version = (
-            torch.tensor(numbers, device="cpu") for numbers in (self._descriptor[2:4], [STORED_VERSION])
-        )
-        return {"values": values, "mask": mask, "shape": shape, "version": version}
+        return write_stored(self._parts())
+
+    def _parts(self) -> Parts:
+        return _kernel_form.to_stored(self._data, self._descriptor)
 
     @staticmethod
     def from_stored(stored: Mapping[str, torch.Tensor]) -> "PackedWeight":
         """Validates what `stored` gave, and packs it on the device of its values."""
-        return _from_parts(*read_stored(stored))
+        return _from_parts(read_stored(stored))
 
     @staticmethod
     def from_bsr(weight: torch.Tensor) -> "PackedWeight":
@@ -72,9 +85,9 @@ class PackedWeight(torch.Tensor):
             raise TypeError("weight must be a matrix with the layout torch.sparse_bsr")
         values = weight.detach().values()
         mask = mask_of_bsr(
-            weight.crow_indices(), weight.col_indices(), weight.shape[1] // _pattern_of(values)
+            weight.crow_indices(), weight.col_indices(), weight.shape[1] // pattern_of(values)
         )
-        return _from_parts(values, mask.to(torch.uint8), weight.shape)
+        return _from_parts(Parts(values, mask.to(torch.uint8), weight.shape, values.dtype))
 
     def to_bsr(self) -> torch.Tensor:
         """A block weight as one of PyTorch's BSR matrices, whose sizes must be whole blocks."""
@@ -83,7 +96,7 @@ class PackedWeight(torch.Tensor):
             raise ValueError(
                 f"a BSR tensor is made of whole blocks, and this weight is {self.pattern} {list(self.shape)}"
             )
-        values, mask = _kernel_form.to_stored(self._data, self._descriptor)
+        values, mask, *_ = self._parts()
         starts = torch.nn.functional.pad(mask.sum(1).cumsum(0), (1, 0))
         return torch.sparse_bsr_tensor(
             starts, mask.nonzero()[:, 1].contiguous(), values, self.shape, check_invariants=True
@@ -94,7 +107,7 @@ class PackedWeight(torch.Tensor):
         return self
 
     def __repr__(self) -> str:  # type: ignore[override]
-        return f"PackedWeight({self.pattern}, {list(self.shape)}, dtype={self.dtype}, device={self.device})"
+        return f"PackedWeight({self._format()}, {list(self.shape)}, dtype={self.dtype}, device={self.device})"
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[Any, ...]:
         return restore, (self.stored(), isinstance(self, torch.nn.Parameter))
@@ -133,33 +146,67 @@ class PackedWeight(torch.Tensor):
         return result
 
 
-def pack(weight: torch.Tensor, pattern: str = "2:4") -> PackedWeight:
+def pack(
+    weight: torch.Tensor,
+    pattern: str = "2:4",
+    *,
+    dtype: torch.dtype | None = None,
+    scale: torch.Tensor | None = None,
+    quantize_x: bool = False,
+    x_dtype: torch.dtype | None = None,
+) -> PackedWeight:
     """Packs an [out, in] weight that already has the pattern. The result takes no gradient.
 
     If it does not, a ValueError names the first bad row and columns. On a GPU, this waits for the stream.
     Any weight has "block16" to "block128", which leave out the blocks that are all zero.
+
+    With `dtype` torch.float8_e4m3fn or torch.int8, a 2:4 weight is rounded to 8 bits, with a scale for each
+    row. `scale`, one number or one a row, replaces the scales that would fit each row's largest value; a
+    weight that is 8-bit already needs it. With `quantize_x`, `linear` also rounds each token to that type.
+    `x_dtype` is the type that `linear` takes and gives: by default the weight's, or bfloat16 for an 8-bit one.
     """
-    check_weight(weight)
-    if weight.is_cuda and not _kernel_form.has_kernels(weight.device, weight.dtype, pattern_code(pattern)):
+    check_weight(weight, BYTE_DTYPES)
+    code, is_quantized = pattern_code(pattern), weight.dtype in BYTE_DTYPES
+    dtype = dtype or (weight.dtype if is_quantized else None)
+    check_format(pattern, dtype, quantize_x)
+    if dtype is None and (scale is not None or x_dtype is not None):
+        raise ValueError("scale and x_dtype need an 8-bit weight; give dtype=torch.float8_e4m3fn or torch.int8")
+    x_dtype = x_dtype or (torch.bfloat16 if is_quantized else weight.dtype)
+    if x_dtype not in FLOAT_DTYPES:
+        raise TypeError(f"x_dtype is {x_dtype!r}; expected float16, bfloat16 or float32")
+    if weight.is_cuda and not _kernel_form.has_kernels(weight.device, x_dtype, code):
         raise TypeError(
             "weight is torch.float32, and a GPU needs float16 or bfloat16; call .half() or .bfloat16()"
         )
-    return PackedWeight(*_kernel_form.from_dense(holding_its_values(weight, "weight"), pattern_code(pattern)))
+    weight = holding_its_values(weight, "weight")
+    if dtype is None:
+        return PackedWeight(*_kernel_form.from_dense(weight, code))
+    values, scale = values_and_scale(weight, dtype, scale)
+    return PackedWeight(*_kernel_form.from_quantized(values, scale, x_dtype, bool(quantize_x)))
+
+
+def pack_like(weight: torch.Tensor, model: PackedWeight) -> PackedWeight:
+    """In the pattern of `model`, and its 8-bit format if it has one."""
+    dtype = model.value_dtype if model.value_dtype in BYTE_DTYPES else None
+    return pack(weight, model.pattern, dtype=dtype, quantize_x=model.quantizes_x)
 
 
 def zeros(
-    rows: int,
-    columns: int,
-    dtype: torch.dtype | None,
-    device: torch.device | str | int | None,
-    pattern: int = TWO_FOUR,
+    rows: int, columns: int, dtype: torch.dtype | None, device: torch.device | str | int | None
 ) -> PackedWeight:
-    values_shape, mask_shape = _kernel_form.stored_shapes(pattern, rows, columns)
-    values = torch.zeros(values_shape, dtype=dtype, device=device)
-    mask = torch.full(mask_shape, 0x33 if pattern == TWO_FOUR else 0, dtype=torch.uint8, device=device)
-    if values_shape[1] % 4:
-        mask[:, -1] = 0x03
-    return _from_parts(values, mask, (rows, columns))
+    like = torch.empty(0, dtype=dtype, device=device)
+    check_float_tensor(like, "the weight")
+    return _zeroed(_kernel_form.blank_parts((TWO_FOUR, DTYPE_CODES[like.dtype], rows, columns), like.device))
+
+
+def _zeroed(blank: Parts) -> PackedWeight:
+    blank.values.zero_()
+    blank.mask.fill_(0x33 if blank.values.dim() == 2 else 0)
+    if blank.values.shape[1] % 4:
+        blank.mask[:, -1] = 0x03
+    if blank.scale is not None:
+        blank.scale.fill_(1)
+    return _from_parts(blank)
 
 
 def restore(stored: Mapping[str, torch.Tensor], is_parameter: bool) -> torch.Tensor:
@@ -170,50 +217,19 @@ def restore(stored: Mapping[str, torch.Tensor], is_parameter: bool) -> torch.Ten
 torch.serialization.add_safe_globals([restore])
 
 
-def read_stored(stored: Mapping[str, torch.Tensor]) -> tuple[torch.Tensor, torch.Tensor, tuple[int, int]]:
-    """Checks everything but the mask's bits. Returns the values, the mask and the shape."""
-    version = stored.get("version")
-    if isinstance(version, torch.Tensor) and version.tolist() != [STORED_VERSION]:
-        raise ValueError(
-            f"the stored weight has version {version.tolist()}, "
-            f"and this release reads [{STORED_VERSION}]; upgrade thinmat"
-        )
-    if missing := [key for key in STORED_KEYS if not isinstance(stored.get(key), torch.Tensor)]:
-        raise ValueError(f"the stored weight lacks the tensors {missing}")
-    values, mask, shape = stored["values"], stored["mask"], stored["shape"]
-    if shape.dtype != torch.int64 or shape.shape != (2,) or min(shape.tolist()) < 0:
-        raise ValueError("the stored shape must be two int64 sizes")
-    rows, columns = shape.tolist()
-    expected = _kernel_form.stored_shapes(_pattern_of(values), rows, columns, *values.shape[:1])
-    if (values.shape, mask.shape) != expected or mask.dtype != torch.uint8:
-        raise ValueError(
-            f"a [{rows}, {columns}] weight needs values {list(expected[0])} "
-            f"and a uint8 mask {list(expected[1])}; "
-            f"got {list(values.shape)} and {mask.dtype} {list(mask.shape)}"
-        )
-    return values, mask, (rows, columns)
-
-
-def _pattern_of(values: torch.Tensor) -> int:
-    """Stored values are a matrix for 2:4, and otherwise a list of blocks."""
-    if values.dim() != 3:
-        return TWO_FOUR
-    if values.shape[1] != values.shape[2] or values.shape[1] not in BLOCK_SIZES:
-        raise ValueError(f"the blocks are {list(values.shape[1:])}; expected squares of 16, 32, 64 or 128")
-    return values.shape[1]
-
-
 def fits_in(source: PackedWeight, target: PackedWeight) -> bool:
-    """Whether two weights of one shape have the same pattern and number of blocks."""
+    """Whether two weights of one shape have the same pattern, number of blocks and 8-bit format."""
     return source.pattern == target.pattern and tuple(source._descriptor[5:]) == tuple(target._descriptor[5:])
 
 
-def _from_parts(values: torch.Tensor, mask: torch.Tensor, shape: Sequence[int]) -> PackedWeight:
-    check_float_tensor(values, "the weight")
-    mask = mask.to(values.device)
-    if not values.is_meta:
-        values, mask = holding_its_values(values, "values"), holding_its_values(mask, "mask")
-    return PackedWeight(*_kernel_form.from_stored(values, mask, shape, _pattern_of(values)))
+def _from_parts(parts: Parts) -> PackedWeight:
+    check_float_tensor(parts.values, "the weight", () if parts.scale is None else BYTE_DTYPES)
+    if parts.dtype not in FLOAT_DTYPES:
+        raise TypeError(f"the weight is {parts.dtype}; expected float16, bfloat16 or float32")
+    parts = parts.to(parts.values.device, None)
+    if not parts.values.is_meta:
+        parts = parts.map(lambda part: holding_its_values(part, "a stored tensor"))
+    return PackedWeight(*_kernel_form.from_stored(parts, pattern_of(parts.values)))
 
 
 def _maybe_parameter(weight: torch.Tensor, is_parameter: bool) -> torch.Tensor:
@@ -230,20 +246,15 @@ def _alias(weight: PackedWeight) -> PackedWeight:
 def _convert(
     weight: PackedWeight, dtype: torch.dtype | None = None, device: torch.device | None = None, **_: object
 ) -> PackedWeight:
-    values, mask = _kernel_form.to_stored(weight._data, weight._descriptor)
-    return _from_parts(values.to(device, dtype), mask, weight.shape)
+    return _from_parts(weight._parts().to(device, dtype))
 
 
 def _zeros_like(
     weight: PackedWeight, dtype: torch.dtype | None = None, device: torch.device | None = None, **_: object
 ) -> PackedWeight:
-    return zeros(
-        weight.shape[0],
-        weight.shape[1],
-        dtype or weight.dtype,
-        device or weight.device,
-        weight._descriptor[0],
-    )
+    pattern, kind, rows, columns, form, *more = weight._descriptor
+    without_blocks = (pattern, kind, rows, columns, form, 0, *more[1:])
+    return _zeroed(_kernel_form.blank_parts(without_blocks, device or weight.device).to(None, dtype))
 
 
 def _copy(target: torch.Tensor, source: torch.Tensor, non_blocking: bool = False) -> torch.Tensor:
@@ -258,14 +269,27 @@ def _copy(target: torch.Tensor, source: torch.Tensor, non_blocking: bool = False
         raise ValueError(f"cannot copy a {list(source.shape)} weight into a {list(target.shape)} one")
     if not isinstance(source, PackedWeight):
         has_kernels = _kernel_form.has_kernels(target.device, target.dtype, target._descriptor[0])
-        source = pack(source.to(target.device if has_kernels else "cpu", target.dtype), target.pattern)
+        source = pack_like(source.to(target.device if has_kernels else "cpu", target.dtype), target)
     if not fits_in(source, target):
-        raise ValueError("copy_ keeps the memory, so both weights need the same pattern and number of blocks")
-    values, mask = _kernel_form.to_stored(source._data, source._descriptor)
-    _kernel_form.overwrite(
-        target._data, target._descriptor, values.to(target.device, target.dtype), mask.to(target.device)
-    )
+        raise ValueError(
+            "copy_ keeps the memory, so both weights need the same pattern and number of blocks, and the same 8-bit format"
+        )
+    _kernel_form.overwrite(target._data, target._descriptor, source._parts().to(target.device, target.dtype))
     return target
+
+
+def _columns_of(parts: Parts, first: int, last: int) -> Parts:
+    """`first` is a multiple of 4. The scales stay as they are."""
+    begin, end = first // 4, -(-last // 4)
+    nibbles = torch.stack([parts.mask & 15, parts.mask >> 4], dim=2).flatten(1)[:, begin:end]
+    values = parts.values[:, 2 * begin : 2 * end].clone()
+    if last % 4:  # values beyond the cut become padding
+        kept_before = sum(nibbles[:, -1:] >> bit & 1 for bit in range(last % 4))
+        is_cut = torch.arange(2, device=values.device) >= kept_before
+        (values if parts.scale is None else values.view(torch.uint8))[:, -2:].masked_fill_(is_cut, 0)
+    nibbles = torch.nn.functional.pad(nibbles, (0, (end - begin) % 2))
+    mask = nibbles[:, ::2] | nibbles[:, 1::2] << 4
+    return parts._replace(values=values, mask=mask, shape=(len(values), last - first))
 
 
 def _slice(
@@ -278,12 +302,10 @@ def _slice(
         if weight.pattern != "2:4":
             result = pack(aten.slice(weight.unpack(), dim, first, last, step), weight.pattern)
         elif dim % 2 == 0:
-            values, mask = (
-                part[first:last:step] for part in _kernel_form.to_stored(weight._data, weight._descriptor)
-            )
-            result = _from_parts(values, mask, (len(values), weight.shape[1]))
+            parts = weight._parts().map(lambda part: part[first:last:step])
+            result = _from_parts(parts._replace(shape=(len(parts.values), weight.shape[1])))
         elif first % 4 == 0 and step == 1:
-            result = pack(weight.unpack()[:, first:last], weight.pattern)
+            result = _from_parts(_columns_of(weight._parts(), first, max(first, last)))
         else:
             raise ValueError(
                 "a slice of a 2:4 weight's columns must start at a multiple of 4, and have a step of 1"
@@ -303,7 +325,7 @@ def _split(weight: PackedWeight, sizes: int | Sequence[int], dim: int = 0) -> li
 
 def _set_data(target: PackedWeight, source: torch.Tensor) -> None:
     """`target.data = source`. PyTorch alone would change the wrapper, and leave the old bytes in use."""
-    packed = source if isinstance(source, PackedWeight) else pack(source, target.pattern)
+    packed = source if isinstance(source, PackedWeight) else pack_like(source, target)
     with torch._C.DisableTorchFunctionSubclass():
         target.data = packed
     target._data, target._descriptor = packed._data, packed._descriptor

@@ -32,8 +32,8 @@ def check_sparsity(pattern: str, sparsity: float | None) -> None:
         raise ValueError(f"sparsity is {sparsity}; {pattern} needs the share of blocks to zero, from 0 to 1")
 
 
-def check_weight(weight: torch.Tensor) -> None:
-    check_float_tensor(weight, "weight")
+def check_weight(weight: torch.Tensor, others: tuple[torch.dtype, ...] = ()) -> None:
+    check_float_tensor(weight, "weight", others)
     if weight.dim() != 2:
         raise ValueError(f"weight is {list(weight.shape)}; expected [out, in]")
 

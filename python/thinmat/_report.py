@@ -2,6 +2,10 @@
 
 from dataclasses import dataclass
 
+import torch
+
+from thinmat._quantize import NAMES
+
 
 @dataclass(frozen=True, kw_only=True)
 class LayerReport:
@@ -17,6 +21,7 @@ class LayerReport:
     pattern: str | None = None
     reason: str | None = None
     warning: str | None = None
+    value_dtype: torch.dtype | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,6 +45,7 @@ class Report:
         lines = [f"{'layer':{width}}  {'out x in':>14}  {'MB':>8}  result"]
         for layer in self.layers:
             shape, result = " x ".join(map(str, layer.shape)), layer.pattern or f"dense: {layer.reason}"
+            result += f" {NAMES[layer.value_dtype]}" if layer.pattern and layer.value_dtype in NAMES else ""
             result += f", but {layer.warning}" if layer.warning else ""
             lines.append(f"{layer.name:{width}}  {shape:>14}  {layer.bytes / 1e6:8.2f}  {result}")
         sparse = sum(layer.pattern is not None for layer in self.layers)

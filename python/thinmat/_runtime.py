@@ -16,8 +16,11 @@ DTYPE_CODES = {
     torch.float16: 2,
     torch.bfloat16: 3,
     torch.uint8: 4,
+    torch.int8: 7,
+    torch.float8_e4m3fn: 8,
 }
 FLOAT_DTYPES = (torch.float16, torch.bfloat16, torch.float32)
+BYTE_DTYPES = (torch.float8_e4m3fn, torch.int8)
 
 library = torch.library.Library("thinmat", "DEF")
 
@@ -98,10 +101,10 @@ def is_plain_call(*tensors: torch.Tensor | None) -> bool:
     return True
 
 
-def check_float_tensor(tensor: torch.Tensor, name: str) -> None:
+def check_float_tensor(tensor: torch.Tensor, name: str, others: tuple[torch.dtype, ...] = ()) -> None:
     if not isinstance(tensor, torch.Tensor):
         raise TypeError(f"{name} is a {type(tensor).__name__}; expected a tensor")
-    if tensor.dtype not in FLOAT_DTYPES:
+    if tensor.dtype not in FLOAT_DTYPES + others:
         raise TypeError(f"{name} is {tensor.dtype}; expected float16, bfloat16 or float32")
     if tensor.layout != torch.strided or tensor.is_nested:
         raise TypeError(f"{name} is sparse or nested; expected an ordinary dense tensor")

@@ -42,17 +42,35 @@ struct decode_kernel {
     return slabs + int64_t(step) * F::BYTES + F::VALUE_BYTES + first_quarter * OWN_POSITION_BYTES;
   }
 
-  DEVICE void load_weights(operands &to, int step) const {
+  // W8 takes steps in half the time, so its addresses are worked out in advance.
+  using narrow_values = packet<uint32_t, 4>;
+  const char *const own_values = values_of(0) + lane * sizeof(narrow_values), *const own_positions = positions_of(0) + 4 * lane;
+  const uint16_t *const own_x = p.x + first_token * p.x_token_stride + 2 * lane;
+
+  // Each loads the step `first + later`. `later` is a constant, which can become part of the instruction.
+  DEVICE void load_narrow(operands &to, int first, int later) const {
+    const int64_t offset = int64_t(first) * F::BYTES + later * F::BYTES;
+    UNROLL for (int quarter = 0; quarter < QUARTERS; quarter++) {
+      to.narrow[quarter] = load_streaming((const narrow_values *)(own_values + offset) + quarter * WARP);
+      to.positions[quarter].at[0] = load_weight((const uint32_t *)(own_positions + offset) + quarter * WARP);
+    }
+  }
+
+  DEVICE void load_weights(operands &to, int first, int later) const {
+    if constexpr (F::WIDENS) {
+      load_narrow(to, first, later);
+    } else {
+      load_fragments(to, first + later);
+    }
+  }
+
+  DEVICE void load_fragments(operands &to, int step) const {
     const uint32_t *values = (const uint32_t *)values_of(step) + lane;
     const uint32_t *positions = (const uint32_t *)positions_of(step) + lane * F::POSITION_WORDS;
     UNROLL for (int quarter = 0; quarter < QUARTERS; quarter++) {
-      if constexpr (F::WIDENS) {
-        to.narrow[quarter] = load_streaming((const packet<uint32_t, 4> *)values_of(step) + quarter * WARP + lane);
-      } else {
       UNROLL for (int core = 0; core < 8; core++) {
         to.values[quarter][core / 2 % 2][core % 2 * 2 + core / 4] =
             load_weight(values + (quarter * 8 + core) * WARP);
-      }
       }
       UNROLL for (int word = 0; word < F::POSITION_WORDS; word++) {
         to.positions[quarter].at[word] = load_weight(positions + quarter * WARP * F::POSITION_WORDS + word);
@@ -60,12 +78,12 @@ struct decode_kernel {
     }
   }
 
-  DEVICE void load_x(operands &to, int step) const {
+  DEVICE void load_x(operands &to, int first, int later) const {
     if constexpr (TOKENS == 1) {
-      int column = step * SLAB_COLUMNS + 2 * lane;
-      to.x[0][0][0] = column < p.x_columns ? load_global((const uint32_t *)(p.x + first_token * p.x_token_stride + column)) : 0;
+      bool exists = later * SLAB_COLUMNS < p.x_columns - 2 * lane - first * SLAB_COLUMNS;
+      to.x[0][0][0] = exists ? load_global((const uint32_t *)(own_x + int64_t(first) * SLAB_COLUMNS + later * SLAB_COLUMNS)) : 0;
     } else {
-      load_x_fragments(to, step);
+      load_x_fragments(to, first + later);
     }
   }
 
@@ -141,14 +159,14 @@ struct decode_kernel {
     if constexpr (DEPENDENT) allow_next_kernel();
     operands ahead[DEPTH];
     UNROLL for (int slot = 0; slot < DEPTH; slot++) {
-      if (warp + slot * WARPS < p.steps) load_weights(ahead[slot], warp + slot * WARPS);
+      if (warp + slot * WARPS < p.steps) load_weights(ahead[slot], warp, slot * WARPS);
     }
     if constexpr (DEPENDENT) {
       prefetch_weights();
       wait_for_previous_kernel();
     }
     UNROLL for (int slot = 0; slot < DEPTH; slot++) {
-      if (warp + slot * WARPS < p.steps) load_x(ahead[slot], warp + slot * WARPS);
+      if (warp + slot * WARPS < p.steps) load_x(ahead[slot], warp, slot * WARPS);
     }
     row_terms<F> terms[QUARTERS];
     UNROLL for (int quarter = 0; quarter < QUARTERS; quarter++) {
@@ -161,8 +179,8 @@ struct decode_kernel {
         int step = first + slot * WARPS, next = step + DEPTH * WARPS;
         if (step < p.steps) multiply(sums, ahead[slot]);
         if (next < p.steps) {
-          load_weights(ahead[slot], next);
-          load_x(ahead[slot], next);
+          load_weights(ahead[slot], first, (slot + DEPTH) * WARPS);
+          load_x(ahead[slot], first, (slot + DEPTH) * WARPS);
         }
       }
     }
@@ -172,6 +190,6 @@ struct decode_kernel {
 
 #define DECODE_KERNEL(arch, F, rows, tokens, warps, depth)                                       \
   KERNEL(sm##arch##_two_four_decode_##rows##x##tokens##_w##warps##d##depth##_##F, linear_params, \
-         warps *WARP, 1) {                                                                       \
+         warps *WARP, tokens == 1 && rows * depth * warps <= 1024 ? (warps == 4 ? 4 : 2) : 1) {                                                                       \
     decode_kernel<formats::F, rows, tokens, warps, depth, arch == 90>{params}.run();                      \
   }

@@ -40,14 +40,16 @@ class Contest:
     dense: Calls  # empty for work that has no dense counterpart
     peers: dict[str, Calls] = field(default_factory=dict)  # timed like `sparse`; the fastest is reported
     torch_sparse: Calls = ()  # PyTorch's own way to do it, timed eagerly
+    dense_fp8: Calls = ()
 
 
-def product_error(y: torch.Tensor, x: torch.Tensor, weight: torch.Tensor) -> float:
+def product_error(y: torch.Tensor, x: torch.Tensor, weight: torch.Tensor, looseness: float = 1) -> float:
     """The worst error of y = x @ weight.T in fp64, as a share of ulp(y) + 32 * 2^-24 * sum |w * x|.
 
     Small products are checked whole. Large ones are checked at sampled rows, and by a random projection.
+    `looseness` multiplies the second term, for sums that keep fewer bits than fp32.
     """
-    numbers, allowance = torch.finfo(y.dtype), 32 * 2.0**-24
+    numbers, allowance = torch.finfo(y.dtype), 32 * 2.0**-24 * looseness
     rows = torch.randperm(len(weight), device=y.device)[: max(32, 2**30 // x.numel())]
     wide_x, sampled = x.double(), weight[rows].double()
     expected = wide_x @ sampled.T

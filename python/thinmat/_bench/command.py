@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from thinmat._bench import gather, linear, output, program, report, training
+from thinmat._bench import eight_bit, gather, linear, output, program, report, training
 from thinmat._bench.case import Case, Contest
 from thinmat._bench.timing import side_by_side
 
@@ -18,6 +18,7 @@ OPERATIONS: dict[str, Callable[[Case], Contest]] = {
     "training_forward": training.prepare_forward,
     "training_step": training.prepare_step,
     "activation_step": training.prepare_activation_step,
+    **eight_bit.OPERATIONS,
     **gather.OPERATIONS,
 }
 
@@ -56,7 +57,8 @@ def _measure(
     contest: Contest, device: torch.device, milliseconds: float, limits: dict[str, Any]
 ) -> output.Row:
     rivals = {"sparse": contest.sparse} | ({"dense": contest.dense} if contest.dense else {})
-    times = side_by_side(rivals | contest.peers, device, milliseconds)
+    fp8 = {"dense fp8": contest.dense_fp8} if contest.dense_fp8 else {}
+    times = side_by_side(rivals | contest.peers | fp8, device, milliseconds)
     eager = times
     if device.type == "cuda" or contest.torch_sparse:
         rivals |= {"torch": contest.torch_sparse} if contest.torch_sparse else {}
@@ -75,6 +77,7 @@ def _measure(
         "dense_spread": dense.spread if dense else None,
         "speedup": dense.us / sparse.us if dense else None,
         "limit_share": limit_us / sparse.us,
+        "dense_fp8_us": times["dense fp8"].us if fp8 else None,
         "peer": peer,
         "peer_us": times[peer].us if peer else None,
         "peer_speedup": times[peer].us / sparse.us if peer else None,

@@ -52,7 +52,9 @@ def line(row: Row) -> str:
     cells = (
         ("-" if row[key] is None else format(row[key], spec)).rjust(width) for key, _, width, spec in TABLE
     )
-    return " ".join([f"{row['suite']:15}", *cells, f" {row['kernel']}"]) + (
+    fp8 = row.get("dense_fp8_us")
+    beside = f"  (dense fp8: {fp8:.1f} us, {fp8 / row['sparse_us']:.2f}x)" if fp8 else ""
+    return " ".join([f"{row['suite']:15}", *cells, f" {row['kernel']}{beside}"]) + (
         "" if is_right(row) else "  WRONG"
     )
 
@@ -60,8 +62,8 @@ def line(row: Row) -> str:
 def summaries(rows: Sequence[Row]) -> str:
     lines = []
     for suite, own in by_suite(rows).items():
-        for column, rival in (("speedup", "dense"), ("peer_speedup", "the fastest peer")):
-            if ratios := [row[column] for row in own if row[column]]:
+        for column, rival in (("dense_us", "dense"), ("dense_fp8_us", "dense fp8"), ("peer_us", "the fastest peer")):
+            if ratios := [row[column] / row["sparse_us"] for row in own if row.get(column)]:
                 mean = statistics.geometric_mean(ratios)
                 lines.append(f"{suite}: geometric mean {mean:.2f}x {rival}, worst {min(ratios):.2f}x")
     return "\n".join(lines)
