@@ -112,8 +112,13 @@ struct sm90_linear_kernel {
 
   // ---- The consumers ----
 
+  // The first warp tells each peer that the wgmmas have read x. The others read only weights for themselves,
+  // so they tell only their own block.
   DEVICE void release(int stage) const {
-    if (thread < params.peers) barrier_arrive_remote(in_block(stages.empty(stage), split + thread));
+    sync_warp();
+    if (thread < params.peers || thread % WARP == 0) {
+      barrier_arrive_remote(in_block(stages.empty(stage), thread < WARP ? split + thread : rank));
+    }
   }
 
   // `a` describes this warpgroup's first slab, and `b` the step's x.
@@ -295,7 +300,7 @@ struct sm90_linear_kernel {
 
   DEVICE void run() {
     allow_next_kernel();
-    if (thread_index() == 0) stages.init(SM90_LOADERS, CONSUMERS * params.peers);
+    if (thread_index() == 0) stages.init(SM90_LOADERS, CONSUMERS * (params.peers + WARPGROUP / WARP - 1));
     sync_block();
     if (params.peers > 1) sync_cluster_relaxed();
 
