@@ -3,14 +3,12 @@
 #include "gather.h"
 
 #include <fnmatch.h>
-#include <stdio.h>
 #include <stdlib.h>
 
 #include "report.h"
 #include "support/numbers.h"
 
 enum { MAX_KERNELS = 128, MAX_TURNS = 8192 };
-extern int gather_knob[8];
 
 /* Calls take turns with copies of the weights and with disjoint runs of one random order of the neurons, so
  * that the rows a call reads are cold however few they are. */
@@ -28,7 +26,6 @@ typedef struct {
 typedef struct {
   const gather_case *operands;
   thin_call call;
-  int knob[8];
 } sparse_product;
 
 static size_t bytes_of(const gather_case *c, int64_t elements) {
@@ -49,7 +46,6 @@ static thin_status multiply(void *product, int64_t turn) {
   const sparse_product *p = product;
   const gather_case *c = p->operands;
   gather_call call = c->device;
-  memcpy(gather_knob, p->knob, sizeof p->knob);
   place_weights(c, c->weights + (size_t)(turn % c->weight_copies * c->matrices) * matrix_bytes(c), &call);
   if (call.indices.rank) call.indices.data = (int32_t *)call.indices.data + turn / c->weight_copies * c->kept;
   return gather_call_run(c->run->context, &call, &p->call);
@@ -154,7 +150,7 @@ static thin_status make_dense(gather_case *c, const bench_case *shape) {
 static thin_status make_sparse(const gather_case *c, const char *kernel, sparse_product *product) {
   thin_plan plan = {.size = sizeof plan};
   thin_call call = {.size = sizeof call, .stream = c->run->stream, .kernel = kernel};
-  *product = (sparse_product){c, call, {0}};
+  *product = (sparse_product){c, call};
   product->call.plan = &plan;
   thin_status status = multiply(product, 0);
   call.kernel = plan.kernel;
@@ -195,16 +191,6 @@ static thin_status measure(gather_case *c, const bench_case *shape) {
   size_t count = 0;
   TRY(make_operands(c, shape->density));
   TRY(choose_kernels(c, products, &count));
-  /*SWEEP*/
-  if (getenv("SWEEP")) {
-    size_t base = count;
-    int k[4], n;
-    for (const char *s = getenv("SWEEP"); sscanf(s, "%d,%d,%d,%d%n", k, k + 1, k + 2, k + 3, &n) == 4; s += n)
-      for (size_t at = 0; at < base; at++) {
-        products[count] = products[at];
-        memcpy(products[count++].knob, k, sizeof k);
-      }
-  }
   int64_t rows = c->oracle.rows_needed * c->matrices;
   if (c->operation == THRESHOLD_MLP) rows += c->neurons - c->oracle.rows_needed;
   size_t bytes = bytes_of(c, rows * c->hidden + c->tokens * (c->host.x.shape[1] + c->host.y.shape[1]));
@@ -219,9 +205,6 @@ static thin_status measure(gather_case *c, const bench_case *shape) {
   if (run->dense) TRY(make_dense(c, shape));
   TRY(time_contenders(run, contenders, count + (run->dense != NULL)));
   for (size_t at = 0; at < count; at++) {
-    if (getenv("SWEEP"))
-      printf("%d,%d,%3d,%d ", products[at].knob[0], products[at].knob[1], products[at].knob[2],
-             products[at].knob[3]);
     report_row(run, &(measurement){.shape = shape,
                                    .kernel = products[at].call.kernel,
                                    .error = errors[at],

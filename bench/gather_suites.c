@@ -1,6 +1,4 @@
 /* The cases of activation sparsity. */
-#include <stdio.h>
-#include <stdlib.h>
 #include "gather.h"
 
 enum { NEURONS = 13824, HIDDEN = 5120 }; /* Llama-2-13B's MLP */
@@ -22,15 +20,6 @@ void threshold_suite(case_list *list) {
 }
 
 void gather_suite(case_list *list) {
-  /*SWEEP*/
-  if (getenv("CASES")) {
-    int op, out, in, tokens, n;
-    double d;
-    for (const char *s = getenv("CASES");
-         sscanf(s, "%d,%d,%d,%d,%lf%n", &op, &out, &in, &tokens, &d, &n) == 5; s += n)
-      add(list, op, out, in, tokens, d);
-    return;
-  }
   static const double densities[] = {1.0 / NEURONS, 0.01, 0.1, 0.25, 0.5, 1};
   for (size_t at = 0; at < COUNT_OF(densities); at++)
     add(list, GATHER_MLP, NEURONS, HIDDEN, 1, densities[at]);

@@ -263,6 +263,7 @@ struct combine_kernel {
   }
 
   // Memory would be idle until x has been read and masked, so it may as well fetch rows that might pass.
+  // L2 stays coherent, so this is safe even if the previous kernel is still writing them.
   DEVICE void prefetch_first_rows() const {
     const int row = rank * share_of(p.list.length) + thread_index();
     if (thread_index() >= p.guessed_rows || row >= p.list.length) return;
@@ -276,10 +277,8 @@ struct combine_kernel {
 
   DEVICE void run() const {
     if constexpr (HOPPER) {
-      if (p.knob == 0) allow_next_kernel();
-      if (!p.follows_project) wait_for_previous_kernel();
-      if (p.knob == 1) allow_next_kernel();
       if (p.masks_x) prefetch_first_rows();
+      p.follows_project ? allow_next_kernel() : wait_for_previous_kernel();
     }
     const int count = load_count<true>(p.list);
     const int share = share_of(count);
@@ -289,7 +288,7 @@ struct combine_kernel {
       add_chunk(sums, first, int(smaller(CHUNK, end - first)));
     }
     if constexpr (HOPPER) {
-      if (p.knob == 2) allow_next_kernel();
+      if (!p.follows_project) allow_next_kernel();
       wait_for_previous_kernel();  // a block with no share has not waited yet
     }
     finish(sums, count == OUT_OF_RANGE);

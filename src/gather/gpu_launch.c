@@ -1,9 +1,57 @@
 /* Launching this family's GPU kernels. */
-#include <math.h>
+#include "core/status.h"
+#include "core/tensor.h"
+#include "cuda/launch.h"
+#include "gather/gather.h"
+#include "gather/gpu_params.h"
 
-#include "gather/gpu_launch.h"
+/* About what memory could deliver while a thresholded product starts and reads x. */
+enum { GUESSED_BYTES = 4000000 };
 
-int gather_knob[8];
+/* The names of a kernel's instances, by number type. */
+typedef const char *typed_entries[THIN_BF16 + 1];
+#define ENTRIES(stem) \
+  { [THIN_F32] = stem "_f32", [THIN_F16] = stem "_f16", [THIN_BF16] = stem "_bf16" }
+
+static matrix_params matrix_of(const thin_tensor *matrix) {
+  return (matrix_params){matrix->data, matrix->strides[0], matrix->strides[1]};
+}
+
+static vector_params vector_of(const thin_tensor *vector) {
+  return (vector_params){vector->data, vector->strides[0]};
+}
+
+static list_params list_of(const neuron_list *list, int64_t neurons) {
+  return (list_params){vector_of(&list->indices),
+                       list->count.data,
+                       (int)list->length,
+                       (int)neurons,
+                       list->indices.dtype == THIN_I64,
+                       list->count.dtype == THIN_I64};
+}
+
+static bool is_in_whole_pieces(const thin_tensor *matrix) {
+  if (!matrix->rank || tensor_is_empty(matrix)) return true;
+  int bytes = dtype_bytes(matrix->dtype);
+  return rows_are_aligned(matrix, PIECE_BYTES) && matrix->shape[1] * bytes % PIECE_BYTES == 0 &&
+         matrix->strides[0] * bytes <= UINT32_MAX;
+}
+
+static const char *refuses_unless_in_whole_pieces(const gather_problem *p) {
+  if (is_in_whole_pieces(&p->project.x) && is_in_whole_pieces(&p->project.weight) &&
+      is_in_whole_pieces(&p->project.up) && is_in_whole_pieces(&p->combine.weight)) {
+    return NULL;
+  }
+  return "it needs contiguous rows that start on, and are a multiple of, 16 bytes, under 4 GiB apart";
+}
+
+/* Microseconds to read every listed row once. */
+static double memory_cost(const kernel_job *job) {
+  const gather_problem *p = job->problem;
+  double matrices = p->projects + (p->project.up.rank != 0) + p->combines;
+  double bytes = matrices * (double)p->list.length * (double)p->hidden * dtype_bytes(p->dtype);
+  return bytes / job->context->cuda->bytes_per_us;
+}
 
 typedef enum { METHOD_fma, METHOD_mma, METHOD_tiled, METHOD_strided } tile_method;
 
@@ -21,7 +69,7 @@ static int project_warps(const gather_problem *p, const tile_config *tile) {
   if (tile->method == METHOD_tiled) return TILED_THREADS / 32;
   int64_t round_bytes = (int64_t)tile->project_depth * PIECE_BYTES * (tile->method == METHOD_mma ? 4 : 32);
   int64_t rounds = larger(1, divide_up(p->hidden * dtype_bytes(p->dtype), round_bytes));
-  return (int)divide_up(rounds, divide_up(rounds, gather_knob[0] ? gather_knob[0] : PROJECT_MAX_WARPS));
+  return (int)divide_up(rounds, divide_up(rounds, PROJECT_MAX_WARPS));
 }
 
 static int64_t project_blocks(const gather_problem *p, const tile_config *tile) {
@@ -72,15 +120,11 @@ static combine_shape shape_combine(const kernel_job *job) {
   int64_t strips = divide_up(p->hidden * dtype_bytes(p->dtype), STRIP_BYTES);
   int64_t most_split = tile->hopper ? smaller(MAX_SPLIT, divide_up(p->list.length, 4L * STEP_ROWS)) : 1;
   bool is_tiled = tile->method == METHOD_tiled;
-  for (int across = is_tiled         ? TILED_OUTPUTS * 2 / STRIP_BYTES
-                    : gather_knob[1] ? gather_knob[1]
-                                     : COMBINE_WARPS;
-       ; across /= 2) {
+  for (int across = is_tiled ? TILED_OUTPUTS * 2 / STRIP_BYTES : COMBINE_WARPS;; across /= 2) {
     int64_t tiles = divide_up(strips, across) * divide_up(p->tokens, tile->tokens),
             split = larger(most_split, 1);
     while (split > 1 && tiles > (int64_t)gpu->cluster_slots[split] * tile->blocks_per_sm) split--;
-    if (gather_knob[2] && gather_knob[2] <= 8) split = gather_knob[2];
-    if (is_tiled || across == 1 || gather_knob[1] || 4 * tiles * split >= 3L * gpu->sm_count) {
+    if (is_tiled || across == 1 || 4 * tiles * split >= 3L * gpu->sm_count) {
       return (combine_shape){across, (int)split, tiles * split};
     }
   }
@@ -102,9 +146,7 @@ static thin_status launch_combine(const kernel_job *job, const gather_problem *p
                            .activation = stage->activation,
                            .threshold = stage->threshold,
                            .masks_x = stage->masks_x,
-                           .knob = (follows_project && !stage->masks_x) ? 0 : 2,
-                           .guessed_rows = (int)smaller(256, gather_knob[3] / 10 * 1000000L /
-                                                                 (shape.blocks * shape.across * STRIP_BYTES)),
+                           .guessed_rows = (int)(GUESSED_BYTES / (shape.blocks * shape.across * STRIP_BYTES)),
                            .follows_project = follows_project && !stage->masks_x};
   cuda_grid grid = {.entry = tile->combine_entries[p->dtype],
                     .blocks = shape.blocks,

@@ -43,7 +43,7 @@ typedef struct {
   float threshold;
   bool masks_x;
   bool follows_project; /* so the list and the weights were complete before this kernel could start */
-  int knob, guessed_rows;
+  int guessed_rows;     /* that each block prefetches, before it knows which pass */
 } combine_params;
 
 typedef struct {

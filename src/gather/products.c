@@ -7,10 +7,10 @@
 #include "gather/gather.h"
 
 DECLARE_VECTOR_KERNELS(gather_products);
-extern const kernel gather_sm90_rows[], gather_gpu_products[], gather_reference[];
+extern const kernel gather_gpu_products[], gather_reference[];
 
-static const kernel *const files[] = {gather_sm90_rows, gather_gpu_products, VECTOR_VARIANTS(gather_products),
-                                      gather_reference, NULL};
+static const kernel *const files[] = {gather_gpu_products, VECTOR_VARIANTS(gather_products), gather_reference,
+                                      NULL};
 
 const kernel_table gather_products = {"gather", files};
 

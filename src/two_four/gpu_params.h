@@ -56,7 +56,7 @@ HOST_DEVICE int partial_bytes(int rows, int tokens) { return tokens * (rows + 4)
 
 /* ---- sm_80 tiles: X(rows, tokens, tokens for each warp, stages). A warp has one slab's rows. ---- */
 #define SM80_TILES(X) X(64, 64, 16, 6) X(128, 128, 64, 3)
-#define SM80_8_BIT_TILES(X) X(128, 128, 64, 3)
+#define SM80_8_BIT_TILES(X) X(128, 64, 32, 4)
 
 HOST_DEVICE int stage_bytes(packed_form form, int rows, int tokens) {
   return rows / SLAB_ROWS * SLAB_BYTES_OF(form) + tokens * X_STEP_BYTES;
