@@ -1,7 +1,6 @@
 /* The attention suites: `out` queries and `in` keys in each of 16 heads, with a head size of `tokens`. The
  * dense baselines live in PyTorch, so only `thinmat bench` fills in those columns. */
 #include <fnmatch.h>
-#include <stdio.h>
 #include <stdlib.h>
 
 #include "report.h"
@@ -25,8 +24,10 @@ typedef struct {
   int pass_count;
 } timed_call;
 
-/* Every row keeps about `kept` blocks. BigBird spends half on a window, and has two global rows and columns. */
-static void fill_row(uint8_t *row, pattern kind, int64_t index, int64_t columns, int64_t kept, uint64_t *seed) {
+/* Every row keeps about `kept` blocks. BigBird spends half on a window, and has two global rows and columns.
+ */
+static void fill_row(uint8_t *row, pattern kind, int64_t index, int64_t columns, int64_t kept,
+                     uint64_t *seed) {
   const int64_t reach = kind == WINDOW ? kept / 2 : kind == BIGBIRD ? kept / 4 : -1;
   for (int64_t at = 0; at < columns; at++) {
     row[at] = llabs(at - index) <= reach || (kind == BIGBIRD && (at < 2 || index < 2));
@@ -49,7 +50,8 @@ static thin_status make_layout(bench *run, const bench_case *shape, attention_ca
   a->layout = (thin_layout){.size = sizeof a->layout, .block = operation->block};
   uint64_t seed = 3;
   for (int64_t row = 0; row < HEADS * rows; row++)
-    fill_row(kept + row * columns, operation->kind, row % rows, columns, llround(shape->density * (double)columns), &seed);
+    fill_row(kept + row * columns, operation->kind, row % rows, columns,
+             llround(shape->density * (double)columns), &seed);
   for (size_t at = 0; at < bytes; at++) a->layout.capacity += kept[at];
   thin_tensor mask = a->mask;
   TRY(case_allocate(run, bytes, &mask.data));
@@ -64,14 +66,18 @@ static size_t head_bytes(const thin_tensor *tensor) {
 }
 
 /* Only the last head is checked, so a mirror holds that one alone. */
-static thin_status make_tensors(bench *run, const bench_case *shape, attention_call *a, attention_tensor last) {
+static thin_status make_tensors(bench *run, const bench_case *shape, attention_call *a,
+                                attention_tensor last) {
   for (attention_tensor which = Q; which <= last; which++) {
     const int64_t tokens = which == K || which == V || which >= DK ? shape->in : shape->out;
     const int64_t size = which == LSE ? 1 : shape->tokens;
     if (which == D_LSE) continue;
     thin_tensor *made = &a->tensors[which], values;
-    *made = (thin_tensor){NULL, which == LSE ? THIN_F32 : run->dtype, which == LSE ? 3 : 4,
-                          {1, HEADS, tokens, size}, {0, tokens * size, size, 1}};
+    *made = (thin_tensor){NULL,
+                          which == LSE ? THIN_F32 : run->dtype,
+                          which == LSE ? 3 : 4,
+                          {1, HEADS, tokens, size},
+                          {0, tokens * size, size, 1}};
     if (which <= V || which == D_O) {
       TRY(case_random_matrix(run, HEADS * tokens, size, &values));
       made->data = values.data;
@@ -80,7 +86,8 @@ static thin_status make_tensors(bench *run, const bench_case *shape, attention_c
     }
     a->mirrors[which] = *made;
     a->mirrors[which].strides[1] = 0;
-    if (!(a->mirrors[which].data = malloc(head_bytes(made)))) return FAIL(THIN_OUT_OF_MEMORY, "out of memory");
+    if (!(a->mirrors[which].data = malloc(head_bytes(made))))
+      return FAIL(THIN_OUT_OF_MEMORY, "out of memory");
   }
   return THIN_OK;
 }
@@ -88,7 +95,8 @@ static thin_status make_tensors(bench *run, const bench_case *shape, attention_c
 static thin_status call_once(void *state, int64_t copy) {
   (void)copy;
   const timed_call *timed = state;
-  for (int pass = 0; pass < timed->pass_count; pass++) TRY(call_attention(timed->call, pass, &timed->passes[pass]));
+  for (int pass = 0; pass < timed->pass_count; pass++)
+    TRY(call_attention(timed->call, pass, &timed->passes[pass]));
   return THIN_OK;
 }
 
@@ -99,7 +107,8 @@ static thin_status plan_passes(bench *run, timed_call *timed, const char *kernel
     thin_call *call = &timed->passes[pass];
     *call = (thin_call){sizeof *call, .kernel = pass == timed->pass_count - 1 ? kernel : NULL, .plan = &plan};
     TRY(call_attention(timed->call, pass, call));
-    *call = (thin_call){sizeof *call, run->stream, .workspace_bytes = plan.workspace_bytes, .kernel = plan.kernel};
+    *call = (thin_call){sizeof *call, run->stream, .workspace_bytes = plan.workspace_bytes,
+                        .kernel = plan.kernel};
     TRY(case_allocate(run, plan.workspace_bytes, &call->workspace));
   }
   return THIN_OK;
@@ -109,18 +118,21 @@ static thin_status check_samples(timed_call *timed, double *error) {
   const attention_call *a = timed->call;
   for (attention_tensor which = O; which <= DV; which++) {
     const thin_tensor *output = &a->tensors[which];
-    if (which != D_O && output->data) TRY(device_fill(a->context, output->data, 0xFF, HEADS * head_bytes(output)));
+    if (which != D_O && output->data)
+      TRY(device_fill(a->context, output->data, 0xFF, HEADS * head_bytes(output)));
   }
   TRY(call_once(timed, 0));
   for (attention_tensor which = Q; which <= DV; which++) {
     const thin_tensor *from = &a->tensors[which];
     if (!from->data) continue;
-    TRY(device_copy(a->context, a->mirrors[which].data, (char *)from->data + (HEADS - 1) * head_bytes(from), head_bytes(from)));
+    TRY(device_copy(a->context, a->mirrors[which].data, (char *)from->data + (HEADS - 1) * head_bytes(from),
+                    head_bytes(from)));
   }
   uint64_t seed = 4;
   *error = 0;
   for (int sample = 0; sample < SAMPLES; sample++) {
-    const int query = (int)random_below(&seed, a->tensors[Q].shape[2]), key = (int)random_below(&seed, a->tensors[K].shape[2]);
+    const int query = (int)random_below(&seed, a->tensors[Q].shape[2]),
+              key = (int)random_below(&seed, a->tensors[K].shape[2]);
     *error = worse(*error, attention_output_error(a, 0, HEADS - 1, query));
     if (timed->pass_count == 1 || sample % 3 != 0) continue;
     *error = worse(*error, attention_query_gradient_error(a, 0, HEADS - 1, query));
@@ -134,7 +146,8 @@ static thin_status choose_kernels(bench *run, timed_call first, timed_call *time
   timed[0] = first;
   if (!run->kernel_pattern) return plan_passes(run, &timed[(*count)++], NULL);
   set_error_message("no %s kernel matches '%s'; `thinmat info` lists them", wanted, run->kernel_pattern);
-  for (size_t at = 0; *count < MOST_KERNELS && (name = thin_kernel_name(run->context, at, &operation)); at++) {
+  for (size_t at = 0; *count < MOST_KERNELS && (name = thin_kernel_name(run->context, at, &operation));
+       at++) {
     if (strcmp(operation, wanted) != 0 || fnmatch(run->kernel_pattern, name, 0) != 0) continue;
     timed[*count] = first;
     const thin_status status = plan_passes(run, &timed[*count], name);
@@ -160,12 +173,14 @@ static thin_status measure(bench *run, const bench_case *shape, attention_call *
   }
   TRY(time_contenders(run, contenders, count));
   /* By convention the backward pass counts as five products, however many it does. */
-  const double products = with_backward ? 7 : 2, scores = (double)(a->layout.capacity * a->layout.block * a->layout.block);
-  const size_t bytes = (with_backward ? 4 : 2) * HEADS * (head_bytes(&a->tensors[Q]) + head_bytes(&a->tensors[K]));
+  const double products = with_backward ? 7 : 2,
+               scores = (double)(a->layout.capacity * a->layout.block * a->layout.block);
+  const size_t bytes =
+      (with_backward ? 4 : 2) * HEADS * (head_bytes(&a->tensors[Q]) + head_bytes(&a->tensors[K]));
   for (size_t at = 0; at < count; at++) {
-    printf("TF %-30s %.2f %-28s %8.1f us %6.1f TFLOP/s err %.2f\n", shape->operation->name, shape->density, timed[at].passes[with_backward].kernel, contenders[at].median_us, 2e-6 * products * scores * (double)shape->tokens / contenders[at].median_us, errors[at]);
     report_row(run, &(measurement){shape, timed[at].passes[with_backward].kernel, errors[at], &contenders[at],
-                                   .bytes = (double)bytes, .multiply_adds = products * scores * (double)shape->tokens});
+                                   .bytes = (double)bytes,
+                                   .multiply_adds = products * scores * (double)shape->tokens});
   }
   return THIN_OK;
 }
@@ -187,12 +202,14 @@ static thin_status run_case(bench *run, const bench_case *shape) {
 
 enum { BLOCK_128, BLOCK_64, BLOCK_32, BLOCK_16 };
 
-static const attention_operation operations[4][3][2] = {PATTERNS(128), PATTERNS(64), PATTERNS(32), PATTERNS(16)};
+static const attention_operation operations[4][3][2] = {PATTERNS(128), PATTERNS(64), PATTERNS(32),
+                                                        PATTERNS(16)};
 
 static void add(case_list *list, const attention_operation *operation, int64_t tokens, double density) {
-  static int tuning_number;
-  if (getenv("ATT_CASES") && !strchr(getenv("ATT_CASES"), 'a' + tuning_number++)) return;
-  add_case(list, (bench_case){.operation = &operation->base, .out = tokens, .in = tokens, .tokens = 128, .density = density});
+  add_case(
+      list,
+      (bench_case){
+          .operation = &operation->base, .out = tokens, .in = tokens, .tokens = 128, .density = density});
 }
 
 void add_attention_suite(case_list *list) {
@@ -204,7 +221,8 @@ void add_attention_suite(case_list *list) {
   }
   for (int pass = 0; pass < 2; pass++) {
     for (int size = BLOCK_128; size <= BLOCK_64; size++) {
-      for (pattern kind = WINDOW; kind <= BIGBIRD; kind++) add(list, &operations[size][kind][pass], 16384, 0.1);
+      for (pattern kind = WINDOW; kind <= BIGBIRD; kind++)
+        add(list, &operations[size][kind][pass], 16384, 0.1);
     }
   }
 }

@@ -14,7 +14,8 @@ thin_status call_attention(const attention_call *a, bool is_backward, const thin
   const thin_attention_options options = {sizeof options, &a->scale, optional(a, KEY_MASK),
                                           a->is_causal,   0,         a->is_causal ? &a->diagonal : NULL};
   if (!is_backward)
-    return thin_attention(a->context, &a->layout, &t[Q], &t[K], &t[V], &t[O], optional(a, LSE), &options, call);
+    return thin_attention(a->context, &a->layout, &t[Q], &t[K], &t[V], &t[O], optional(a, LSE), &options,
+                          call);
   const thin_attention_gradients gradients = {sizeof gradients, &t[D_O],         optional(a, D_LSE),
                                               optional(a, DQ),  optional(a, DK), optional(a, DV)};
   return thin_attention_backward(a->context, &a->layout, &t[Q], &t[K], &t[V], &t[O], &t[LSE], &gradients,
@@ -26,7 +27,9 @@ typedef struct {
 } token_values;
 
 static int head_size(const attention_call *a) { return (int)a->mirrors[Q].shape[3]; }
-static int group_size(const attention_call *a) { return (int)(a->mirrors[Q].shape[1] / a->mirrors[K].shape[1]); }
+static int group_size(const attention_call *a) {
+  return (int)(a->mirrors[Q].shape[1] / a->mirrors[K].shape[1]);
+}
 
 /* A token of a tensor of rank 3 is one value. */
 static void read_token(token_values *to, const attention_call *a, attention_tensor which, int batch, int head,
@@ -45,7 +48,8 @@ static bool sees(const attention_call *a, int batch, int head, int query, int ke
   int64_t at = 0;
   for (int axis = 0; axis < 4; axis++) at += place[axis] * mask->strides[axis];
   if (!((const uint8_t *)mask->data)[at] || (a->is_causal && key > query + a->diagonal)) return false;
-  return !padding->rank || ((const uint8_t *)padding->data)[batch * padding->strides[0] + key * padding->strides[1]];
+  return !padding->rank ||
+         ((const uint8_t *)padding->data)[batch * padding->strides[0] + key * padding->strides[1]];
 }
 
 typedef struct {
@@ -66,17 +70,19 @@ typedef struct {
   token_values sum, allowance;
 } mixture;
 
-static void mix(const attention_call *a, mixture *into, const token_values *token, double weight, double slack) {
+static void mix(const attention_call *a, mixture *into, const token_values *token, double weight,
+                double slack) {
   const thin_dtype dtype = a->mirrors[Q].dtype;
-  slack += fabs(weight) * (unit_in_last_place(1, dtype) / 2 + 0x1p-18) + (dtype == THIN_F16 ? 0x1p-25 : 0x1p-120);
+  slack +=
+      fabs(weight) * (unit_in_last_place(1, dtype) / 2 + 0x1p-18) + (dtype == THIN_F16 ? 0x1p-25 : 0x1p-120);
   for (int at = 0; at < head_size(a); at++) {
     into->sum.at[at] += weight * token->at[at];
     into->allowance.at[at] += slack * fabs(token->at[at]);
   }
 }
 
-static double mixture_error(const attention_call *a, const mixture *exact, double factor, attention_tensor which,
-                            int batch, int head, int token) {
+static double mixture_error(const attention_call *a, const mixture *exact, double factor,
+                            attention_tensor which, int batch, int head, int token) {
   token_values got;
   double error = 0;
   read_token(&got, a, which, batch, head, token);
@@ -90,7 +96,9 @@ static double mixture_error(const attention_call *a, const mixture *exact, doubl
 }
 
 /* The error of a score in fp32, which is the relative error of its weight. */
-static double score_slack(const attention_call *a, term_sum score) { return 0x1p-21 * a->scale * score.magnitude; }
+static double score_slack(const attention_call *a, term_sum score) {
+  return 0x1p-21 * a->scale * score.magnitude;
+}
 
 double attention_output_error(const attention_call *a, int batch, int head, int query) {
   const int keys = (int)a->mirrors[K].shape[2], key_head = head / group_size(a);

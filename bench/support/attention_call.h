@@ -1,4 +1,5 @@
-/* An attention call that the benchmark and the tests can plan and repeat, and the fp64 rules that judge it. */
+/* An attention call that the benchmark and the tests can plan and repeat, and the fp64 rules that judge it.
+ */
 #pragma once
 
 #include "core/context.h"
@@ -23,8 +24,8 @@ thin_status call_attention(const attention_call *a, bool is_backward, const thin
 /* Each gives the worst error of one token's results as a share of what is allowed; above 1, or NaN, is wrong.
  *
  * Weights and their gradients may be rounded to the operands' type before they are multiplied, so an element
- * is allowed ulp(y) + (epsilon + 2^-18) * the sum of its terms' magnitudes. Gradients are those of the lse and
- * o that the call was given, so check the forward pass too. */
+ * is allowed ulp(y) + (epsilon + 2^-18) * the sum of its terms' magnitudes. Gradients are those of the lse
+ * and o that the call was given, so check the forward pass too. */
 double attention_output_error(const attention_call *a, int batch, int head, int query);
 double attention_query_gradient_error(const attention_call *a, int batch, int head, int query);
 double attention_key_gradients_error(const attention_call *a, int batch, int key_head, int key);

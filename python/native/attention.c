@@ -15,9 +15,11 @@ typedef struct {
   int64_t diagonal;
 } attention_operands;
 
-static bool read_operands(PyObject *const *arguments, Py_ssize_t count, int tensors, attention_operands *given) {
+static bool read_operands(PyObject *const *arguments, Py_ssize_t count, int tensors,
+                          attention_operands *given) {
   PyObject *const *own = arguments + CALL_ARGUMENTS;
-  if (!expect_arguments(count, CALL_ARGUMENTS + 3 + tensors) || !read_layout(own[0], &given->layout)) return false;
+  if (!expect_arguments(count, CALL_ARGUMENTS + 3 + tensors) || !read_layout(own[0], &given->layout))
+    return false;
   for (int at = 0; at < tensors; at++) {
     if (!read_optional_tensor(own[3 + at], &given->storage[at], &given->tensors[at])) return false;
   }
@@ -45,12 +47,16 @@ static thin_status call_backward(const thin_context *context, void *operands, co
 
 BINDING(attention) {
   attention_operands given;
-  return read_operands(arguments, count, FORWARD_TENSORS, &given) ? run_operation(arguments, call_forward, &given) : NULL;
+  return read_operands(arguments, count, FORWARD_TENSORS, &given)
+             ? run_operation(arguments, call_forward, &given)
+             : NULL;
 }
 
 BINDING(attention_backward) {
   attention_operands given;
-  return read_operands(arguments, count, BACKWARD_TENSORS, &given) ? run_operation(arguments, call_backward, &given) : NULL;
+  return read_operands(arguments, count, BACKWARD_TENSORS, &given)
+             ? run_operation(arguments, call_backward, &given)
+             : NULL;
 }
 
 PyMethodDef attention_methods[] = {

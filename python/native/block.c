@@ -13,7 +13,11 @@ typedef struct {
 bool read_layout(PyObject *object, thin_layout *layout) {
   int64_t fields[8];
   if (!read_integers(object, fields, 8)) return false;
-  *layout = (thin_layout){sizeof *layout, fields[2], fields[3], {fields[4], fields[5], fields[6], fields[7]}, .bytes = (size_t)fields[1]};
+  *layout = (thin_layout){sizeof *layout,
+                          fields[2],
+                          fields[3],
+                          {fields[4], fields[5], fields[6], fields[7]},
+                          .bytes = (size_t)fields[1]};
   return read_address(PyTuple_GetItem(object, 0), &layout->data);
 }
 
@@ -21,7 +25,8 @@ bool read_layout(PyObject *object, thin_layout *layout) {
 static bool read_operands(PyObject *const *arguments, Py_ssize_t count, int tensors, int others,
                           block_operands *given) {
   PyObject *const *own = arguments + CALL_ARGUMENTS;
-  if (!expect_arguments(count, CALL_ARGUMENTS + 1 + tensors + others) || !read_layout(own[0], &given->layout)) return false;
+  if (!expect_arguments(count, CALL_ARGUMENTS + 1 + tensors + others) || !read_layout(own[0], &given->layout))
+    return false;
   for (int at = 0; at < tensors; at++) {
     if (!read_tensor(own[1 + at], &given->tensors[at])) return false;
   }

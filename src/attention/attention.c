@@ -12,12 +12,11 @@
 
 DECLARE_VECTOR_KERNELS(attention);
 
-const kernel_table attention_table = {"attention", (const kernel *const[]){sm90_attention, sm80_attention, VECTOR_VARIANTS(attention), NULL}};
+/* Fastest first. Each kernel serves both passes. */
+static const kernel *const files[] = {sm90_attention, sm80_attention, VECTOR_VARIANTS(attention), NULL};
 
-const kernel_table attention_backward_table = {"attention_backward", (const kernel *const[]){sm90_attention_backward, sm80_attention, VECTOR_VARIANTS(attention), NULL}};
-
-/* Keeps the sum of any two token numbers, and the diagonal, within 32 bits. */
-_Static_assert((int64_t)MAX_BLOCK * 65536 < THIN_MAX_SIZE / 4, "a layout bounds the lengths");
+const kernel_table attention_table = {"attention", files},
+                   attention_backward_table = {"attention_backward", files};
 
 /* The tensors of a call that have been checked so far. Inputs come first. */
 typedef struct {
@@ -33,8 +32,8 @@ static void remember(operand_list *list, const thin_tensor *tensor, const char *
   list->seen[list->count++].name = name;
 }
 
-static thin_status add_input(operand_list *list, thin_tensor *kept, const thin_tensor *given, const char *name,
-                             thin_dtype dtype, int rank, const int64_t *shape) {
+static thin_status add_input(operand_list *list, thin_tensor *kept, const thin_tensor *given,
+                             const char *name, thin_dtype dtype, int rank, const int64_t *shape) {
   static const char *const axes[] = {"batch entries", "heads", "tokens", "elements to a head"};
   TRY(check_tensor(given, name, rank, DTYPE_BIT(dtype)));
   for (int axis = 0; axis < rank; axis++) {
@@ -67,7 +66,8 @@ static thin_status check_sizes(const layout_view *layout, const thin_tensor *q, 
                 key_heads);
   }
   for (int side = BY_ROW; side <= BY_COLUMN; side++) {
-    const int64_t tokens = (side == BY_ROW ? q : k)->shape[2], most = (int64_t)layout->lengths[side] * layout->block;
+    const int64_t tokens = (side == BY_ROW ? q : k)->shape[2],
+                  most = (int64_t)layout->lengths[side] * layout->block;
     if (divide_up(tokens, layout->block) == layout->lengths[side]) continue;
     return FAIL(THIN_INVALID, "%s has %" PRId64 " tokens, and the layout is for %" PRId64 " to %" PRId64,
                 side == BY_ROW ? "q" : "k", tokens, most - layout->block + 1, most);
@@ -86,7 +86,9 @@ static thin_status read_options(attention_problem *p, operand_list *list,
     return FAIL(THIN_INVALID, "the scale is %g; expected a positive, finite number", p->scale);
   if (settings.diagonal && !settings.is_causal)
     return FAIL(THIN_INVALID, "a diagonal is given, but the attention is not causal");
-  const int64_t diagonal = settings.diagonal ? *settings.diagonal : settings.is_causal ? keys - queries : keys;
+  const int64_t diagonal = settings.diagonal    ? *settings.diagonal
+                           : settings.is_causal ? keys - queries
+                                                : keys;
   p->diagonal = (int32_t)larger(-queries, smaller(diagonal, keys));
   if (!settings.key_padding_mask) return THIN_OK;
   return add_input(list, &p->key_mask, settings.key_padding_mask, "key_padding_mask", THIN_U8, 2,

@@ -6,4 +6,4 @@
 
 extern const kernel_table attention_table, attention_backward_table;
 
-extern const kernel sm90_attention[], sm90_attention_backward[], sm80_attention[];
+extern const kernel sm90_attention[], sm80_attention[];

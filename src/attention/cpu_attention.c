@@ -29,7 +29,8 @@ typedef struct {
 static stream open_stream(const pass *job, token_range own, int head) {
   const attention_problem *p = job->p;
   return (stream){entries_in_sight(p, job->side, own.batch, head, own.first, own.count),
-                  {own.batch, job->side == BY_ROW ? head / p->group : head, 0, streamed_tokens(p)}, 0};
+                  {own.batch, job->side == BY_ROW ? head / p->group : head, 0, streamed_tokens(p)},
+                  0};
 }
 
 /* Loads the next tokens of both operands. False at the end. */
@@ -37,10 +38,11 @@ static bool advance(const pass *job, stream *from, streamed_tile tiles[2]) {
   const attention_problem *p = job->p;
   const int parts = p->layout.block / from->tokens.count;
   if (from->at == from->line.count * parts) return false;
-  from->tokens.first = (from->line.entries[from->at / parts].index * parts + from->at % parts) * from->tokens.count;
+  from->tokens.first =
+      (from->line.entries[from->at / parts].index * parts + from->at % parts) * from->tokens.count;
   from->at++;
-  load_streamed(p, &tiles[0], job->side == BY_ROW ? &p->k : &p->q, from->tokens);
-  load_streamed(p, &tiles[1], job->side == BY_ROW ? &p->v : &p->d_o, from->tokens);
+  for (int which = 0; which < 2; which++)
+    load_streamed(p, &tiles[which], attention_operand(p, 1 - (int)job->side, which), from->tokens);
   return true;
 }
 
@@ -57,7 +59,8 @@ static void weigh(const attention_problem *p, panel_row *scores, panel_row *top,
       const vec scaled = scores[row].half[half] *= scale;
       peak = vec_select(scaled > peak, scaled, peak);
     }
-    for (int row = 0; row < count; row++) sum += scores[row].half[half] = vec_exp(scores[row].half[half] - peak);
+    for (int row = 0; row < count; row++)
+      sum += scores[row].half[half] = vec_exp(scores[row].half[half] - peak);
     const vec correction = vec_exp(top->half[half] - peak);
     for (int at = 0; at < size; at++) sums[at].half[half] *= correction;
     total->half[half] = vec_fma(total->half[half], correction, sum);
@@ -72,7 +75,8 @@ static void attend(const pass *job, token_range own) {
   streamed_tile tiles[2];
   load_own(q, &p->q, own);
   memset(sums, 0, sizeof(float) * (size_t)(own.count * p->size));
-  for (int panel = 0; panel < MOST_PANELS; panel++) tops[panel] = (panel_row){{vec_splat(-FLT_MAX), vec_splat(-FLT_MAX)}};
+  for (int panel = 0; panel < MOST_PANELS; panel++)
+    tops[panel] = (panel_row){{vec_splat(-FLT_MAX), vec_splat(-FLT_MAX)}};
   for (stream keys = open_stream(job, own, own.head); advance(job, &keys, tiles);) {
     for (int panel = 0, start = 0; panel < own.count / PANEL; panel++, start += p->size) {
       score(p, scores, &tiles[0], q + start);
@@ -86,7 +90,8 @@ static void attend(const pass *job, token_range own) {
     const float top = ((const float *)tops)[token], total = ((const float *)totals)[token];
     factors[token] = total == 0 ? 0 : 1 / total;
     if (p->lse.data)
-      ((float *)p->lse.data)[token_offset(&p->lse, own.batch, own.head, own.first + token)] = top + logf(total);
+      ((float *)p->lse.data)[token_offset(&p->lse, own.batch, own.head, own.first + token)] =
+          top + logf(total);
   }
   store_own(&p->o, sums, own, factors);
 }
@@ -99,13 +104,17 @@ static void find_deltas(int64_t begin, int64_t end, void *argument) {
   for (int64_t item = begin; item < end; item++) {
     const int plane = (int)(item / p->lengths[BY_ROW]), query = (int)(item % p->lengths[BY_ROW]);
     const int batch = plane / p->heads, head = plane % p->heads;
-    const int64_t o = token_offset(&p->o, batch, head, query), d_o = token_offset(&p->d_o, batch, head, query);
+    const int64_t o = token_offset(&p->o, batch, head, query),
+                  d_o = token_offset(&p->d_o, batch, head, query);
     vec sums = {0};
     for (int at = 0; at < p->size; at += LANES) {
-      sums += vec_load_strided(p->o.data, p->o.dtype, o + at * p->o.strides[3], p->o.strides[3], p->size - at) *
-              vec_load_strided(p->d_o.data, p->o.dtype, d_o + at * p->d_o.strides[3], p->d_o.strides[3], p->size - at);
+      sums +=
+          vec_load_strided(p->o.data, p->o.dtype, o + at * p->o.strides[3], p->o.strides[3], p->size - at) *
+          vec_load_strided(p->d_o.data, p->o.dtype, d_o + at * p->d_o.strides[3], p->d_o.strides[3],
+                           p->size - at);
     }
-    float delta = p->d_lse.data ? -((const float *)p->d_lse.data)[token_offset(&p->d_lse, batch, head, query)] : 0;
+    float delta =
+        p->d_lse.data ? -((const float *)p->d_lse.data)[token_offset(&p->d_lse, batch, head, query)] : 0;
     for (int lane = 0; lane < LANES; lane++) delta += sums[lane];
     job->deltas[item] = delta;
   }
@@ -120,16 +129,18 @@ static void load_statistics(const pass *job, statistics *to, token_range queries
   const attention_problem *p = job->p;
   const float *deltas = job->deltas + ((int64_t)queries.batch * p->heads + queries.head) * p->lengths[BY_ROW];
   for (int at = 0, query = queries.first; at < queries.count; at++, query++) {
-    const float lse = query < p->lengths[BY_ROW]
-                          ? ((const float *)p->lse.data)[token_offset(&p->lse, queries.batch, queries.head, query)]
-                          : -INFINITY;
+    const float lse =
+        query < p->lengths[BY_ROW]
+            ? ((const float *)p->lse.data)[token_offset(&p->lse, queries.batch, queries.head, query)]
+            : -INFINITY;
     to->lse[at] = lse == -INFINITY ? INFINITY : lse;
     to->delta[at] = lse == -INFINITY ? 0 : deltas[query];
   }
 }
 
 /* From scores to weights, and from the weights' gradients to the scores'. `token` is the panel's first. */
-static void differentiate(const pass *job, panel_row *weights, panel_row *slopes, const statistics *of, int token) {
+static void differentiate(const pass *job, panel_row *weights, panel_row *slopes, const statistics *of,
+                          int token) {
   const int count = streamed_tokens(job->p);
   const float scale = job->p->scale;
   const bool by_lane = job->side == BY_ROW;
@@ -149,11 +160,12 @@ static void find_gradients(const pass *job, token_range own) {
   const bool of_keys = job->side == BY_COLUMN;
   const int heads = of_keys ? p->group : 1;
   const ptrdiff_t rows = (ptrdiff_t)own.count / PANEL * p->size;
-  panel_row inputs[OWN_FLOATS / PANEL], *sums = inputs + 2 * rows, weights[MOST_STREAMED], slopes[MOST_STREAMED];
+  panel_row inputs[OWN_FLOATS / PANEL], *sums = inputs + 2 * rows, weights[MOST_STREAMED],
+                                        slopes[MOST_STREAMED];
   streamed_tile tiles[2];
   statistics of_queries;
-  load_own(inputs, of_keys ? &p->k : &p->q, own);
-  load_own(inputs + rows, of_keys ? &p->v : &p->d_o, own);
+  for (int which = 0; which < 2; which++)
+    load_own(inputs + which * rows, attention_operand(p, job->side, which), own);
   memset(sums, 0, sizeof *sums * (size_t)((1 + of_keys) * rows));
   if (!of_keys) load_statistics(job, &of_queries, own);
   for (int head = own.head * heads; head < (own.head + 1) * heads; head++) {
@@ -189,13 +201,15 @@ static void take_tasks(int64_t begin, int64_t end, void *argument) {
   for (int64_t task; (task = atomic_fetch_add(&job->next, 1)) < job->tasks;) {
     const int plane = (int)(task / per_plane), number = (int)(task % per_plane);
     token_range own = {plane / heads, plane % heads, 0, job->own_count};
-    const line_work line = layout_work(&p->layout, job->side, own.batch, own.head * (p->heads / heads), number / parts);
+    const line_work line =
+        layout_work(&p->layout, job->side, own.batch, own.head * (p->heads / heads), number / parts);
     own.first = line.index * p->layout.block + number % parts * own.count;
     if (own.first < p->lengths[job->side]) job->run(job, own);
   }
 }
 
-static void run_pass(const kernel_job *call, layout_side side, int arrays, void (*run)(const pass *, token_range)) {
+static void run_pass(const kernel_job *call, layout_side side, int arrays,
+                     void (*run)(const pass *, token_range)) {
   const attention_problem *p = call->problem;
   const int64_t planes = (int64_t)p->batch * (side == BY_ROW ? p->heads : p->key_heads);
   pass job = {p, call->workspace, side, own_tokens(p, arrays), .run = run};
@@ -204,7 +218,9 @@ static void run_pass(const kernel_job *call, layout_side side, int arrays, void 
   cpu_parallel_for(call->context, job.tasks, least_work, take_tasks, &job);
 }
 
-static int64_t all_queries(const attention_problem *p) { return (int64_t)p->batch * p->heads * p->lengths[BY_ROW]; }
+static int64_t all_queries(const attention_problem *p) {
+  return (int64_t)p->batch * p->heads * p->lengths[BY_ROW];
+}
 
 static size_t workspace(const kernel_job *call) {
   const attention_problem *p = call->problem;
@@ -230,6 +246,7 @@ static thin_status launch(const kernel_job *call) {
 }
 
 const kernel VECTOR_NAME(attention)[] = {
-    {VECTOR_LABEL "_attention", VECTOR_TARGET, DTYPES_FLOAT, refuses, .workspace = workspace, .launch = launch},
+    {VECTOR_LABEL "_attention", VECTOR_TARGET, DTYPES_FLOAT, refuses, .workspace = workspace,
+     .launch = launch},
     {0},
 };

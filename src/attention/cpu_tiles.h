@@ -1,5 +1,6 @@
-/* The parts of attention on the CPU. A task owns a few tokens of one side, and keeps them transposed in panels, a
- * token to a lane. So every softmax step is element-wise, and one small product serves both passes. */
+/* The parts of attention on the CPU. A task owns a few tokens of one side, and keeps them transposed in
+ * panels, a token to a lane. So every softmax step is element-wise, and one small product serves both passes.
+ */
 #pragma once
 
 #include "attention/problem.h"
@@ -53,11 +54,13 @@ ALWAYS_INLINE void multiply_rows(panel_row *c, const int rows, const float *a, i
     }
   }
   UNROLL for (int row = 0; row < rows; row++) {
-    FOR_EACH_HALF(half) c[row].half[half] = adds ? c[row].half[half] + sums[row].half[half] : sums[row].half[half];
+    FOR_EACH_HALF(half)
+    c[row].half[half] = adds ? c[row].half[half] + sums[row].half[half] : sums[row].half[half];
   }
 }
 
-/* c[row] = or += the sum over k of a[row * row_step + k * depth_step] * b[k]. Sixes and fours make up `rows`. */
+/* c[row] = or += the sum over k of a[row * row_step + k * depth_step] * b[k]. Sixes and fours make up `rows`.
+ */
 ALWAYS_INLINE void multiply(panel_row *c, int rows, const float *a, int row_step, int depth_step,
                             const panel_row *b, int depth, bool adds) {
   int row = 0;
@@ -118,14 +121,16 @@ static void load_own(panel_row *panels, const thin_tensor *from, token_range tok
 }
 
 /* Writes each token times its factor. A factor of zero gives zeros, whatever the sums hold. */
-static void store_own(const thin_tensor *to, const panel_row *panels, token_range tokens, const float *factors) {
+static void store_own(const thin_tensor *to, const panel_row *panels, token_range tokens,
+                      const float *factors) {
   const thin_tensor target = *to;
   const int size = (int)target.shape[3];
   for (int token = 0; token < tokens.count && tokens.first + token < target.shape[2]; token++) {
     const int64_t start = token_offset(&target, tokens.batch, tokens.head, tokens.first + token);
     const float *from = (const float *)panels + own_place(size, token), factor = factors[token];
     for (ptrdiff_t at = 0; at < size; at++)
-      store_float(target.data, target.dtype, start + at * target.strides[3], factor == 0 ? 0 : factor * from[at * PANEL]);
+      store_float(target.data, target.dtype, start + at * target.strides[3],
+                  factor == 0 ? 0 : factor * from[at * PANEL]);
   }
 }
 

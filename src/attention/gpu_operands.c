@@ -1,7 +1,6 @@
 #include "attention/gpu_operands.h"
 
 #include <stdio.h>
-#include <stdlib.h>
 
 #include "core/status.h"
 #include "cuda/stack.h"
@@ -44,7 +43,8 @@ static size_t place_in_workspace(const kernel_job *job, attention_params *params
     if (!stack->data || cuda_can_map_stack(stack)) continue;
     stack->data = take(job, &used, elements_of(stack) * (int64_t)sizeof(uint16_t));
     stack->strides[3] = 1;
-    for (int axis = 2; axis >= 0; axis--) stack->strides[axis] = stack->strides[axis + 1] * stack->shape[axis + 1];
+    for (int axis = 2; axis >= 0; axis--)
+      stack->strides[axis] = stack->strides[axis + 1] * stack->shape[axis + 1];
   }
   return used;
 }
@@ -73,24 +73,24 @@ static thin_status find_statistics(const kernel_job *job, const attention_params
   return cuda_launch(job, &grid, params);
 }
 
-thin_status run_attention_on_gpu(const kernel_job *job, side_launcher launch) {
+thin_status run_attention_on_gpu(const kernel_job *job, side_launcher launch, bool dq_finds_statistics) {
   attention_problem given = *(const attention_problem *)job->problem;
   attention_params params;
   place_in_workspace(job, &params);
   const stack_list theirs = list_stacks(&given), ours = list_stacks(&params.problem);
   TRY(copy_stacks(job, &theirs, &ours, 0, ours.first_output));
-  if (given.d_o.data) TRY(find_statistics(job, &params));
+  if (given.d_o.data && !(given.dq.data && dq_finds_statistics)) TRY(find_statistics(job, &params));
   if (!given.d_o.data || given.dq.data) TRY(launch(job, &params, BY_ROW));
   if (given.dk.data) TRY(launch(job, &params, BY_COLUMN));
   return copy_stacks(job, &ours, &theirs, ours.first_output, STACKS);
 }
 
-thin_status plan_attention_tasks(const kernel_job *job, attention_params *params, layout_side side, int tokens,
-                       int64_t *tasks) {
+thin_status plan_attention_tasks(const kernel_job *job, attention_params *params, layout_side side,
+                                 int tokens, int64_t *tasks) {
   const attention_problem *p = &params->problem;
   const int64_t plane_bytes = (int64_t)sizeof(uint16_t[2]) * p->lengths[1 - side] * p->size;
   /* Each half of L2 keeps its own copy, and two sections overlap as one ends. */
-  const int64_t fitting = job->context->cuda->l2_bytes / (getenv("ATT_L2") ? atoi(getenv("ATT_L2")) : 4) / plane_bytes;
+  const int64_t fitting = job->context->cuda->l2_bytes / 4 / plane_bytes;
   params->planes = p->batch * (side == BY_ROW ? p->heads : p->key_heads);
   params->section_planes = (int32_t)smaller(
       params->planes, side == BY_ROW ? larger(fitting, 1) * p->group : larger(fitting / p->group, 1));
@@ -99,7 +99,8 @@ thin_status plan_attention_tasks(const kernel_job *job, attention_params *params
   return *tasks <= THIN_MAX_SIZE ? THIN_OK : FAIL(THIN_UNSUPPORTED, "the call has more than 2^30 tiles");
 }
 
-void name_attention_entry(char entry[ENTRY_BYTES], const char *prefix, const attention_problem *p, layout_side side) {
+void name_attention_entry(char entry[ENTRY_BYTES], const char *prefix, const attention_problem *p,
+                          layout_side side) {
   const char *pass = !p->d_o.data ? "forward" : side == BY_ROW ? "query_gradient" : "key_gradients";
   snprintf(entry, ENTRY_BYTES, "%s_attention_%s_%d_%s", prefix, pass, padded_head_size(p),
            p->q.dtype == THIN_BF16 ? "bf16" : "f16");

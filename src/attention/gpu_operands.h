@@ -10,13 +10,13 @@ enum { KERNEL_SCRATCH_BYTES = WORKSPACE_ALIGNMENT };
 size_t attention_workspace(const kernel_job *job);
 
 /* Calls `launch` for each side that has something to compute. Operands with awkward strides go through copies
- * in the workspace, and the backward pass gets its statistics first. */
+ * in the workspace, and the backward pass gets its statistics first, unless the kernel for dq writes them. */
 typedef thin_status (*side_launcher)(const kernel_job *job, attention_params *params, layout_side side);
-thin_status run_attention_on_gpu(const kernel_job *job, side_launcher launch);
+thin_status run_attention_on_gpu(const kernel_job *job, side_launcher launch, bool dq_finds_statistics);
 
 /* Orders the tasks of a kernel that takes `tokens` own tokens at a time. Gives how many there are. */
-thin_status plan_attention_tasks(const kernel_job *job, attention_params *params, layout_side side, int tokens,
-                       int64_t *tasks);
+thin_status plan_attention_tasks(const kernel_job *job, attention_params *params, layout_side side,
+                                 int tokens, int64_t *tasks);
 
 /* The head size of the kernel instance that serves a call. */
 static inline int padded_head_size(const attention_problem *p) {
@@ -26,4 +26,5 @@ static inline int padded_head_size(const attention_problem *p) {
 enum { ENTRY_BYTES = 64 };
 
 /* That instance's name, such as sm80_attention_forward_64_f16. */
-void name_attention_entry(char entry[ENTRY_BYTES], const char *prefix, const attention_problem *p, layout_side side);
+void name_attention_entry(char entry[ENTRY_BYTES], const char *prefix, const attention_problem *p,
+                          layout_side side);

@@ -46,20 +46,24 @@ typedef struct {
 /* ---- Hopper ---- */
 
 typedef struct {
-  tensor_map own[2], streamed[2];
+  tensor_map own[3], streamed[2]; /* in the order of attention_operand */
   attention_params common;
-  int *tickets;
-  int patience;
+  int *tickets; /* counts the tasks that blocks have taken after their first */
 } sm90_attention_params;
 
-enum { SM90_SHARED_BYTES = 227 * 1024 };
+enum { SM90_SHARED_BYTES = 227 * 1024, SM90_BACKWARD_TILE = 64 };
+
+/* How many tiles a block owns at a time. Each 64 tokens of them have a warpgroup, and the loader has one. */
+#define SM90_TEAMS(tile, is_backward) ((is_backward) ? 2 : (tile) == 64 ? 3 : 1)
+#define SM90_THREADS(tile, is_backward) (2 * (tile)*SM90_TEAMS(tile, is_backward) + 128)
 
 /* ---- Any GPU ---- */
 
-/* A step streams this many slices of 16 tokens, and rows are padded so that ldmatrix meets no bank twice. */
+/* A step streams this many slices of 16 tokens, of two operands, into one of two stages. */
 #define SM80_SLICES(size) ((size) > 128 ? 1 : 2)
-#define SM80_PITCH(size) (2 * (size) + 16)
-#define SM80_STAGE_BYTES(size, slices) (16 * (slices) * (2 * SM80_PITCH(size) + 8))
+#define SM80_STREAMED_BYTES(size) (2 * 2 * SM80_SLICES(size) * 32 * (size))
+
+enum { SM80_STATISTICS_BYTES = 2 * 32 * 8 };
 
 /* The gradients of k and v take this many columns at a time. */
 enum { SM80_KEY_COLUMNS = 128 };

@@ -21,6 +21,12 @@ typedef struct {
   float scale, scale_log2;
 } attention_problem;
 
+/* The queries have q, d_o and o, in that order, and the keys have k and v. */
+HOST_DEVICE const thin_tensor *attention_operand(const attention_problem *p, int side, int which) {
+  if (side == BY_COLUMN) return which == 0 ? &p->k : &p->v;
+  return which == 0 ? &p->q : which == 1 ? &p->d_o : &p->o;
+}
+
 /* In elements, for a tensor of rank 3 or 4. */
 HOST_DEVICE int64_t token_offset(const thin_tensor *tensor, int batch, int head, int token) {
   return batch * tensor->strides[0] + head * tensor->strides[1] + token * tensor->strides[2];
@@ -54,7 +60,8 @@ HOST_DEVICE int entries_before(const layout_entry *entries, int count, int index
 HOST_DEVICE entry_span entries_in_sight(const attention_problem *p, int side, int batch, int head, int first,
                                         int count) {
   const layout_view *layout = &p->layout;
-  const layout_line line = layout->lines[side][layout_line_at(layout, side, batch, head, first / layout->block)];
+  const layout_line line =
+      layout->lines[side][layout_line_at(layout, side, batch, head, first / layout->block)];
   entry_span span = {layout_entries(layout, side, batch) + line.first, line.count};
   if (side == BY_ROW) {
     const int last = last_key_seen(p, first + count - 1);

@@ -8,23 +8,22 @@ static thin_status launch_side(const kernel_job *job, attention_params *params, 
   const attention_problem *p = &params->problem;
   const bool is_backward = p->d_o.data;
   const int size = padded_head_size(p);
-  const int tokens = (int)smaller(p->layout.block, is_backward && size > 128 ? 32 : 64);
+  const int tokens = (int)smaller(p->layout.block, 64);
   int64_t tasks;
   TRY(plan_attention_tasks(job, params, side, tokens, &tasks));
   char entry[ENTRY_BYTES];
-  name_attention_entry(entry, job->config && size == 128 && !is_backward ? "sm81" : "sm80", p, side);
+  name_attention_entry(entry, "sm80", p, side);
   const cuda_grid grid = {.entry = entry,
                           .blocks = tasks * (side == BY_COLUMN ? divide_up(size, SM80_KEY_COLUMNS) : 1),
                           .threads = 2 * tokens,
-                          .shared_bytes = 2 * SM80_STAGE_BYTES(size, job->config && size == 128 && !is_backward ? 1 : SM80_SLICES(size)) +
-                                          (is_backward ? 2 * tokens * SM80_PITCH(size) : 0)};
+                          .shared_bytes = SM80_STREAMED_BYTES(size) +
+                                          (is_backward ? 4 * tokens * size + SM80_STATISTICS_BYTES : 0)};
   return cuda_launch(job, &grid, params);
 }
 
-static thin_status launch(const kernel_job *job) { return run_attention_on_gpu(job, launch_side); }
+static thin_status launch(const kernel_job *job) { return run_attention_on_gpu(job, launch_side, false); }
 
 const kernel sm80_attention[] = {
-    {"sm80_mma", TARGET_SM80, DTYPES_16_BIT, .workspace = attention_workspace, .launch = launch},
-    {"sm80_mma1", TARGET_SM80, DTYPES_16_BIT, .workspace = attention_workspace, .launch = launch, .config = ""},
+    {"sm80_mma_attention", TARGET_SM80, DTYPES_16_BIT, .workspace = attention_workspace, .launch = launch},
     {0},
 };

@@ -5,16 +5,13 @@ template <int SIZE>
 using step_values = float[8 * SM80_SLICES(SIZE)];
 
 template <class T, int SIDE, int SIZE>
-struct sm80_backward : sm80_pipeline<T, SIDE, SIZE, SM80_SLICES(SIZE)> {
-  using base = sm80_pipeline<T, SIDE, SIZE, SM80_SLICES(SIZE)>;
+struct sm80_backward : sm80_pipeline<T, SIDE, SIZE> {
+  using base = sm80_pipeline<T, SIDE, SIZE>;
   using base::base;
 
-  DEVICE shared_address own_tile(int which) const {
-    return shared_base() + 2 * base::STAGE_BYTES + which * this->own_count * base::PITCH;
-  }
-
   DEVICE void copy_own() const {
-    this->copy_pair(own_tile(0), own_tile(1) - own_tile(0), SIDE, this->own.head, this->own_first, this->own_count);
+    KEEP_ROLLED for (int slice = 0; slice < this->own_count / 16; slice++) this->copy_pair(
+        base::own_slice(slice, 0), base::SLICE_BYTES, SIDE, this->own.head, this->own_first + 16 * slice);
     commit_copies();
   }
 
@@ -22,11 +19,11 @@ struct sm80_backward : sm80_pipeline<T, SIDE, SIZE, SM80_SLICES(SIZE)> {
   template <class Statistics>
   DEVICE void differentiate(step_values<SIZE> &weights, step_values<SIZE> &slopes, const pipeline_step &step,
                             const Statistics &statistics) const {
-    const int corner = (16 * this->warp + this->lane % 16) * base::PITCH + this->lane / 16 * 16;
     UNROLL for (int k = 0; k < SIZE / 16; k++) {
       UNROLL for (int which = 0; which < 2; which++) {
         uint32_t a[4];
-        load_matrices(a, own_tile(which) + corner + 32 * k);
+        load_matrices(
+            a, base::piece_of(base::own_slice(this->warp, which), this->lane % 16, k, this->lane / 16));
         this->score(which ? slopes : weights, a, this->tile(step, which), k);
       }
     }
@@ -41,7 +38,9 @@ DEVICE void query_gradient(const attention_params &params) {
   const sm80_backward<T, BY_ROW, SIZE> pipe(params, block_index());
   if (!pipe.has_work()) return;
   pipe.copy_own();
-  const row_statistics statistics(params, pipe.own);
+  row_statistics statistics;
+  UNROLL for (int half = 0; half < 2; half++) statistics.of[half] =
+      query_statistics::load(params, pipe.own.batch, pipe.own.head, pipe.own.token(half));
   float dq[SIZE / 2] = {};
   pipe.for_each_step(pipe.own.head, [&](const pipeline_step &step) {
     step_values<SIZE> weights = {}, slopes = {};
@@ -63,8 +62,8 @@ DEVICE void key_gradients(const attention_params &params) {
     pipe.for_each_step(head, [&](const pipeline_step &step) {
       step_values<SIZE> weights = {}, slopes = {};
       pipe.differentiate(weights, slopes, step, column_statistics(pipe.statistics(step)));
-      pipe.mix(dk, slopes, pipe.tile(step, 0) + 2 * first_column);
-      pipe.mix(dv, weights, pipe.tile(step, 1) + 2 * first_column);
+      pipe.mix(dk, slopes, pipe.tile(step, 0) + first_column / 64 * pipe.PANEL_BYTES);
+      pipe.mix(dv, weights, pipe.tile(step, 1) + first_column / 64 * pipe.PANEL_BYTES);
     });
   }
   store_key_gradients<T>(pipe.p, pipe.own, dk, dv, first_column);
@@ -72,8 +71,9 @@ DEVICE void key_gradients(const attention_params &params) {
 
 #define ONE(name, T, size) \
   KERNEL(sm80_attention_##name##_##size##_##T, attention_params, 4 * WARP, 1) { name<T, size>(params); }
-#define ONE_SIZE(size) \
-  ONE(query_gradient, f16, size) ONE(query_gradient, bf16, size) ONE(key_gradients, f16, size) ONE(key_gradients, bf16, size)
+#define ONE_SIZE(size)           \
+  ONE(query_gradient, f16, size) \
+  ONE(query_gradient, bf16, size) ONE(key_gradients, f16, size) ONE(key_gradients, bf16, size)
 ONE_SIZE(64)
 ONE_SIZE(128)
 ONE_SIZE(256)

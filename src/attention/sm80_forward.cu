@@ -1,9 +1,9 @@
 // Attention's forward pass with mma, for any block size and head size.
 #include "attention/sm80_pipeline.cuh"
 
-template <class T, int SIZE, int SLICES = SM80_SLICES(SIZE)>
+template <class T, int SIZE>
 DEVICE void attend(const attention_params &params) {
-  const sm80_pipeline<T, BY_ROW, SIZE, SLICES> pipe(params, block_index());
+  const sm80_pipeline<T, BY_ROW, SIZE> pipe(params, block_index());
   const attention_problem &p = params.problem;
   const strip &queries = pipe.own;
   if (!pipe.has_work()) return;
@@ -13,14 +13,14 @@ DEVICE void attend(const attention_params &params) {
     const uint32_t *row = (const uint32_t *)p.q.data + pipe.lane % 4 +
                           token_offset(&p.q, queries.batch, queries.head, queries.token(half)) / 2;
     const int pieces = queries.token(half) < p.lengths[BY_ROW] ? p.size / 8 : 0;
-    UNROLL for (int at = 0; at < SIZE / 8; at++)
-      q[at / 2][at % 2 * 2 + half] = at < pieces ? load_global(row + 4 * at) : 0;
+    UNROLL for (int at = 0; at < SIZE / 8; at++) q[at / 2][at % 2 * 2 + half] =
+        at < pieces ? load_global(row + 4 * at) : 0;
   }
 
   float sums[SIZE / 2] = {};
   online_softmax softmax;
   pipe.for_each_step(queries.head, [&](const pipeline_step &step) {
-    float scores[8 * SLICES] = {};
+    float scores[8 * SM80_SLICES(SIZE)] = {};
     UNROLL for (int k = 0; k < SIZE / 16; k++) pipe.score(scores, q[k], pipe.tile(step, 0), k);
     pipe.hide(scores, step);
     softmax.weigh(scores, p.scale_log2);
@@ -36,4 +36,3 @@ DEVICE void attend(const attention_params &params) {
 BOTH_TYPES(64, 4)
 BOTH_TYPES(128, 3)
 BOTH_TYPES(256, 1)
-KERNEL(sm81_attention_forward_128_bf16, attention_params, 4 * WARP, 3) { attend<bf16, 128, 1>(params); }

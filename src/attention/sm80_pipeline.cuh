@@ -1,5 +1,6 @@
-// How operands reach the mma attention kernels. A block owns 16 tokens for each of its warps, all in one line of
-// the layout, and copies the next step's slices while it multiplies these. Blocks are small, so an SM has many.
+// How operands reach the mma attention kernels. A block owns 16 tokens for each of its warps, all in one line
+// of the layout, and copies the next step's slices while it multiplies these. Blocks are small, so an SM has
+// many.
 #pragma once
 
 #include "attention/strip.cuh"
@@ -8,16 +9,32 @@
 
 struct pipeline_step {
   int firsts[2];  // each slice's first token; one that the line lacks starts past the end
-  shared_address stage;
+  int stage;
 };
 
-template <class T, int SIDE, int SIZE, int SLICES>
+template <class T, int SIDE, int SIZE>
 struct sm80_pipeline {
-  static constexpr int PITCH = SM80_PITCH(SIZE), TILE_BYTES = 16 * SLICES * PITCH;
-  static constexpr int STAGE_BYTES = SM80_STAGE_BYTES(SIZE, SLICES);
+  // A slice is SIZE / 64 panels of 16 swizzled rows, and a tile is a step's slices of one operand.
+  static constexpr int SLICES = SM80_SLICES(SIZE), PANEL_BYTES = 16 * 128,
+                       SLICE_BYTES = SIZE / 64 * PANEL_BYTES;
+  static constexpr int TILE_BYTES = SLICES * SLICE_BYTES;
 
-  static DEVICE shared_address tile(const pipeline_step &step, int which) { return step.stage + which * TILE_BYTES; }
-  static DEVICE shared_address statistics(const pipeline_step &step) { return tile(step, 2); }
+  static DEVICE shared_address tile(const pipeline_step &step, int which) {
+    return shared_base() + (2 * step.stage + which) * TILE_BYTES;
+  }
+
+  // Only the backward pass has these two.
+  static DEVICE shared_address own_slice(int warp, int which) {
+    return shared_base() + SM80_STREAMED_BYTES(SIZE) + (2 * warp + which) * SLICE_BYTES;
+  }
+  static DEVICE shared_address statistics(const pipeline_step &step) {
+    return own_slice(block_threads() / WARP, 0) + step.stage * SM80_STATISTICS_BYTES / 2;
+  }
+
+  // A row's piece 2k + half, where a piece is 8 columns.
+  static DEVICE shared_address piece_of(shared_address slice, int row, int k, int half) {
+    return ((slice + swizzled(row, half)) ^ k % 4 * 32) + k / 4 * PANEL_BYTES;
+  }
 
   const attention_params &params;
   const attention_problem &p = params.problem;
@@ -28,36 +45,38 @@ struct sm80_pipeline {
   DEVICE sm80_pipeline(const attention_params &given, int ticket) : params(given) {
     const attention_task task = find_task(&params, SIDE, ticket);
     const int parts = p.layout.block / own_count;
-    const line_work line =
-        layout_work(&p.layout, SIDE, task.batch, task.head * (SIDE == BY_ROW ? 1 : p.group), task.number / parts);
+    const line_work line = layout_work(&p.layout, SIDE, task.batch,
+                                       task.head * (SIDE == BY_ROW ? 1 : p.group), task.number / parts);
     own_first = line.index * p.layout.block + task.number % parts * own_count;
     own = {task.batch, task.head, own_first + 16 * warp, line.blank};
   }
 
   DEVICE bool has_work() const { return own_first < p.lengths[SIDE]; }
 
-  // Tokens of both operands of a side, with zeros past their edges.
-  DEVICE void copy_pair(shared_address to, int apart, int side, int head, int first, int count) const {
+  // A slice of both operands of a side, with zeros past their edges.
+  DEVICE void copy_pair(shared_address to, int apart, int side, int head, int first) const {
     constexpr int PIECES = SIZE / 8;
-    const thin_tensor &a = side == BY_ROW ? p.q : p.k, &b = side == BY_ROW ? p.d_o : p.v;
+    const thin_tensor &a = *attention_operand(&p, side, 0), &b = *attention_operand(&p, side, 1);
     const int column = thread_index() % PIECES * 8, stride = block_threads() / PIECES;
     const int real = column < p.size ? p.lengths[side] - first : 0;
     int row = thread_index() / PIECES;
-    const uint16_t *from_a = (const uint16_t *)a.data + token_offset(&a, own.batch, head, first + row) + column;
-    const uint16_t *from_b = (const uint16_t *)b.data + token_offset(&b, own.batch, head, first + row) + column;
-    to += row * PITCH + 2 * column;
-    KEEP_ROLLED do {
-      copy_async(to, from_a, row < real);
-      copy_async(to + apart, from_b, row < real);
-      to += stride * PITCH, from_a += stride * a.strides[2], from_b += stride * b.strides[2];
+    const uint16_t *from_a =
+        (const uint16_t *)a.data + token_offset(&a, own.batch, head, first + row) + column;
+    const uint16_t *from_b =
+        (const uint16_t *)b.data + token_offset(&b, own.batch, head, first + row) + column;
+    to += column / 64 * PANEL_BYTES;
+    KEEP_ROLLED for (; row < 16;
+                     row += stride, from_a += stride * a.strides[2], from_b += stride * b.strides[2]) {
+      const shared_address piece = to + row * 128 + ((column / 8 ^ row) & 7) * 16;
+      copy_async(piece, from_a, row < real);
+      copy_async(piece + apart, from_b, row < real);
     }
-    while ((row += stride) < count);
   }
 
   DEVICE void copy_step(const pipeline_step &next, int head) const {
     UNROLL for (int slice = 0; slice < SLICES; slice++) {
       const int first = next.firsts[slice];
-      copy_pair(next.stage + 16 * slice * PITCH, TILE_BYTES, 1 - SIDE, head, first, 16);
+      copy_pair(tile(next, 0) + slice * SLICE_BYTES, TILE_BYTES, 1 - SIDE, head, first);
       if (SIDE == BY_ROW || thread_index() >= 8) continue;
       const bool is_real = first < p.lengths[BY_ROW];
       copy_async(statistics(next) + 128 * slice + 16 * lane,
@@ -72,9 +91,10 @@ struct sm80_pipeline {
     const entry_span line = entries_in_sight(&p, SIDE, own.batch, head, own_first, own_count);
     const int shift = lowest_lane(p.layout.block / 16), slices = line.count << shift;
     auto look_up = [&](int number) {
-      pipeline_step found = {{}, shared_base() + number / SLICES % 2 * STAGE_BYTES};
+      pipeline_step found = {{}, number / SLICES % 2};
       UNROLL for (int slice = 0; slice < SLICES; slice++, number++) {
-        const int index = number < slices ? load_global(&line.entries[number >> shift].index) : p.layout.lengths[1 - SIDE];
+        const int index =
+            number < slices ? load_global(&line.entries[number >> shift].index) : p.layout.lengths[1 - SIDE];
         found.firsts[slice] = 16 * (index << shift | (number & ((1 << shift) - 1)));
       }
       return found;
@@ -101,7 +121,7 @@ struct sm80_pipeline {
   DEVICE void score(float (&scores)[8 * SLICES], const uint32_t (&a)[4], shared_address tile, int k) const {
     UNROLL for (int slice = 0; slice < SLICES; slice++) {
       uint32_t b[4];
-      load_matrices(b, tile + (16 * slice + lane / 16 * 8 + lane % 8) * PITCH + 32 * k + lane / 8 % 2 * 16);
+      load_matrices(b, piece_of(tile, lane / 16 * 8 + lane % 8, k, lane / 8 % 2) + slice * SLICE_BYTES);
       multiply_twice(scores + 8 * slice, a, b);
     }
   }
@@ -114,7 +134,7 @@ struct sm80_pipeline {
     UNROLL for (int slice = 0; slice < SLICES; slice++) {
       UNROLL for (int n = 0; n < COUNT / 8; n++) {
         uint32_t b[4];
-        load_matrices_transposed(b, tile + (16 * slice + lane % 16) * PITCH + 32 * n + lane / 16 * 16);
+        load_matrices_transposed(b, piece_of(tile, lane % 16, n, lane / 16) + slice * SLICE_BYTES);
         multiply_twice(sums + 8 * n, rounded[slice], b);
       }
     }
@@ -123,7 +143,8 @@ struct sm80_pipeline {
   DEVICE void hide(float (&scores)[8 * SLICES], const pipeline_step &now) const {
     UNROLL for (int slice = 0; slice < SLICES; slice++) {
       slice_values &values = *(slice_values *)(scores + 8 * slice);
-      SIDE == BY_ROW ? hide_keys(p, own, now.firsts[slice], values) : hide_queries(p, own, now.firsts[slice], values);
+      SIDE == BY_ROW ? hide_keys(p, own, now.firsts[slice], values)
+                     : hide_queries(p, own, now.firsts[slice], values);
     }
   }
 };

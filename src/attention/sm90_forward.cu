@@ -1,15 +1,16 @@
 // Attention's forward pass on Hopper. A consumer warpgroup keeps 64 queries and their sums in registers.
 #include "attention/sm90_pipeline.cuh"
 
-template <class T, class Plan, bool OVERLAP, bool TURNS, bool LAZY, bool FORCE = false>
+template <class T, class Plan>
 struct sm90_forward : sm90_consumer<T, Plan> {
   static constexpr int TILE = Plan::TILE, SIZE = Plan::SIZE;
+  static constexpr bool IS_ALONE = Plan::TEAMS == 1;
 
   struct task_state {
     strip queries;
     uint32_t q[SIZE / 16][4], weights[TILE / 16][4];
     float scores[TILE / 2], sums[SIZE / 2];
-    online_softmax<LAZY> softmax;
+    online_softmax softmax;
   };
 
   DEVICE void weigh(task_state &t, message step) const {
@@ -52,10 +53,10 @@ struct sm90_forward : sm90_consumer<T, Plan> {
 
   // The two warpgroups of a lone team take turns on the tensor cores.
   DEVICE void take_turn() const {
-    if (TURNS) sync_threads(1 + this->warp / 4, 2 * WARPGROUP);
+    if (IS_ALONE) sync_threads(1 + this->warp / 4, 2 * WARPGROUP);
   }
   DEVICE void pass_turn() const {
-    if (TURNS) arrive_without_waiting(2 - this->warp / 4, 2 * WARPGROUP);
+    if (IS_ALONE) arrive_without_waiting(2 - this->warp / 4, 2 * WARPGROUP);
   }
 
   // Each step's softmax also overlaps the previous step's second product.
@@ -73,8 +74,7 @@ struct sm90_forward : sm90_consumer<T, Plan> {
       wgmma_wait<1>();
       weigh(t, step);
       pin_sums(t.scores);
-      // Its loop also keeps ptxas from moving the next wait above the exponentials.
-      const message next = this->receive(FORCE && t.softmax.total[0] + t.softmax.total[1] < 0);
+      const message next = this->receive();
       finish_mixing(t, previous);
       t.softmax.rescale(t.sums);
       round_strip<T>(t.weights, t.scores);
@@ -92,7 +92,7 @@ struct sm90_forward : sm90_consumer<T, Plan> {
       this->read_own(t.q, 0);
       this->release_own();
       UNROLL for (float &sum : t.sums) sum = 0;
-      if constexpr (OVERLAP) {
+      if constexpr (IS_ALONE) {
         next = attend_overlapped(t, this->receive());
       } else {
         next = attend_in_series(t, this->receive());
@@ -103,16 +103,14 @@ struct sm90_forward : sm90_consumer<T, Plan> {
   }
 };
 
-#define ONE(name, T, tile, size, teams, ...)                                            \
-  KERNEL(sm90_attention_##name##_##size##_##T, sm90_attention_params, 2 * tile * teams + WARPGROUP, 1) { \
-    using plan = sm90_plan<BY_ROW, tile, size, teams, 1>; \
-    run_pipeline<plan, sm90_forward<T, plan, __VA_ARGS__>>(params); \
+#define ONE_TYPE(T, tile, size)                                                                          \
+  KERNEL(sm90_##tile##_attention_forward_##size##_##T, sm90_attention_params, SM90_THREADS(tile, false), \
+         1) {                                                                                            \
+    using plan = sm90_plan<BY_ROW, tile, size, SM90_TEAMS(tile, false), 1>;                              \
+    run_pipeline<plan, sm90_forward<T, plan>>(params);                                                   \
   }
-#define ALL(name, tile, ...) ONE(name, bf16, tile, 128, __VA_ARGS__) ONE(name, f16, tile, 64, __VA_ARGS__)
-ALL(128, 128, 1, true, true, true)
-ALL(64, 64, 3, false, false, true)
-ONE(128free, bf16, 128, 128, 1, true, false, true, true)
-ONE(128forced, bf16, 128, 128, 1, true, true, true, true)
-ONE(128eager, bf16, 128, 128, 1, true, true, false)
-ONE(128series, bf16, 128, 128, 1, false, false, true)
-ONE(64two, bf16, 64, 128, 2, false, false, true)
+#define BOTH_TYPES(...) ONE_TYPE(f16, __VA_ARGS__) ONE_TYPE(bf16, __VA_ARGS__)
+BOTH_TYPES(64, 64)
+BOTH_TYPES(64, 128)
+BOTH_TYPES(128, 64)
+BOTH_TYPES(128, 128)

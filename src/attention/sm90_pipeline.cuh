@@ -1,8 +1,9 @@
 // How operands reach Hopper's attention kernels. Only the loader warp knows the pattern.
 //
-// A block has TEAMS teams of consumer warpgroups, and each team owns TILE tokens. The loader merges the teams'
-// lines, so that a pair of streamed tiles (k and v, or q and d_o) is fetched once for all that need it. It
-// tells each team what to do through a mailbox, and lets go of a stage on behalf of those that skip it.
+// A block has TEAMS teams of consumer warpgroups, and each team owns TILE tokens. The loader merges the
+// teams' lines, so that a pair of streamed tiles (k and v, or q and d_o) is fetched once for all that need
+// it. It tells each team what to do through a mailbox, and lets go of a stage on behalf of those that skip
+// it.
 #pragma once
 
 #include <limits.h>
@@ -46,10 +47,14 @@ struct sm90_plan {
   static DEVICE shared_address streamed_tile(int stage, int which) {
     return shared_base() + OWN_BYTES + (2 * stage + which) * TILE_BYTES;
   }
-  static DEVICE shared_address statistics(int stage) { return streamed_tile(STAGES, 0) + stage * STATISTICS_BYTES; }
+  static DEVICE shared_address statistics(int stage) {
+    return streamed_tile(STAGES, 0) + stage * STATISTICS_BYTES;
+  }
   static DEVICE ring streamed(int which) { return {statistics(STAGES) + which * 16 * STAGES, STAGES}; }
   static DEVICE ring owned() { return {statistics(STAGES) + 32 * STAGES, TEAMS}; }
-  static DEVICE shared_address task_note(int team, unsigned task) { return owned().full(TEAMS) + (2 * team + task % 2) * 16; }
+  static DEVICE shared_address task_note(int team, unsigned task) {
+    return owned().full(TEAMS) + (2 * team + task % 2) * 16;
+  }
   static DEVICE shared_address letter_barrier(int team, unsigned number) {
     return task_note(TEAMS, 0) + (team * LETTERS + number % LETTERS) * LETTER_BYTES;
   }
@@ -89,13 +94,9 @@ struct sm90_loader {
   static DEVICE void load_tile(shared_address to, const tensor_map &map, const thin_tensor &from, int batch,
                                int head, int token, shared_address barrier) {
     UNROLL for (int panel = 0; panel < SIZE / 64; panel++) {
-      stack_load(to + panel * Plan::PANEL_BYTES, &map, from.strides[0] ? batch : 0, from.strides[1] ? head : 0, token,
-                 64 * panel, barrier);
+      stack_load(to + panel * Plan::PANEL_BYTES, &map, from.strides[0] ? batch : 0,
+                 from.strides[1] ? head : 0, token, 64 * panel, barrier);
     }
-  }
-
-  DEVICE const thin_tensor &operand(int side, int which) const {
-    return side == BY_ROW ? (which ? p.d_o : p.q) : (which ? p.v : p.k);
   }
 
   // A team may still need its own tiles until it hears of the next task, so the letter goes first.
@@ -106,8 +107,8 @@ struct sm90_loader {
       const ring barriers = {Plan::owned().barriers, Plan::TEAMS, team, int(tasks % 2)};
       const shared_address full = barriers.claim(Plan::OWN_TILES * Plan::TILE_BYTES);
       UNROLL for (int which = 0; which < Plan::OWN_TILES; which++) {
-        load_tile(Plan::own_tile(team, which), params.own[which], operand(SIDE, which), own.batch, own.head, own.first,
-                  full);
+        load_tile(Plan::own_tile(team, which), params.own[which], *attention_operand(&p, SIDE, which),
+                  own.batch, own.head, own.first, full);
       }
     }
     tasks++;
@@ -120,8 +121,8 @@ struct sm90_loader {
       if (!is_issuer) continue;
       const shared_address full = Plan::streamed(which).full(place.stage);
       barrier_arrive_expecting(full, Plan::TILE_BYTES + (which ? 0 : Plan::STATISTICS_BYTES));
-      load_tile(Plan::streamed_tile(place.stage, which), params.streamed[which], operand(1 - SIDE, which), batch, head,
-                tile * TILE, full);
+      load_tile(Plan::streamed_tile(place.stage, which), params.streamed[which],
+                *attention_operand(&p, 1 - SIDE, which), batch, head, tile * TILE, full);
       if (SIDE == BY_COLUMN && which == 0) {
         bulk_load(Plan::statistics(place.stage), statistics_at(&params.common, batch, head, tile * TILE),
                   Plan::STATISTICS_BYTES, full);
@@ -138,7 +139,7 @@ struct sm90_loader {
 
   // Goes through the teams' lines in rising order, unless that leaves one team idle for too long.
   DEVICE void load_lines(ring &place, int batch, int head, entry_span line, int halves) {
-    constexpr int DONE = INT_MAX / 2, URGENT = 1 << 24;
+    constexpr int DONE = INT_MAX / 2, NOT_URGENT = 1 << 24, PATIENCE = Plan::TEAMS == 2 ? 1 : 4;
     const int last = (p.lengths[1 - SIDE] - 1) / TILE;
     auto read = [&](int at) {
       return at >> halves < line.count ? load_global(&line.entries[at >> halves].index) : DONE >> halves;
@@ -147,9 +148,9 @@ struct sm90_loader {
     KEEP_ROLLED while (true) {
       int mine = current << halves | (at & halves);
       if (mine > last) mine = DONE;
-      const int least = least_in_warp(mine == DONE || idle >= params.patience ? mine : mine + URGENT);
+      const int least = least_in_warp(mine == DONE || idle >= PATIENCE ? mine : mine + NOT_URGENT);
       if (least == DONE) return;
-      const int tile = least % URGENT;
+      const int tile = least % NOT_URGENT;
       load_step(place, batch, head, tile, mine == tile);
       idle++;
       if (mine == tile) current = following, following = read(++at + 1), idle = 0;
@@ -158,7 +159,8 @@ struct sm90_loader {
 
   DEVICE void load() {
     const int halves = p.layout.block > TILE;  // whether a block is two tiles long
-    const int heads = SIDE == BY_ROW ? 1 : p.group, count = params.common.planes * params.common.tasks_per_plane;
+    const int heads = SIDE == BY_ROW ? 1 : p.group,
+              count = params.common.planes * params.common.tasks_per_plane;
     ring place = Plan::streamed(0);
     KEEP_ROLLED for (int ticket = block_index(); ticket < count;) {
       const int next = lane == 0 ? take_ticket(params.tickets) : 0;
@@ -193,9 +195,9 @@ struct sm90_consumer {
   const int lane = strip::lane(), team = Plan::TEAMS > 1 ? warp / Plan::TEAM_WARPS : 0;
   unsigned letters = 0, tasks = 0;
 
-  DEVICE message receive(bool never = false) {
+  DEVICE message receive() {
     const shared_address barrier = Plan::letter_barrier(team, letters);
-    barrier_wait(barrier, (letters++ / Plan::LETTERS + never) % 2);
+    barrier_wait(barrier, letters++ / Plan::LETTERS % 2);
     return {shuffle(load_shared<int>(barrier + 8), 0)};
   }
 
@@ -219,7 +221,9 @@ struct sm90_consumer {
     if (lane == 0) barrier_arrive(Plan::owned().empty(team));
   }
 
-  DEVICE void await(message step, int which) const { barrier_wait(Plan::streamed(which).full(step.stage()), step.lap()); }
+  DEVICE void await(message step, int which) const {
+    barrier_wait(Plan::streamed(which).full(step.stage()), step.lap());
+  }
 
   DEVICE void release(message step, int which) const {
     if (lane == 0) barrier_arrive(Plan::streamed(which).empty(step.stage()));
@@ -234,9 +238,14 @@ struct sm90_consumer {
   DEVICE void start_scores(float (&sums)[TILE / 2], uint32_t (&own)[SIZE / 16][4], message step,
                            int which) const {
     const shared_address tile = Plan::streamed_tile(step.stage(), which);
+    // This changes no bit. If a loop never writes such operands, ptxas 12.8 to 13.0 may give their registers
+    // to another wgmma of the same shape.
+    UNROLL for (int k = 0; k < SIZE / 16; k++) own[k][0] |= step.word >> 30;
+    pin_operands(own);
     wgmma_begin();
     wgmma_from_registers<T, false, true>(sums, own[0], columns_of(tile, 0));
-    UNROLL for (int k = 1; k < SIZE / 16; k++) wgmma_from_registers<T, false>(sums, own[k], columns_of(tile, k));
+    UNROLL for (int k = 1; k < SIZE / 16; k++)
+        wgmma_from_registers<T, false>(sums, own[k], columns_of(tile, k));
     wgmma_commit();
   }
 
@@ -252,12 +261,13 @@ struct sm90_consumer {
   DEVICE void start_mixing(float (&sums)[SIZE / 2], uint32_t (&weights)[TILE / 16][4], message step,
                            int which) const {
     const uint64_t rows =
-        core_matrix_descriptor(Plan::streamed_tile(step.stage(), which), Plan::PANEL_BYTES, 1024) | uint64_t(1) << 62;
+        core_matrix_descriptor(Plan::streamed_tile(step.stage(), which), Plan::PANEL_BYTES, 1024) |
+        uint64_t(1) << 62;
     pin_sums(sums);
     pin_operands(weights);
     wgmma_begin();
     UNROLL for (int k = 0; k < TILE / 16; k++)
-      wgmma_from_registers<T, true>(sums, weights[k], advance_descriptor(rows, k * 16 * 128));
+        wgmma_from_registers<T, true>(sums, weights[k], advance_descriptor(rows, k * 16 * 128));
     wgmma_commit();
   }
 };

@@ -11,14 +11,15 @@ KERNEL(probe_turns, probe_params, 64, 1) {
     arrive_without_waiting(1, 64);
   } else {
     sync_threads(1, 64);
-    store_global(params.out + thread_index() - WARP, load_shared<uint32_t>(shared_base() + 4 * (thread_index() - WARP)));
+    store_global(params.out + thread_index() - WARP,
+                 load_shared<uint32_t>(shared_base() + 4 * (thread_index() - WARP)));
     store_global(params.out + thread_index(), uint32_t(least));
   }
   store_global(params.out + 64 + thread_index(), uint32_t(take_ticket((int *)params.out + 128)));
 }
 
-// The input is a, 64 x 16, and then b, 64 x 16, in fp16. Every variant gives twice a * transpose(b): with a in
-// shared memory, in registers, or in registers and with b transposed. Each thread writes half of its sums.
+// The input is a, 64 x 16, and then b, 64 x 16, in fp16. Every variant gives twice a * transpose(b): with a
+// in shared memory, in registers, or in registers and with b transposed. Each thread writes half of its sums.
 KERNEL(probe_wgmma_chained, probe_params, 128, 1) {
   const shared_address a = shared_base(), b = a + 8192;
   const int lane = thread_index() % WARP;
@@ -38,7 +39,8 @@ KERNEL(probe_wgmma_chained, probe_params, 128, 1) {
     wgmma_commit();
     wgmma_wait<0>();
     pin_sums(sums);
-    UNROLL for (int at = 0; at < 16; at++) store_global((float *)params.out + 16 * thread_index() + at, sums[at / 2 * 4 + at / 2 % 2 * 2 + at % 2]);
+    UNROLL for (int at = 0; at < 16; at++) store_global((float *)params.out + 16 * thread_index() + at,
+                                                        sums[at / 2 * 4 + at / 2 % 2 * 2 + at % 2]);
   };
   float sums[32];
   if (params.variant == 0) {

@@ -40,7 +40,8 @@ static void fill_inputs(test_call *t, const attention_case *c, int block) {
     set(k, at, get(k, at) * (1 + 60 * (float)(at / c->size % keys) / (float)keys));
   upload(k);
   for (int64_t at = 0; at < padding->count; at++)
-    *(uint8_t *)element_at(padding, at) = at >= 3 * block / 2 && (at >= keys || random_below(&seed, 4)) ? 3 : 0;
+    *(uint8_t *)element_at(padding, at) =
+        at >= 3 * block / 2 && (at >= keys || random_below(&seed, 4)) ? 3 : 0;
   if (padding->host) upload(padding);
 }
 
@@ -60,9 +61,11 @@ static test_call make_call(const attention_case *c, int block, thin_dtype dtype)
     const bool of_keys = which == K || which == V || which == DK || which == DV;
     const bool is_lse = which == LSE || which == D_LSE;
     const int64_t shape[] = {c->batch, of_keys ? c->key_heads : c->heads, of_keys ? keys : queries, c->size};
-    if ((which == D_LSE && !(c->options & LSE_GRADIENT)) || (which == KEY_MASK && !(c->options & PADDED))) continue;
-    t.tensors[which] = which == KEY_MASK ? make_matrix(THIN_U8, c->batch, keys, c->how)
-                                         : make_tensor(is_lse ? THIN_F32 : dtype, is_lse ? 3 : 4, shape, c->how);
+    if ((which == D_LSE && !(c->options & LSE_GRADIENT)) || (which == KEY_MASK && !(c->options & PADDED)))
+      continue;
+    t.tensors[which] = which == KEY_MASK
+                           ? make_matrix(THIN_U8, c->batch, keys, c->how)
+                           : make_tensor(is_lse ? THIN_F32 : dtype, is_lse ? 3 : 4, shape, c->how);
     t.call.tensors[which] = t.tensors[which].view;
     t.call.mirrors[which] = mirror_of(&t.tensors[which]);
   }
@@ -73,8 +76,8 @@ static test_call make_call(const attention_case *c, int block, thin_dtype dtype)
 /* False if the kernel does not take the call. */
 static bool run_pass(const test_call *t, bool is_backward, const char *kernel) {
   thin_plan plan = {.size = sizeof plan};
-  const thin_status status =
-      call_attention(&t->call, is_backward, &(thin_call){.size = sizeof(thin_call), .kernel = kernel, .plan = &plan});
+  const thin_status status = call_attention(
+      &t->call, is_backward, &(thin_call){.size = sizeof(thin_call), .kernel = kernel, .plan = &plan});
   if (kernel && status == THIN_UNSUPPORTED) return false;
   CHECK_OK(status);
   test_tensor workspace;
@@ -98,13 +101,16 @@ static void check_tokens(const test_call *t, attention_tensor which, const char 
   for (int plane = 0; plane < shape[0] * shape[1]; plane++) {
     for (int token = (int)shape[2] - 1; token >= 0; token -= stride) {
       const double error = error_of(&t->call, plane / (int)shape[1], plane % (int)shape[1], token);
-      if (!(error <= 1)) FAIL_TEST("%s of plane %d, token %d is %g times too far off", name, plane, token, error);
+      if (!(error <= 1))
+        FAIL_TEST("%s of plane %d, token %d is %g times too far off", name, plane, token, error);
     }
   }
 }
 
-static bool check_case(const attention_case *c, int block, thin_dtype dtype, bool is_backward, const char *kernel) {
-  describe_case("%s, %s, block %d, size %d, %g by %g blocks", kernel, dtype_name(dtype), block, c->size, c->rows, c->columns);
+static bool check_case(const attention_case *c, int block, thin_dtype dtype, bool is_backward,
+                       const char *kernel) {
+  describe_case("%s, %s, block %d, size %d, %g by %g blocks", kernel, dtype_name(dtype), block, c->size,
+                c->rows, c->columns);
   const test_call t = make_call(c, block, dtype);
   const bool ran = (is_backward ? run_pass(&t, false, NULL) : true) && run_pass(&t, is_backward, kernel);
   if (ran && !is_backward) check_tokens(&t, O, "o or lse", attention_output_error);
@@ -134,7 +140,8 @@ static int check_cases(const char *kernel, bool is_backward) {
   while (tested_dtype(types)) types++;
   for (int shift = 0; shift < 4; shift++) {
     for (int at = 0; at < (int)COUNT_OF(cases); at++) {
-      const bool is_due = shift == 0 || at % 3 == shift - 1 || (needs_large_blocks && (shift == 2 || !is_backward));
+      const bool is_due =
+          shift == 0 || at % 3 == shift - 1 || (needs_large_blocks && (shift == 2 || !is_backward));
       for (int type = 0; type < types; type++) {
         if (on_real_gpu() || (is_due && type == (at / 3 + at + shift) % types))
           count += check_case(&cases[at], 16 << shift, tested_dtype(type), is_backward, kernel);
@@ -149,9 +156,13 @@ static int check_backward(const char *kernel) { return check_cases(kernel, true)
 
 TEST(attention_kernels_with_every_option, ANYWHERE) { for_each_kernel("attention", check_forward); }
 
-TEST(attention_backward_kernels_with_every_option, ANYWHERE) { for_each_kernel("attention_backward", check_backward); }
+TEST(attention_backward_kernels_with_every_option, ANYWHERE) {
+  for_each_kernel("attention_backward", check_backward);
+}
 
-static char *copy_of(const test_tensor *tensor) { return memcpy(host_memory(tensor->bytes), tensor->host, tensor->bytes); }
+static char *copy_of(const test_tensor *tensor) {
+  return memcpy(host_memory(tensor->bytes), tensor->host, tensor->bytes);
+}
 
 static void spoil(const test_tensor *tensor) {
   memset(tensor->host, 0xFF, tensor->bytes);
@@ -160,7 +171,8 @@ static void spoil(const test_tensor *tensor) {
 
 /* Many more tasks than SMs, in whatever order they are taken. */
 TEST(attention_repeats_its_bits_with_any_gradients_left_out, ON_CPU | ON_REAL_GPU) {
-  const attention_case c = {1, on_gpu() ? 48 : 2, on_gpu() ? 24 : 1, on_gpu() ? 128 : 16, 9.5, 17.2, 40, CAUSAL, PLAIN};
+  const attention_case c = {
+      1, on_gpu() ? 48 : 2, on_gpu() ? 24 : 1, on_gpu() ? 128 : 16, 9.5, 17.2, 40, CAUSAL, PLAIN};
   for (int block = 16; block <= (on_gpu() ? 128 : 16); block *= 2) {
     test_call t = make_call(&c, block, THIN_BF16);
     CHECK(run_pass(&t, false, NULL) && run_pass(&t, true, NULL));
@@ -194,32 +206,40 @@ TEST(attention_is_nan_when_the_layout_overflowed, ON_GPU) {
     for (size_t at = 0; at < COUNT_OF(outputs); at++) fill_normal(&t.tensors[outputs[at]], 1);
     CHECK(run_pass(&t, false, NULL) && run_pass(&t, true, NULL));
     for (size_t at = 0; at < COUNT_OF(outputs); at++) {
-      for (int64_t each = 0; each < t.tensors[outputs[at]].count; each++) CHECK(isnan(get(&t.tensors[outputs[at]], each)));
+      for (int64_t each = 0; each < t.tensors[outputs[at]].count; each++)
+        CHECK(isnan(get(&t.tensors[outputs[at]], each)));
     }
   }
 }
 
-#define CHECK_CHANGE_REFUSED(change, is_backward, status, words)    \
-  do {                                                              \
-    attention_call a = t.call;                                      \
-    change;                                                         \
+#define CHECK_CHANGE_REFUSED(change, is_backward, status, words)         \
+  do {                                                                   \
+    attention_call a = t.call;                                           \
+    change;                                                              \
     CHECK_REFUSED(call_attention(&a, is_backward, NULL), status, words); \
   } while (0)
 
 TEST(attention_refuses_bad_calls, ANYWHERE) {
   const test_call t = make_call(&(attention_case){2, 4, 2, 16, 1.5, 2, 100, PADDED, PLAIN}, 16, THIN_F16);
-  CHECK_CHANGE_REFUSED(a.tensors[Q].shape[2] = 16, false, THIN_INVALID, "q has 16 tokens, and the layout is for 17 to 32");
-  CHECK_CHANGE_REFUSED(a.tensors[K].shape[2] = a.tensors[V].shape[2] = 33, false, THIN_INVALID, "k has 33 tokens, and the layout");
+  CHECK_CHANGE_REFUSED(a.tensors[Q].shape[2] = 16, false, THIN_INVALID,
+                       "q has 16 tokens, and the layout is for 17 to 32");
+  CHECK_CHANGE_REFUSED(a.tensors[K].shape[2] = a.tensors[V].shape[2] = 33, false, THIN_INVALID,
+                       "k has 33 tokens, and the layout");
   CHECK_CHANGE_REFUSED(a.tensors[V].shape[2] = 31, false, THIN_INVALID, "v has 31 tokens; expected 32");
-  CHECK_CHANGE_REFUSED(a.tensors[Q].shape[1] = 3, false, THIN_INVALID, "q has 3 heads, which is no multiple of the 2");
-  CHECK_CHANGE_REFUSED(a.tensors[Q].shape[1] = 2, false, THIN_INVALID, "there are 2 heads, and the layout is for 4");
-  CHECK_CHANGE_REFUSED(a.tensors[Q].shape[3] = a.tensors[K].shape[3] = a.tensors[V].shape[3] = 12, false, THIN_UNSUPPORTED, "the head size is 12");
+  CHECK_CHANGE_REFUSED(a.tensors[Q].shape[1] = 3, false, THIN_INVALID,
+                       "q has 3 heads, which is no multiple of the 2");
+  CHECK_CHANGE_REFUSED(a.tensors[Q].shape[1] = 2, false, THIN_INVALID,
+                       "there are 2 heads, and the layout is for 4");
+  CHECK_CHANGE_REFUSED(a.tensors[Q].shape[3] = a.tensors[K].shape[3] = a.tensors[V].shape[3] = 12, false,
+                       THIN_UNSUPPORTED, "the head size is 12");
   CHECK_CHANGE_REFUSED(a.tensors[K].dtype = THIN_BF16, false, THIN_INVALID, "k is bf16; expected fp16");
-  CHECK_CHANGE_REFUSED(a.tensors[KEY_MASK].shape[1] = 8, false, THIN_INVALID, "key_padding_mask has 8 tokens");
+  CHECK_CHANGE_REFUSED(a.tensors[KEY_MASK].shape[1] = 8, false, THIN_INVALID,
+                       "key_padding_mask has 8 tokens");
   CHECK_CHANGE_REFUSED(a.scale = 0, false, THIN_INVALID, "the scale is 0");
   CHECK_CHANGE_REFUSED(a.scale = NAN, false, THIN_INVALID, "expected a positive, finite number");
   CHECK_CHANGE_REFUSED(a.tensors[O] = a.tensors[Q], false, THIN_INVALID, "o overlaps q");
-  CHECK_CHANGE_REFUSED(a.tensors[DV] = a.tensors[DK], true, THIN_INVALID, "the gradient of v overlaps the gradient of k");
+  CHECK_CHANGE_REFUSED(a.tensors[DV] = a.tensors[DK], true, THIN_INVALID,
+                       "the gradient of v overlaps the gradient of k");
   CHECK_CHANGE_REFUSED(a.tensors[DV].rank = 0, true, THIN_INVALID, "the gradient of v is null");
   CHECK_CHANGE_REFUSED((void)a, true, THIN_INVALID, "attention_backward needs a workspace");
   check_untouched(&t.tensors[O]);

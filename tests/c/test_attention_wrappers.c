@@ -19,13 +19,16 @@ SM90_TEST(wrapper_wgmma_chained, ON_GPU) {
     describe_case("variant %d", variant);
     probe p = make_probe();
     for (int at = 0; at < 2048; at++) store_float(p.given, THIN_F16, at, (float)random_below(&seed, 15) - 7);
-    CHECK_OK(run_probe(&p, (cuda_grid){.entry = "probe_wgmma_chained", .blocks = 1, .threads = 128}, variant, 1));
+    CHECK_OK(
+        run_probe(&p, (cuda_grid){.entry = "probe_wgmma_chained", .blocks = 1, .threads = 128}, variant, 1));
     for (int at = 0; at < 2048; at++) {
       const int thread = at / 16, group = at / 2 % 8;
-      const int row = thread / 32 * 16 + thread % 32 / 4 + group % 2 * 8, column = 8 * group + thread % 4 * 2 + at % 2;
+      const int row = thread / 32 * 16 + thread % 32 / 4 + group % 2 * 8,
+                column = 8 * group + thread % 4 * 2 + at % 2;
       float expected = 0;
       for (int k = 0; k < 16; k++)
-        expected += 2 * load_float(p.given, THIN_F16, 16 * row + k) * load_float(p.given, THIN_F16, 1024 + 16 * column + k);
+        expected += 2 * load_float(p.given, THIN_F16, 16 * row + k) *
+                    load_float(p.given, THIN_F16, 1024 + 16 * column + k);
       CHECK(bits_to_float(p.got[at]) == expected);
     }
   }

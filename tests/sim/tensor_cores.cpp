@@ -88,10 +88,7 @@ void read_piece(float *to, ptrdiff_t stride, uint64_t descriptor, int row, int p
         field(0) + 2 * row / row_bytes * field(16) + 2 * row % row_bytes + piece * field(32);
     for (int k = 0; k < 8; k++) memcpy(&bits[k], read(apply_swizzle(first + k * row_bytes, row_bytes), 2), 2);
   } else {
-    shared_address group = field(0) + row / 8 * field(32);
-    shared_address address = swizzle ? apply_swizzle(group + row % 8 * row_bytes + piece * 16, row_bytes)
-                                     : group + piece * field(16) + row % 8 * 16;
-    memcpy(bits, read(address, sizeof bits), sizeof bits);
+    memcpy(bits, read(piece_address(descriptor, row, piece), sizeof bits), sizeof bits);
   }
   for (int at = 0; at < 8; at++) to[at * stride] = widen(bits[at], is_bf16);
 }
@@ -114,6 +111,7 @@ void run_wgmma(void *const *threads, size_t number) {
       fail("an operand's registers changed under a running wgmma");
     if (own.overwrites) std::fill_n(own.sums, own.width / 2, 0.0F);
   }
+  if (first.bytes != byte_type::none) return run_byte_wgmma(first, positions, sums);
   for (int n = 0; n < first.width; n++) {
     for (int piece = 0; piece < (first.positions ? 4 : 2); piece++) {
       read_piece(&b_tile[8L * piece][n], MAX_WIDTH, first.b, n, piece, first.is_bf16, first.b_transposed);
@@ -135,7 +133,9 @@ void run_wgmma(void *const *threads, size_t number) {
 
 }  // namespace
 
-void mma(mma_operands operands) { meet_warp("mma in warp", &operands, run_mma); }
+void mma(mma_operands operands) {
+  meet_warp("mma in warp", &operands, operands.bytes == byte_type::none ? run_mma : run_byte_mma);
+}
 
 void wgmma_begin() {
   require_sm90("wgmma");

@@ -53,8 +53,8 @@ def describe_mask(**request: Any) -> torch.Tensor | None:
     if rule is masking_utils.bidirectional_mask_function:
         return padding
     if rule is not masking_utils.causal_mask_function or request.get("kv_offset"):
-        no_skips = {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False}
-        return masking_utils.sdpa_mask(**request | no_skips)
+        request.update(allow_is_causal_skip=False, allow_is_bidirectional_skip=False)
+        return masking_utils.sdpa_mask(**request)
     keys = queries + int(request["q_offset"] if "q_offset" in request else request["cache_position"][0])
     if padding is not None:
         return None if keys == request["kv_length"] and padding.all() else padding[:, :keys]

@@ -20,18 +20,18 @@
                  : __VA_ARGS__);                                                                        \
   }
 
-// wgmma_from_registers<T, B_TRANSPOSED, OVERWRITES>(sums, a, b) takes each warp's rows of `a` as mma does. They
-// must stay untouched until the product has been waited for. OVERWRITES starts the sums from zero.
-#define DEFINE_WGMMA_FROM_REGISTERS(N, operands, transposed)                                       \
-  template <class T, bool B_TRANSPOSED, bool OVERWRITES = false>                                   \
-  DEVICE void wgmma_from_registers(float(&sums)[N / 2], const uint32_t(&a)[4], uint64_t b) {       \
-    if constexpr (OVERWRITES) {                                                                    \
+// wgmma_from_registers<T, B_TRANSPOSED, OVERWRITES>(sums, a, b) takes each warp's rows of `a` as mma does.
+// They must stay untouched until the product has been waited for. OVERWRITES starts the sums from zero.
+#define DEFINE_WGMMA_FROM_REGISTERS(N, operands, transposed)                                         \
+  template <class T, bool B_TRANSPOSED, bool OVERWRITES = false>                                     \
+  DEVICE void wgmma_from_registers(float(&sums)[N / 2], const uint32_t(&a)[4], uint64_t b) {         \
+    if constexpr (OVERWRITES) {                                                                      \
       WGMMA_CHAINED(N, "=f", operands ", 0, 1, 1, " transposed ";", "r"(a[0]), "r"(a[1]), "r"(a[2]), \
-                    "r"(a[3]), "l"(b), "n"(int(B_TRANSPOSED)))                                     \
-    } else {                                                                                       \
+                    "r"(a[3]), "l"(b), "n"(int(B_TRANSPOSED)))                                       \
+    } else {                                                                                         \
       WGMMA_CHAINED(N, "+f", operands ", 1, 1, 1, " transposed ";", "r"(a[0]), "r"(a[1]), "r"(a[2]), \
-                    "r"(a[3]), "l"(b), "n"(int(B_TRANSPOSED)))                                     \
-    }                                                                                              \
+                    "r"(a[3]), "l"(b), "n"(int(B_TRANSPOSED)))                                       \
+    }                                                                                                \
   }
 
 DEFINE_WGMMA_FROM_REGISTERS(64, "{%32, %33, %34, %35}, %36", "%37")
