@@ -99,14 +99,14 @@ struct sm80_pipeline {
       }
       return found;
     };
-    pipeline_step current = {}, next = look_up(0);
+    pipeline_step current = {};
     KEEP_ROLLED for (int number = 0; number < slices + SLICES; number += SLICES) {
-      const pipeline_step later = look_up(number + SLICES);
+      const pipeline_step next = look_up(number);
       wait_for_copies<0>();
       sync_block();
       if (number < slices) copy_step(next, SIDE == BY_ROW ? head / p.group : head);
       if (number > 0) visit(current);
-      current = next, next = later;
+      current = next;
     }
   }
 

@@ -84,9 +84,10 @@ def mask_of_flex(
             at, down, across = differs.nonzero()[0]
             raise ValueError(
                 f"the BlockMask {'shows' if theirs[at, down, across] else 'hides'} key {key[at, 0, across]} "
-                f"for query {query[at, down, 0]} (batch entry {batch[at]}, head {head[at]}), which blocks of {block} "
-                f"with causal={bool(causal)} cannot express. Inside a block, only a causal rule and key "
-                "padding can hide a score: pass them here as you will to attention, or try a smaller block"
+                f"for query {query[at, down, 0]} (batch entry {batch[at]}, head {head[at]}), which "
+                f"blocks of {block} with causal={bool(causal)} cannot express. Inside a block, only a causal "
+                "rule and key padding can hide a score: pass them here as you will to attention, or try a "
+                "smaller block"
             )
         kept[batch, head, row, column] = parts
     mask = kept.transpose(3, 4).flatten(4).flatten(2, 3)

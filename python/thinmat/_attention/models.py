@@ -123,8 +123,8 @@ def _attend_densely(
         note_kernel("dense")
         if query.shape[2] > 1:
             warnings.warn(
-                "a layer has its own token-by-token mask, such as a sliding window or packed sequences, so it "
-                "attends densely and ignores the pattern",
+                "a layer has its own token-by-token mask, such as a sliding window or packed sequences, "
+                "so it attends densely and ignores the pattern",
                 stacklevel=1,
             )
     return sdpa_attention_forward(module, query, *operands, **options)
