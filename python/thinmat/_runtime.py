@@ -70,7 +70,14 @@ def run(
     index = device.index
     stream = 0 if index is None else torch._C._cuda_getCurrentRawStream(index)
     result = operation(context, stream, kernel, 0, 0, *operands)
-    if type(result) is int:
+    if type(result) is int and index is not None and index == torch._C._cuda_getDevice():
+        # The same allocator, without the microseconds that making a tensor takes.
+        address = torch._C._cuda_cudaCachingAllocator_raw_alloc(result, stream)
+        try:
+            result = operation(context, stream, kernel, address, result, *operands)
+        finally:
+            torch._C._cuda_cudaCachingAllocator_raw_delete(address)
+    elif type(result) is int:
         workspace = torch.empty(result, dtype=torch.uint8, device=device)
         result = operation(context, stream, kernel, workspace.data_ptr(), result, *operands)
     if _recordings and type(result) is str:

@@ -19,9 +19,8 @@ def gather_gemv(
 
     `count` is an integer tensor of one element. Only that many indices are used, and later outputs are zero.
     """
-    return product(
-        "gather_gemv", x, None, weight, None, idx, count, None, bias, None, 0.0, activation, kernel
-    )
+    tensors = None, weight, None, idx, count, None, bias, None
+    return product("gather_gemv", x, tensors, 0.0, activation, kernel)
 
 
 def gather_transposed_gemv(
@@ -35,9 +34,8 @@ def gather_transposed_gemv(
     kernel: str | None = None,
 ) -> Tensor:
     """`activation(x @ weight[idx] + bias)`, for x [..., len(idx)] and weight [neurons, hidden]."""
-    return product(
-        "gather_transposed_gemv", x, None, None, weight, idx, count, None, None, bias, 0.0, activation, kernel
-    )
+    tensors = None, None, weight, idx, count, None, None, bias
+    return product("gather_transposed_gemv", x, tensors, 0.0, activation, kernel)
 
 
 def gated_mlp(
@@ -60,9 +58,8 @@ def gated_mlp(
     """
     if gate is None:
         raise TypeError("gate is None; gather_mlp is the MLP without one")
-    return product(
-        "gather_mlp", x, gate, up, down_t, idx, count, gate_bias, up_bias, down_bias, 0.0, activation, kernel
-    )
+    tensors = gate, up, down_t, idx, count, gate_bias, up_bias, down_bias
+    return product("gather_mlp", x, tensors, 0.0, activation, kernel)
 
 
 def gather_mlp(
@@ -78,9 +75,8 @@ def gather_mlp(
     kernel: str | None = None,
 ) -> Tensor:
     """`activation(x @ up[idx].T) @ down_t[idx]`, in two launches. Both weights are [neurons, hidden]."""
-    return product(
-        "gather_mlp", x, None, up, down_t, idx, count, None, up_bias, down_bias, 0.0, activation, kernel
-    )
+    tensors = None, up, down_t, idx, count, None, up_bias, down_bias
+    return product("gather_mlp", x, tensors, 0.0, activation, kernel)
 
 
 def threshold_linear(
@@ -90,9 +86,8 @@ def threshold_linear(
 
     The weight is [out, in], and its columns are what is skipped: store it as `weight.t().contiguous().t()`.
     """
-    return product(
-        "threshold_linear", x, None, None, weight, None, None, None, None, bias, threshold, None, kernel
-    )
+    tensors = None, None, weight, None, None, None, None, bias
+    return product("threshold_linear", x, tensors, threshold, None, kernel)
 
 
 def threshold_mlp(
@@ -113,5 +108,5 @@ def threshold_mlp(
     The gate is computed first, and only the rows of `up` and `down_t` that pass are read. With no gate, the
     activation is of `up`. The weights are [neurons, hidden].
     """
-    biases = gate_bias, up_bias, down_bias
-    return product("threshold_mlp", x, gate, up, down_t, None, None, *biases, threshold, activation, kernel)
+    tensors = gate, up, down_t, None, None, gate_bias, up_bias, down_bias
+    return product("threshold_mlp", x, tensors, threshold, activation, kernel)

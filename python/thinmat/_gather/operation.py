@@ -41,24 +41,31 @@ _NAMES: dict[str, tuple[str | None, ...]] = {
 }
 _GATE, _UP, _DOWN, _IDX, _COUNT = range(5)
 
+Tensors = tuple[Tensor | None, ...]
 
-def product(name: str, x: Tensor, *arguments: Any) -> Tensor:
-    """Takes the tensors that _NAMES lists, then the threshold, the activation and the kernel."""
-    plain = is_plain_call(x, *arguments[:-3])
+
+def product(
+    name: str, x: Tensor, tensors: Tensors, threshold: float, activation: str | None, kernel: str | None
+) -> Tensor:
+    """Takes the tensors that _NAMES lists."""
+    plain = is_plain_call(x, *tensors)
     if not plain or x is None:
-        _check_classes(name, x, arguments)
-    operation = _compute if plain else torch.ops.thinmat.gather.default
+        _check_classes(name, x, tensors)
     device_type = "cuda" if x.is_cuda else "cpu"
     if torch.is_autocast_enabled(device_type) and x.dtype in FLOAT_DTYPES:
-        _check_classes(name, x, arguments)
-        dtype = arguments[
-            _UP if name == "gather_gemv" else _DOWN
-        ].dtype  # casting weights would read them all
+        _check_classes(name, x, tensors)
+        dtype = _weight_of(name, tensors).dtype  # casting weights would read them all
         with torch.autocast(device_type, enabled=False):
-            y = product(name, x.to(dtype), *arguments)
+            y = product(name, x.to(dtype), tensors, threshold, activation, kernel)
         return y.to(torch.get_autocast_dtype(device_type))
-    y = operation(name, x, *arguments)
+    if plain:
+        return _compute(name, x, tensors, threshold, activation, kernel)
+    y = torch.ops.thinmat.gather.default(name, x, *tensors, threshold, activation, kernel)
     return y
+
+
+def _weight_of(name: str, tensors: Tensors) -> Any:
+    return tensors[_UP if name == "gather_gemv" else _DOWN]
 
 
 def _check_classes(name: str, x: Tensor, arguments: tuple[Any, ...]) -> None:
@@ -82,37 +89,25 @@ def _check_types(name: str, x: Tensor, arguments: tuple[Any, ...]) -> None:
             raise ValueError(f"x is on {x.device}, and {label.lower()} is on {tensor.device}")
 
 
-def _output_columns(name: str, x: Tensor, arguments: tuple[Any, ...]) -> Any:
+def _output_columns(name: str, x_shape: torch.Size, arguments: tuple[Any, ...]) -> Any:
     """The library checks the shapes. Until then a tensor of the wrong rank gives zero."""
-    if not x.dim():
+    if not x_shape:
         raise ValueError("x is []; expected at least one dimension")
     if name == "gather_gemv":
         return arguments[_IDX].numel()
     if arguments[_UP] is not None:
-        return x.shape[-1]
+        return x_shape[-1]
     shape = arguments[_DOWN].shape
     return shape[name != "threshold_linear"] if len(shape) == 2 else 0
 
 
 def _allocate(name: str, x: Tensor, *arguments: Any) -> Tensor:
     _check_types(name, x, arguments)
-    return x.new_empty(*x.shape[:-1], _output_columns(name, x, arguments))
+    return x.new_empty(*x.shape[:-1], _output_columns(name, x.shape, arguments))
 
 
-def _views(x: Tensor, tensors: tuple[Tensor | None, ...]) -> list[View | None]:
-    """Raises KeyError for a wrong type or device."""
-    device, floats = x.device, {x.dtype: DTYPE_CODES[x.dtype]}
-    views: list[View | None] = [None] * len(tensors)
-    for place, tensor in enumerate(tensors):
-        if tensor is not None:
-            if tensor.device != device:
-                raise KeyError(device)
-            code = (INDEX_CODES if _IDX <= place <= _COUNT else floats)[tensor.dtype]
-            views[place] = tensor.data_ptr(), code, tensor.shape, tensor.stride()
-    return views
-
-
-def _prefers_dense(name: str, tokens: int, weight: Tensor) -> bool:
+def _prefers_dense(name: str, tokens: int, tensors: Tensors) -> bool:
+    weight = _weight_of(name, tensors)
     if name == "threshold_linear" and weight.dim() == 2 and weight.stride(0) != 1 and min(weight.shape) > 1:
         warnings.warn(
             "threshold_linear cannot skip the columns of a row-major weight, so it runs densely; "
@@ -124,48 +119,57 @@ def _prefers_dense(name: str, tokens: int, weight: Tensor) -> bool:
     return tokens > most and weight.numel() > 0
 
 
-def _compute(name: str, x: Tensor, *arguments: Any) -> Tensor:
+def _compute(
+    name: str, x: Tensor, tensors: Tensors, threshold: float, activation: str | None, kernel: str | None
+) -> Tensor:
     try:
-        return _run(name, x, *arguments)
+        return _run(name, x, tensors, threshold, activation, kernel)
     except (KeyError, AttributeError, ValueError) as error:
         failure = error
-    _check_types(name, x, arguments)  # which has the better words, and is too slow for calls that succeed
-    given = (x, *arguments)
-    usable = [aligned(each) if isinstance(each, Tensor) else each for each in given]
-    if all(map(operator.is_, usable, given)):
+    _check_types(name, x, tensors)  # which has the better words, and is too slow for calls that succeed
+    usable = tuple(None if each is None else aligned(each) for each in tensors)
+    if all(map(operator.is_, usable, tensors)):
         raise failure
-    return _run(name, *usable)
+    return _run(name, x, usable, threshold, activation, kernel)
 
 
-def _run(name: str, x: Tensor, *arguments: Any) -> Tensor:
-    tensors, (threshold, activation, kernel) = arguments[:-3], arguments[-3:]
-    views, columns = _views(x, tensors), _output_columns(name, x, arguments)
-    if (count := tensors[_COUNT]) is not None and not count.dim():
-        views[_COUNT] = count.data_ptr(), INDEX_CODES[count.dtype], (1,), (1,)
-    shape, code = x.shape, DTYPE_CODES[x.dtype]
-    leading, inputs = shape[:-1], shape[-1]
-    tokens = leading.numel()
-    weight = tensors[_UP if name == "gather_gemv" else _DOWN]
-    dense = kernel is None and weight is not None and _prefers_dense(name, tokens, weight)
-    function, rest = getattr(_native, name), (*views, threshold, activation_code(activation))
-    if dense:  # a call with no tokens makes the library check everything else
+def _run(
+    name: str, x: Tensor, tensors: Tensors, threshold: float, activation: str | None, kernel: str | None
+) -> Tensor:
+    """With few neurons this function is most of a call's time. A wrong type or device raises KeyError."""
+    device, dtype, shape = x.device, x.dtype, x.shape
+    code = DTYPE_CODES[dtype]
+    views: list[View | None] = [None] * len(tensors)
+    for place, tensor in enumerate(tensors):
+        if tensor is None:
+            continue
+        own_code = code if place < _IDX or place > _COUNT else INDEX_CODES[tensor.dtype]
+        if tensor.device != device or (own_code == code and tensor.dtype is not dtype):
+            raise KeyError(place)
+        if place == _COUNT and not tensor.dim():
+            views[place] = tensor.data_ptr(), own_code, (1,), (1,)
+        else:
+            views[place] = tensor.data_ptr(), own_code, tensor.shape, tensor.stride()
+    columns, function = _output_columns(name, shape, tensors), getattr(_native, name)
+    inputs, tokens = shape[-1], shape[0] if len(shape) == 2 else shape[:-1].numel()
+    views += threshold, activation_code(activation)  # type: ignore[list-item]
+    if kernel is None and _prefers_dense(name, tokens, tensors):
+        # A call with no tokens makes the library check everything else.
         empty = (0, code, (0, inputs), (inputs, 1)), (0, code, (0, columns), (columns, 1))
-        function(context_of(x.device), 0, None, 0, 0, *empty, *rest)
+        function(context_of(device), 0, None, 0, 0, *empty, *views)
         note_kernel("dense")
-        return dense_product(name, x, *arguments[:-1]).contiguous()
+        return dense_product(name, x, *tensors, threshold, activation).contiguous()
     if not x.is_contiguous() or x.data_ptr() % 16:  # far cheaper than the kernel that takes any strides
         x = x.clone(memory_format=torch.contiguous_format)
-    y = x.new_empty(*leading, columns)
+    y = torch.empty_like(x) if columns == inputs else x.new_empty(*shape[:-1], columns)
     x_view = x.data_ptr(), code, (tokens, inputs), (inputs, 1)
-    run(
-        function,
-        x.device,
-        x_view,
-        (y.data_ptr(), code, (tokens, columns), (columns, 1)),
-        *rest,
-        kernel=kernel,
-    )
+    y_view = y.data_ptr(), code, (tokens, columns), (columns, 1)
+    run(function, device, x_view, y_view, *views, kernel=kernel)
     return y
+
+
+def _dispatched(name: str, x: Tensor, *arguments: Any) -> Tensor:
+    return _compute(name, x, arguments[:-3], *arguments[-3:])
 
 
 def _remember(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
@@ -193,6 +197,6 @@ library.define(
     " Tensor? gate_bias, Tensor? up_bias, Tensor? down_bias, float threshold, str? activation, str? kernel)"
     " -> Tensor"
 )
-library.impl("gather", _compute, "CompositeExplicitAutograd")
+library.impl("gather", _dispatched, "CompositeExplicitAutograd")
 torch.library.register_fake("thinmat::gather", _allocate, lib=library)
 torch.library.register_autograd("thinmat::gather", _backward, setup_context=_remember, lib=library)
