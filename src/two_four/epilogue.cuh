@@ -122,3 +122,24 @@ DEVICE void finish_partials(const linear_params &p, int first_token, int first_r
     }
   }
 }
+
+// Finishes a tile whose warps have each taken a share of K, adding their sums in a fixed order. Each warp has
+// `warp_bytes` of shared memory for them.
+template <class F, int ROWS, int TOKENS, int WARPS>
+DEVICE void add_warps(const linear_params &p, int first_token, int first_row, int warp_bytes,
+                      typename F::sum (&sums)[ROWS / 16][TOKENS / 8][4], const row_terms<F> (&terms)[ROWS / 16]) {
+  UNROLL for (int quarter = 0; quarter < ROWS / 16; quarter++) {
+    UNROLL for (int octet = 0; octet < TOKENS / 8; octet++) {
+      terms[quarter].apply(p, sums[quarter][octet]);
+      store_partials<ROWS>(shared_base() + thread_index() / WARP * warp_bytes, 8 * octet, 16 * quarter, sums[quarter][octet]);
+    }
+  }
+  sync_block();
+  finish_partials<F, ROWS, TOKENS>(p, first_token, first_row, thread_index(), WARPS * WARP, [&](uint32_t offset) {
+    four_sums<F> total = {};
+    UNROLL for (int from = 0; from < WARPS; from++) {
+      accumulate(total, load_shared<four_sums<F>>(shared_base() + from * warp_bytes + offset));
+    }
+    return total;
+  });
+}

@@ -15,7 +15,6 @@ template <packed_form SLAB_FORM>
 struct slab_format {
   static constexpr packed_form FORM = SLAB_FORM;
   static constexpr bool WIDENS = FORM == FORM_W8_SLABS, ROUNDS_X = FORM == FORM_W8A8_SLABS;
-  static constexpr bool HAS_SCALES = WIDENS || ROUNDS_X;
   static constexpr int BYTES = SLAB_BYTES_OF(FORM), VALUE_BYTES = VALUE_BYTES_OF(FORM);
   static constexpr int POSITION_WORDS = POSITION_WORDS_OF(FORM);
   using positions = packet<uint32_t, POSITION_WORDS>;  // one thread's
@@ -75,6 +74,12 @@ using w8a8_e4m3 = byte_format<float>;
 template <class F>
 DEVICE typename F::positions load_positions(shared_address slab, int thread) {
   return load_shared<typename F::positions>(slab + F::VALUE_BYTES + 4 * F::POSITION_WORDS * thread);
+}
+
+// A warp's fragment for half of a slab's columns, from a quarter's core matrices.
+DEVICE void load_fragment(uint32_t (&to)[4], shared_address quarter, int half) {
+  int lane = thread_index() % WARP;
+  load_matrices(to, quarter + lane / 8 % 2 * ROW_GROUP_BYTES + (2 * half + lane / 16) * CORE_BYTES + lane % 8 * 16);
 }
 
 // Adds the product of half a slab's columns, for 16 rows and 8 tokens.

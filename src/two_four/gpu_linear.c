@@ -1,8 +1,6 @@
 /* Getting the operands of a GPU linear kernel ready. */
 #include "two_four/gpu_linear.h"
 
-#include <stdlib.h>
-
 #include "two_four/quantize.h"
 
 static uint32_t in_both_halves(uint32_t bits) { return bits * 0x10001; }
@@ -57,7 +55,6 @@ thin_status gpu_linear_prepare(const kernel_job *job, linear_params *params, thi
                             .scale = p.scale,
                             .x_scale = p.x_scale.data,
                             .x_scale_stride = p.x_scale.strides[0]};
-  params->prefetch_rounds = getenv("ROUNDS") ? atoi(getenv("ROUNDS")) : 1;
   if (p.form == FORM_W8_SLABS) params->widen = widening_for(p.value_dtype, p.dtype);
   return THIN_OK;
 }

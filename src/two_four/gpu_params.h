@@ -34,7 +34,6 @@ typedef struct {
   const float *scale, *x_scale;
   int64_t x_scale_stride;
   widening widen;
-  int prefetch_rounds;
 } linear_params;
 
 enum { X_STEP_BYTES = 2 * SLAB_COLUMNS }; /* one token's share of a step */
@@ -46,17 +45,9 @@ HOST_DEVICE int partial_bytes(int rows, int tokens) { return tokens * (rows + 4)
 #define SM80_DECODE_TILES(X) X(16, 8, 8, 4) X(32, 8, 8, 2) X(32, 16, 8, 2) X(64, 32, 8, 1)
 #define SM90_DECODE_TILES(X) X(16, 8, 16, 2) X(32, 8, 16, 2) X(32, 8, 8, 3)
 
-#define SM80_W8_DECODE_TILES(X) X(32, 1, 8, 4) X(32, 16, 8, 2)
-#define SM90_W8_DECODE_TILES(X) X(16, 1, 8, 8) X(16, 1, 16, 4) X(32, 1, 16, 4) X(32, 1, 16, 2) X(32, 1, 8, 4) X(32, 1, 8, 8) X(64, 1, 8, 4) X(32, 1, 4, 8) X(16, 1, 4, 8) X(32, 8, 8, 4) X(32, 8, 16, 2)
-#define SM80_W8A8_DECODE_TILES(X) X(32, 8, 8, 2)
-#define SM90_W8A8_DECODE_TILES(X) X(32, 8, 8, 3)
-
-/* A tile of one token still multiplies eight. */
-#define DECODE_PRODUCT_TOKENS(tokens) ((tokens) == 1 ? 8 : (tokens))
-
 /* ---- sm_80 tiles: X(rows, tokens, tokens for each warp, stages). A warp has one slab's rows. ---- */
 #define SM80_TILES(X) X(64, 64, 16, 6) X(128, 128, 64, 3)
-#define SM80_8_BIT_TILES(X) X(128, 128, 64, 3)
+#define SM80_8_BIT_TILES(X) X(128, 64, 32, 4)
 
 HOST_DEVICE int stage_bytes(packed_form form, int rows, int tokens) {
   return rows / SLAB_ROWS * SLAB_BYTES_OF(form) + tokens * X_STEP_BYTES;
@@ -68,7 +59,7 @@ HOST_DEVICE int stage_bytes(packed_form form, int rows, int tokens) {
   X(64, 16) X(64, 64) X(128, 16) X(128, 32) X(128, 64) X(128, 128) X(128, 208) X(128, 256) X(192, 128) \
   X(192, 192) X(256, 192)
 #define SM90_W8_TILES(X) X(64, 16) X(128, 32) X(128, 64) X(128, 128) X(128, 256) X(192, 192)
-#define SM90_W8A8_TILES(X) X(64, 16) X(128, 64) X(128, 128) X(128, 256) X(192, 192) X(256, 192)
+#define SM90_W8A8_TILES(X) X(64, 16) X(128, 64) X(128, 128) X(128, 256) X(192, 192)
 // clang-format on
 
 /* Warpgroups that multiply. Each takes one slab, or two in the tallest tile. */
@@ -101,5 +92,6 @@ typedef struct {
   int stages;
   int peers, splits;          /* at least one of them is 1 */
   int row_tiles, token_tiles; /* a pair's two tiles count as one */
+  bool defers;
   int band;                   /* token tiles that are walked together, so that their x stays in L2 */
 } sm90_params;

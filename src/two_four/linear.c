@@ -11,16 +11,16 @@ DECLARE_VECTOR_KERNELS(two_four_gemm);
 extern const kernel two_four_reference[];
 
 /* Each form of slab has GPU kernels of its own. The CPU's serve all three tables. */
-#define LINEAR_TABLE(suffix)                                                                           \
-  extern const kernel two_four_sm90_linear##suffix[], two_four_decode##suffix[], two_four_sm80_linear##suffix[]; \
+#define LINEAR_TABLE(suffix, few_tokens)                                                                           \
+  extern const kernel two_four_sm90_linear##suffix[], two_four_##few_tokens##suffix[], two_four_sm80_linear##suffix[]; \
   const kernel_table two_four_linear##suffix = {                                                       \
       "linear" #suffix,                                                                                \
-      (const kernel *const[]){two_four_sm90_linear##suffix, two_four_decode##suffix, two_four_sm80_linear##suffix, \
+      (const kernel *const[]){two_four_sm90_linear##suffix, two_four_##few_tokens##suffix, two_four_sm80_linear##suffix, \
                               VECTOR_VARIANTS(two_four_gemv), VECTOR_VARIANTS(two_four_gemm), two_four_reference, NULL}}
 
-LINEAR_TABLE();
-LINEAR_TABLE(_w8);
-LINEAR_TABLE(_w8a8);
+LINEAR_TABLE(, decode);
+LINEAR_TABLE(_w8, stream);
+LINEAR_TABLE(_w8a8, stream);
 
 thin_status two_four_linear_weight(const thin_context *context, const thin_tensor *x,
                                    const thin_packed *weight, const thin_tensor *y,

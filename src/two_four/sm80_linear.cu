@@ -53,9 +53,7 @@ struct sm80_linear_kernel {
         auto narrow = load_shared<packet<uint32_t, 2>>(slab_of(stage, warp_slab) + (quarter * WARP + lane) * 16 + 8 * HALF);
         F::widen_half(p, narrow.at[0], narrow.at[1], values[quarter]);
       } else {
-      load_matrices(values[quarter], slab_of(stage, warp_slab) + quarter * QUARTER_VALUE_BYTES +
-                                         lane / 8 % 2 * ROW_GROUP_BYTES +
-                                         (2 * HALF + lane / 16) * CORE_BYTES + lane % 8 * 16);
+      load_fragment(values[quarter], slab_of(stage, warp_slab) + quarter * QUARTER_VALUE_BYTES, HALF);
       }
     }
     UNROLL for (int octet = 0; octet < OCTETS; octet++) {

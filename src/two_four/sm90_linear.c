@@ -79,6 +79,7 @@ static thin_status launch(const kernel_job *job) {
                         .row_tiles = (int)row_tiles(p, config),
                         .token_tiles = (int)divide_up(p->tokens, config->tokens),
                         .band = (int)divide_up(BAND_TOKENS, config->tokens)};
+  params.defers = true;
   thin_tensor x;
   TRY(gpu_linear_prepare(job, &params.linear, &x));
   TRY(map_operands(job, &x, &params));
@@ -147,7 +148,6 @@ const kernel two_four_sm90_linear_w8a8[] = {
     ALONE(128, 128) PAIR(128, 128)  SPLIT(128, 128, 2)
                     PAIR(128, 256)  SPLIT(128, 256, 2)
                     PAIR(192, 192)
-                    PAIR(256, 192)
     {0},
 };
 // clang-format on

@@ -43,13 +43,21 @@ struct sm90_linear_kernel {
             thread = thread_index() % WARPGROUP;
   int outbox = 0;
 
-  // Calls visit(first row, first token).
+  // All blocks end their tiles together, and memory cannot take that burst at once. Where there are registers for
+  // it, a tile's rounded results are held, and leave a round at a time during the next tile's first steps.
+  static constexpr int ROUNDS = TOKENS / STORE_TOKENS;
+  static constexpr bool DEFERS = F::ROUNDS_X && ROWS == 128 && TOKENS >= 128;
+  uint32_t held[DEFERS ? TOKENS / 4 : 1] = {};
+  int held_row = 0, held_token = 0;
+  bool is_holding = false;
+
+  // Calls visit(first row, first token, whether it is this block's last tile).
   template <class Visit>
   DEVICE void for_each_tile(Visit visit) const {
     int stride = grid_blocks() / cluster;
     for (int tile = block_index() / cluster; tile < params.row_tiles * params.token_tiles; tile += stride) {
       tile_place place = place_in_bands(tile, params.row_tiles, params.token_tiles, params.band);
-      visit((place.row * params.peers + peer) * ROWS, place.column * TOKENS);
+      visit((place.row * params.peers + peer) * ROWS, place.column * TOKENS, tile + stride >= params.row_tiles * params.token_tiles);
     }
   }
 
@@ -101,19 +109,24 @@ struct sm90_linear_kernel {
 
   DEVICE void load(int loader) {
     if (loader == 0) {
-      for_each_tile([&](int row, int) { load_weights(row); });
+      for_each_tile([&](int row, int, bool) { load_weights(row); });
     } else {
       if (p.tokens >= TOKENS) prefetch_map(&params.x_map);
       if (p.tokens % TOKENS != 0) prefetch_map(&params.x_tail_map);
       wait_for_previous_kernel();
-      for_each_tile([&](int, int token) { load_x(token); });
+      for_each_tile([&](int, int token, bool) { load_x(token); });
     }
   }
 
   // ---- The consumers ----
 
+  // The first warp tells each peer that the wgmmas have read x. The others read only weights for themselves,
+  // so they tell only their own block.
   DEVICE void release(int stage) const {
-    if (thread < params.peers) barrier_arrive_remote(in_block(stages.empty(stage), split + thread));
+    sync_warp();
+    if (thread < params.peers || thread % WARP == 0) {
+      barrier_arrive_remote(in_block(stages.empty(stage), thread < WARP ? split + thread : rank));
+    }
   }
 
   // `a` describes this warpgroup's first slab, and `b` the step's x.
@@ -161,6 +174,15 @@ struct sm90_linear_kernel {
     step_registers even, odd;  // a step's registers are in use until the next step's wait
     int previous = -1;
     int left = steps;
+    if constexpr (DEFERS) {
+      if (is_holding) {
+        UNROLL for (int round = 0; round < ROUNDS; round++) {
+          multiply_step(sums, round % 2 ? odd : even, previous);
+          store_held(round);
+        }
+        left -= ROUNDS;
+      }
+    }
     do {
       multiply_step(sums, even, previous);
       if (--left == 0) break;
@@ -184,29 +206,38 @@ struct sm90_linear_kernel {
     }
   }
 
-  // Transposes a slab's results into the two outboxes in turn, so that one fills while the other leaves.
-  DEVICE void store_slab(const float (&sums)[TOKENS / 2], int row, int first_token) {
+  // Transposes a slab's results for STORE_TOKENS tokens into the two outboxes in turn, so that one fills while the
+  // other leaves. pair(i) gives the thread's i-th pair of them.
+  template <class Pair>
+  DEVICE void store_round(int row, int token, Pair pair) {
     const int lane = thread % WARP, piece = warp % 4 * 2 + lane / 8 % 2;
+    shared_address box = next_outbox();
+    outbox ^= 1;
+    UNROLL for (int part = 0; part < STORE_TOKENS; part += 16) {
+      uint32_t pairs[4];
+      UNROLL for (int at = 0; at < 4; at++) pairs[at] = pair(part / 4 + at);
+      store_matrices_transposed(box + swizzled(part + lane / 16 * 8 + lane % 8, piece), pairs);
+    }
+    publish_shared_writes();
+    if (thread == 0) wait_for_store_reads<0>();  // frees the other outbox for the next round
+    sync_threads(OWN_BARRIERS + warpgroup, WARPGROUP);
+    if (!p.y_is_aligned) {
+      copy_outbox(box, token, row);
+    } else if (thread == 0) {
+      tensor_store(&params.y_map, token, row, box);
+    }
+  }
+
+  DEVICE void store_slab(const float (&sums)[TOKENS / 2], int row, int first_token) {
     UNROLL for (int token = 0; token < TOKENS; token += STORE_TOKENS) {
       if (row >= p.rows || first_token + token >= p.tokens) break;
-      shared_address box = next_outbox();
-      outbox ^= 1;
-      UNROLL for (int part = 0; part < STORE_TOKENS; part += 16) {
-        uint32_t pairs[4];
-        UNROLL for (int at = 0; at < 4; at++) {
-          pairs[at] = F::round_results(p, sums[(token + part) / 2 + 2 * at], sums[(token + part) / 2 + 2 * at + 1]);
-        }
-        store_matrices_transposed(box + swizzled(part + lane / 16 * 8 + lane % 8, piece), pairs);
-      }
-      publish_shared_writes();
-      if (thread == 0) wait_for_store_reads<0>();  // frees the other outbox for the next round
-      sync_threads(OWN_BARRIERS + warpgroup, WARPGROUP);
-      if (!p.y_is_aligned) {
-        copy_outbox(box, first_token + token, row);
-      } else if (thread == 0) {
-        tensor_store(&params.y_map, first_token + token, row, box);
-      }
+      store_round(row, first_token + token, [&](int at) { return F::round_results(p, sums[token / 2 + 2 * at], sums[token / 2 + 2 * at + 1]); });
     }
+  }
+
+  DEVICE void store_held(int round) {
+    int token = held_token + round * STORE_TOKENS;
+    if (held_row < p.rows && token < p.tokens) store_round(held_row, token, [&](int at) { return held[round * STORE_TOKENS / 4 + at]; });
   }
 
   // Each split leaves its sums where its stages were, then adds up its share of the tile in a fixed order.
@@ -233,15 +264,26 @@ struct sm90_linear_kernel {
     return (warpgroup * OWN_SLABS + slab) * SLAB_ROWS + warp % 4 * 16;
   }
 
-  DEVICE void store_tile(tile_results &results, int row, int token) {
+  DEVICE void store_tile(tile_results &results, int row, int token, bool is_last) {
+    if constexpr (DEFERS) {
+      activate(results[0], p.activation);
+      UNROLL for (int at = 0; at < TOKENS / 4; at++) held[at] = F::round_results(p, results[0][2 * at], results[0][2 * at + 1]);
+      held_row = row + warpgroup * SLAB_ROWS;
+      held_token = token;
+      is_holding = params.defers && !is_last && steps > ROUNDS;
+      UNROLL for (int round = 0; round < ROUNDS; round++) {
+        if (!is_holding) store_held(round);
+      }
+    } else {
     UNROLL for (int slab = 0; slab < OWN_SLABS; slab++) {
       activate(results[slab], p.activation);
       store_slab(results[slab], row + (warpgroup * OWN_SLABS + slab) * SLAB_ROWS, token);
     }
+    }
   }
 
   // For a 16-bit x.
-  DEVICE void compute_tile(int row, int token) {
+  DEVICE void compute_tile(int row, int token, bool is_last) {
     row_terms<F> terms[OWN_SLABS];
     UNROLL for (int slab = 0; slab < OWN_SLABS; slab++) terms[slab].load(p, row + fragment_row(slab), split == 0);
     tile_sums sums = {};
@@ -252,12 +294,12 @@ struct sm90_linear_kernel {
     if constexpr (SM90_CAN_SPLIT(ROWS, TOKENS)) {
       if (params.splits > 1) return add_splits(sums, row, token);
     }
-    store_tile(sums, row, token);
+    store_tile(sums, row, token, is_last);
   }
 
   // For an 8-bit x. There are no registers to hold a thread's scales and bias through the products. So each
   // holds those of two tokens and of one row, and afterwards the warpgroup trades them through the idle outbox.
-  DEVICE void compute_rounded_tile(int row, int token) {
+  DEVICE void compute_rounded_tile(int row, int token, bool is_last) {
     using two_floats = packet<float, 2>;
     two_floats token_scales;
     UNROLL for (int at = 0; at < 2; at++) {
@@ -282,7 +324,6 @@ struct sm90_linear_kernel {
     }
     tile_results results;
     UNROLL for (int first = 0; first < TOKENS / 2; first += 4) {
-      if (OWN_SLABS > 1 && first % 16 == 0) sync_warp();  // keeps the loads from piling up, and spilling
       token_scales = load_shared<two_floats>(of_tokens + 8 * (first + thread % 4));
       UNROLL for (int at = 0; at < 4 * OWN_SLABS; at++) {
         const two_floats &own = terms[at / 4][at / 2 % 2];
@@ -290,12 +331,12 @@ struct sm90_linear_kernel {
       }
     }
     sync_threads(OWN_BARRIERS + warpgroup, WARPGROUP);
-    store_tile(results, row, token);
+    store_tile(results, row, token, is_last);
   }
 
   DEVICE void run() {
     allow_next_kernel();
-    if (thread_index() == 0) stages.init(SM90_LOADERS, CONSUMERS * params.peers);
+    if (thread_index() == 0) stages.init(SM90_LOADERS, CONSUMERS * (params.peers + WARPGROUP / WARP - 1));
     sync_block();
     if (params.peers > 1) sync_cluster_relaxed();
 
@@ -308,11 +349,11 @@ struct sm90_linear_kernel {
       if constexpr (SM90_MOVES_REGISTERS(ROWS, TOKENS)) grow_registers<CONSUMERS == 2 ? 232 : 152>();
       if (thread == 0 && p.y_is_aligned) prefetch_map(&params.y_map);
       wait_for_previous_kernel();
-      for_each_tile([&](int row, int token) {
+      for_each_tile([&](int row, int token, bool is_last) {
  if constexpr (F::ROUNDS_X) {
- compute_rounded_tile(row, token);
+ compute_rounded_tile(row, token, is_last);
  } else {
- compute_tile(row, token);
+ compute_tile(row, token, is_last);
  }
  });
       if (thread == 0) wait_for_store_reads<0>();

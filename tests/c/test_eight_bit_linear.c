@@ -117,7 +117,7 @@ static int check_seams(const char *kernel, bool quantizes_x) {
   int64_t rows, tokens, step = quantizes_x ? 128 : 64, splits = strstr(kernel, "split") ? 4 : 1;
   tile_of(kernel, &rows, &tokens);
   /* Enough columns to go round the deepest pipeline. */
-  int64_t stages = strstr(kernel, "decode") ? 65 : 232448 / (step * 5 / 8 * larger(rows, 64) + 128 * tokens);
+  int64_t stages = strstr(kernel, "stream") ? 65 : 232448 / (step * 5 / 8 * larger(rows, 64) + 128 * tokens);
   const linear_case cases[] = {
       {rows, 4 * step, tokens, TIGHT, TIGHT, false, THIN_IDENTITY},
       {1, 30, 1, TIGHT, TIGHT, true, THIN_SILU},

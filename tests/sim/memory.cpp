@@ -120,8 +120,8 @@ void store_matrices_transposed(shared_address row, const uint32_t *from) {
   mark_unpublished(row);
 }
 
-void copy_async(shared_address to, const void *from, bool real) {
-  if (real) check_global(from, 16, 16, access::read);
+void copy_async(shared_address to, const void *from, bool real, access kind) {
+  if (real) check_global(from, 16, 16, kind);
   memset(own_bytes(to, 16, 16), POISON, 16);  // it may land at once, or at the wait
   self().copies.issued.push_back({to, real ? from : nullptr});
 }

@@ -51,7 +51,7 @@ void write_shared(shared_address to, const void *from, int bytes);
 void publish_shared_writes();
 void load_matrices(uint32_t *to, shared_address row);
 void store_matrices_transposed(shared_address row, const uint32_t *from);
-void copy_async(shared_address to, const void *from, bool real);
+void copy_async(shared_address to, const void *from, bool real, access kind = access::read);
 void commit_copies();
 void wait_for_copies(int pending);
 
