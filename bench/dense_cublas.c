@@ -73,14 +73,16 @@ static thin_status search(dense_product *p, int64_t copies) {
 
 /* cuBLAS is column-major, so it sees each of our matrices transposed. */
 static thin_status prepare(dense_product *p, int64_t copies) {
-  static const int types[] = {[THIN_F32] = TYPE_F32, [THIN_F16] = TYPE_F16, [THIN_BF16] = TYPE_BF16, [THIN_F8_E4M3] = TYPE_E4M3};
+  static const int types[] = {
+      [THIN_F32] = TYPE_F32, [THIN_F16] = TYPE_F16, [THIN_BF16] = TYPE_BF16, [THIN_F8_E4M3] = TYPE_E4M3};
   int type = types[p->x.dtype], transposed = 1;
   int64_t tokens = p->x.shape[0], in = p->x.shape[1], out = p->y.shape[1];
   TRY(CUBLAS(MatmulDescCreate, &p->handles[OPERATION], COMPUTE_F32, TYPE_F32));
   TRY(CUBLAS(MatmulDescSetAttribute, p->handles[OPERATION], ATTRIBUTE_TRANSPOSE_A, &transposed,
              sizeof transposed));
   if (type == TYPE_E4M3) { /* the sums stay in the tensor cores, as ours do */
-    TRY(CUBLAS(MatmulDescSetAttribute, p->handles[OPERATION], ATTRIBUTE_FAST_SUMS, &(int8_t){1}, sizeof(int8_t)));
+    TRY(CUBLAS(MatmulDescSetAttribute, p->handles[OPERATION], ATTRIBUTE_FAST_SUMS, &(int8_t){1},
+               sizeof(int8_t)));
   }
   TRY(CUBLAS(MatrixLayoutCreate, &p->handles[WEIGHT_LAYOUT], type, in, out, in));
   TRY(CUBLAS(MatrixLayoutCreate, &p->handles[X_LAYOUT], type, in, tokens, in));

@@ -15,7 +15,7 @@ typedef struct {
   linear_format format;
   thin_tensor x, y, weight;
   thin_tensor values, scale, x_values, x_scale; /* the same in 8 bits */
-  thin_packed packed; /* the first of the copies */
+  thin_packed packed;                           /* the first of the copies */
   size_t copy_bytes;
   int64_t copies;
   dense_product dense, dense_fp8;
@@ -38,7 +38,8 @@ static thin_status multiply(void *product, int64_t copy) {
   const linear_case *c = p->operands;
   thin_packed weight = packed_copy(c, copy);
   thin_linear_options options = {sizeof options, .x_scale = c->format.x == X_8_BIT ? &c->x_scale : NULL};
-  return thin_linear(c->run->context, options.x_scale ? &c->x_values : &c->x, &weight, &c->y, &options, &p->call);
+  return thin_linear(c->run->context, options.x_scale ? &c->x_values : &c->x, &weight, &c->y, &options,
+                     &p->call);
 }
 
 static thin_status pack(const linear_case *c, thin_packed *packed) {
@@ -69,7 +70,10 @@ static thin_status make_operands(linear_case *c, const bench_case *shape) {
   if (value_dtype) TRY(case_quantize(run, &c->weight, value_dtype, &c->values, &c->scale));
   if (c->format.x == X_8_BIT) TRY(case_quantize(run, &c->x, value_dtype, &c->x_values, &c->x_scale));
 
-  c->packed = (thin_packed){.size = sizeof c->packed, .pattern = c->format.pattern, .dtype = run->dtype, .quantizes_x = quantizes_x};
+  c->packed = (thin_packed){.size = sizeof c->packed,
+                            .pattern = c->format.pattern,
+                            .dtype = run->dtype,
+                            .quantizes_x = quantizes_x};
   TRY(pack(c, &c->packed));
   c->copy_bytes = (size_t)round_up((int64_t)c->packed.bytes, COPY_ALIGNMENT);
   c->copies = cold_copies(run, c->copy_bytes);
@@ -79,11 +83,13 @@ static thin_status make_operands(linear_case *c, const bench_case *shape) {
     TRY(pack(c, &packed));
   }
   TRY(product_check_open(&c->check, run, &c->x, &c->weight));
-  if (quantizes_x && value_dtype == THIN_F8_E4M3 && run->context->cuda) c->check.looseness = FP8_SUM_LOOSENESS;
+  if (quantizes_x && value_dtype == THIN_F8_E4M3 && run->context->cuda)
+    c->check.looseness = FP8_SUM_LOOSENESS;
   return THIN_OK;
 }
 
-static thin_status make_dense(linear_case *c, thin_tensor x, thin_tensor weight, dense_product *product, contender *dense) {
+static thin_status make_dense(linear_case *c, thin_tensor x, thin_tensor weight, dense_product *product,
+                              contender *dense) {
   bench *run = c->run;
   size_t bytes = (size_t)(weight.shape[0] * weight.shape[1] * dtype_bytes(weight.dtype));
   size_t copy_bytes = (size_t)round_up((int64_t)bytes, COPY_ALIGNMENT);
@@ -96,8 +102,8 @@ static thin_status make_dense(linear_case *c, thin_tensor x, thin_tensor weight,
       TRY(device_copy(run->context, (char *)weights + (size_t)copy * copy_bytes, weight.data, bytes));
     }
   }
-  *product = (dense_product){
-      .library = run->dense, .x = x, .y = c->y, .weights = weights, .copy_bytes = copy_bytes};
+  *product =
+      (dense_product){.library = run->dense, .x = x, .y = c->y, .weights = weights, .copy_bytes = copy_bytes};
   return run->dense->prepare ? run->dense->prepare(product, dense->copies) : THIN_OK;
 }
 
@@ -139,8 +145,7 @@ static thin_status choose_kernels(const linear_case *c, sparse_product *products
   set_error_message("no linear kernel matches '%s'; `thinmat info` lists them", pattern);
   for (size_t at = 0; *count < MAX_KERNELS && (name = thin_kernel_name(c->run->context, at, &operation));
        at++) {
-    if (strcmp(operation, operation_of(c->format)) != 0 ||
-        fnmatch(pattern, name, FNM_EXTMATCH) != 0)
+    if (strcmp(operation, operation_of(c->format)) != 0 || fnmatch(pattern, name, FNM_EXTMATCH) != 0)
       continue;
     thin_status status = make_sparse(c, name, &products[*count]);
     if (status != THIN_UNSUPPORTED) TRY(status);
@@ -167,17 +172,18 @@ static thin_status measure(linear_case *c, const bench_case *shape) {
 
   double tokens = (double)shape->tokens, out = (double)shape->out, in = (double)shape->in;
   double x_bytes = c->format.x == X_8_BIT ? 1 : dtype_bytes(run->dtype);
-  double work = c->format.x != X_16_BIT && run->context->cuda ? 0.5 : 1; /* 8-bit products run twice as fast */
+  double work =
+      c->format.x != X_16_BIT && run->context->cuda ? 0.5 : 1; /* 8-bit products run twice as fast */
   for (size_t at = 0; at < count; at++) {
-    report_row(
-        run, &(measurement){.shape = shape,
-                            .kernel = products[at].call.kernel,
-                            .error = errors[at],
-                            .sparse = &contenders[at],
-                            .dense = run->dense ? &contenders[count] : NULL,
-                            .bytes = (double)c->packed.bytes + tokens * (in * x_bytes + out * dtype_bytes(run->dtype)),
-                            .multiply_adds = tokens * out * in * shape->density * work,
- .dense_fp8 = has_dense_fp8(c) ? &contenders[count + 1] : NULL});
+    report_row(run, &(measurement){.shape = shape,
+                                   .kernel = products[at].call.kernel,
+                                   .error = errors[at],
+                                   .sparse = &contenders[at],
+                                   .dense = run->dense ? &contenders[count] : NULL,
+                                   .bytes = (double)c->packed.bytes +
+                                            tokens * (in * x_bytes + out * dtype_bytes(run->dtype)),
+                                   .multiply_adds = tokens * out * in * shape->density * work,
+                                   .dense_fp8 = has_dense_fp8(c) ? &contenders[count + 1] : NULL});
   }
   return THIN_OK;
 }

@@ -17,8 +17,10 @@ const bench_operation *split_8_bit_suffix(const char *name, size_t *stem_length)
 /* The nearest number to a standard normal one that is an 8-bit value times a fixed power of two. */
 float on_8_bit_grid(float normal, thin_dtype value_dtype);
 
-/* As case_random_matrix, on that grid unless `value_dtype` is zero. Every row holds the grid's largest number, so
- * quantising it changes nothing. */
-thin_status case_grid_matrix(bench *run, int64_t rows, int64_t columns, thin_dtype value_dtype, thin_tensor *matrix);
+/* As case_random_matrix, on that grid unless `value_dtype` is zero. Every row holds the grid's largest
+ * number, so quantising it changes nothing. */
+thin_status case_grid_matrix(bench *run, int64_t rows, int64_t columns, thin_dtype value_dtype,
+                             thin_tensor *matrix);
 
-thin_status case_quantize(bench *run, const thin_tensor *matrix, thin_dtype value_dtype, thin_tensor *values, thin_tensor *scale);
+thin_status case_quantize(bench *run, const thin_tensor *matrix, thin_dtype value_dtype, thin_tensor *values,
+                          thin_tensor *scale);

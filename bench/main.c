@@ -33,7 +33,8 @@ static const char usage[] =
     "  --list                  print the cases as JSON, and run nothing\n"
     "  --help, --version\n\n"
     "A shape or a suite of linear layers takes a suffix for 8-bit weights: -fp8 or -int8 with a 16-bit x,\n"
-    "-fp8-dynamic or -int8-dynamic with an x that the call rounds, and -fp8-fp8 or -int8-int8 with an 8-bit x.\n\n"
+    "-fp8-dynamic or -int8-dynamic with an x that the call rounds, and -fp8-fp8 or -int8-int8 with an 8-bit "
+    "x.\n\n"
     "suites:";
 
 typedef struct {

@@ -29,7 +29,8 @@ void case_release(bench *run) {
 }
 
 /* Drawing billions of values would take longer than the benchmark, so a pool of them is repeated. */
-thin_status case_grid_matrix(bench *run, int64_t rows, int64_t columns, thin_dtype value_dtype, thin_tensor *matrix) {
+thin_status case_grid_matrix(bench *run, int64_t rows, int64_t columns, thin_dtype value_dtype,
+                             thin_tensor *matrix) {
   static uint64_t seed = 1;
   static float pool[POOL_ELEMENTS];
   size_t element = (size_t)dtype_bytes(run->dtype), bytes = (size_t)(rows * columns) * element;

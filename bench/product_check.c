@@ -67,8 +67,8 @@ static void compare_projections(int64_t begin, int64_t end, void *argument) {
 
 thin_status product_check_open(product_check *check, const bench *run, const thin_tensor *x,
                                const thin_tensor *weight) {
-  *check =
-      (product_check){.run = run, .out = weight->shape[0], .in = weight->shape[1], .tokens = x->shape[0], .looseness = 1};
+  *check = (product_check){
+      .run = run, .out = weight->shape[0], .in = weight->shape[1], .tokens = x->shape[0], .looseness = 1};
   size_t out = (size_t)check->out, in = (size_t)check->in, tokens = (size_t)check->tokens;
   size_t bytes = (size_t)dtype_bytes(run->dtype);
   check->signs = calloc(out + in + 2 * tokens, sizeof(double));
@@ -118,8 +118,8 @@ thin_status product_check_run(product_check *check, const contender *each, const
   for (int t = 0; t < SAMPLED_TOKENS; t++) {
     for (int r = 0; r < SAMPLED_ROWS; r++) {
       double got = element(check, check->y, check->sampled_tokens[t] * check->out + check->sampled_rows[r]);
-      *error = worse(*error,
-                     error_share(got, check->sums[t][r], check->magnitudes[t][r] * check->looseness, THIN_IDENTITY, run->dtype));
+      *error = worse(*error, error_share(got, check->sums[t][r], check->magnitudes[t][r] * check->looseness,
+                                         THIN_IDENTITY, run->dtype));
     }
   }
   return THIN_OK;

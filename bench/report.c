@@ -197,7 +197,7 @@ void report_row(bench *run, const measurement *result) {
               dense_us / us,
               limit_us / us,
               thin_context_describe(run->context),
- result->dense_fp8 ? result->dense_fp8->median_us : NAN};
+              result->dense_fp8 ? result->dense_fp8->median_us : NAN};
   bool is_right = made.error <= 1;
   out->wrong += !is_right;
   row *grown = realloc(out->rows, (out->count + 1) * sizeof made);
@@ -217,7 +217,8 @@ void report_row(bench *run, const measurement *result) {
     fprintf(out->table, "%17s %8s", "-", "-");
   }
   fprintf(out->table, " %5.0f%%  %s", 100 * made.limit_share, made.kernel);
-  if (result->dense_fp8) fprintf(out->table, "  (dense fp8: %.1f us, %.2fx)", made.dense_fp8_us, made.dense_fp8_us / us);
+  if (result->dense_fp8)
+    fprintf(out->table, "  (dense fp8: %.1f us, %.2fx)", made.dense_fp8_us, made.dense_fp8_us / us);
   fputs(is_right ? "\n" : "  WRONG\n", out->table);
   fflush(out->table);
 }

@@ -9,7 +9,7 @@ typedef struct {
   double error;
   const contender *sparse, *dense; /* `dense` may be null */
   double bytes, multiply_adds;     /* the least that the case needs */
-  const contender *dense_fp8; /* optional, for 8-bit cases */
+  const contender *dense_fp8;      /* optional, for 8-bit cases */
 } measurement;
 
 typedef struct report report;

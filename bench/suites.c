@@ -165,7 +165,8 @@ thin_status add_suite(case_list *list, const char *name, bool on_gpu) {
     for (bench_case *one = list->cases + first; one < list->cases + list->count; one++) {
       one->suite = name ? name : suites[at].name;
       if (linear == &linear_operation) continue;
-      if (one->operation != &linear_operation) return FAIL(THIN_INVALID, "suite '%s' has no 8-bit form", suites[at].name);
+      if (one->operation != &linear_operation)
+        return FAIL(THIN_INVALID, "suite '%s' has no 8-bit form", suites[at].name);
       one->operation = linear;
     }
   }

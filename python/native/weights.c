@@ -22,7 +22,9 @@ bool read_packed(PyObject *object, thin_packed *packed) {
                           fields[6],
                           NULL,
                           (size_t)fields[1],
-                          fields[7], (thin_dtype)fields[8], (int32_t)fields[9]};
+                          fields[7],
+                          (thin_dtype)fields[8],
+                          (int32_t)fields[9]};
   return read_address(PyTuple_GetItem(object, 0), &packed->data);
 }
 
@@ -32,7 +34,7 @@ static bool read_stored(PyObject *const *arguments, thin_stored *stored) {
   if (!read_integers(arguments[2], shape, 2)) return false;
   *stored = (thin_stored){.size = sizeof *stored, .rows = shape[0], .columns = shape[1]};
   return read_tensor(arguments[0], &stored->values) && read_tensor(arguments[1], &stored->mask) &&
- (arguments[3] == Py_None || read_tensor(arguments[3], &stored->scale));
+         (arguments[3] == Py_None || read_tensor(arguments[3], &stored->scale));
 }
 
 #define OPERATION(name, function, ...)                                                          \
@@ -137,7 +139,8 @@ BINDING(linear) {
   int64_t activation;
   if (!expect_arguments(count, CALL_ARGUMENTS + 6) || !read_tensor(own[0], &given.dense) ||
       !read_packed(own[1], &given.packed) || !read_tensor(own[2], &given.result) ||
-      !read_optional_tensor(own[3], &given.bias, &given.linear.bias) || !read_integer(own[4], &activation) || !read_optional_tensor(own[5], &given.scale, &given.linear.x_scale)) {
+      !read_optional_tensor(own[3], &given.bias, &given.linear.bias) || !read_integer(own[4], &activation) ||
+      !read_optional_tensor(own[5], &given.scale, &given.linear.x_scale)) {
     return NULL;
   }
   given.linear.activation = (thin_activation)activation;

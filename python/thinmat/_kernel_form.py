@@ -41,7 +41,9 @@ class Parts(NamedTuple):
     def to(self, device: torch.device | None, dtype: torch.dtype | None) -> "Parts":
         """8-bit values stay as they are, whatever the type of x."""
         values = self.values.to(device, dtype if self.scale is None else None)
-        return self._replace(values=values, dtype=dtype or self.dtype).map(lambda part: part.to(values.device))
+        return self._replace(values=values, dtype=dtype or self.dtype).map(
+            lambda part: part.to(values.device)
+        )
 
 
 def dtype_of(descriptor: Descriptor) -> torch.dtype:
@@ -106,7 +108,9 @@ def from_quantized(
     values: torch.Tensor, scale: torch.Tensor, dtype: torch.dtype, quantizes_x: bool
 ) -> tuple[torch.Tensor, Descriptor]:
     blank, device = _describe(TWO_FOUR, dtype, 0, 0, 0, *_byte_fields(values, quantizes_x)), values.device
-    return _make(_native.pack_quantized, device, blank, view(values, device, "weight"), view(scale, device, "scale"))
+    return _make(
+        _native.pack_quantized, device, blank, view(values, device, "weight"), view(scale, device, "scale")
+    )
 
 
 def _stored_views(parts: Parts) -> tuple[object, ...]:
@@ -142,7 +146,9 @@ def blank_parts(descriptor: Descriptor, device: torch.device | str | int | None)
         torch.empty(mask_shape, dtype=torch.uint8, device=device),
         descriptor[2:4],
         dtype_of(descriptor),
-        torch.empty(descriptor[2], dtype=torch.float32, device=device) if value_dtype in BYTE_DTYPES else None,
+        torch.empty(descriptor[2], dtype=torch.float32, device=device)
+        if value_dtype in BYTE_DTYPES
+        else None,
         quantizes_x(descriptor),
     )
 

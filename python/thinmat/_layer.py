@@ -75,7 +75,13 @@ class SparseLinear(nn.Module):
 
     @classmethod
     def from_dense(
-        cls, module: nn.Module, pattern: str = "2:4", *, dtype: torch.dtype | None = None, quantize_x: bool = False, activation: str | None = None
+        cls,
+        module: nn.Module,
+        pattern: str = "2:4",
+        *,
+        dtype: torch.dtype | None = None,
+        quantize_x: bool = False,
+        activation: str | None = None,
     ) -> "SparseLinear":
         """Packs an nn.Linear or Conv1D whose weight already has the pattern, and shares its bias.
 

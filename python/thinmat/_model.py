@@ -43,7 +43,14 @@ def prune_model(
     return Report(layers=tuple(layers))
 
 
-def sparsify(model: nn.Module, *, pattern: str | None = None, dtype: torch.dtype | None = None, quantize_x: bool = False, skip: Iterable[str] = ()) -> Report:
+def sparsify(
+    model: nn.Module,
+    *,
+    pattern: str | None = None,
+    dtype: torch.dtype | None = None,
+    quantize_x: bool = False,
+    skip: Iterable[str] = (),
+) -> Report:
     """Swaps in a SparseLinear for each nn.Linear or Conv1D whose weight has a pattern. It prunes nothing.
 
     Each dense weight is freed as soon as it is packed. The report says why any layer was left as it was.
@@ -63,7 +70,9 @@ def sparsify(model: nn.Module, *, pattern: str | None = None, dtype: torch.dtype
         if reason:
             result, why_not = module, reason
         else:
-            result, why_not = _8_bit_layer(module, dtype, quantize_x) if dtype else _packed_layer(module, pattern)
+            result, why_not = (
+                _8_bit_layer(module, dtype, quantize_x) if dtype else _packed_layer(module, pattern)
+            )
         if result is not module:
             for name in names:
                 model.set_submodule(name, result)

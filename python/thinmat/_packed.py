@@ -84,9 +84,7 @@ class PackedWeight(torch.Tensor):
         if not isinstance(weight, torch.Tensor) or weight.layout != torch.sparse_bsr or weight.dim() != 2:
             raise TypeError("weight must be a matrix with the layout torch.sparse_bsr")
         values = weight.detach().values()
-        mask = mask_of_bsr(
-            weight.crow_indices(), weight.col_indices(), weight.shape[1] // pattern_of(values)
-        )
+        mask = mask_of_bsr(weight.crow_indices(), weight.col_indices(), weight.shape[1] // pattern_of(values))
         return _from_parts(Parts(values, mask.to(torch.uint8), weight.shape, values.dtype))
 
     def to_bsr(self) -> torch.Tensor:
@@ -170,7 +168,9 @@ def pack(
     dtype = dtype or (weight.dtype if is_quantized else None)
     check_format(pattern, dtype, quantize_x)
     if dtype is None and (scale is not None or x_dtype is not None):
-        raise ValueError("scale and x_dtype need an 8-bit weight; give dtype=torch.float8_e4m3fn or torch.int8")
+        raise ValueError(
+            "scale and x_dtype need an 8-bit weight; give dtype=torch.float8_e4m3fn or torch.int8"
+        )
     x_dtype = x_dtype or (torch.bfloat16 if is_quantized else weight.dtype)
     if x_dtype not in FLOAT_DTYPES:
         raise TypeError(f"x_dtype is {x_dtype!r}; expected float16, bfloat16 or float32")

@@ -21,8 +21,15 @@ def check_format(pattern: str | None, dtype: torch.dtype | None, quantize_x: boo
 
 def quantize(matrix: torch.Tensor, dtype: torch.dtype) -> tuple[torch.Tensor, torch.Tensor]:
     """The values, and a scale for each row, as thin_quantize gives them."""
-    values, scale = matrix.new_empty(matrix.shape, dtype=dtype), matrix.new_empty(len(matrix), dtype=torch.float32)
-    run(_native.quantize, matrix.device, *(view(each, matrix.device, "weight") for each in (matrix, values, scale)))
+    values, scale = (
+        matrix.new_empty(matrix.shape, dtype=dtype),
+        matrix.new_empty(len(matrix), dtype=torch.float32),
+    )
+    run(
+        _native.quantize,
+        matrix.device,
+        *(view(each, matrix.device, "weight") for each in (matrix, values, scale)),
+    )
     return values, scale
 
 

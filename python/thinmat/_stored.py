@@ -10,7 +10,10 @@ from thinmat._prune import TWO_FOUR
 from thinmat._runtime import BYTE_DTYPES, DTYPE_CODES, FLOAT_DTYPES
 
 # Version 2 is for 8-bit values. Other weights keep version 1, which more releases can read.
-KEYS_OF_VERSION = {1: ("values", "mask", "shape", "version"), 2: ("values", "mask", "shape", "version", "scale", "mode")}
+KEYS_OF_VERSION = {
+    1: ("values", "mask", "shape", "version"),
+    2: ("values", "mask", "shape", "version", "scale", "mode"),
+}
 STORED_KEYS = KEYS_OF_VERSION[2]
 
 _MODES = {(DTYPE_CODES[dtype], int(flag)): (dtype, flag) for dtype in FLOAT_DTYPES for flag in (False, True)}
@@ -20,7 +23,12 @@ def write_stored(parts: Parts) -> dict[str, torch.Tensor]:
     def numbers(*values: int) -> torch.Tensor:
         return torch.tensor(values, device="cpu")
 
-    stored = {"values": parts.values, "mask": parts.mask, "shape": numbers(*parts.shape), "version": numbers(1)}
+    stored = {
+        "values": parts.values,
+        "mask": parts.mask,
+        "shape": numbers(*parts.shape),
+        "version": numbers(1),
+    }
     if parts.scale is None:
         return stored
     mode = numbers(DTYPE_CODES[parts.dtype], int(parts.quantizes_x))
@@ -35,7 +43,9 @@ def read_stored(stored: Mapping[str, torch.Tensor]) -> Parts:
         raise ValueError(
             f"the stored weight has version {number}, and this release reads [1] and [2]; upgrade thinmat"
         )
-    if missing := [key for key in KEYS_OF_VERSION[number[0]] if not isinstance(stored.get(key), torch.Tensor)]:
+    if missing := [
+        key for key in KEYS_OF_VERSION[number[0]] if not isinstance(stored.get(key), torch.Tensor)
+    ]:
         raise ValueError(f"the stored weight lacks the tensors {missing}")
     values, mask, shape = stored["values"], stored["mask"], stored["shape"]
     if shape.dtype != torch.int64 or shape.shape != (2,) or min(shape.tolist()) < 0:
@@ -53,7 +63,9 @@ def read_stored(stored: Mapping[str, torch.Tensor]) -> Parts:
 
     scale, mode = stored["scale"], _MODES.get(tuple(stored["mode"].flatten()[:3].tolist()))
     if values.dtype not in BYTE_DTYPES or values.dim() != 2:
-        raise ValueError(f"version 2 holds 2:4 values in fp8 or int8; got {values.dtype} {list(values.shape)}")
+        raise ValueError(
+            f"version 2 holds 2:4 values in fp8 or int8; got {values.dtype} {list(values.shape)}"
+        )
     if scale.dtype != torch.float32 or scale.shape != (rows,):
         raise ValueError(f"the stored scale is {scale.dtype} {list(scale.shape)}; expected float32 [{rows}]")
     if mode is None:

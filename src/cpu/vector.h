@@ -60,9 +60,12 @@ ALWAYS_INLINE vec vec_load_f16(const void *from) { return _mm512_cvtph_ps(_mm256
 ALWAYS_INLINE vec vec_load_bf16(const void *from) {
   return (vec)((uvec)_mm512_cvtepu16_epi32(_mm256_loadu_si256(from)) << 16);
 }
-ALWAYS_INLINE vec vec_load_i8(const void *from) { return _mm512_cvtepi32_ps(_mm512_cvtepi8_epi32(_mm_loadu_si128(from))); }
+ALWAYS_INLINE vec vec_load_i8(const void *from) {
+  return _mm512_cvtepi32_ps(_mm512_cvtepi8_epi32(_mm_loadu_si128(from)));
+}
 ALWAYS_INLINE vec vec_load_e4m3(const void *from) {
-  return _mm512_cvtph_ps(_mm256_slli_epi16(_mm256_cvtepi8_epi16(_mm_loadu_si128(from)), 7) & _mm256_set1_epi16(~0x4000));
+  return _mm512_cvtph_ps(_mm256_slli_epi16(_mm256_cvtepi8_epi16(_mm_loadu_si128(from)), 7) &
+                         _mm256_set1_epi16(~0x4000));
 }
 ALWAYS_INLINE vec vec_load_four(const float *from) { return _mm512_broadcast_f32x4(_mm_loadu_ps(from)); }
 ALWAYS_INLINE vec vec_pick(vec four, uvec index) { return _mm512_permutevar_ps(four, (__m512i)index); }
@@ -72,9 +75,12 @@ ALWAYS_INLINE vec vec_load_f16(const void *from) { return _mm256_cvtph_ps(_mm_lo
 ALWAYS_INLINE vec vec_load_bf16(const void *from) {
   return (vec)((uvec)_mm256_cvtepu16_epi32(_mm_loadu_si128(from)) << 16);
 }
-ALWAYS_INLINE vec vec_load_i8(const void *from) { return _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_loadl_epi64(from))); }
+ALWAYS_INLINE vec vec_load_i8(const void *from) {
+  return _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_loadl_epi64(from)));
+}
 ALWAYS_INLINE vec vec_load_e4m3(const void *from) {
-  return _mm256_cvtph_ps(_mm_slli_epi16(_mm_cvtepi8_epi16(_mm_loadl_epi64(from)), 7) & _mm_set1_epi16(~0x4000));
+  return _mm256_cvtph_ps(_mm_slli_epi16(_mm_cvtepi8_epi16(_mm_loadl_epi64(from)), 7) &
+                         _mm_set1_epi16(~0x4000));
 }
 ALWAYS_INLINE vec vec_load_four(const float *from) { return _mm256_broadcast_ps((const __m128 *)from); }
 ALWAYS_INLINE vec vec_pick(vec four, uvec index) { return _mm256_permutevar_ps(four, (__m256i)index); }

@@ -18,10 +18,13 @@ static thin_status report_verdict(const conversion *job, uint64_t verdict) {
   int64_t number = (int64_t)(verdict / FAULT_KINDS), groups = groups_to_validate(job);
   int64_t row = number / groups, first = number % groups * 4, last = smaller(first + 3, job->columns - 1);
   if (fault == FAULT_BAD_SCALE) {
-    return FAIL(THIN_INVALID, "an 8-bit weight must be finite: row %" PRId64 " has a scale of Inf or NaN", row);
+    return FAIL(THIN_INVALID, "an 8-bit weight must be finite: row %" PRId64 " has a scale of Inf or NaN",
+                row);
   }
   if (fault == FAULT_NAN_VALUE) {
-    return FAIL(THIN_INVALID, "an 8-bit weight must be finite: row %" PRId64 ", columns %" PRId64 "-%" PRId64 " hold a NaN", row, first, last);
+    return FAIL(THIN_INVALID,
+                "an 8-bit weight must be finite: row %" PRId64 ", columns %" PRId64 "-%" PRId64 " hold a NaN",
+                row, first, last);
   }
   if (fault >= FAULT_VALUE_IN_PADDING) {
     return FAIL(THIN_INVALID, "stored weight is not 2:4: row %" PRId64 " has %s past its %" PRId64 " columns",
@@ -85,8 +88,14 @@ static thin_status launch_on_gpu(const kernel_job *call) {
 }
 
 static const kernel kernels[] = {
-    {.name = "plain_convert", .target = TARGET_PLAIN, .dtypes = DTYPES_FLOAT | DTYPES_8_BIT, .launch = launch_on_cpu},
-    {.name = "sm80_convert", .target = TARGET_SM80, .dtypes = DTYPES_FLOAT | DTYPES_8_BIT, .launch = launch_on_gpu},
+    {.name = "plain_convert",
+     .target = TARGET_PLAIN,
+     .dtypes = DTYPES_FLOAT | DTYPES_8_BIT,
+     .launch = launch_on_cpu},
+    {.name = "sm80_convert",
+     .target = TARGET_SM80,
+     .dtypes = DTYPES_FLOAT | DTYPES_8_BIT,
+     .launch = launch_on_gpu},
     {0},
 };
 

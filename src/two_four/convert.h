@@ -16,7 +16,7 @@ typedef struct {
   weight_layout layout;
   packed_form form; /* when packed */
   thin_dtype dtype; /* when dense. If it is not that of the values, it receives them times their scales. */
-  void *data; /* the dense weight, the stored values or the packed bytes */
+  void *data;       /* the dense weight, the stored values or the packed bytes */
   int64_t row_stride, column_stride;
   uint8_t *mask;
   int64_t mask_row_stride, mask_column_stride;
@@ -93,7 +93,9 @@ HOST_DEVICE uint32_t stored_mask(const weight_view *from, int64_t row, int64_t g
          15;
 }
 
-HOST_DEVICE float scale_of(const conversion *job, int64_t row) { return job->from.scale[row * job->from.scale_stride]; }
+HOST_DEVICE float scale_of(const conversion *job, int64_t row) {
+  return job->from.scale[row * job->from.scale_stride];
+}
 
 /* Where a kernel form keeps a chunk. */
 typedef struct {
@@ -131,7 +133,8 @@ HOST_DEVICE chunk_place place_of(const conversion *job, const weight_view *view,
   if (view->form != FORM_PANELS) {
     int64_t chunks = SLAB_COLUMNS_OF(view->form) / CHUNK_COLUMNS;
     int64_t number = row / SLAB_ROWS * steps_along(view->form, job->columns) + index / chunks;
-    place = place_in_slab((char *)view->data + number * SLAB_BYTES_OF(view->form), view->form, row % SLAB_ROWS, index % chunks);
+    place = place_in_slab((char *)view->data + number * SLAB_BYTES_OF(view->form), view->form,
+                          row % SLAB_ROWS, index % chunks);
   } else {
     int64_t r = row % PANEL_ROWS, number = row / PANEL_ROWS * blocks_along(job->columns) + index / 2;
     char *block = (char *)view->data + number * block_bytes(job->element_bytes);
@@ -168,7 +171,8 @@ HOST_DEVICE chunk read_chunk(const conversion *job, int64_t row, int64_t index) 
   if (job->from.layout == LAYOUT_PACKED) {
     chunk_place place = place_of(job, &job->from, row, index);
     UNROLL for (int at = 0; at < CHUNK_VALUES; at++) {
-      kept.values[at] = recode(job, &job->from, load_bits(place.values, offset_in(&place, at), job->element_bytes));
+      kept.values[at] =
+          recode(job, &job->from, load_bits(place.values, offset_in(&place, at), job->element_bytes));
     }
     kept.nibbles = *place.nibbles;
     return kept;
@@ -199,7 +203,8 @@ HOST_DEVICE void write_dense(const conversion *job, int64_t row, int64_t index, 
     if (column >= job->columns) continue;
     int64_t to = row * job->to.row_stride + column * job->to.column_stride;
     if (job->to.dtype != job->dtype) {
-      store_float(job->to.data, job->to.dtype, to, byte_to_float((uint8_t)bits, job->dtype) * scale_of(job, row));
+      store_float(job->to.data, job->to.dtype, to,
+                  byte_to_float((uint8_t)bits, job->dtype) * scale_of(job, row));
     } else {
       store_bits(job->to.data, to, job->element_bytes, bits);
     }
@@ -223,7 +228,8 @@ HOST_DEVICE void write_stored(const conversion *job, int64_t row, int64_t index,
 
 HOST_DEVICE void convert_chunk(const conversion *job, int64_t row, int64_t index) {
   chunk kept = read_chunk(job, row, index);
-  if (job->to.scale && index == 0 && row < job->rows) job->to.scale[row * job->to.scale_stride] = scale_of(job, row);
+  if (job->to.scale && index == 0 && row < job->rows)
+    job->to.scale[row * job->to.scale_stride] = scale_of(job, row);
   if (job->to.layout == LAYOUT_DENSE) {
     write_dense(job, row, index, &kept);
   } else if (job->to.layout == LAYOUT_STORED) {
@@ -231,18 +237,22 @@ HOST_DEVICE void convert_chunk(const conversion *job, int64_t row, int64_t index
   } else {
     chunk_place place = place_of(job, &job->to, row, index);
     UNROLL for (int at = 0; at < CHUNK_VALUES; at++) {
-      store_bits(place.values, offset_in(&place, at), job->element_bytes, recode(job, &job->to, kept.values[at]));
+      store_bits(place.values, offset_in(&place, at), job->element_bytes,
+                 recode(job, &job->to, kept.values[at]));
     }
     *place.nibbles = (uint16_t)kept.nibbles;
   }
 }
 
 /* Groups are validated in pairs, since a mask byte holds two. The first also answers for the row's scale. */
-HOST_DEVICE int64_t groups_to_validate(const conversion *job) { return larger(1, 2 * divide_up(job->columns, 8)); }
+HOST_DEVICE int64_t groups_to_validate(const conversion *job) {
+  return larger(1, 2 * divide_up(job->columns, 8));
+}
 
 /* Negative for a good group. */
 HOST_DEVICE int fault_of_group(const conversion *job, int64_t row, int64_t group) {
-  if (group == 0 && job->from.scale && magnitude_bits(scale_of(job, row)) >= 0x7F800000) return FAULT_BAD_SCALE;
+  if (group == 0 && job->from.scale && magnitude_bits(scale_of(job, row)) >= 0x7F800000)
+    return FAULT_BAD_SCALE;
   if (job->columns == 0) return -1;
   if (job->from.layout == LAYOUT_DENSE) {
     int count = 0;

@@ -32,8 +32,8 @@ typedef struct {
   float values[BLOCK_SLOTS][PANEL_ROWS];
 } wide_block;
 
-ALWAYS_INLINE const wide_block *widen_blocks_as(const char *from, thin_dtype dtype, int64_t stride, int64_t count,
-                                      wide_block *scratch) {
+ALWAYS_INLINE const wide_block *widen_blocks_as(const char *from, thin_dtype dtype, int64_t stride,
+                                                int64_t count, wide_block *scratch) {
   for (int64_t block = 0; block < count; block++, from += stride) {
     memcpy(scratch[block].positions, from, BLOCK_POSITION_BYTES);
     for (int64_t at = 0; at < (int64_t)BLOCK_SLOTS * PANEL_ROWS; at += LANES) {
@@ -43,7 +43,8 @@ ALWAYS_INLINE const wide_block *widen_blocks_as(const char *from, thin_dtype dty
   return scratch;
 }
 
-static const wide_block *widen_blocks(const char *from, thin_dtype dtype, int64_t count, wide_block *scratch) {
+static const wide_block *widen_blocks(const char *from, thin_dtype dtype, int64_t count,
+                                      wide_block *scratch) {
   switch (dtype) {
     case THIN_F16: return widen_blocks_as(from, THIN_F16, block_bytes(2), count, scratch);
     case THIN_BF16: return widen_blocks_as(from, THIN_BF16, block_bytes(2), count, scratch);
@@ -88,7 +89,8 @@ _Static_assert((int)SLICE_BLOCKS <= (int)EXACT_BLOCKS, "a slice's int8 sums must
 
 static void add_as_integers(vec (*totals)[VECTORS], vec (*part)[VECTORS]) {
   for (int row = 0; row < TILE_ROWS; row++) {
-    for (int v = 0; v < VECTORS; v++) totals[row][v] = (vec)((ivec)totals[row][v] + __builtin_convertvector(part[row][v], ivec));
+    for (int v = 0; v < VECTORS; v++)
+      totals[row][v] = (vec)((ivec)totals[row][v] + __builtin_convertvector(part[row][v], ivec));
   }
 }
 

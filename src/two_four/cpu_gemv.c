@@ -34,7 +34,8 @@ static void widen(int64_t begin, int64_t end, void *argument) {
 
 ALWAYS_INLINE void multiply_strips(const tiled_problem *job, int64_t first_row, int64_t tile,
                                    thin_dtype dtype, int width, int strips) {
-  const int64_t element_bytes = dtype == THIN_F32 ? 4 : 1 + !(DTYPES_8_BIT & DTYPE_BIT(dtype)), stride = block_bytes(element_bytes);
+  const int64_t element_bytes = dtype == THIN_F32 ? 4 : 1 + !(DTYPES_8_BIT & DTYPE_BIT(dtype)),
+                stride = block_bytes(element_bytes);
   const char *blocks[MAX_STRIPS];
   vec sums[MAX_STRIPS][MAX_WIDTH];
   int64_t lanes[MAX_STRIPS]; /* where each strip starts within its panel */

@@ -19,12 +19,8 @@ typedef struct {
 
 static inline tiled_problem tile_problem(const kernel_job *job, int64_t width) {
   const linear_problem *p = job->problem;
-  return (tiled_problem){p,
-                         NULL,
-                         width,
-                         divide_up(p->tokens, width),
-                         blocks_along(p->columns),
-                         divide_up(p->rows, PANEL_ROWS)};
+  return (tiled_problem){
+      p, NULL, width, divide_up(p->tokens, width), blocks_along(p->columns), divide_up(p->rows, PANEL_ROWS)};
 }
 
 /* Where a tile's share of one block of columns starts. Each kernel orders the floats inside in its own way.
@@ -57,7 +53,8 @@ ALWAYS_INLINE vec load_values(const char *values, thin_dtype dtype, int64_t at) 
   return dtype == THIN_F8_E4M3 ? vec_load_e4m3(values + at) : vec_load_as(values, dtype, at);
 }
 
-/* Products of int8 numbers add up exactly in fp32 over this many blocks. Their sums then move to int32 totals. */
+/* Products of int8 numbers add up exactly in fp32 over this many blocks. Their sums then move to int32
+ * totals. */
 enum { EXACT_BLOCKS = (1 << 24) / (128 * 128 * BLOCK_SLOTS) };
 
 static inline bool has_exact_sums(const linear_problem *p) { return p->x.dtype == THIN_I8; }
@@ -75,7 +72,8 @@ static inline void finish_rows(const linear_problem *p, int64_t token, int64_t r
                     count, vec_activate(sums, p->activation));
 }
 
-/* Rounds x if the weight wants that, runs `widen` over the blocks of every tile of x, then `multiply` over `items`. */
+/* Rounds x if the weight wants that, runs `widen` over the blocks of every tile of x, then `multiply` over
+ * `items`. */
 static inline thin_status widen_and_multiply(const kernel_job *call, tiled_problem job, thin_task widen,
                                              thin_task multiply, int64_t items) {
   linear_problem rounded;

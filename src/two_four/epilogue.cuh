@@ -1,5 +1,5 @@
-// The end that the GPU linear kernels share: scales, bias, partial sums through shared memory, activation and the
-// store.
+// The end that the GPU linear kernels share: scales, bias, partial sums through shared memory, activation and
+// the store.
 #pragma once
 
 #include "cuda/device/activation.cuh"
@@ -7,10 +7,13 @@
 #include "two_four/formats.cuh"
 
 // One of a lane's two rows of a 16-row fragment.
-DEVICE int fragment_row_of(int first_row, int half) { return first_row + 8 * half + thread_index() % WARP / 4; }
+DEVICE int fragment_row_of(int first_row, int half) {
+  return first_row + 8 * half + thread_index() % WARP / 4;
+}
 
-// The scale and the bias for those rows. They are loaded before the products, to hide their latency. Of several
-// partial sums, one brings the bias. W8A8 sums stay as they are until they are complete, so that int8 totals are exact.
+// The scale and the bias for those rows. They are loaded before the products, to hide their latency. Of
+// several partial sums, one brings the bias. W8A8 sums stay as they are until they are complete, so that int8
+// totals are exact.
 template <class F>
 struct row_terms {
   uint16_t bits[2] = {0, 0};
@@ -70,7 +73,8 @@ DEVICE void accumulate(packet<Sum, 4> &total, const packet<Sum, 4> &part) {
 
 // Gives the complete sums of four rows whatever terms their parts did not bring.
 template <class F>
-DEVICE packet<float, 4> with_last_terms(const linear_params &p, int token, int row, const four_sums<F> &sums) {
+DEVICE packet<float, 4> with_last_terms(const linear_params &p, int token, int row,
+                                        const four_sums<F> &sums) {
   if constexpr (F::ROUNDS_X) {
     packet<float, 4> values;
     float x_scale = load_global(p.x_scale + token * p.x_scale_stride);
@@ -127,19 +131,22 @@ DEVICE void finish_partials(const linear_params &p, int first_token, int first_r
 // `warp_bytes` of shared memory for them.
 template <class F, int ROWS, int TOKENS, int WARPS>
 DEVICE void add_warps(const linear_params &p, int first_token, int first_row, int warp_bytes,
-                      typename F::sum (&sums)[ROWS / 16][TOKENS / 8][4], const row_terms<F> (&terms)[ROWS / 16]) {
+                      typename F::sum (&sums)[ROWS / 16][TOKENS / 8][4],
+                      const row_terms<F> (&terms)[ROWS / 16]) {
   UNROLL for (int quarter = 0; quarter < ROWS / 16; quarter++) {
     UNROLL for (int octet = 0; octet < TOKENS / 8; octet++) {
       terms[quarter].apply(p, sums[quarter][octet]);
-      store_partials<ROWS>(shared_base() + thread_index() / WARP * warp_bytes, 8 * octet, 16 * quarter, sums[quarter][octet]);
+      store_partials<ROWS>(shared_base() + thread_index() / WARP * warp_bytes, 8 * octet, 16 * quarter,
+                           sums[quarter][octet]);
     }
   }
   sync_block();
-  finish_partials<F, ROWS, TOKENS>(p, first_token, first_row, thread_index(), WARPS * WARP, [&](uint32_t offset) {
-    four_sums<F> total = {};
-    UNROLL for (int from = 0; from < WARPS; from++) {
-      accumulate(total, load_shared<four_sums<F>>(shared_base() + from * warp_bytes + offset));
-    }
-    return total;
-  });
+  finish_partials<F, ROWS, TOKENS>(
+      p, first_token, first_row, thread_index(), WARPS * WARP, [&](uint32_t offset) {
+        four_sums<F> total = {};
+        UNROLL for (int from = 0; from < WARPS; from++) {
+          accumulate(total, load_shared<four_sums<F>>(shared_base() + from * warp_bytes + offset));
+        }
+        return total;
+      });
 }

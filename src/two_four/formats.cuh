@@ -43,8 +43,10 @@ struct wide_format : slab_format<FORM> {
     to[3] = widen_pair(p.widen, extend_signs<1>(second));
   }
 
-  static DEVICE void widen_values(const linear_params &p, const packet<uint32_t, 4> &narrow, uint32_t (&to)[2][4]) {
-    UNROLL for (int half = 0; half < 2; half++) widen_half(p, narrow.at[2 * half], narrow.at[2 * half + 1], to[half]);
+  static DEVICE void widen_values(const linear_params &p, const packet<uint32_t, 4> &narrow,
+                                  uint32_t (&to)[2][4]) {
+    UNROLL for (int half = 0; half < 2; half++)
+        widen_half(p, narrow.at[2 * half], narrow.at[2 * half + 1], to[half]);
   }
 };
 
@@ -79,7 +81,8 @@ DEVICE typename F::positions load_positions(shared_address slab, int thread) {
 // A warp's fragment for half of a slab's columns, from a quarter's core matrices.
 DEVICE void load_fragment(uint32_t (&to)[4], shared_address quarter, int half) {
   int lane = thread_index() % WARP;
-  load_matrices(to, quarter + lane / 8 % 2 * ROW_GROUP_BYTES + (2 * half + lane / 16) * CORE_BYTES + lane % 8 * 16);
+  load_matrices(
+      to, quarter + lane / 8 % 2 * ROW_GROUP_BYTES + (2 * half + lane / 16) * CORE_BYTES + lane % 8 * 16);
 }
 
 // Adds the product of half a slab's columns, for 16 rows and 8 tokens.

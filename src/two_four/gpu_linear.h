@@ -11,8 +11,10 @@
 
 /* The suffixes of a kernel's two instances, and the types that select them, for each form of slab. */
 #define W16_ENTRIES ENTRIES_16_BIT
-#define W8_ENTRIES(stem) { stem "_w8_f16", stem "_w8_bf16" }
-#define W8A8_ENTRIES(stem) { stem "_w8a8_int8", stem "_w8a8_e4m3" }
+#define W8_ENTRIES(stem) \
+  { stem "_w8_f16", stem "_w8_bf16" }
+#define W8A8_ENTRIES(stem) \
+  { stem "_w8a8_int8", stem "_w8a8_e4m3" }
 enum { W16_DTYPES = DTYPES_16_BIT, W8_DTYPES = DTYPES_16_BIT, W8A8_DTYPES = DTYPES_8_BIT };
 
 static inline const char *gpu_linear_entry(const char *const entries[2], const linear_problem *p) {
@@ -21,7 +23,8 @@ static inline const char *gpu_linear_entry(const char *const entries[2], const l
 
 size_t gpu_linear_workspace(const kernel_job *job);
 
-/* Rounds or copies x into the workspace if kernels cannot read it as it is. `x` is the one to read, as a 16-bit matrix. */
+/* Rounds or copies x into the workspace if kernels cannot read it as it is. `x` is the one to read, as a
+ * 16-bit matrix. */
 thin_status gpu_linear_prepare(const kernel_job *job, linear_params *params, thin_tensor *x);
 
 static inline int64_t gpu_linear_steps(const linear_problem *p) { return steps_along(p->form, p->columns); }

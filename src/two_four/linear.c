@@ -11,12 +11,14 @@ DECLARE_VECTOR_KERNELS(two_four_gemm);
 extern const kernel two_four_reference[];
 
 /* Each form of slab has GPU kernels of its own. The CPU's serve all three tables. */
-#define LINEAR_TABLE(suffix, few_tokens)                                                                           \
-  extern const kernel two_four_sm90_linear##suffix[], two_four_##few_tokens##suffix[], two_four_sm80_linear##suffix[]; \
-  const kernel_table two_four_linear##suffix = {                                                       \
-      "linear" #suffix,                                                                                \
-      (const kernel *const[]){two_four_sm90_linear##suffix, two_four_##few_tokens##suffix, two_four_sm80_linear##suffix, \
-                              VECTOR_VARIANTS(two_four_gemv), VECTOR_VARIANTS(two_four_gemm), two_four_reference, NULL}}
+#define LINEAR_TABLE(suffix, few_tokens)                                                    \
+  extern const kernel two_four_sm90_linear##suffix[], two_four_##few_tokens##suffix[],      \
+      two_four_sm80_linear##suffix[];                                                       \
+  const kernel_table two_four_linear##suffix = {                                            \
+      "linear" #suffix,                                                                     \
+      (const kernel *const[]){two_four_sm90_linear##suffix, two_four_##few_tokens##suffix,  \
+                              two_four_sm80_linear##suffix, VECTOR_VARIANTS(two_four_gemv), \
+                              VECTOR_VARIANTS(two_four_gemm), two_four_reference, NULL}}
 
 LINEAR_TABLE(, decode);
 LINEAR_TABLE(_w8, stream);
@@ -38,10 +40,14 @@ thin_status two_four_linear_weight(const thin_context *context, const thin_tenso
                             .tokens = x->shape[0],
                             .rows = packed.rows,
                             .columns = packed.columns,
- .form = (packed_form)packed.form, .value_dtype = two_four_value_dtype(&packed), .scale = two_four_scales(&packed), .quantizes_x = packed.quantizes_x};
+                            .form = (packed_form)packed.form,
+                            .value_dtype = two_four_value_dtype(&packed),
+                            .scale = two_four_scales(&packed),
+                            .quantizes_x = packed.quantizes_x};
   if (settings.bias) problem.bias = *settings.bias;
   if (settings.x_scale) problem.x_scale = *settings.x_scale;
   const linear_problem *work = tensor_is_empty(y) ? NULL : &problem;
   if (packed.quantizes_x) return dispatch(&two_four_linear_w8a8, context, packed.value_dtype, work, call);
-  return dispatch(packed.value_dtype ? &two_four_linear_w8 : &two_four_linear, context, packed.dtype, work, call);
+  return dispatch(packed.value_dtype ? &two_four_linear_w8 : &two_four_linear, context, packed.dtype, work,
+                  call);
 }

@@ -1,4 +1,5 @@
-/* thin_prune, thin_pack, thin_pack_quantized, thin_unpack, thin_export and thin_import for 2:4: each checks its arguments and describes one conversion. */
+/* thin_prune, thin_pack, thin_pack_quantized, thin_unpack, thin_export and thin_import for 2:4: each checks
+ * its arguments and describes one conversion. */
 #include <inttypes.h>
 
 #include "core/dtype.h"
@@ -17,10 +18,13 @@ static thin_status check_pattern(thin_pattern pattern) {
   return pattern == THIN_2_4 ? THIN_OK : FAIL(THIN_INVALID, "%d is not a pattern", (int)pattern);
 }
 
-static bool is_one_of(thin_dtype dtype, unsigned dtypes) { return dtype_bytes(dtype) != 0 && dtypes & DTYPE_BIT(dtype); }
+static bool is_one_of(thin_dtype dtype, unsigned dtypes) {
+  return dtype_bytes(dtype) != 0 && dtypes & DTYPE_BIT(dtype);
+}
 
 static size_t scales_offset(const thin_packed *packed) {
-  return (size_t)units_bytes((packed_form)packed->form, packed->rows, packed->columns, dtype_bytes(two_four_value_dtype(packed)));
+  return (size_t)units_bytes((packed_form)packed->form, packed->rows, packed->columns,
+                             dtype_bytes(two_four_value_dtype(packed)));
 }
 
 /* Fills in the form and the bytes from the rest. */
@@ -33,7 +37,11 @@ static thin_packed with_form(const thin_context *context, thin_packed made) {
 }
 
 thin_packed two_four_describe(const thin_context *context, thin_dtype dtype, int64_t rows, int64_t columns) {
-  return with_form(context, (thin_packed){.size = sizeof(thin_packed), .pattern = THIN_2_4, .dtype = dtype, .rows = rows, .columns = columns});
+  return with_form(context, (thin_packed){.size = sizeof(thin_packed),
+                                          .pattern = THIN_2_4,
+                                          .dtype = dtype,
+                                          .rows = rows,
+                                          .columns = columns});
 }
 
 float *two_four_scales(const thin_packed *packed) {
@@ -80,7 +88,7 @@ thin_status two_four_check_apart(const thin_tensor *output, const char *name, co
 
 static weight_view dense_view(const thin_tensor *dense) {
   return (weight_view){.layout = LAYOUT_DENSE,
- .dtype = dense->dtype,
+                       .dtype = dense->dtype,
                        .data = dense->data,
                        .row_stride = dense->strides[0],
                        .column_stride = dense->strides[1]};
@@ -105,7 +113,11 @@ static weight_view stored_view(const thin_stored *stored) {
 }
 
 static weight_view packed_view(const thin_packed *packed) {
-  return (weight_view){.layout = LAYOUT_PACKED, .form = (packed_form)packed->form, .data = packed->data, .scale = two_four_scales(packed), .scale_stride = 1};
+  return (weight_view){.layout = LAYOUT_PACKED,
+                       .form = (packed_form)packed->form,
+                       .data = packed->data,
+                       .scale = two_four_scales(packed),
+                       .scale_stride = 1};
 }
 
 static thin_status convert(const thin_context *context, const thin_packed *shape, weight_view from,
@@ -116,7 +128,7 @@ static thin_status convert(const thin_context *context, const thin_packed *shape
                     .columns = shape->columns,
                     .padded_rows = shape->rows,
                     .chunks_along = larger(divide_up(shape->columns, CHUNK_COLUMNS), to.scale != NULL),
- .dtype = two_four_value_dtype(shape),
+                    .dtype = two_four_value_dtype(shape),
                     .element_bytes = dtype_bytes(two_four_value_dtype(shape))};
   if (to.form == FORM_PANELS) {
     job.padded_rows = round_up(job.rows, PANEL_ROWS);
@@ -145,17 +157,23 @@ static thin_status describe_quantized(const thin_context *context, const thin_te
   TRY(READ_STRUCT(&given, packed));
   if (given.pattern != THIN_2_4) return FAIL(THIN_UNSUPPORTED, "an 8-bit weight must have the 2:4 pattern");
   if (!is_one_of(given.dtype, DTYPES_FLOAT)) {
-    return FAIL(THIN_INVALID, "the dtype of an 8-bit weight's x and y is %s; expected fp32, fp16 or bf16", dtype_name(given.dtype));
+    return FAIL(THIN_INVALID, "the dtype of an 8-bit weight's x and y is %s; expected fp32, fp16 or bf16",
+                dtype_name(given.dtype));
   }
-  if (given.quantizes_x != 0 && given.quantizes_x != 1) return FAIL(THIN_INVALID, "quantizes_x is %d; expected 0 or 1", given.quantizes_x);
+  if (given.quantizes_x != 0 && given.quantizes_x != 1)
+    return FAIL(THIN_INVALID, "quantizes_x is %d; expected 0 or 1", given.quantizes_x);
   if (context->cuda && given.dtype == THIN_F32) {
     return FAIL(THIN_UNSUPPORTED, "x and y would be fp32, and a GPU takes them in fp16 or bf16");
   }
   if (given.quantizes_x && values->dtype == THIN_I8 && columns > MAX_EXACT_COLUMNS) {
-    return FAIL(THIN_UNSUPPORTED, "an int8 sum over %" PRId64 " columns could overflow; the limit is %d", columns, MAX_EXACT_COLUMNS);
+    return FAIL(THIN_UNSUPPORTED, "an int8 sum over %" PRId64 " columns could overflow; the limit is %d",
+                columns, MAX_EXACT_COLUMNS);
   }
-  if (given.quantizes_x && values->dtype == THIN_F8_E4M3 && context->cuda && !context_runs(context, TARGET_SM90)) {
-    return FAIL(THIN_UNSUPPORTED, "fp8 activations need a Hopper GPU; %s takes int8, or fp8 for the weights alone", context->description);
+  if (given.quantizes_x && values->dtype == THIN_F8_E4M3 && context->cuda &&
+      !context_runs(context, TARGET_SM90)) {
+    return FAIL(THIN_UNSUPPORTED,
+                "fp8 activations need a Hopper GPU; %s takes int8, or fp8 for the weights alone",
+                context->description);
   }
   *made = two_four_describe(context, given.dtype, values->shape[0], columns);
   made->value_dtype = values->dtype;
@@ -165,7 +183,8 @@ static thin_status describe_quantized(const thin_context *context, const thin_te
 }
 
 static thin_status check_stored(const thin_stored *stored, const thin_packed *shape) {
-  TRY(check_matrix(&stored->values, "values", two_four_value_dtype(shape), shape->rows, 2 * divide_up(shape->columns, 4)));
+  TRY(check_matrix(&stored->values, "values", two_four_value_dtype(shape), shape->rows,
+                   2 * divide_up(shape->columns, 4)));
   if (shape->value_dtype) {
     TRY(check_vector(&stored->scale, "scale", THIN_F32, shape->rows));
   } else if (stored->scale.data) {
@@ -217,7 +236,8 @@ thin_status two_four_pack_weight(const thin_context *context, const thin_tensor 
   return pack_from(context, dense_view(weight), &made, packed, call);
 }
 
-thin_status thin_pack_quantized(const thin_context *context, const thin_tensor *values, const thin_tensor *scale, thin_packed *packed, const thin_call *call) {
+thin_status thin_pack_quantized(const thin_context *context, const thin_tensor *values,
+                                const thin_tensor *scale, thin_packed *packed, const thin_call *call) {
   TRY(check_context(context));
   TRY(check_tensor(values, "values", 2, DTYPES_8_BIT));
   TRY(check_vector(scale, "scale", THIN_F32, values->shape[0]));
@@ -241,7 +261,9 @@ thin_status two_four_import_weight(const thin_context *context, const thin_store
   if (!is_size(from.columns))
     return FAIL(THIN_INVALID, "columns is %" PRId64 "; expected 0 to 2^30", from.columns);
   thin_packed made = two_four_describe(context, from.values.dtype, from.values.shape[0], from.columns);
-  TRY(is_one_of(from.values.dtype, DTYPES_8_BIT) ? describe_quantized(context, &from.values, from.columns, packed, &made) : check_weight(context, &from.values, "values"));
+  TRY(is_one_of(from.values.dtype, DTYPES_8_BIT)
+          ? describe_quantized(context, &from.values, from.columns, packed, &made)
+          : check_weight(context, &from.values, "values"));
   TRY(check_stored(&from, &made));
   TRY(two_four_adopt_storage(packed, &made));
   if (made.data) {

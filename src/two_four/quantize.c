@@ -18,21 +18,25 @@ static void quantize_rows(int64_t begin, int64_t end, void *argument) {
     row_scaling scaling = scaling_for((uint32_t)largest, p.values.dtype);
     store_float(p.scale.data, THIN_F32, row * p.scale.strides[0], scaling.scale);
     for (int64_t at = 0; at < columns; at++) {
-      float value = scaled_for_rounding(load_float(p.matrix.data, p.matrix.dtype, first + at * step), scaling);
-      ((uint8_t *)p.values.data)[row * p.values.strides[0] + at * p.values.strides[1]] = float_to_byte(value, p.values.dtype);
+      float value =
+          scaled_for_rounding(load_float(p.matrix.data, p.matrix.dtype, first + at * step), scaling);
+      ((uint8_t *)p.values.data)[row * p.values.strides[0] + at * p.values.strides[1]] =
+          float_to_byte(value, p.values.dtype);
     }
   }
 }
 
 static thin_status launch_on_cpu(const kernel_job *job) {
   quantize_problem p = *(const quantize_problem *)job->problem;
-  cpu_parallel_for(job->context, p.matrix.shape[0], 8 * (double)p.matrix.shape[0] * (double)p.matrix.shape[1], quantize_rows, &p);
+  cpu_parallel_for(job->context, p.matrix.shape[0], 8 * (double)p.matrix.shape[0] * (double)p.matrix.shape[1],
+                   quantize_rows, &p);
   return THIN_OK;
 }
 
 static thin_status launch_on_gpu(const kernel_job *job, bool on_hopper) {
   quantize_problem p = *(const quantize_problem *)job->problem;
-  p.is_aligned = dtype_bytes(p.matrix.dtype) == 2 && cuda_can_map(&p.matrix) && rows_are_aligned(&p.values, 8);
+  p.is_aligned =
+      dtype_bytes(p.matrix.dtype) == 2 && cuda_can_map(&p.matrix) && rows_are_aligned(&p.values, 8);
   cuda_grid grid = {.entry = on_hopper ? "sm90_quantize" : "sm80_quantize",
                     .blocks = p.matrix.shape[0],
                     .threads = QUANTIZE_THREADS,
@@ -77,7 +81,9 @@ static int64_t rounded_columns(const kernel_job *job) {
   return job->context->cuda ? round_up(larger(columns, 1), 128) : columns;
 }
 
-static int64_t scale_bytes(const linear_problem *p) { return round_up(p->tokens * (int64_t)sizeof(float), WORKSPACE_ALIGNMENT); }
+static int64_t scale_bytes(const linear_problem *p) {
+  return round_up(p->tokens * (int64_t)sizeof(float), WORKSPACE_ALIGNMENT);
+}
 
 size_t rounded_x_bytes(const kernel_job *job) {
   const linear_problem *p = job->problem;
@@ -90,7 +96,8 @@ thin_status with_rounded_x(const kernel_job *job, linear_problem *rounded) {
   const linear_problem *p = job->problem;
   *rounded = *p;
   if (rounded_x_bytes(job) == 0) return THIN_OK;
-  rounded->x = thin_matrix((char *)job->workspace + scale_bytes(p), p->value_dtype, p->tokens, rounded_columns(job));
+  rounded->x =
+      thin_matrix((char *)job->workspace + scale_bytes(p), p->value_dtype, p->tokens, rounded_columns(job));
   if (p->x.dtype != p->value_dtype) rounded->x_scale = thin_vector(job->workspace, THIN_F32, p->tokens);
   kernel_job pass = *job;
   pass.problem = &(quantize_problem){.matrix = p->x, .values = rounded->x, .scale = rounded->x_scale};

@@ -1,5 +1,6 @@
 // Rounding a matrix to 8 bits. A block takes a row, finds its largest magnitude, and then rounds it. A thread
-// moves pieces of eight columns. Its first few stay in registers between the passes, and the rest are read again.
+// moves pieces of eight columns. Its first few stay in registers between the passes, and the rest are read
+// again.
 #pragma once
 
 #include "cuda/device/ptx/eight_bit.cuh"
@@ -23,9 +24,11 @@ struct quantize_kernel {
     }
     if (thread_index() % WARP == 0) store_shared(shared_base() + thread_index() / WARP * 4, largest);
     sync_block();
-    UNROLL for (int warp = 0; warp < WARPS; warp++) largest = most(largest, load_shared<uint32_t>(shared_base() + 4 * warp));
+    UNROLL for (int warp = 0; warp < WARPS; warp++) largest =
+        most(largest, load_shared<uint32_t>(shared_base() + 4 * warp));
     row_scaling scaling = scaling_for(largest, p.values.dtype);
-    if (thread_index() == 0) store_global((float *)p.scale.data + block_index() * p.scale.strides[0], scaling.scale);
+    if (thread_index() == 0)
+      store_global((float *)p.scale.data + block_index() * p.scale.strides[0], scaling.scale);
     return scaling;
   }
 
@@ -54,12 +57,16 @@ struct quantize_kernel {
       largest = most(largest, magnitude_bits(element(column)));
     }
     row_scaling scaling = agree_on_scaling(largest);
-    store_each([&](int column) { return float_to_byte(scaled_for_rounding(element(column), scaling), p.values.dtype); });
+    store_each([&](int column) {
+      return float_to_byte(scaled_for_rounding(element(column), scaling), p.values.dtype);
+    });
   }
 
   DEVICE void copy_elements() const {
     store_each([&](int column) {
-      return column < columns ? load_global((const uint8_t *)p.matrix.data + from + column * p.matrix.strides[1]) : 0;
+      return column < columns
+                 ? load_global((const uint8_t *)p.matrix.data + from + column * p.matrix.strides[1])
+                 : 0;
     });
   }
 
@@ -68,7 +75,9 @@ struct quantize_kernel {
   DEVICE void load_batch(piece (&batch)[HELD], int first) const {
     UNROLL for (int at = 0; at < HELD; at++) {
       int index = first + at * QUANTIZE_THREADS;
-      batch[at] = index < columns / 8 ? load_global((const piece *)((const uint16_t *)p.matrix.data + from) + index) : piece{};
+      batch[at] = index < columns / 8
+                      ? load_global((const piece *)((const uint16_t *)p.matrix.data + from) + index)
+                      : piece{};
     }
   }
 
@@ -83,7 +92,8 @@ struct quantize_kernel {
 
   template <class T>
   DEVICE uint32_t round_four(uint32_t low, uint32_t high, float inverse) const {
-    float values[4] = {widen<T>(uint16_t(low)), widen<T>(uint16_t(low >> 16)), widen<T>(uint16_t(high)), widen<T>(uint16_t(high >> 16))};
+    float values[4] = {widen<T>(uint16_t(low)), widen<T>(uint16_t(low >> 16)), widen<T>(uint16_t(high)),
+                       widen<T>(uint16_t(high >> 16))};
     UNROLL for (float &value : values) value *= inverse;
     if constexpr (ON_HOPPER) {
       if (p.values.dtype == THIN_F8_E4M3) return round_to_e4m3(values);
@@ -108,7 +118,8 @@ struct quantize_kernel {
         if (index >= padded_columns / 8) break;
         const uint32_t *words = batch[at].at;
         packet<uint32_t, 2> bytes = {};
-        if (inverse != 0) bytes = {{round_four<T>(words[0], words[1], inverse), round_four<T>(words[2], words[3], inverse)}};
+        if (inverse != 0)
+          bytes = {{round_four<T>(words[0], words[1], inverse), round_four<T>(words[2], words[3], inverse)}};
         store_global((packet<uint32_t, 2> *)((uint8_t *)p.values.data + to) + index, bytes);
       }
     }

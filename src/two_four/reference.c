@@ -19,7 +19,8 @@ static float activate(float x, thin_activation activation) {
 }
 
 static float element(const void *data, thin_dtype dtype, int64_t at) {
-  return DTYPES_8_BIT & DTYPE_BIT(dtype) ? byte_to_float(((const uint8_t *)data)[at], dtype) : load_float(data, dtype, at);
+  return DTYPES_8_BIT & DTYPE_BIT(dtype) ? byte_to_float(((const uint8_t *)data)[at], dtype)
+                                         : load_float(data, dtype, at);
 }
 
 static float dot(const linear_problem *p, int64_t token, int64_t row) {
@@ -34,7 +35,7 @@ static float dot(const linear_problem *p, int64_t token, int64_t row) {
       int64_t column = index * CHUNK_COLUMNS + at / 2 * 4 + (*place.nibbles >> 2 * at & 3);
       if (column >= p->columns) continue;
       float product = element(place.values, p->value_dtype, offset_in(&place, at)) *
-             element(p->x.data, p->x.dtype, token * p->x.strides[0] + column * p->x.strides[1]);
+                      element(p->x.data, p->x.dtype, token * p->x.strides[0] + column * p->x.strides[1]);
       sum += product;
       if (p->x.dtype == THIN_I8) exact_sum += (int32_t)product;
     }
@@ -64,6 +65,11 @@ static double cost(const kernel_job *job) {
 }
 
 const kernel two_four_reference[] = {
-    {.name = "reference", .target = TARGET_PLAIN, .dtypes = DTYPES_FLOAT | DTYPES_8_BIT, .cost = cost, .workspace = rounded_x_bytes, .launch = launch},
+    {.name = "reference",
+     .target = TARGET_PLAIN,
+     .dtypes = DTYPES_FLOAT | DTYPES_8_BIT,
+     .cost = cost,
+     .workspace = rounded_x_bytes,
+     .launch = launch},
     {0},
 };

@@ -15,9 +15,8 @@ static int64_t block_count(const kernel_job *job) {
 static double cost(const kernel_job *job) {
   const linear_problem *p = job->problem;
   const sm80_config *config = job->config;
-  double per_sm =
-      (double)(divide_up(block_count(job), job->context->cuda->sm_count) * gpu_linear_steps(p)) *
-      stage_bytes(p->form, config->rows, config->tokens);
+  double per_sm = (double)(divide_up(block_count(job), job->context->cuda->sm_count) * gpu_linear_steps(p)) *
+                  stage_bytes(p->form, config->rows, config->tokens);
   double bounds[] = {gpu_linear_memory_cost(job), per_sm / 45e3};
   return 4 + longest_of(bounds, COUNT_OF(bounds));
 }
@@ -36,10 +35,10 @@ static thin_status launch(const kernel_job *job) {
   return cuda_launch(job, &grid, &params);
 }
 
-#define ROW(kind, rows, tokens, ...)                                                                             \
+#define ROW(kind, rows, tokens, ...)                                                                       \
   {"sm80_mma_" #rows "x" #tokens,                                                                          \
    TARGET_SM80,                                                                                            \
-   kind##_DTYPES & ~DTYPE_BIT(THIN_F8_E4M3),                                                                                          \
+   kind##_DTYPES & ~DTYPE_BIT(THIN_F8_E4M3),                                                               \
    .cost = cost,                                                                                           \
    .workspace = gpu_linear_workspace,                                                                      \
    .launch = launch,                                                                                       \

@@ -18,7 +18,9 @@ struct sm80_linear_kernel {
   const int first_row = place.row * ROWS, first_token = place.column * TOKENS;
 
   // A stage holds x, as swizzled 128-byte rows, and then the slabs.
-  static DEVICE shared_address x_of(int stage) { return shared_base() + stage * stage_bytes(F::FORM, ROWS, TOKENS); }
+  static DEVICE shared_address x_of(int stage) {
+    return shared_base() + stage * stage_bytes(F::FORM, ROWS, TOKENS);
+  }
   static DEVICE shared_address slab_of(int stage, int slab) {
     return x_of(stage) + TOKENS * X_STEP_BYTES + slab * F::BYTES;
   }
@@ -50,10 +52,11 @@ struct sm80_linear_kernel {
     uint32_t values[4][4];
     UNROLL for (int quarter = 0; quarter < 4; quarter++) {
       if constexpr (F::WIDENS) {
-        auto narrow = load_shared<packet<uint32_t, 2>>(slab_of(stage, warp_slab) + (quarter * WARP + lane) * 16 + 8 * HALF);
+        auto narrow = load_shared<packet<uint32_t, 2>>(slab_of(stage, warp_slab) +
+                                                       (quarter * WARP + lane) * 16 + 8 * HALF);
         F::widen_half(p, narrow.at[0], narrow.at[1], values[quarter]);
       } else {
-      load_fragment(values[quarter], slab_of(stage, warp_slab) + quarter * QUARTER_VALUE_BYTES, HALF);
+        load_fragment(values[quarter], slab_of(stage, warp_slab) + quarter * QUARTER_VALUE_BYTES, HALF);
       }
     }
     UNROLL for (int octet = 0; octet < OCTETS; octet++) {
@@ -104,13 +107,15 @@ struct sm80_linear_kernel {
   }
 };
 
-#define SM80_LINEAR_KERNEL(F, rows, tokens, warp_tokens, stages)                             \
-  KERNEL(sm80_two_four_linear_##rows##x##tokens##_##F, linear_params,              \
+#define SM80_LINEAR_KERNEL(F, rows, tokens, warp_tokens, stages)                            \
+  KERNEL(sm80_two_four_linear_##rows##x##tokens##_##F, linear_params,                       \
          (sm80_linear_kernel<formats::F, rows, tokens, warp_tokens, stages>::THREADS), 1) { \
     sm80_linear_kernel<formats::F, rows, tokens, warp_tokens, stages>{params}.run();        \
   }
 #define BOTH_TYPES(...) SM80_LINEAR_KERNEL(f16, __VA_ARGS__) SM80_LINEAR_KERNEL(bf16, __VA_ARGS__)
 SM80_TILES(BOTH_TYPES)
 
-#define EIGHT_BIT(...) SM80_LINEAR_KERNEL(w8_f16, __VA_ARGS__) SM80_LINEAR_KERNEL(w8_bf16, __VA_ARGS__) SM80_LINEAR_KERNEL(w8a8_int8, __VA_ARGS__)
+#define EIGHT_BIT(...)                    \
+  SM80_LINEAR_KERNEL(w8_f16, __VA_ARGS__) \
+  SM80_LINEAR_KERNEL(w8_bf16, __VA_ARGS__) SM80_LINEAR_KERNEL(w8a8_int8, __VA_ARGS__)
 SM80_8_BIT_TILES(EIGHT_BIT)

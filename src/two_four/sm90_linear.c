@@ -96,7 +96,7 @@ static thin_status launch(const kernel_job *job) {
   return cuda_launch(job, &grid, &params);
 }
 
-#define ROW(kind, suffix, rows, tokens, peers, splits)                                                        \
+#define ROW(kind, suffix, rows, tokens, peers, splits)                                                  \
   {"sm90_wgmma_" #rows "x" #tokens suffix,                                                              \
    TARGET_SM90,                                                                                         \
    kind##_DTYPES,                                                                                       \

@@ -43,8 +43,9 @@ struct sm90_linear_kernel {
             thread = thread_index() % WARPGROUP;
   int outbox = 0;
 
-  // All blocks end their tiles together, and memory cannot take that burst at once. Where there are registers for
-  // it, a tile's rounded results are held, and leave a round at a time during the next tile's first steps.
+  // All blocks end their tiles together, and memory cannot take that burst at once. Where there are registers
+  // for it, a tile's rounded results are held, and leave a round at a time during the next tile's first
+  // steps.
   static constexpr int ROUNDS = TOKENS / STORE_TOKENS;
   static constexpr bool DEFERS = F::ROUNDS_X && ROWS == 128 && TOKENS >= 128;
   uint32_t held[DEFERS ? TOKENS / 4 : 1] = {};
@@ -57,7 +58,8 @@ struct sm90_linear_kernel {
     int stride = grid_blocks() / cluster;
     for (int tile = block_index() / cluster; tile < params.row_tiles * params.token_tiles; tile += stride) {
       tile_place place = place_in_bands(tile, params.row_tiles, params.token_tiles, params.band);
-      visit((place.row * params.peers + peer) * ROWS, place.column * TOKENS, tile + stride >= params.row_tiles * params.token_tiles);
+      visit((place.row * params.peers + peer) * ROWS, place.column * TOKENS,
+            tile + stride >= params.row_tiles * params.token_tiles);
     }
   }
 
@@ -155,7 +157,8 @@ struct sm90_linear_kernel {
     UNROLL for (int slab = 0; slab < OWN_SLABS; slab++) {
       own.positions[slab] = load_positions<F>(slabs + slab * F::BYTES, thread);
       if constexpr (F::WIDENS) {
-        F::widen_values(p, load_shared<packet<uint32_t, 4>>(slabs + slab * F::BYTES + 16 * thread), own.values[slab]);
+        F::widen_values(p, load_shared<packet<uint32_t, 4>>(slabs + slab * F::BYTES + 16 * thread),
+                        own.values[slab]);
         UNROLL for (auto &half : own.values[slab]) pin_words(half);
       }
       pin_sums(sums[slab]);
@@ -206,8 +209,8 @@ struct sm90_linear_kernel {
     }
   }
 
-  // Transposes a slab's results for STORE_TOKENS tokens into the two outboxes in turn, so that one fills while the
-  // other leaves. pair(i) gives the thread's i-th pair of them.
+  // Transposes a slab's results for STORE_TOKENS tokens into the two outboxes in turn, so that one fills
+  // while the other leaves. pair(i) gives the thread's i-th pair of them.
   template <class Pair>
   DEVICE void store_round(int row, int token, Pair pair) {
     const int lane = thread % WARP, piece = warp % 4 * 2 + lane / 8 % 2;
@@ -231,13 +234,16 @@ struct sm90_linear_kernel {
   DEVICE void store_slab(const float (&sums)[TOKENS / 2], int row, int first_token) {
     UNROLL for (int token = 0; token < TOKENS; token += STORE_TOKENS) {
       if (row >= p.rows || first_token + token >= p.tokens) break;
-      store_round(row, first_token + token, [&](int at) { return F::round_results(p, sums[token / 2 + 2 * at], sums[token / 2 + 2 * at + 1]); });
+      store_round(row, first_token + token, [&](int at) {
+        return F::round_results(p, sums[token / 2 + 2 * at], sums[token / 2 + 2 * at + 1]);
+      });
     }
   }
 
   DEVICE void store_held(int round) {
     int token = held_token + round * STORE_TOKENS;
-    if (held_row < p.rows && token < p.tokens) store_round(held_row, token, [&](int at) { return held[round * STORE_TOKENS / 4 + at]; });
+    if (held_row < p.rows && token < p.tokens)
+      store_round(held_row, token, [&](int at) { return held[round * STORE_TOKENS / 4 + at]; });
   }
 
   // Each split leaves its sums where its stages were, then adds up its share of the tile in a fixed order.
@@ -254,7 +260,9 @@ struct sm90_linear_kernel {
           four_sums<F> total = {};
           UNROLL for (int part = 0; part < SM90_MAX_SPLITS; part++) {
             bool exists = part < params.splits;
-            accumulate(total, __builtin_bit_cast(four_sums<F>, load_cluster(in_block(shared_base() + offset, exists ? part : 0), exists)));
+            accumulate(total, __builtin_bit_cast(
+                                  four_sums<F>,
+                                  load_cluster(in_block(shared_base() + offset, exists ? part : 0), exists)));
           }
           return total;
         });
@@ -267,7 +275,8 @@ struct sm90_linear_kernel {
   DEVICE void store_tile(tile_results &results, int row, int token, bool is_last) {
     if constexpr (DEFERS) {
       activate(results[0], p.activation);
-      UNROLL for (int at = 0; at < TOKENS / 4; at++) held[at] = F::round_results(p, results[0][2 * at], results[0][2 * at + 1]);
+      UNROLL for (int at = 0; at < TOKENS / 4; at++) held[at] =
+          F::round_results(p, results[0][2 * at], results[0][2 * at + 1]);
       held_row = row + warpgroup * SLAB_ROWS;
       held_token = token;
       is_holding = params.defers && !is_last && steps > ROUNDS;
@@ -275,17 +284,18 @@ struct sm90_linear_kernel {
         if (!is_holding) store_held(round);
       }
     } else {
-    UNROLL for (int slab = 0; slab < OWN_SLABS; slab++) {
-      activate(results[slab], p.activation);
-      store_slab(results[slab], row + (warpgroup * OWN_SLABS + slab) * SLAB_ROWS, token);
-    }
+      UNROLL for (int slab = 0; slab < OWN_SLABS; slab++) {
+        activate(results[slab], p.activation);
+        store_slab(results[slab], row + (warpgroup * OWN_SLABS + slab) * SLAB_ROWS, token);
+      }
     }
   }
 
   // For a 16-bit x.
   DEVICE void compute_tile(int row, int token, bool is_last) {
     row_terms<F> terms[OWN_SLABS];
-    UNROLL for (int slab = 0; slab < OWN_SLABS; slab++) terms[slab].load(p, row + fragment_row(slab), split == 0);
+    UNROLL for (int slab = 0; slab < OWN_SLABS; slab++) terms[slab].load(p, row + fragment_row(slab),
+                                                                         split == 0);
     tile_sums sums = {};
     multiply(sums);
     UNROLL for (int slab = 0; slab < OWN_SLABS; slab++) {
@@ -298,12 +308,14 @@ struct sm90_linear_kernel {
   }
 
   // For an 8-bit x. There are no registers to hold a thread's scales and bias through the products. So each
-  // holds those of two tokens and of one row, and afterwards the warpgroup trades them through the idle outbox.
+  // holds those of two tokens and of one row, and afterwards the warpgroup trades them through the idle
+  // outbox.
   DEVICE void compute_rounded_tile(int row, int token, bool is_last) {
     using two_floats = packet<float, 2>;
     two_floats token_scales;
     UNROLL for (int at = 0; at < 2; at++) {
-      token_scales.at[at] = load_global(p.x_scale + smaller(token + 2 * thread + at, p.tokens - 1) * p.x_scale_stride);
+      token_scales.at[at] =
+          load_global(p.x_scale + smaller(token + 2 * thread + at, p.tokens - 1) * p.x_scale_stride);
     }
     const int64_t own_row = smaller(row + warpgroup * OWN_SLABS * SLAB_ROWS + thread, p.rows - 1);
     const float row_scale = load_global(p.scale + own_row);
@@ -320,14 +332,16 @@ struct sm90_linear_kernel {
     sync_threads(OWN_BARRIERS + warpgroup, WARPGROUP);
     two_floats terms[OWN_SLABS][2];
     UNROLL for (int at = 0; at < 2 * OWN_SLABS; at++) {
-      terms[at / 2][at % 2] = load_shared<two_floats>(of_rows + 8 * fragment_row_of(at / 2 * SLAB_ROWS + warp % 4 * 16, at % 2));
+      terms[at / 2][at % 2] =
+          load_shared<two_floats>(of_rows + 8 * fragment_row_of(at / 2 * SLAB_ROWS + warp % 4 * 16, at % 2));
     }
     tile_results results;
     UNROLL for (int first = 0; first < TOKENS / 2; first += 4) {
       token_scales = load_shared<two_floats>(of_tokens + 8 * (first + thread % 4));
       UNROLL for (int at = 0; at < 4 * OWN_SLABS; at++) {
         const two_floats &own = terms[at / 4][at / 2 % 2];
-        results[at / 4][first + at % 4] = float(sums[at / 4][first + at % 4]) * token_scales.at[at % 2] * own.at[0] + own.at[1];
+        results[at / 4][first + at % 4] =
+            float(sums[at / 4][first + at % 4]) * token_scales.at[at % 2] * own.at[0] + own.at[1];
       }
     }
     sync_threads(OWN_BARRIERS + warpgroup, WARPGROUP);
@@ -350,12 +364,12 @@ struct sm90_linear_kernel {
       if (thread == 0 && p.y_is_aligned) prefetch_map(&params.y_map);
       wait_for_previous_kernel();
       for_each_tile([&](int row, int token, bool is_last) {
- if constexpr (F::ROUNDS_X) {
- compute_rounded_tile(row, token, is_last);
- } else {
- compute_tile(row, token, is_last);
- }
- });
+        if constexpr (F::ROUNDS_X) {
+          compute_rounded_tile(row, token, is_last);
+        } else {
+          compute_tile(row, token, is_last);
+        }
+      });
       if (thread == 0) wait_for_store_reads<0>();
     }
     if (cluster > 1) sync_cluster_relaxed();  // others may still use this block's shared memory
@@ -364,5 +378,5 @@ struct sm90_linear_kernel {
 
 #define SM90_LINEAR_KERNEL(F, rows, tokens)                                                          \
   KERNEL(sm90_two_four_linear_##rows##x##tokens##_##F, sm90_params, SM90_THREADS(rows, tokens), 1) { \
-    sm90_linear_kernel<formats::F, rows, tokens>{params}.run();                                               \
+    sm90_linear_kernel<formats::F, rows, tokens>{params}.run();                                      \
   }

@@ -17,7 +17,8 @@ static int64_t block_count(const kernel_job *job) {
 static int shared_bytes(const kernel_job *job) {
   const linear_problem *p = job->problem;
   const stream_config *config = job->config;
-  return config->warps * config->depth * stream_slot_bytes(p->form, config->rows, (int)smaller(config->tokens, p->tokens));
+  return config->warps * config->depth *
+         stream_slot_bytes(p->form, config->rows, (int)smaller(config->tokens, p->tokens));
 }
 
 /* The constants are microseconds, fitted to an H100. */
@@ -28,7 +29,8 @@ static double cost(const kernel_job *job) {
   double tokens = (double)smaller(p->tokens, config->tokens);
   double bounds[] = {
       gpu_linear_memory_cost(job),
-      blocks_per_sm * (double)gpu_linear_steps(p) * (0.0009 * config->rows + 0.003 * tokens + 0.0005 * config->tokens),
+      blocks_per_sm * (double)gpu_linear_steps(p) *
+          (0.0009 * config->rows + 0.003 * tokens + 0.0005 * config->tokens),
   };
   return (config->dependent ? 0.4 : 2.2) + 0.1 * blocks_per_sm + longest_of(bounds, COUNT_OF(bounds));
 }
@@ -47,13 +49,20 @@ static thin_status launch(const kernel_job *job) {
 }
 
 #define SHAPE(rows, tokens, warps, depth) #rows "x" #tokens "_w" #warps "d" #depth
-#define ROW(arch, kind, dtypes, ...) \
-  {"sm" #arch "_stream_" SHAPE(__VA_ARGS__), TARGET_SM##arch, dtypes, .cost = cost, .workspace = gpu_linear_workspace, .launch = launch, \
-   .config = &(const stream_config){kind##_ENTRIES("sm" #arch "_two_four_stream_" SHAPE(__VA_ARGS__)), __VA_ARGS__, (arch) == 90}},
+#define ROW(arch, kind, dtypes, ...)                                                                   \
+  {"sm" #arch "_stream_" SHAPE(__VA_ARGS__),                                                           \
+   TARGET_SM##arch,                                                                                    \
+   dtypes,                                                                                             \
+   .cost = cost,                                                                                       \
+   .workspace = gpu_linear_workspace,                                                                  \
+   .launch = launch,                                                                                   \
+   .config = &(const stream_config){kind##_ENTRIES("sm" #arch "_two_four_stream_" SHAPE(__VA_ARGS__)), \
+                                    __VA_ARGS__, (arch) == 90}},
 #define SM80_W8_ROW(...) ROW(80, W8, W8_DTYPES, __VA_ARGS__)
 #define SM90_W8_ROW(...) ROW(90, W8, W8_DTYPES, __VA_ARGS__)
 #define SM80_W8A8_ROW(...) ROW(80, W8A8, DTYPE_BIT(THIN_I8), __VA_ARGS__)
 #define SM90_W8A8_ROW(...) ROW(90, W8A8, W8A8_DTYPES, __VA_ARGS__)
 
 const kernel two_four_stream_w8[] = {SM90_W8_STREAM_TILES(SM90_W8_ROW) SM80_W8_STREAM_TILES(SM80_W8_ROW){0}};
-const kernel two_four_stream_w8a8[] = {SM90_W8A8_STREAM_TILES(SM90_W8A8_ROW) SM80_W8A8_STREAM_TILES(SM80_W8A8_ROW){0}};
+const kernel two_four_stream_w8a8[] = {SM90_W8A8_STREAM_TILES(SM90_W8A8_ROW)
+                                           SM80_W8A8_STREAM_TILES(SM80_W8A8_ROW){0}};

@@ -1,9 +1,9 @@
 // 2:4 linear for a few tokens and 8-bit weights, where only the time to read the weights counts.
 //
-// A block owns a few rows, and its warps take turns along K, as in decode.cuh. But 8-bit steps are so short that
-// many must be in flight, and a warp cannot wait for just the oldest of its loads into registers. So each warp
-// streams its steps through a ring of its own in shared memory, DEPTH ahead of the products. With DEPENDENT,
-// the rings fill while the previous kernel runs.
+// A block owns a few rows, and its warps take turns along K, as in decode.cuh. But 8-bit steps are so short
+// that many must be in flight, and a warp cannot wait for just the oldest of its loads into registers. So
+// each warp streams its steps through a ring of its own in shared memory, DEPTH ahead of the products. With
+// DEPENDENT, the rings fill while the previous kernel runs.
 #pragma once
 
 #include "cuda/device/ptx/early_copy.cuh"
@@ -13,7 +13,8 @@
 template <class F, int ROWS, int TOKENS, int WARPS, int DEPTH, bool DEPENDENT>
 struct stream_kernel {
   static constexpr int QUARTERS = ROWS / 16, OCTETS = TOKENS / 8, X_PASSES = TOKENS * 8 / WARP;
-  static constexpr int VALUE_BYTES = F::VALUE_BYTES / 4, POSITION_BYTES = F::POSITION_WORDS * QUARTER_POSITION_BYTES;
+  static constexpr int VALUE_BYTES = F::VALUE_BYTES / 4,
+                       POSITION_BYTES = F::POSITION_WORDS * QUARTER_POSITION_BYTES;
   static constexpr int POSITION_PIECES = POSITION_BYTES / 16;
   static_assert(QUARTERS * POSITION_PIECES <= WARP, "one copy brings all the positions");
   using tile_sums = typename F::sum[QUARTERS][OCTETS][4];
@@ -25,7 +26,8 @@ struct stream_kernel {
   const linear_params &p;
   const int lane = thread_index() % WARP, warp = shuffle(thread_index() / WARP, 0);
   const int token_tiles = (p.tokens + TOKENS - 1) / TOKENS;
-  const int first_token = block_index() % token_tiles * TOKENS, first_row = block_index() / token_tiles * ROWS;
+  const int first_token = block_index() % token_tiles * TOKENS,
+            first_row = block_index() / token_tiles * ROWS;
   const int tokens = int(smaller(TOKENS, p.tokens - first_token));
   const int slot_bytes = stream_slot_bytes(F::FORM, ROWS, tokens);
   const shared_address ring = shared_base() + warp * DEPTH * slot_bytes;
@@ -37,7 +39,8 @@ struct stream_kernel {
   // A tile that overhangs the weight repeats its last slab, and drops the results.
   DEVICE const char *first_piece(int quarter, int part_at, int part_bytes, int number) const {
     int64_t slab_row = smaller((first_row / 16 + quarter) / 4, p.slab_rows - 1);
-    return p.weight + (slab_row * p.steps + warp) * F::BYTES + (part_at + (first_row / 16 + quarter) % 4 * part_bytes + 16 * number);
+    return p.weight + (slab_row * p.steps + warp) * F::BYTES +
+           (part_at + (first_row / 16 + quarter) % 4 * part_bytes + 16 * number);
   }
 
   DEVICE void fetch_weights(shared_address slot) {
@@ -54,18 +57,22 @@ struct stream_kernel {
   // A lane moves one piece in each pass over a step's x, and a pass covers four tokens.
   DEVICE bool has_token(int pass) const { return 4 * pass + lane / 8 < tokens; }
   DEVICE bool has_columns(int step) const { return step * SLAB_COLUMNS + lane % 8 * 8 < p.x_columns; }
-  DEVICE const uint16_t *x_source(int step, int pass) const { return own_x + 4 * pass * p.x_token_stride + step * SLAB_COLUMNS; }
+  DEVICE const uint16_t *x_source(int step, int pass) const {
+    return own_x + 4 * pass * p.x_token_stride + step * SLAB_COLUMNS;
+  }
   DEVICE shared_address x_place(shared_address slot, int pass) const {
     return slot + X_AT + (4 * pass + lane / 8) * STREAM_X_PITCH + lane % 8 * 16;
   }
 
   DEVICE void fetch_x(shared_address slot, int step) const {
     UNROLL for (int pass = 0; pass < X_PASSES; pass++) {
-      if (has_token(pass)) copy_async(x_place(slot, pass), has_columns(step) ? x_source(step, pass) : p.x, has_columns(step));
+      if (has_token(pass))
+        copy_async(x_place(slot, pass), has_columns(step) ? x_source(step, pass) : p.x, has_columns(step));
     }
   }
 
-  // The first round of x goes through registers. Copies end in order, so as one it would wait for the whole ring.
+  // The first round of x goes through registers. Copies end in order, so as one it would wait for the whole
+  // ring.
   DEVICE void load_first_x() const {
     KEEP_ROLLED for (int pass = 0; pass < X_PASSES && has_token(pass); pass++) {
       piece pieces[DEPTH];
@@ -73,7 +80,8 @@ struct stream_kernel {
         int step = warp + slot * WARPS;
         pieces[slot] = has_columns(step) ? load_global((const piece *)x_source(step, pass)) : piece{};
       }
-      UNROLL for (int slot = 0; slot < DEPTH; slot++) store_shared(x_place(ring + slot * slot_bytes, pass), pieces[slot]);
+      UNROLL for (int slot = 0; slot < DEPTH; slot++)
+          store_shared(x_place(ring + slot * slot_bytes, pass), pieces[slot]);
     }
   }
 
@@ -89,7 +97,8 @@ struct stream_kernel {
       if constexpr (F::WIDENS) {
         F::widen_values(p, load_shared<piece>(slot + quarter * VALUE_BYTES + 16 * lane), fragments);
       } else {
-        UNROLL for (int half = 0; half < 2; half++) load_fragment(fragments[half], slot + quarter * VALUE_BYTES, half);
+        UNROLL for (int half = 0; half < 2; half++)
+            load_fragment(fragments[half], slot + quarter * VALUE_BYTES, half);
       }
       using words = typename F::positions;
       auto own = load_shared<words>(slot + POSITIONS_AT + (quarter * WARP + lane) * int(sizeof(words)));
@@ -102,14 +111,16 @@ struct stream_kernel {
 
   DEVICE void run() {
     if constexpr (DEPENDENT) allow_next_kernel();
-    UNROLL for (int quarter = 0; quarter < QUARTERS; quarter++) values[quarter] = first_piece(quarter, 0, VALUE_BYTES, lane);
+    UNROLL for (int quarter = 0; quarter < QUARTERS; quarter++) values[quarter] =
+        first_piece(quarter, 0, VALUE_BYTES, lane);
     positions = first_piece(lane / POSITION_PIECES, F::VALUE_BYTES, POSITION_BYTES, lane % POSITION_PIECES);
     UNROLL for (int slot = 0; slot < DEPTH; slot++) {
       if (warp + slot * WARPS < p.steps) fetch_weights(ring + slot * slot_bytes);
       commit_copies();
     }
     row_terms<F> terms[QUARTERS];
-    UNROLL for (int quarter = 0; quarter < QUARTERS; quarter++) terms[quarter].load(p, first_row + 16 * quarter, false);
+    UNROLL for (int quarter = 0; quarter < QUARTERS; quarter++) terms[quarter].load(
+        p, first_row + 16 * quarter, false);
     if constexpr (DEPENDENT) wait_for_previous_kernel();
     load_first_x();
     UNROLL for (int quarter = 0; quarter < QUARTERS; quarter++) {
@@ -137,7 +148,8 @@ struct stream_kernel {
 };
 
 // Two blocks must fit on an SM, so that one kernel's can start beside the last one's.
-#define STREAM_KERNEL(arch, F, rows, tokens, warps, depth) \
-  KERNEL(sm##arch##_two_four_stream_##rows##x##tokens##_w##warps##d##depth##_##F, linear_params, warps *WARP, 2) { \
-    stream_kernel<formats::F, rows, tokens, warps, depth, arch == 90>{params}.run(); \
+#define STREAM_KERNEL(arch, F, rows, tokens, warps, depth)                                       \
+  KERNEL(sm##arch##_two_four_stream_##rows##x##tokens##_w##warps##d##depth##_##F, linear_params, \
+         warps *WARP, 2) {                                                                       \
+    stream_kernel<formats::F, rows, tokens, warps, depth, arch == 90>{params}.run();             \
   }

@@ -21,7 +21,8 @@ static inline uint8_t random_byte(thin_dtype dtype) {
   return dtype == THIN_F8_E4M3 && (bits & 0x7F) == 0x7F ? 0x80 : bits;
 }
 
-/* Some groups have one non-zero or none, row 2 of every seven is all zero, and half of fp8's zeros are 0x80. */
+/* Some groups have one non-zero or none, row 2 of every seven is all zero, and half of fp8's zeros are 0x80.
+ */
 static inline test_tensor random_values(thin_dtype dtype, int64_t rows, int64_t columns, arrangement layout) {
   static const uint8_t masks[16] = {3, 5, 6, 9, 10, 12, 3, 5, 6, 9, 10, 12, 1, 4, 8, 0};
   test_tensor values = make_matrix(dtype, rows, columns, layout);
@@ -45,8 +46,10 @@ static inline test_tensor random_scales(int64_t count, float typical, arrangemen
   return scale;
 }
 
-static inline thin_packed pack_quantized(const test_tensor *values, const test_tensor *scale, thin_dtype dtype, bool quantizes_x) {
-  thin_packed packed = {.size = sizeof packed, .pattern = THIN_2_4, .dtype = dtype, .quantizes_x = quantizes_x};
+static inline thin_packed pack_quantized(const test_tensor *values, const test_tensor *scale,
+                                         thin_dtype dtype, bool quantizes_x) {
+  thin_packed packed = {
+      .size = sizeof packed, .pattern = THIN_2_4, .dtype = dtype, .quantizes_x = quantizes_x};
   CHECK_OK(thin_pack_quantized(context, &values->view, &scale->view, &packed, NULL));
   packed.data = device_memory(packed.bytes);
   CHECK_OK(thin_pack_quantized(context, &values->view, &scale->view, &packed, NULL));
@@ -65,7 +68,8 @@ static inline double nearest_value(double wanted, thin_dtype dtype) {
     int middle = (low + high) / 2;
     *(value_of((uint8_t)middle, dtype) <= fabs(wanted) ? &low : &high) = middle;
   }
-  double below = value_of((uint8_t)low, dtype), above = value_of((uint8_t)high, dtype), excess = 2 * fabs(wanted) - below - above;
+  double below = value_of((uint8_t)low, dtype), above = value_of((uint8_t)high, dtype),
+         excess = 2 * fabs(wanted) - below - above;
   return copysign(excess > 0 || (excess == 0 && low % 2) ? above : below, wanted);
 }
 

@@ -6,9 +6,10 @@
 #include "harness.h"
 
 /* Most of the tests' time goes here, in memory that they own. */
-__attribute__((no_sanitize("address", "undefined"))) static inline void exact_dot(const double *a, const double *b,
-                                                                           int64_t count, double *sum,
-                                                                           double *magnitude) {
+__attribute__((no_sanitize("address", "undefined"))) static inline void exact_dot(const double *a,
+                                                                                  const double *b,
+                                                                                  int64_t count, double *sum,
+                                                                                  double *magnitude) {
   double total = *sum, size = fabs(total);
   for (int64_t at = 0; at < count; at++) {
     total += a[at] * b[at];

@@ -21,16 +21,18 @@ typedef struct {
   thin_packed packed;
 } layer;
 
-/* Results are near 1, where activations curve, but for the small rows and tokens. Token 2 of every five is zero. */
+/* Results are near 1, where activations curve, but for the small rows and tokens. Token 2 of every five is
+ * zero. */
 static layer make_layer(linear_case shape, thin_dtype value_dtype, thin_dtype dtype, x_mode mode) {
-  layer made = {.shape = shape,
-                .mode = mode,
-                .values = random_values(value_dtype, shape.rows, shape.columns, PLAIN),
-                .scale = random_scales(shape.rows, 0.01F / sqrtf((float)shape.columns + 1), PLAIN),
-                .x = make_matrix(mode == READY_X ? value_dtype : dtype, shape.tokens, shape.columns, shape.x_layout),
-                .x_scale = random_scales(shape.tokens, 0.01F, shape.x_layout),
-                .bias = make_vector(dtype, shape.rows, shape.y_layout),
-                .y = make_matrix(dtype, shape.tokens, shape.rows, shape.y_layout)};
+  layer made = {
+      .shape = shape,
+      .mode = mode,
+      .values = random_values(value_dtype, shape.rows, shape.columns, PLAIN),
+      .scale = random_scales(shape.rows, 0.01F / sqrtf((float)shape.columns + 1), PLAIN),
+      .x = make_matrix(mode == READY_X ? value_dtype : dtype, shape.tokens, shape.columns, shape.x_layout),
+      .x_scale = random_scales(shape.tokens, 0.01F, shape.x_layout),
+      .bias = make_vector(dtype, shape.rows, shape.y_layout),
+      .y = make_matrix(dtype, shape.tokens, shape.rows, shape.y_layout)};
   for (int64_t at = 0; at < made.x.count; at++) {
     int64_t token = at / shape.columns;
     if (mode == READY_X) {
@@ -46,7 +48,8 @@ static layer make_layer(linear_case shape, thin_dtype value_dtype, thin_dtype dt
 }
 
 static thin_status call_layer(const layer *l, const thin_call *call) {
-  thin_linear_options options = {sizeof options, l->shape.has_bias ? &l->bias.view : NULL, l->shape.activation,
+  thin_linear_options options = {sizeof options, l->shape.has_bias ? &l->bias.view : NULL,
+                                 l->shape.activation,
                                  .x_scale = l->mode == READY_X ? &l->x_scale.view : NULL};
   return thin_linear(context, &l->x.view, &l->packed, &l->y.view, &options, call);
 }
@@ -54,12 +57,13 @@ static thin_status call_layer(const layer *l, const thin_call *call) {
 /* False if the kernel refuses the case. */
 static bool run_layer(const layer *l, const char *kernel) {
   thin_plan plan = {.size = sizeof plan};
-  thin_status status = call_layer(l, &(thin_call){.size = sizeof(thin_call), .kernel = kernel, .plan = &plan});
+  thin_status status =
+      call_layer(l, &(thin_call){.size = sizeof(thin_call), .kernel = kernel, .plan = &plan});
   if (kernel && status == THIN_UNSUPPORTED) return false;
   CHECK_OK(status);
-  describe_case("%s, %s to %s in mode %d, %" PRId64 " x %" PRId64 ", %" PRId64 " tokens, layouts %d and %d", plan.kernel,
-                dtype_name(l->packed.value_dtype), dtype_name(l->packed.dtype), l->mode, l->shape.rows, l->shape.columns, l->shape.tokens,
-                l->shape.x_layout, l->shape.y_layout);
+  describe_case("%s, %s to %s in mode %d, %" PRId64 " x %" PRId64 ", %" PRId64 " tokens, layouts %d and %d",
+                plan.kernel, dtype_name(l->packed.value_dtype), dtype_name(l->packed.dtype), l->mode,
+                l->shape.rows, l->shape.columns, l->shape.tokens, l->shape.x_layout, l->shape.y_layout);
   CHECK(kernel || strcmp(plan.kernel, "reference") != 0);
   test_tensor workspace;
   thin_call call = call_for_plan(&plan, &workspace);
@@ -75,7 +79,8 @@ static double *dequantised(const test_tensor *values, const test_tensor *scale) 
   double *numbers = host_memory((size_t)values->count * sizeof *numbers);
   for (int64_t row = 0, at = 0; row < scale->count; row++) {
     double factor = get(scale, row);
-    for (int64_t end = at + values->view.shape[1]; at < end; at++) numbers[at] = factor * value_of(*byte_at(values, at), values->view.dtype);
+    for (int64_t end = at + values->view.shape[1]; at < end; at++)
+      numbers[at] = factor * value_of(*byte_at(values, at), values->view.dtype);
   }
   return numbers;
 }
@@ -84,27 +89,31 @@ static double *x_as_multiplied(const layer *l) {
   if (l->mode == READY_X) return dequantised(&l->x, &l->x_scale);
   double *x = as_doubles(&l->x);
   for (int64_t token = 0; l->mode == ROUNDED_X && token < l->shape.tokens; token++) {
-    double *row = x + token * l->shape.columns, scale = quantize_row(row, l->shape.columns, l->packed.value_dtype);
+    double *row = x + token * l->shape.columns,
+           scale = quantize_row(row, l->shape.columns, l->packed.value_dtype);
     for (int64_t at = 0; at < l->shape.columns; at++) row[at] *= scale;
   }
   return x;
 }
 
 static void check_result(const layer *l) {
-  const double *weight = dequantised(&l->values, &l->scale), *x = x_as_multiplied(l), *bias = as_doubles(&l->bias);
+  const double *weight = dequantised(&l->values, &l->scale), *x = x_as_multiplied(l),
+               *bias = as_doubles(&l->bias);
   bool is_loose = l->mode != WIDE_X && l->packed.value_dtype == THIN_F8_E4M3 && on_gpu() && !on_simulator();
   int64_t rows = l->shape.rows, columns = l->shape.columns;
   for (int64_t at = 0; at < l->y.count; at++) {
     double sum = l->shape.has_bias ? bias[at % rows] : 0, magnitude, got = get(&l->y, at);
     exact_dot(weight + at % rows * columns, x + at / rows * columns, columns, &sum, &magnitude);
-    double share = error_share(got, sum, magnitude * (is_loose ? FP8_SUM_LOOSENESS : 1), l->shape.activation, l->packed.dtype);
+    double share = error_share(got, sum, magnitude * (is_loose ? FP8_SUM_LOOSENESS : 1), l->shape.activation,
+                               l->packed.dtype);
     if (share <= 1) continue;
-    FAIL_TEST("y[%" PRId64 ", %" PRId64 "] is %.9g; expected %.9g, %.3g bounds away", at / rows, at % rows, got,
-              exact_activation(sum, l->shape.activation), share);
+    FAIL_TEST("y[%" PRId64 ", %" PRId64 "] is %.9g; expected %.9g, %.3g bounds away", at / rows, at % rows,
+              got, exact_activation(sum, l->shape.activation), share);
   }
 }
 
-static bool check_case(linear_case shape, thin_dtype value_dtype, thin_dtype dtype, x_mode mode, const char *kernel) {
+static bool check_case(linear_case shape, thin_dtype value_dtype, thin_dtype dtype, x_mode mode,
+                       const char *kernel) {
   if (mode != WIDE_X && !has_products_of(value_dtype)) return false;
   layer l = make_layer(shape, value_dtype, dtype, mode);
   bool ran = run_layer(&l, kernel);
@@ -132,7 +141,8 @@ static int check_seams(const char *kernel, bool quantizes_x) {
     for (int turn = 0; turn < 2 * types; turn++) {
       if (on_simulator() && turn != at % 4) continue; /* the types share nearly all their logic */
       x_mode mode = (at + turn / 2) % 3 == 0 ? READY_X : ROUNDED_X;
-      reached += check_case(cases[at], value_dtypes[turn % 2], tested_dtype(turn / 2), quantizes_x ? mode : WIDE_X, kernel);
+      reached += check_case(cases[at], value_dtypes[turn % 2], tested_dtype(turn / 2),
+                            quantizes_x ? mode : WIDE_X, kernel);
     }
   }
   return reached;
@@ -148,7 +158,8 @@ TEST(w8a8_kernels_at_their_seams, ANYWHERE) { for_each_kernel("linear_w8a8", che
 TEST(w8_widens_every_value_exactly, ANYWHERE) {
   for (int turn = 0; tested_dtype(turn / 2); turn++) {
     thin_dtype value_dtype = value_dtypes[turn % 2];
-    layer l = make_layer((linear_case){.rows = 256, .columns = 64, .tokens = 1}, value_dtype, tested_dtype(turn / 2), WIDE_X);
+    layer l = make_layer((linear_case){.rows = 256, .columns = 64, .tokens = 1}, value_dtype,
+                         tested_dtype(turn / 2), WIDE_X);
     for (int64_t at = 0; at < l.values.count; at++) {
       uint8_t bits = (uint8_t)(at / 64);
       *byte_at(&l.values, at) = at % 64 == bits * 5 % 64 && !isnan(value_of(bits, value_dtype)) ? bits : 0;
@@ -160,14 +171,16 @@ TEST(w8_widens_every_value_exactly, ANYWHERE) {
     upload(&l.x);
     l.packed = pack_quantized(&l.values, &l.scale, l.packed.dtype, false);
     CHECK(run_layer(&l, NULL));
-    for (int row = 0; row < 256; row++) CHECK(get(&l.y, row) == value_of(*byte_at(&l.values, row * 64 + row * 5 % 64), value_dtype));
+    for (int row = 0; row < 256; row++)
+      CHECK(get(&l.y, row) == value_of(*byte_at(&l.values, row * 64 + row * 5 % 64), value_dtype));
   }
 }
 
 /* The sum climbs past 2^25 in odd steps, which fp32 cannot follow, and comes back down to 1. */
 static int check_exact_sum(const char *kernel) {
   enum { HALF = 4352 };
-  layer l = make_layer((linear_case){.rows = 1, .columns = 2L * HALF + 16, .tokens = 1}, THIN_I8, THIN_F16, READY_X);
+  layer l = make_layer((linear_case){.rows = 1, .columns = 2L * HALF + 16, .tokens = 1}, THIN_I8, THIN_F16,
+                       READY_X);
   for (int64_t at = 0; at < l.values.count; at++) {
     int value = at < HALF ? 127 : -127;
     *byte_at(&l.values, at) = (uint8_t)(at % 2 == 0 && at < 2L * HALF ? value : 0);
@@ -188,14 +201,15 @@ static int check_exact_sum(const char *kernel) {
 
 TEST(w8a8_kernels_add_int8_exactly, ANYWHERE) { for_each_kernel("linear_w8a8", check_exact_sum); }
 
-/* Enough tiles for several waves, where races have room to show. Small whole numbers make every sum exact, even in
- * fp8, so all kernels must agree to the bit. */
+/* Enough tiles for several waves, where races have room to show. Small whole numbers make every sum exact,
+ * even in fp8, so all kernels must agree to the bit. */
 TEST(eight_bit_kernels_on_a_full_gpu, ON_REAL_GPU) {
   for (int turn = 0; turn < 4; turn++) {
     thin_dtype value_dtype = value_dtypes[turn % 2];
     x_mode mode = turn < 2 ? WIDE_X : READY_X;
     if (mode == READY_X && !has_products_of(value_dtype)) continue;
-    layer l = make_layer((linear_case){4168, 784, 1500, PLAIN, PLAIN, true, THIN_IDENTITY}, value_dtype, THIN_BF16, mode);
+    layer l = make_layer((linear_case){4168, 784, 1500, PLAIN, PLAIN, true, THIN_IDENTITY}, value_dtype,
+                         THIN_BF16, mode);
     const uint8_t small[2][4] = {{1, 2, 0xFF, 0xFE}, {0x38, 0x40, 0xB8, 0xC0}};
     for (int64_t at = 0; at < l.values.count; at++) {
       uint8_t *bits = byte_at(&l.values, at);
@@ -215,7 +229,8 @@ TEST(eight_bit_kernels_on_a_full_gpu, ON_REAL_GPU) {
     CHECK(run_layer(&l, NULL));
     for (int64_t at = 0; at < l.y.count; at += 1 + random_below(&seed, 128)) {
       double sum = get(&l.bias, at % l.shape.rows), magnitude;
-      exact_dot(weight + at % l.shape.rows * l.shape.columns, x + at / l.shape.rows * l.shape.columns, l.shape.columns, &sum, &magnitude);
+      exact_dot(weight + at % l.shape.rows * l.shape.columns, x + at / l.shape.rows * l.shape.columns,
+                l.shape.columns, &sum, &magnitude);
       CHECK(get(&l.y, at) == bf16_to_float(float_to_bf16((float)sum)));
     }
     char *other = host_memory(l.y.bytes);
@@ -225,7 +240,8 @@ TEST(eight_bit_kernels_on_a_full_gpu, ON_REAL_GPU) {
       if (mode == READY_X && value_dtype == THIN_F8_E4M3 && strstr(kernel, "sm80")) continue;
       describe_case("%s, %s in mode %d", kernel, dtype_name(value_dtype), mode);
       CHECK_OK(device_fill(context, l.y.device, 0xFF, l.y.bytes));
-      for (int repeat = 0; repeat < 3; repeat++) CHECK_OK(call_layer(&l, &(thin_call){.size = sizeof(thin_call), .kernel = kernel}));
+      for (int repeat = 0; repeat < 3; repeat++)
+        CHECK_OK(call_layer(&l, &(thin_call){.size = sizeof(thin_call), .kernel = kernel}));
       CHECK_OK(device_copy(context, other, l.y.device, l.y.bytes));
       CHECK(memcmp(other, l.y.host, l.y.bytes) == 0);
     }
@@ -242,7 +258,8 @@ TEST(eight_bit_linear_on_random_shapes_and_layouts, ANYWHERE) {
     shape.y_layout = (arrangement)random_below(&seed, ARRANGEMENTS);
     shape.has_bias = random_below(&seed, 2);
     shape.activation = (thin_activation)random_below(&seed, THIN_SQUARED_RELU + 1);
-    check_case(shape, value_dtypes[round % 2], tested_dtype(round / 6 % (on_gpu() ? 2 : 3)), (x_mode)(round % 3), NULL);
+    check_case(shape, value_dtypes[round % 2], tested_dtype(round / 6 % (on_gpu() ? 2 : 3)),
+               (x_mode)(round % 3), NULL);
   }
 }
 
@@ -256,7 +273,8 @@ TEST(eight_bit_linear_with_an_empty_axis, ANYWHERE) {
 
 TEST(a_token_that_is_not_finite_spoils_only_its_own_results, ANYWHERE) {
   for (int type = 0; type < 2 && has_products_of(value_dtypes[type]); type++) {
-    layer l = make_layer((linear_case){.rows = 24, .columns = 64, .tokens = 5}, value_dtypes[type], THIN_F16, ROUNDED_X);
+    layer l = make_layer((linear_case){.rows = 24, .columns = 64, .tokens = 5}, value_dtypes[type], THIN_F16,
+                         ROUNDED_X);
     set(&l.x, 64 + 7, INFINITY);
     set(&l.x, 3 * 64 + 9, NAN);
     upload(&l.x);
@@ -272,7 +290,8 @@ TEST(rounding_linear_feeding_rounding_linear, ANYWHERE) {
     layer chain[3];
     thin_call call = {.size = sizeof call, .workspace = device_memory(1 << 20), .workspace_bytes = 1 << 20};
     for (size_t link = 0; link < COUNT_OF(chain); link++) {
-      chain[link] = make_layer((linear_case){width, width, token_counts[at], PLAIN, PLAIN, true, THIN_RELU}, THIN_I8, THIN_BF16, ROUNDED_X);
+      chain[link] = make_layer((linear_case){width, width, token_counts[at], PLAIN, PLAIN, true, THIN_RELU},
+                               THIN_I8, THIN_BF16, ROUNDED_X);
       if (link > 0) chain[link].x = chain[link - 1].y;
     }
     for (size_t link = 0; link < COUNT_OF(chain); link++) CHECK_OK(call_layer(&chain[link], &call));
@@ -285,9 +304,11 @@ TEST(rounding_linear_feeding_rounding_linear, ANYWHERE) {
 
 TEST(eight_bit_linear_refuses_bad_arguments_and_writes_nothing, ANYWHERE) {
   const linear_case shape = {24, 32, 4, PLAIN, PLAIN, true, THIN_IDENTITY};
-  const layer wide = make_layer(shape, THIN_I8, THIN_F16, WIDE_X), ready = make_layer(shape, THIN_I8, THIN_F16, READY_X);
+  const layer wide = make_layer(shape, THIN_I8, THIN_F16, WIDE_X),
+              ready = make_layer(shape, THIN_I8, THIN_F16, READY_X);
   layer l;
-#define REFUSED_WITH(base, change, words) (l = (base), (change), CHECK_REFUSED(call_layer(&l, NULL), THIN_INVALID, words))
+#define REFUSED_WITH(base, change, words) \
+  (l = (base), (change), CHECK_REFUSED(call_layer(&l, NULL), THIN_INVALID, words))
   REFUSED_WITH(ready, l.packed = wide.packed, "x is int8; expected fp16");
   REFUSED_WITH(ready, l.x.view.dtype = THIN_F8_E4M3, "x is fp8; expected fp16 or int8");
   REFUSED_WITH(ready, l.mode = ROUNDED_X, "x_scale is null");

@@ -3,21 +3,26 @@
 
 #include "eight_bit_cases.h"
 
-static void check_quantized(const test_tensor *matrix, thin_dtype dtype, arrangement layout, const char *kernel) {
+static void check_quantized(const test_tensor *matrix, thin_dtype dtype, arrangement layout,
+                            const char *kernel) {
   int64_t rows = matrix->view.shape[0], columns = matrix->view.shape[1];
   test_tensor values = make_matrix(dtype, rows, columns, layout), scale = make_vector(THIN_F32, rows, layout);
-  describe_case("%s, %s to %s, %" PRId64 " columns", kernel, dtype_name(matrix->view.dtype), dtype_name(dtype), columns);
-  CHECK_OK(thin_quantize(context, &matrix->view, &values.view, &scale.view, &(thin_call){.size = sizeof(thin_call), .kernel = kernel}));
+  describe_case("%s, %s to %s, %" PRId64 " columns", kernel, dtype_name(matrix->view.dtype),
+                dtype_name(dtype), columns);
+  CHECK_OK(thin_quantize(context, &matrix->view, &values.view, &scale.view,
+                         &(thin_call){.size = sizeof(thin_call), .kernel = kernel}));
   download(&values);
   download(&scale);
   double *expected = as_doubles(matrix);
   for (int64_t row = 0; row < rows; row++) {
     bool is_finite = true;
     for (int64_t at = 0; at < columns; at++) is_finite &= isfinite(expected[row * columns + at]);
-    CHECK(is_finite ? get(&scale, row) == quantize_row(expected + row * columns, columns, dtype) : isnan(get(&scale, row)));
+    CHECK(is_finite ? get(&scale, row) == quantize_row(expected + row * columns, columns, dtype)
+                    : isnan(get(&scale, row)));
     for (int64_t at = row * columns; at < (row + 1) * columns; at++) {
       double got = value_of(*byte_at(&values, at), dtype);
-      if (got != (is_finite ? expected[at] : 0)) FAIL_TEST("element %" PRId64 " is %g; expected %g", at, got, expected[at]);
+      if (got != (is_finite ? expected[at] : 0))
+        FAIL_TEST("element %" PRId64 " is %g; expected %g", at, got, expected[at]);
     }
   }
 }
@@ -26,19 +31,26 @@ static int check_quantizing(const char *kernel) {
   const struct {
     int64_t columns;
     arrangement from, to;
-  } cases[] = {{0, PLAIN, PLAIN}, {8, TIGHT, TIGHT}, {8200, SLICED, SLICED}, {301, ODD, TRANSPOSED}, {264, PLAIN, BACKWARDS}};
+  } cases[] = {{0, PLAIN, PLAIN},
+               {8, TIGHT, TIGHT},
+               {8200, SLICED, SLICED},
+               {301, ODD, TRANSPOSED},
+               {264, PLAIN, BACKWARDS}};
   const float sizes[] = {1, 1e-5F, 0, 1e4F, 1e-38F, 1, 1};
   for (size_t at = 0; at < 3 * COUNT_OF(cases); at++) {
     int64_t columns = cases[at / 3].columns;
-    test_tensor matrix = make_matrix((thin_dtype)(THIN_F32 + at % 3), COUNT_OF(sizes), columns, cases[at / 3].from);
-    for (int64_t index = 0; index < matrix.count; index++) set(&matrix, index, sizes[index / columns] * random_normal(&seed));
+    test_tensor matrix =
+        make_matrix((thin_dtype)(THIN_F32 + at % 3), COUNT_OF(sizes), columns, cases[at / 3].from);
+    for (int64_t index = 0; index < matrix.count; index++)
+      set(&matrix, index, sizes[index / columns] * random_normal(&seed));
     if (columns > 0) {
       set(&matrix, columns - 1, -9); /* the largest is last */
       set(&matrix, 5 * columns + 3, NAN);
       set(&matrix, matrix.count - 1, -INFINITY);
     }
     upload(&matrix);
-    for (int type = 0; type < 2; type++) check_quantized(&matrix, value_dtypes[type], cases[at / 3].to, kernel);
+    for (int type = 0; type < 2; type++)
+      check_quantized(&matrix, value_dtypes[type], cases[at / 3].to, kernel);
   }
   return 1;
 }
@@ -52,7 +64,9 @@ static int check_ties(const char *kernel) {
     int last = dtype == THIN_I8 ? 127 : 126;
     test_tensor matrix = make_matrix(THIN_F16, 1, 256, PLAIN);
     for (int at = 0; at < 256; at++) {
-      double middle = (value_of((uint8_t)smaller(at / 2, last), dtype) + value_of((uint8_t)smaller(at / 2 + 1, last), dtype)) / 2;
+      double middle = (value_of((uint8_t)smaller(at / 2, last), dtype) +
+                       value_of((uint8_t)smaller(at / 2 + 1, last), dtype)) /
+                      2;
       set(&matrix, at, (float)(at % 2 ? -middle : middle));
     }
     upload(&matrix);
@@ -71,7 +85,8 @@ static void check_unpacks_to(const thin_packed *packed, const test_tensor *value
   download(&raw);
   download(&dense);
   for (int64_t at = 0; at < raw.count; at++) {
-    double value = value_of(*byte_at(values, at), packed->value_dtype), scaled = value * get(scale, at / packed->columns);
+    double value = value_of(*byte_at(values, at), packed->value_dtype),
+           scaled = value * get(scale, at / packed->columns);
     CHECK(value_of(*byte_at(&raw, at), packed->value_dtype) == value);
     CHECK(fabs(get(&dense, at) - scaled) <= 0.501 * unit_in_last_place(scaled, packed->dtype));
   }
@@ -85,12 +100,14 @@ TEST(eight_bit_weights_survive_every_form, ANYWHERE) {
     bool quantizes_x = turn / 2 % 2 && has_products_of(dtype);
     describe_case("turn %d", turn);
     arrangement layout = (arrangement)(turn % ARRANGEMENTS);
-    test_tensor values = random_values(dtype, rows, columns, layout), scale = random_scales(rows, 0.1F, layout);
+    test_tensor values = random_values(dtype, rows, columns, layout),
+                scale = random_scales(rows, 0.1F, layout);
     thin_packed packed = pack_quantized(&values, &scale, THIN_BF16, quantizes_x);
     CHECK(packed.value_dtype == dtype);
     check_unpacks_to(&packed, &values, &scale);
 
-    test_tensor kept = make_matrix(dtype, rows, 2 * divide_up(columns, 4), layout), stored_scale = make_vector(THIN_F32, rows, layout);
+    test_tensor kept = make_matrix(dtype, rows, 2 * divide_up(columns, 4), layout),
+                stored_scale = make_vector(THIN_F32, rows, layout);
     test_tensor mask = make_matrix(THIN_U8, rows, divide_up(columns, 8), layout);
     thin_stored stored = {sizeof stored, columns, kept.view, mask.view, .scale = stored_scale.view};
     CHECK_OK(thin_export(context, &packed, &stored, NULL));
@@ -101,11 +118,15 @@ TEST(eight_bit_weights_survive_every_form, ANYWHERE) {
       CHECK(get(&stored_scale, row) == get(&scale, row));
       for (int64_t column = 0; column < columns; column++) {
         bool is_kept = *byte_at(&mask, row * mask.view.shape[1] + column / 8) >> column % 8 & 1;
-        CHECK(value_of(is_kept ? *byte_at(&kept, next++) : 0, dtype) == value_of(*byte_at(&values, row * columns + column), dtype));
+        CHECK(value_of(is_kept ? *byte_at(&kept, next++) : 0, dtype) ==
+              value_of(*byte_at(&values, row * columns + column), dtype));
       }
     }
 
-    thin_packed again = {.size = sizeof again, .pattern = THIN_2_4, .dtype = THIN_F16, .quantizes_x = !quantizes_x && has_products_of(dtype)};
+    thin_packed again = {.size = sizeof again,
+                         .pattern = THIN_2_4,
+                         .dtype = THIN_F16,
+                         .quantizes_x = !quantizes_x && has_products_of(dtype)};
     CHECK_OK(thin_import(context, &stored, &again, NULL));
     again.data = device_memory(again.bytes);
     CHECK_OK(thin_import(context, &stored, &again, NULL));
@@ -115,7 +136,8 @@ TEST(eight_bit_weights_survive_every_form, ANYWHERE) {
 
 TEST(an_eight_bit_weight_takes_five_bits_and_its_scales, ANYWHERE) {
   test_tensor values = random_values(THIN_I8, 64, 256, PLAIN), scale = random_scales(64, 1, PLAIN);
-  for (int mode = 0; mode < 2; mode++) CHECK(pack_quantized(&values, &scale, THIN_F16, mode).bytes == 64 * 256 * 5 / 8 + 64 * 4);
+  for (int mode = 0; mode < 2; mode++)
+    CHECK(pack_quantized(&values, &scale, THIN_F16, mode).bytes == 64 * 256 * 5 / 8 + 64 * 4);
 }
 
 static thin_status pack_with(const test_tensor *values, const test_tensor *scale, thin_packed packed) {
@@ -128,12 +150,14 @@ TEST(packing_refuses_bad_eight_bit_weights, ANYWHERE) {
   test_tensor values = random_values(THIN_F8_E4M3, 4, 16, PLAIN), scale = random_scales(4, 1, PLAIN);
   const thin_packed good = pack_quantized(&values, &scale, THIN_F16, false);
   thin_packed packed;
-#define REFUSED_WITH(change, status, words) (packed = good, (change), CHECK_REFUSED(pack_with(&values, &scale, packed), status, words))
+#define REFUSED_WITH(change, status, words) \
+  (packed = good, (change), CHECK_REFUSED(pack_with(&values, &scale, packed), status, words))
   REFUSED_WITH(packed.dtype = 0, THIN_INVALID, "expected fp32, fp16 or bf16");
   REFUSED_WITH(packed.quantizes_x = 2, THIN_INVALID, "expected 0 or 1");
   REFUSED_WITH(packed.pattern = THIN_BLOCK16, THIN_UNSUPPORTED, "must have the 2:4 pattern");
   if (on_gpu()) REFUSED_WITH(packed.dtype = THIN_F32, THIN_UNSUPPORTED, "fp16 or bf16");
-  if (!has_products_of(THIN_F8_E4M3)) REFUSED_WITH(packed.quantizes_x = 1, THIN_UNSUPPORTED, "need a Hopper GPU");
+  if (!has_products_of(THIN_F8_E4M3))
+    REFUSED_WITH(packed.quantizes_x = 1, THIN_UNSUPPORTED, "need a Hopper GPU");
   REFUSED_WITH(set(&scale, 3, INFINITY), THIN_INVALID, "row 3 has a scale of Inf or NaN");
   REFUSED_WITH(*byte_at(&values, 2 * 16 + 5) = 0xFF, THIN_INVALID, "row 2, columns 4-7 hold a NaN");
   REFUSED_WITH(memset(byte_at(&values, 16), 1, 4), THIN_INVALID, "row 1, columns 0-3 hold 4 non-zeros");
@@ -145,6 +169,8 @@ TEST(packing_refuses_bad_eight_bit_weights, ANYWHERE) {
 
   test_tensor wide = make_matrix(THIN_F16, 4, 16, PLAIN);
   packed = (thin_packed){.size = sizeof packed, .pattern = THIN_2_4, .quantizes_x = 1};
-  CHECK_REFUSED(thin_pack(context, &wide.view, &packed, NULL), THIN_INVALID, "quantizes_x needs an 8-bit weight");
-  CHECK_REFUSED(thin_quantize(context, &wide.view, &wide.view, &scale.view, NULL), THIN_INVALID, "values is fp16; expected int8 or fp8");
+  CHECK_REFUSED(thin_pack(context, &wide.view, &packed, NULL), THIN_INVALID,
+                "quantizes_x needs an 8-bit weight");
+  CHECK_REFUSED(thin_quantize(context, &wide.view, &wide.view, &scale.view, NULL), THIN_INVALID,
+                "values is fp16; expected int8 or fp8");
 }

@@ -6,7 +6,10 @@
 
 static probe run_on_numbers(const char *entry) {
   probe p = make_probe();
-  for (int at = 0; at < 256; at++) set(&p.in, at, at % 2 ? (float)at / 2 - 64 : fmaxf(-127, fminf(127, 30 * random_normal(&seed))) / (at % 8 ? 1 : 2000));
+  for (int at = 0; at < 256; at++)
+    set(&p.in, at,
+        at % 2 ? (float)at / 2 - 64
+               : fmaxf(-127, fminf(127, 30 * random_normal(&seed))) / (at % 8 ? 1 : 2000));
   CHECK_OK(run_probe(&p, (cuda_grid){.entry = entry, .blocks = 1, .threads = 64}, 0, 1));
   return p;
 }
@@ -26,11 +29,13 @@ TEST(wrapper_byte_numbers, ON_GPU) {
 
 SM90_TEST(wrapper_round_to_e4m3, ON_GPU) {
   probe p = run_on_numbers("probe_round_to_e4m3");
-  for (int at = 0; at < 256; at++) CHECK(value_of(((uint8_t *)p.got)[at], THIN_F8_E4M3) == nearest_value(get(&p.in, at), THIN_F8_E4M3));
+  for (int at = 0; at < 256; at++)
+    CHECK(value_of(((uint8_t *)p.got)[at], THIN_F8_E4M3) == nearest_value(get(&p.in, at), THIN_F8_E4M3));
 }
 
 static double number_at(const probe *p, int byte, thin_dtype dtype) {
-  return dtype == THIN_BF16 ? load_float(p->in.host + byte, dtype, 0) : value_of((uint8_t)p->in.host[byte], dtype);
+  return dtype == THIN_BF16 ? load_float(p->in.host + byte, dtype, 0)
+                            : value_of((uint8_t)p->in.host[byte], dtype);
 }
 
 /* bf16 stands for the 16-bit product with selector 1. */
@@ -44,19 +49,22 @@ static void check_product(const char *entry, thin_dtype dtype) {
     if (dtype == THIN_F8_E4M3) p.in.host[at] = (char)float_to_e4m3(small);
   }
   uint32_t *positions = p.given + POSITIONS_AT / 4;
-  for (int at = 0; at < 8 * 128; at++) positions[at / 8] = positions[at / 8] << 4 | nibbles[random_below(&seed, 6)];
+  for (int at = 0; at < 8 * 128; at++)
+    positions[at / 8] = positions[at / 8] << 4 | nibbles[random_below(&seed, 6)];
   describe_case("%s", entry);
   CHECK_OK(run_probe(&p, (cuda_grid){.entry = entry, .blocks = 1, .threads = 128}, 0, 1));
 
   for (int at = 0; at < 64 * PROBE_WIDTH; at++) {
     int thread = at / 16, half = at / 2 % 2, quad = thread / 4 * 4;
-    int row = thread / 32 * 16 + thread % 32 / 4 + 8 * half, column = at % 16 / 4 * 8 + thread % 4 * 2 + at % 2;
+    int row = thread / 32 * 16 + thread % 32 / 4 + 8 * half,
+        column = at % 16 / 4 * 8 + thread % 4 * 2 + at % 2;
     double sum = FIRST_SUM;
     for (int kept = 0; kept < 32 / bytes; kept++) {
       uint32_t position = bytes == 1 ? positions[quad + kept / 16 * 2 + half] >> kept % 16 * 2
                                      : positions[quad + 2 + kept / 8] >> (16 * half + kept % 8 * 2);
       int k = kept / 2 * 4 + (int)(position & 3);
-      sum += number_at(&p, a_byte(row, kept * bytes), dtype) * number_at(&p, b_byte(column, k * bytes), dtype);
+      sum +=
+          number_at(&p, a_byte(row, kept * bytes), dtype) * number_at(&p, b_byte(column, k * bytes), dtype);
     }
     CHECK(get(&p.out, at) == sum);
   }

@@ -16,7 +16,9 @@ FP8, INT8 = torch.float8_e4m3fn, torch.int8
 DATA = Path(__file__).parent / "data"
 
 
-@pytest.fixture(params=[(FP8, False), (INT8, False), (FP8, True), (INT8, True)], ids=["fp8", "int8", "fp8_x", "int8_x"])
+@pytest.fixture(
+    params=[(FP8, False), (INT8, False), (FP8, True), (INT8, True)], ids=["fp8", "int8", "fp8_x", "int8_x"]
+)
 def form(request, device):
     dtype, quantize_x = request.param
     if dtype == FP8 and quantize_x and device.type == "cuda" and torch.cuda.get_device_capability()[0] != 9:
@@ -31,7 +33,9 @@ def quantized(matrix, dtype):
     largest = rows.abs().amax(-1, keepdim=True)
     largest = torch.where(largest == 0, limit, largest)
     steps = rows * (limit / largest)
-    return (steps.round() if dtype == INT8 else steps).to(dtype).to(matrix.device), (largest / limit).to(matrix.device)
+    return (steps.round() if dtype == INT8 else steps).to(dtype).to(matrix.device), (largest / limit).to(
+        matrix.device
+    )
 
 
 def dequantized(matrix, dtype):
@@ -50,12 +54,16 @@ def assert_8_bit_linear(y, x, weight, form, bias=None, activation=None):
     x = dequantized(x, form["dtype"]) if form["quantize_x"] else x
     if form == {"dtype": FP8, "quantize_x": True} and y.is_cuda:
         sums = F.linear(x, weight, None if bias is None else bias.detach().double())
-        assert_within_bound(y.detach(), ACTIVATIONS[activation](sums), 512 * F.linear(x.abs(), weight.abs()) + sums.abs())
+        assert_within_bound(
+            y.detach(), ACTIVATIONS[activation](sums), 512 * F.linear(x.abs(), weight.abs()) + sums.abs()
+        )
     else:
         assert_linear(y, x, weight, bias, activation)
 
 
-@pytest.mark.parametrize(("tokens", "dtype"), [(1, torch.bfloat16), (5, torch.float16), (300, torch.bfloat16)])
+@pytest.mark.parametrize(
+    ("tokens", "dtype"), [(1, torch.bfloat16), (5, torch.float16), (300, torch.bfloat16)]
+)
 def test_linear(device, form, tokens, dtype):
     weight, bias = uneven_weight(136, 522, device, dtype), randn(136, device=device, dtype=dtype)
     x = randn(2, tokens, 522, device=device, dtype=dtype)[1:]
@@ -69,7 +77,9 @@ def test_takes_five_bits_a_weight(device, form):
     assert thinmat.pack(two_four(128, 256, device), **form).nbytes == 128 * 256 * 5 // 8 + 128 * 4
 
 
-@pytest.mark.parametrize("scale", [torch.tensor(0.5), torch.tensor([[0.5], [2e-5]]), torch.tensor([0.5, 2]).half()])
+@pytest.mark.parametrize(
+    "scale", [torch.tensor(0.5), torch.tensor([[0.5], [2e-5]]), torch.tensor([0.5, 2]).half()]
+)
 def test_weights_that_are_quantized_already(device, form, scale):
     """0x80 is -128 in int8, and a zero in fp8."""
     bits = [[0x80, 0, 0x7E, 0, 0, 1, 0, 0], [0, 0, 0, 0, 0xFE, 0, 0, 0x80]]
@@ -118,9 +128,20 @@ def through_a_file(value):
 def test_changes_keep_the_values_and_the_scales(device, form):
     weight = uneven_weight(70, 150, device)
     packed, exact = thinmat.pack(weight, **form), dequantized(weight, form["dtype"]).float()
-    for change in (lambda w: w[5:60:2], lambda w: w[:, 12:99], lambda w: w[:, 4:13], lambda w: w[:, 8:10], torch.zeros_like):
+    for change in (
+        lambda w: w[5:60:2],
+        lambda w: w[:, 12:99],
+        lambda w: w[:, 4:13],
+        lambda w: w[:, 8:10],
+        torch.zeros_like,
+    ):
         assert torch.equal(change(packed).unpack(), change(exact).bfloat16())
-    for change in (copy.deepcopy, through_a_file, torch.Tensor.half, lambda w: w.float().cpu().bfloat16().to(device)):
+    for change in (
+        copy.deepcopy,
+        through_a_file,
+        torch.Tensor.half,
+        lambda w: w.float().cpu().bfloat16().to(device),
+    ):
         result = change(packed)
         assert (result.value_dtype, result.quantizes_x) == tuple(form.values())
         assert torch.equal(result.float().unpack(), exact)
@@ -139,9 +160,13 @@ def test_state_dict(device, form, way):
     source = dense if way == "dense" else thinmat.SparseLinear.from_dense(dense, **form)
     state = {key: value.to(device) for key, value in files.load(files.save(source.state_dict())).items()}
     if way in ("in_place", "dense"):
-        layer = thinmat.SparseLinear.from_dense(dense_layer(device), **form).to("meta").to_empty(device=device)
+        layer = (
+            thinmat.SparseLinear.from_dense(dense_layer(device), **form).to("meta").to_empty(device=device)
+        )
     else:
-        layer = thinmat.SparseLinear(30, 20, device="meta" if way == "assign" else device, dtype=torch.bfloat16)
+        layer = thinmat.SparseLinear(
+            30, 20, device="meta" if way == "assign" else device, dtype=torch.bfloat16
+        )
     address = layer.weight._data.data_ptr()
     layer.load_state_dict(state, assign=way == "assign")
     assert (layer.weight._data.data_ptr() == address) == (way in ("in_place", "dense"))
@@ -152,7 +177,10 @@ def test_state_dict(device, form, way):
     ("damage", "words"),
     [
         (lambda state: state["weight_scale"][3].fill_(torch.nan), "row 3 has a scale of Inf or NaN"),
-        (lambda state: state["weight_values"].view(torch.uint8)[1, 2].fill_(0x7F), "row 1, columns 4-7 hold a NaN"),
+        (
+            lambda state: state["weight_values"].view(torch.uint8)[1, 2].fill_(0x7F),
+            "row 1, columns 4-7 hold a NaN",
+        ),
         (lambda state: state.pop("weight_scale"), r"lacks the tensors \['scale'\]"),
         (lambda state: state["weight_mode"].fill_(7), "the stored mode"),
         (lambda state: state["weight_version"].fill_(1), "float8_e4m3fn; expected float16"),
@@ -162,7 +190,10 @@ def test_state_dict(device, form, way):
 )
 def test_damaged_state_dict_changes_nothing(device, damage, words):
     layer = thinmat.SparseLinear.from_dense(dense_layer(device), dtype=FP8)
-    before, state = layer.weight.unpack(), thinmat.SparseLinear.from_dense(dense_layer(device), dtype=FP8).state_dict()
+    before, state = (
+        layer.weight.unpack(),
+        thinmat.SparseLinear.from_dense(dense_layer(device), dtype=FP8).state_dict(),
+    )
     damage(state)
     with pytest.raises(RuntimeError, match=words):
         layer.load_state_dict(state)
@@ -173,9 +204,15 @@ def test_files_of_version_2_still_open(device):
     """The file is never regenerated."""
     model = nn.Sequential(*(thinmat.SparseLinear(10, 2, False, device, torch.float16) for _ in range(2)))
     model.load_state_dict(pytest.importorskip("safetensors.torch").load_file(DATA / "layers_v2.safetensors"))
-    assert [(layer.weight.value_dtype, layer.weight.quantizes_x) for layer in model] == [(FP8, False), (INT8, True)]
+    assert [(layer.weight.value_dtype, layer.weight.quantizes_x) for layer in model] == [
+        (FP8, False),
+        (INT8, True),
+    ]
     for layer in model:
-        assert layer.weight.unpack().tolist() == [[0.5, 0, -1, 0, 0, 1.5, 0, 2, 0, 2.5], [0, 0, 0, 0, 0, 0, 12, 0, 14, -256]]
+        assert layer.weight.unpack().tolist() == [
+            [0.5, 0, -1, 0, 0, 1.5, 0, 2, 0, 2.5],
+            [0, 0, 0, 0, 0, 0, 12, 0, 14, -256],
+        ]
 
 
 def test_gradients_pass_straight_through_the_rounding(device, form):
@@ -215,7 +252,10 @@ def test_sparsify(device, form, packed_first):
     if packed_first:
         thinmat.sparsify(model)
     report = thinmat.sparsify(model, **form)
-    assert [(layer.pattern, layer.value_dtype) for layer in report.layers] == [("2:4", form["dtype"]), (None, torch.bfloat16)]
+    assert [(layer.pattern, layer.value_dtype) for layer in report.layers] == [
+        ("2:4", form["dtype"]),
+        (None, torch.bfloat16),
+    ]
     assert ("2:4 fp8" if form["dtype"] == FP8 else "2:4 int8") in str(report)
     assert "not 2:4" in report.layers[1].reason
     assert_8_bit_linear(model[0](x), x, weight, form, bias)

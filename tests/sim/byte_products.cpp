@@ -12,17 +12,22 @@ constexpr int KEPT = 32, DEPTH = 64, MAX_WIDTH = 256;
 // Every sum of 32 products of int8 numbers is exact in fp32.
 float b_tile[DEPTH][MAX_WIDTH];
 
-float widen(uint8_t bits, byte_type type) { return byte_to_float(bits, type == byte_type::int8 ? THIN_I8 : THIN_F8_E4M3); }
+float widen(uint8_t bits, byte_type type) {
+  return byte_to_float(bits, type == byte_type::int8 ? THIN_I8 : THIN_F8_E4M3);
+}
 
 // Adds the product of one of a warp's 16 rows to the sums of the four lanes that hold it.
-__attribute__((no_sanitize("address", "undefined"))) void multiply_row(const uint8_t (&a)[KEPT], int row, int width, byte_type type,
-                                                                       const uint32_t *positions, float *const *sums) {
+__attribute__((no_sanitize("address", "undefined"))) void multiply_row(const uint8_t (&a)[KEPT], int row,
+                                                                       int width, byte_type type,
+                                                                       const uint32_t *positions,
+                                                                       float *const *sums) {
   float products[MAX_WIDTH];
   std::fill_n(products, width, 0.0F);
   for (int at = 0; at < KEPT; at++) {
     int group = at / 2;
     uint32_t nibble = positions[row % 8 * 4 + group / 8 * 2 + row / 8] >> group % 8 * 4 & 15;
-    if ((nibble & 3) >= nibble >> 2) fail("invalid 2:4 metadata 0x%x in row %d, group %d", nibble, row, group);
+    if ((nibble & 3) >= nibble >> 2)
+      fail("invalid 2:4 metadata 0x%x in row %d, group %d", nibble, row, group);
     const float value = widen(a[at], type), *b = b_tile[4 * group + (nibble >> at % 2 * 2 & 3)];
     for (int first = 0; first < width; first += 8) {
       for (int n = 0; n < 8; n++) products[first + n] += value * b[first + n];
@@ -46,7 +51,9 @@ const uint8_t *piece_of(uint64_t descriptor, int row, int piece) {
 }  // namespace
 
 void run_byte_mma(void *const *arguments) {
-  auto lane = [&](int number) -> const mma_operands & { return *static_cast<mma_operands *>(arguments[number]); };
+  auto lane = [&](int number) -> const mma_operands & {
+    return *static_cast<mma_operands *>(arguments[number]);
+  };
   const byte_type type = lane(0).bytes;
   uint32_t positions[WARP];
   float *sums[WARP];
@@ -54,12 +61,14 @@ void run_byte_mma(void *const *arguments) {
     positions[each] = *lane(each).positions;
     sums[each] = lane(each).sums;
     for (int at = 0; at < 16; at++) {
-      b_tile[at / 4 * 16 + each % 4 * 4 + at % 4][each / 4] = widen(uint8_t(lane(each).b[at / 4] >> at % 4 * 8), type);
+      b_tile[at / 4 * 16 + each % 4 * 4 + at % 4][each / 4] =
+          widen(uint8_t(lane(each).b[at / 4] >> at % 4 * 8), type);
     }
   }
   for (int row = 0; row < 16; row++) {
     uint8_t a[KEPT];
-    for (int word = 0; word < KEPT / 4; word++) memcpy(&a[4L * word], &lane(row % 8 * 4 + word % 4).a[word / 4 * 2 + row / 8], 4);
+    for (int word = 0; word < KEPT / 4; word++)
+      memcpy(&a[4L * word], &lane(row % 8 * 4 + word % 4).a[word / 4 * 2 + row / 8], 4);
     multiply_row(a, row, 8, type, positions, sums);
   }
 }
@@ -73,7 +82,8 @@ void run_byte_wgmma(const wgmma_operands &operands, const uint32_t *positions, f
   }
   for (int row = 0; row < 64; row++) {
     uint8_t a[KEPT];
-    for (int piece = 0; piece < KEPT / 16; piece++) memcpy(&a[16L * piece], piece_of(operands.a, row, piece), 16);
+    for (int piece = 0; piece < KEPT / 16; piece++)
+      memcpy(&a[16L * piece], piece_of(operands.a, row, piece), 16);
     int first_lane = row / 16 * WARP;
     multiply_row(a, row % 16, operands.width, operands.bytes, &positions[first_lane], &sums[first_lane]);
   }

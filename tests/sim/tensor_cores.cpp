@@ -133,7 +133,9 @@ void run_wgmma(void *const *threads, size_t number) {
 
 }  // namespace
 
-void mma(mma_operands operands) { meet_warp("mma in warp", &operands, operands.bytes == byte_type::none ? run_mma : run_byte_mma); }
+void mma(mma_operands operands) {
+  meet_warp("mma in warp", &operands, operands.bytes == byte_type::none ? run_mma : run_byte_mma);
+}
 
 void wgmma_begin() {
   require_sm90("wgmma");

@@ -34,7 +34,8 @@ DEVICE uint32_t round_to_int8(const float (&values)[4]) {
 
 DEVICE uint32_t round_to_e4m3(const float (&values)[4]) {
   uint32_t word;
-  asm("{ .reg .b16 low, high; cvt.rn.satfinite.e4m3x2.f32 low, %2, %1; cvt.rn.satfinite.e4m3x2.f32 high, %4, %3;"
+  asm("{ .reg .b16 low, high; cvt.rn.satfinite.e4m3x2.f32 low, %2, %1; cvt.rn.satfinite.e4m3x2.f32 high, %4, "
+      "%3;"
       " mov.b32 %0, {low, high}; }"
       : "=r"(word)
       : "f"(values[0]), "f"(values[1]), "f"(values[2]), "f"(values[3]));
@@ -43,12 +44,14 @@ DEVICE uint32_t round_to_e4m3(const float (&values)[4]) {
 
 // As mma_sparse with K = 64, and two 8-bit numbers wherever it has a 16-bit one. Every lane's `positions` is
 // read: it is for row g + 8 * (t % 2), with a nibble for each of the groups from 8 * (t / 2).
-#define DEFINE_MMA_BYTES(Sum, constraint, types) \
-  DEVICE void mma_sparse_bytes(Sum (&sums)[4], const uint32_t (&a)[4], const uint32_t (&b)[4], uint32_t positions) { \
-    asm("mma.sp::ordered_metadata.sync.aligned.m16n8k64.row.col." types \
-        " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9, %10, %11}, {%0, %1, %2, %3}, %12, 0;" \
-        : constraint(sums[0]), constraint(sums[1]), constraint(sums[2]), constraint(sums[3]) \
-        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]), "r"(b[2]), "r"(b[3]), "r"(positions)); \
+#define DEFINE_MMA_BYTES(Sum, constraint, types)                                                  \
+  DEVICE void mma_sparse_bytes(Sum(&sums)[4], const uint32_t(&a)[4], const uint32_t(&b)[4],       \
+                               uint32_t positions) {                                              \
+    asm("mma.sp::ordered_metadata.sync.aligned.m16n8k64.row.col." types                           \
+        " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9, %10, %11}, {%0, %1, %2, %3}, %12, 0;"      \
+        : constraint(sums[0]), constraint(sums[1]), constraint(sums[2]), constraint(sums[3])      \
+        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]), "r"(b[2]), "r"(b[3]), \
+          "r"(positions));                                                                        \
   }
 DEFINE_MMA_BYTES(int32_t, "+r", "s32.s8.s8.s32")
 DEFINE_MMA_BYTES(float, "+f", "f32.e4m3.e4m3.f32")
@@ -62,23 +65,27 @@ DEVICE void pin_words(Word (&words)[COUNT]) {
 }
 
 template <int COUNT>
-DEVICE void pin_sums(int32_t (&sums)[COUNT]) { pin_words(sums); }
+DEVICE void pin_sums(int32_t (&sums)[COUNT]) {
+  pin_words(sums);
+}
 
 // wgmma_sparse_held<T, SELECTOR>(sums, a, b, positions) is wgmma_sparse with a in registers, laid out as for
 // mma_sparse. They too must stay untouched until the product has been waited for.
-#define WGMMA_HELD(N, type, operands) \
-  asm volatile("wgmma.mma_async.sp.sync.aligned.m64n" #N "k32.f32." type "." type " {" NAMES_N##N "}, " operands ", 1, 1, 1, 0;" \
-               : SUMS_N##N \
+#define WGMMA_HELD(N, type, operands)                                                             \
+  asm volatile("wgmma.mma_async.sp.sync.aligned.m64n" #N "k32.f32." type "." type " {" NAMES_N##N \
+               "}, " operands ", 1, 1, 1, 0;"                                                     \
+               : SUMS_N##N                                                                        \
                : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "r"(positions), "n"(SELECTOR))
 
-#define DEFINE_WGMMA_HELD(N, operands) \
-  template <class T, int SELECTOR> \
-  DEVICE void wgmma_sparse_held(float (&sums)[N / 2], const uint32_t (&a)[4], uint64_t b, const uint32_t &positions) { \
-    if constexpr (is_bf16<T>) { \
-      WGMMA_HELD(N, "bf16", operands); \
-    } else { \
-      WGMMA_HELD(N, "f16", operands); \
-    } \
+#define DEFINE_WGMMA_HELD(N, operands)                                                  \
+  template <class T, int SELECTOR>                                                      \
+  DEVICE void wgmma_sparse_held(float(&sums)[N / 2], const uint32_t(&a)[4], uint64_t b, \
+                                const uint32_t &positions) {                            \
+    if constexpr (is_bf16<T>) {                                                         \
+      WGMMA_HELD(N, "bf16", operands);                                                  \
+    } else {                                                                            \
+      WGMMA_HELD(N, "f16", operands);                                                   \
+    }                                                                                   \
   }
 
 DEFINE_WGMMA_HELD(16, "{%8, %9, %10, %11}, %12, %13, %14")
@@ -88,13 +95,14 @@ DEFINE_WGMMA_HELD(128, "{%64, %65, %66, %67}, %68, %69, %70")
 DEFINE_WGMMA_HELD(192, "{%96, %97, %98, %99}, %100, %101, %102")
 DEFINE_WGMMA_HELD(256, "{%128, %129, %130, %131}, %132, %133, %134")
 
-// wgmma_sparse_bytes(sums, a, b, positions) has K = 64, with `positions` as for mma_sparse_bytes. With fp8, it
-// keeps only about 14 bits of each running sum.
-#define DEFINE_WGMMA_BYTES(Sum, types, scales, N, descriptors, metadata) \
-  DEVICE void wgmma_sparse_bytes(Sum (&sums)[N / 2], uint64_t a, uint64_t b, const uint32_t &positions) { \
-    asm volatile("wgmma.mma_async.sp.sync.aligned.m64n" #N "k64." types " {" NAMES_N##N "}, " descriptors ", " metadata ", " scales ";" \
-                 : SUMS_N##N \
-                 : "l"(a), "l"(b), "r"(positions), "n"(0)); \
+// wgmma_sparse_bytes(sums, a, b, positions) has K = 64, with `positions` as for mma_sparse_bytes. With fp8,
+// it keeps only about 14 bits of each running sum.
+#define DEFINE_WGMMA_BYTES(Sum, types, scales, N, descriptors, metadata)                                 \
+  DEVICE void wgmma_sparse_bytes(Sum(&sums)[N / 2], uint64_t a, uint64_t b, const uint32_t &positions) { \
+    asm volatile("wgmma.mma_async.sp.sync.aligned.m64n" #N "k64." types " {" NAMES_N##N                  \
+                 "}, " descriptors ", " metadata ", " scales ";"                                         \
+                 : SUMS_N##N                                                                             \
+                 : "l"(a), "l"(b), "r"(positions), "n"(0));                                              \
   }
 
 #define DEFINE_WGMMA_E4M3(...) DEFINE_WGMMA_BYTES(float, "f32.e4m3.e4m3", "1, 1, 1", __VA_ARGS__)

@@ -13,7 +13,9 @@ uint32_t extend_signs(uint32_t bytes) {
 
 template <class T>
 uint32_t multiply_add_pair(uint32_t a, uint32_t b, uint32_t c) {
-  auto half = [&](int shift) { return fmaf(widen<T>(a >> shift), widen<T>(b >> shift), widen<T>(c >> shift)); };
+  auto half = [&](int shift) {
+    return fmaf(widen<T>(a >> shift), widen<T>(b >> shift), widen<T>(c >> shift));
+  };
   return round_pair<T>(half(0), half(16));
 }
 
@@ -31,7 +33,8 @@ inline uint32_t round_to_e4m3(const float (&values)[4]) {
 }
 
 template <class Sum>
-constexpr sim::byte_type operands_of = std::is_same_v<Sum, float> ? sim::byte_type::e4m3 : sim::byte_type::int8;
+constexpr sim::byte_type operands_of =
+    std::is_same_v<Sum, float> ? sim::byte_type::e4m3 : sim::byte_type::int8;
 
 template <class Sum>
 void mma_sparse_bytes(Sum (&sums)[4], const uint32_t (&a)[4], const uint32_t (&b)[4], uint32_t positions) {
