@@ -7,8 +7,8 @@
  * - A struct that starts with `size` wants sizeof(itself) there and zero in the fields you do not set. Zero
  *   means the default, so later releases can add fields. A null pointer to options means all defaults.
  * - Only set-up calls wait or allocate: thin_context_create, thin_pack, thin_pack_quantized and
- *   thin_import. Every other call can be captured in a CUDA graph, and made from many threads and streams at
- * once on one context.
+ *   thin_import. Every other call can be captured in a CUDA graph, and made from many threads and streams
+ *   at once on one context.
  * - The same inputs, device and kernel give the same bits. Sums are kept in fp32, never TF32, except
  *   where both operands are 8-bit.
  * - No size of a tensor may exceed THIN_MAX_SIZE. Element counts and offsets are 64-bit.

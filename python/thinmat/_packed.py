@@ -161,16 +161,14 @@ def pack(
     With `dtype` torch.float8_e4m3fn or torch.int8, a 2:4 weight is rounded to 8 bits, with a scale for each
     row. `scale`, one number or one a row, replaces the scales that would fit each row's largest value; a
     weight that is 8-bit already needs it. With `quantize_x`, `linear` also rounds each token to that type.
-    `x_dtype` is the type that `linear` takes and gives: by default the weight's, or bfloat16 for an 8-bit one.
+    `x_dtype` is the type that `linear` takes and gives: by default the weight's, or else bfloat16.
     """
     check_weight(weight, BYTE_DTYPES)
     code, is_quantized = pattern_code(pattern), weight.dtype in BYTE_DTYPES
     dtype = dtype or (weight.dtype if is_quantized else None)
     check_format(pattern, dtype, quantize_x)
     if dtype is None and (scale is not None or x_dtype is not None):
-        raise ValueError(
-            "scale and x_dtype need an 8-bit weight; give dtype=torch.float8_e4m3fn or torch.int8"
-        )
+        raise ValueError("scale and x_dtype need an 8-bit weight; give dtype")
     x_dtype = x_dtype or (torch.bfloat16 if is_quantized else weight.dtype)
     if x_dtype not in FLOAT_DTYPES:
         raise TypeError(f"x_dtype is {x_dtype!r}; expected float16, bfloat16 or float32")
@@ -272,7 +270,8 @@ def _copy(target: torch.Tensor, source: torch.Tensor, non_blocking: bool = False
         source = pack_like(source.to(target.device if has_kernels else "cpu", target.dtype), target)
     if not fits_in(source, target):
         raise ValueError(
-            "copy_ keeps the memory, so both weights need the same pattern and number of blocks, and the same 8-bit format"
+            "copy_ keeps the memory, so both weights need the same pattern and number of blocks, "
+            "and the same 8-bit format"
         )
     _kernel_form.overwrite(target._data, target._descriptor, source._parts().to(target.device, target.dtype))
     return target

@@ -45,8 +45,9 @@ struct wide_format : slab_format<FORM> {
 
   static DEVICE void widen_values(const linear_params &p, const packet<uint32_t, 4> &narrow,
                                   uint32_t (&to)[2][4]) {
-    UNROLL for (int half = 0; half < 2; half++)
-        widen_half(p, narrow.at[2 * half], narrow.at[2 * half + 1], to[half]);
+    UNROLL for (int half = 0; half < 2; half++) {
+      widen_half(p, narrow.at[2 * half], narrow.at[2 * half + 1], to[half]);
+    }
   }
 };
 

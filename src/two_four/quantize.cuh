@@ -24,8 +24,9 @@ struct quantize_kernel {
     }
     if (thread_index() % WARP == 0) store_shared(shared_base() + thread_index() / WARP * 4, largest);
     sync_block();
-    UNROLL for (int warp = 0; warp < WARPS; warp++) largest =
-        most(largest, load_shared<uint32_t>(shared_base() + 4 * warp));
+    UNROLL for (int warp = 0; warp < WARPS; warp++) {
+      largest = most(largest, load_shared<uint32_t>(shared_base() + 4 * warp));
+    }
     row_scaling scaling = scaling_for(largest, p.values.dtype);
     if (thread_index() == 0)
       store_global((float *)p.scale.data + block_index() * p.scale.strides[0], scaling.scale);

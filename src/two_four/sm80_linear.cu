@@ -86,8 +86,9 @@ struct sm80_linear_kernel {
   DEVICE void run() const {
     UNROLL for (int step = 0; step < STAGES - 1; step++) fetch(step, step);
     row_terms<F> terms[4];
-    UNROLL for (int quarter = 0; quarter < 4; quarter++) terms[quarter].load(
-        p, first_row + warp_slab * SLAB_ROWS + 16 * quarter, true);
+    UNROLL for (int quarter = 0; quarter < 4; quarter++) {
+      terms[quarter].load(p, first_row + warp_slab * SLAB_ROWS + 16 * quarter, true);
+    }
 
     tile_sums sums = {};
     for (int step = 0, stage = 0, freed = STAGES - 1; step < p.steps; step++) {

@@ -242,8 +242,8 @@ struct sm90_linear_kernel {
 
   DEVICE void store_held(int round) {
     int token = held_token + round * STORE_TOKENS;
-    if (held_row < p.rows && token < p.tokens)
-      store_round(held_row, token, [&](int at) { return held[round * STORE_TOKENS / 4 + at]; });
+    if (held_row >= p.rows || token >= p.tokens) return;
+    store_round(held_row, token, [&](int at) { return held[round * STORE_TOKENS / 4 + at]; });
   }
 
   // Each split leaves its sums where its stages were, then adds up its share of the tile in a fixed order.
@@ -260,9 +260,8 @@ struct sm90_linear_kernel {
           four_sums<F> total = {};
           UNROLL for (int part = 0; part < SM90_MAX_SPLITS; part++) {
             bool exists = part < params.splits;
-            accumulate(total, __builtin_bit_cast(
-                                  four_sums<F>,
-                                  load_cluster(in_block(shared_base() + offset, exists ? part : 0), exists)));
+            auto bits = load_cluster(in_block(shared_base() + offset, exists ? part : 0), exists);
+            accumulate(total, __builtin_bit_cast(four_sums<F>, bits));
           }
           return total;
         });
@@ -275,8 +274,9 @@ struct sm90_linear_kernel {
   DEVICE void store_tile(tile_results &results, int row, int token, bool is_last) {
     if constexpr (DEFERS) {
       activate(results[0], p.activation);
-      UNROLL for (int at = 0; at < TOKENS / 4; at++) held[at] =
-          F::round_results(p, results[0][2 * at], results[0][2 * at + 1]);
+      UNROLL for (int at = 0; at < TOKENS / 4; at++) {
+        held[at] = F::round_results(p, results[0][2 * at], results[0][2 * at + 1]);
+      }
       held_row = row + warpgroup * SLAB_ROWS;
       held_token = token;
       is_holding = params.defers && !is_last && steps > ROUNDS;
@@ -294,8 +294,9 @@ struct sm90_linear_kernel {
   // For a 16-bit x.
   DEVICE void compute_tile(int row, int token, bool is_last) {
     row_terms<F> terms[OWN_SLABS];
-    UNROLL for (int slab = 0; slab < OWN_SLABS; slab++) terms[slab].load(p, row + fragment_row(slab),
-                                                                         split == 0);
+    UNROLL for (int slab = 0; slab < OWN_SLABS; slab++) {
+      terms[slab].load(p, row + fragment_row(slab), split == 0);
+    }
     tile_sums sums = {};
     multiply(sums);
     UNROLL for (int slab = 0; slab < OWN_SLABS; slab++) {
@@ -307,9 +308,8 @@ struct sm90_linear_kernel {
     store_tile(sums, row, token, is_last);
   }
 
-  // For an 8-bit x. There are no registers to hold a thread's scales and bias through the products. So each
-  // holds those of two tokens and of one row, and afterwards the warpgroup trades them through the idle
-  // outbox.
+  // For an 8-bit x. A thread cannot hold all its scales through the products. So each holds those of two
+  // tokens and of one row, and afterwards the warpgroup trades them through the idle outbox.
   DEVICE void compute_rounded_tile(int row, int token, bool is_last) {
     using two_floats = packet<float, 2>;
     two_floats token_scales;

@@ -80,8 +80,9 @@ struct stream_kernel {
         int step = warp + slot * WARPS;
         pieces[slot] = has_columns(step) ? load_global((const piece *)x_source(step, pass)) : piece{};
       }
-      UNROLL for (int slot = 0; slot < DEPTH; slot++)
-          store_shared(x_place(ring + slot * slot_bytes, pass), pieces[slot]);
+      UNROLL for (int slot = 0; slot < DEPTH; slot++) {
+        store_shared(x_place(ring + slot * slot_bytes, pass), pieces[slot]);
+      }
     }
   }
 
@@ -97,8 +98,9 @@ struct stream_kernel {
       if constexpr (F::WIDENS) {
         F::widen_values(p, load_shared<piece>(slot + quarter * VALUE_BYTES + 16 * lane), fragments);
       } else {
-        UNROLL for (int half = 0; half < 2; half++)
-            load_fragment(fragments[half], slot + quarter * VALUE_BYTES, half);
+        UNROLL for (int half = 0; half < 2; half++) {
+          load_fragment(fragments[half], slot + quarter * VALUE_BYTES, half);
+        }
       }
       using words = typename F::positions;
       auto own = load_shared<words>(slot + POSITIONS_AT + (quarter * WARP + lane) * int(sizeof(words)));
@@ -111,16 +113,18 @@ struct stream_kernel {
 
   DEVICE void run() {
     if constexpr (DEPENDENT) allow_next_kernel();
-    UNROLL for (int quarter = 0; quarter < QUARTERS; quarter++) values[quarter] =
-        first_piece(quarter, 0, VALUE_BYTES, lane);
+    UNROLL for (int quarter = 0; quarter < QUARTERS; quarter++) {
+      values[quarter] = first_piece(quarter, 0, VALUE_BYTES, lane);
+    }
     positions = first_piece(lane / POSITION_PIECES, F::VALUE_BYTES, POSITION_BYTES, lane % POSITION_PIECES);
     UNROLL for (int slot = 0; slot < DEPTH; slot++) {
       if (warp + slot * WARPS < p.steps) fetch_weights(ring + slot * slot_bytes);
       commit_copies();
     }
     row_terms<F> terms[QUARTERS];
-    UNROLL for (int quarter = 0; quarter < QUARTERS; quarter++) terms[quarter].load(
-        p, first_row + 16 * quarter, false);
+    UNROLL for (int quarter = 0; quarter < QUARTERS; quarter++) {
+      terms[quarter].load(p, first_row + 16 * quarter, false);
+    }
     if constexpr (DEPENDENT) wait_for_previous_kernel();
     load_first_x();
     UNROLL for (int quarter = 0; quarter < QUARTERS; quarter++) {

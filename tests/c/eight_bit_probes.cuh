@@ -8,8 +8,9 @@ DEVICE uint32_t word_at(const probe_params &params, int byte) { return load_glob
 
 DEVICE void load_a_fragment(const probe_params &params, uint32_t (&a)[4]) {
   int row = thread_index() / WARP * 16 + thread_index() % WARP / 4;
-  UNROLL for (int at = 0; at < 4; at++) a[at] =
-      word_at(params, a_byte(row + at % 2 * 8, at / 2 * 16 + thread_index() % 4 * 4));
+  UNROLL for (int at = 0; at < 4; at++) {
+    a[at] = word_at(params, a_byte(row + at % 2 * 8, at / 2 * 16 + thread_index() % 4 * 4));
+  }
 }
 
 // Stores the sums as wgmma would hold them, after `multiply` has added to them.
@@ -29,8 +30,9 @@ DEVICE void probe_mma_bytes(const probe_params &params) {
     uint32_t a[4], b[4];
     load_a_fragment(params, a);
     UNROLL for (int first = 0; first < PROBE_WIDTH; first += 8) {
-      UNROLL for (int at = 0; at < 4; at++) b[at] =
-          word_at(params, b_byte(first + thread_index() % WARP / 4, 16 * at + thread_index() % 4 * 4));
+      UNROLL for (int at = 0; at < 4; at++) {
+        b[at] = word_at(params, b_byte(first + thread_index() % WARP / 4, 16 * at + thread_index() % 4 * 4));
+      }
       mma_sparse_bytes(reinterpret_cast<Sum(&)[4]>(sums[first / 2]), a, b, positions);
     }
   });

@@ -133,8 +133,9 @@ static int check_seams(const char *kernel, bool quantizes_x) {
       {rows + 8, step * (2 + splits * stages) + 16, 2, TIGHT, SLICED, true, THIN_RELU},
       {rows + 5, splits * step - 3, tokens + 1, ODD, TRANSPOSED, true, THIN_GELU},
       {2 * rows + 24, 16, 3, SLICED, BACKWARDS, false, THIN_SQUARED_RELU},
-      /* More tiles than a small GPU has blocks. */
-      {4 * rows + 8, splits * step + 8, tokens + 9, SLICED, PLAIN, true, THIN_IDENTITY},
+      /* More tiles than a small GPU has blocks, and enough steps for a wide one to defer its stores. */
+      {4 * rows + 8, (quantizes_x && tokens > 64 ? 8 : splits) * step + 8, tokens + 9, SLICED, PLAIN, true,
+       THIN_IDENTITY},
   };
   int reached = 0, types = on_gpu() ? 2 : 3;
   for (int at = 0; at < (int)COUNT_OF(cases); at++) {
@@ -208,7 +209,7 @@ TEST(eight_bit_kernels_on_a_full_gpu, ON_REAL_GPU) {
     thin_dtype value_dtype = value_dtypes[turn % 2];
     x_mode mode = turn < 2 ? WIDE_X : READY_X;
     if (mode == READY_X && !has_products_of(value_dtype)) continue;
-    layer l = make_layer((linear_case){4168, 784, 1500, PLAIN, PLAIN, true, THIN_IDENTITY}, value_dtype,
+    layer l = make_layer((linear_case){4168, 1168, 1500, PLAIN, PLAIN, true, THIN_IDENTITY}, value_dtype,
                          THIN_BF16, mode);
     const uint8_t small[2][4] = {{1, 2, 0xFF, 0xFE}, {0x38, 0x40, 0xB8, 0xC0}};
     for (int64_t at = 0; at < l.values.count; at++) {
