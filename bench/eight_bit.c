@@ -3,12 +3,12 @@
 #include "core/eight_bit.h"
 #include "linear.h"
 
-#define MODES(X)                                                   \
-  X(fp8, "-fp8", THIN_F8_E4M3, X_16_BIT)                           \
-  X(int8, "-int8", THIN_I8, X_16_BIT)                              \
-  X(fp8_dynamic, "-fp8-dynamic", THIN_F8_E4M3, X_ROUNDED_IN_CALL)  \
-      X(int8_dynamic, "-int8-dynamic", THIN_I8, X_ROUNDED_IN_CALL) \
-          X(fp8_fp8, "-fp8-fp8", THIN_F8_E4M3, X_8_BIT) X(int8_int8, "-int8-int8", THIN_I8, X_8_BIT)
+#define MODES(X)                                                  \
+  X(fp8, "-fp8", THIN_F8_E4M3, X_16_BIT)                          \
+  X(int8, "-int8", THIN_I8, X_16_BIT)                             \
+  X(fp8_dynamic, "-fp8-dynamic", THIN_F8_E4M3, X_ROUNDED_IN_CALL) \
+  X(int8_dynamic, "-int8-dynamic", THIN_I8, X_ROUNDED_IN_CALL)    \
+  X(fp8_fp8, "-fp8-fp8", THIN_F8_E4M3, X_8_BIT) X(int8_int8, "-int8-int8", THIN_I8, X_8_BIT)
 
 #define RUNNER(name, suffix, ...)                                                 \
   static thin_status run_##name(bench *run, const bench_case *shape) {            \

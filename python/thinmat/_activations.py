@@ -1,6 +1,7 @@
 """The activations that kernels can fuse."""
 
 import torch
+import torch.nn.functional as F
 
 # The values of thin_activation.
 ACTIVATION_CODES = {None: 0, "relu": 1, "gelu": 2, "gelu_tanh": 3, "silu": 4, "squared_relu": 5}
@@ -10,6 +11,15 @@ def activation_code(activation: str | None) -> int:
     if activation not in ACTIVATION_CODES:
         raise ValueError(f"activation is {activation!r}; expected one of {list(ACTIVATION_CODES)}")
     return ACTIVATION_CODES[activation]
+
+
+def activate(x: torch.Tensor, activation: str | None) -> torch.Tensor:
+    """For sums that no kernel sees whole."""
+    if activation in ("gelu", "gelu_tanh"):
+        return F.gelu(x, approximate="none" if activation == "gelu" else "tanh")
+    if activation == "squared_relu":
+        return x.relu().square()
+    return x if activation is None else F.silu(x) if activation == "silu" else x.relu()
 
 
 def activation_backward(grad: torch.Tensor, before: torch.Tensor, activation: str) -> torch.Tensor:

@@ -25,7 +25,7 @@ def dense_weight_of(module: nn.Module) -> torch.Tensor | None:
     return None
 
 
-def _frozen(weight: torch.Tensor) -> Any:
+def frozen(weight: torch.Tensor) -> Any:
     return nn.Parameter(weight, requires_grad=False)
 
 
@@ -52,7 +52,7 @@ class SparseLinear(nn.Module):
         super().__init__()
         activation_code(activation)
         self.in_features, self.out_features, self.activation = in_features, out_features, activation
-        self.weight = _frozen(zeros(out_features, in_features, dtype, device))
+        self.weight = frozen(zeros(out_features, in_features, dtype, device))
         self.register_parameter(
             "bias", nn.Parameter(torch.zeros(out_features, dtype=dtype, device=device)) if bias else None
         )
@@ -68,7 +68,7 @@ class SparseLinear(nn.Module):
             )
         layer = cls(0, 0, bias=False, device="cpu", dtype=weight.dtype, activation=activation)
         layer.out_features, layer.in_features = weight.shape
-        layer.weight = _frozen(PackedWeight(weight._data, weight._descriptor))
+        layer.weight = frozen(PackedWeight(weight._data, weight._descriptor))
         if bias is not None:
             layer.bias = bias if isinstance(bias, nn.Parameter) else nn.Parameter(bias, bias.requires_grad)
         return layer
@@ -114,7 +114,7 @@ class SparseLinear(nn.Module):
         try:
             super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
         finally:
-            self.weight = weight if converted is weight else _frozen(converted)
+            self.weight = weight if converted is weight else frozen(converted)
         return self
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
@@ -142,7 +142,7 @@ class SparseLinear(nn.Module):
                 state_dict[name] = pack_like(state_dict[name], self.weight)
             new, old = state_dict.get(name), self.weight
             if isinstance(new, PackedWeight) and new.shape == old.shape and not fits_in(new, old):
-                self.weight = _frozen(
+                self.weight = frozen(
                     new.to(old.device, old.dtype, copy=True)
                 )  # the old memory cannot hold it
         except (TypeError, ValueError) as error:

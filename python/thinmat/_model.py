@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from thinmat._break_even import below_break_even, best_block_pattern
-from thinmat._layer import SparseLinear, dense_weight_of
+from thinmat._layer import SparseLinear, dense_weight_of, frozen
 from thinmat._packed import pack
 from thinmat._prune import check_method, check_sparsity, pattern_code, prune
 from thinmat._quantize import check_format
@@ -179,7 +179,7 @@ def _8_bit_layer(module: nn.Module, dtype: torch.dtype, quantize_x: bool) -> tup
             return SparseLinear.from_dense(module, dtype=dtype, quantize_x=quantize_x), None
         if module.weight.pattern == "2:4" and module.weight.value_dtype == module.weight.dtype:
             packed = pack(module.weight.unpack(), dtype=dtype, quantize_x=quantize_x)
-            module.weight = nn.Parameter(packed, requires_grad=False)  # type: ignore[assignment]
+            module.weight = frozen(packed)
     except (TypeError, ValueError) as error:
         return module, str(error)
     return module, None

@@ -138,8 +138,9 @@ class PackedWeight(torch.Tensor):
         # In inference mode, operations such as `to` arrive before they have been broken down.
         result = _OPERATIONS.get(func, func.decompose)(*args, **(kwargs or {}))
         if result is NotImplemented:
+            hint = ", or thinmat.distributed.prepare_for_ddp before DDP" if func is aten.view.default else ""
             raise NotImplementedError(
-                f"a PackedWeight does not support {func}; call .unpack() for a dense tensor"
+                f"a PackedWeight does not support {func}; call .unpack() for a dense tensor{hint}"
             )
         return result
 
