@@ -1,4 +1,4 @@
-"""Packed layers on several processes: tensor parallelism, and DistributedDataParallel (docs/distributed.md)."""
+"""Packed layers on several processes: tensor parallelism and DDP (docs/distributed.md)."""
 
 import io
 from typing import Any
