@@ -50,6 +50,13 @@ test-arm:
 	$(call build,thinmat-tests,-DTHINMAT_TESTS=ON --toolchain cmake/aarch64.cmake)
 	$(CTEST) -L cpu
 
+# Needs clang and libFuzzer.
+fuzz: BUILD := build/fuzz
+fuzz: NVCC :=
+fuzz:
+	$(call build,thinmat-fuzz,-DTHINMAT_TESTS=ON -DCMAKE_C_COMPILER=clang -DCMAKE_C_FLAGS=-fsanitize=fuzzer-no-link)
+	$(BUILD)/tests/thinmat-fuzz -artifact_prefix=$(BUILD)/ $(or $(ARGS),-max_total_time=60)
+
 test-package: dist
 	tests/install/check_package.sh $(abspath $(VENV)/python)
 

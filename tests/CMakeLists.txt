@@ -1,5 +1,5 @@
 # thinmat-tests runs the same tests on any device. Labels: cpu and sim run anywhere, and gpu needs a real card.
-file(GLOB test_sources CONFIGURE_DEPENDS c/*.c ../bench/support/*.c)
+file(GLOB test_sources CONFIGURE_DEPENDS c/*.c fuzz/*.c ../bench/support/*.c)
 file(GLOB probe_sources CONFIGURE_DEPENDS c/*.cu)
 thinmat_embed_cuda(probe_images test_images ${probe_sources})
 add_library(test_images OBJECT ${probe_images})
@@ -35,6 +35,12 @@ endif()
 
 add_sanitized_program(thinmat-tests-sanitized sanitizers address,undefined)
 add_cpu_test(cpu_sanitized thinmat-tests-sanitized cpu)
+
+if(CMAKE_C_COMPILER_ID STREQUAL Clang)
+  add_executable(thinmat-fuzz EXCLUDE_FROM_ALL fuzz/validators.c $<TARGET_OBJECTS:thinmat_images>)
+  target_link_libraries(thinmat-fuzz PRIVATE thinmat-tests-sanitized-host)
+  target_link_options(thinmat-fuzz PRIVATE -fsanitize=fuzzer)
+endif()
 
 # TSan cannot place its shadow memory under the address randomisation of newer kernels.
 add_sanitized_program(thinmat-tests-threads thread_sanitizer thread)
