@@ -238,7 +238,7 @@ struct sm90_consumer {
   DEVICE void start_scores(float (&sums)[TILE / 2], uint32_t (&own)[SIZE / 16][4], message step,
                            int which) const {
     const shared_address tile = Plan::streamed_tile(step.stage(), which);
-    // This changes no bit. If a loop never writes such operands, ptxas 12.8 to 13.0 may give their registers
+    // This changes no bit. If a loop never writes such operands, ptxas 13.0 can give their registers
     // to another wgmma of the same shape.
     UNROLL for (int k = 0; k < SIZE / 16; k++) own[k][0] |= step.word >> 30;
     pin_operands(own);

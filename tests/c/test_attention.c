@@ -96,7 +96,7 @@ static bool on_real_gpu(void) { return on_gpu() && !on_simulator(); }
 static void check_tokens(const test_call *t, attention_tensor which, const char *name,
                          double (*error_of)(const attention_call *, int, int, int)) {
   const int64_t *shape = t->tensors[which].view.shape;
-  const int stride = on_real_gpu() ? 1 : (int)t->call.layout.block / 8 - 1;
+  const int stride = on_real_gpu() ? 1 : (int)t->call.layout.block / 32 * 2 + 1;
   for (int64_t at = 0; at < t->tensors[which].count; at += 8) CHECK(isfinite(get(&t->tensors[which], at)));
   for (int plane = 0; plane < shape[0] * shape[1]; plane++) {
     for (int token = (int)shape[2] - 1; token >= 0; token -= stride) {
