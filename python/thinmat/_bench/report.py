@@ -11,8 +11,19 @@ from thinmat._bench import output
 from thinmat._bench.output import Row
 
 SUITES = {
-    "cuda": ["decode", "batch", "prefill", "awkward", "bert-large", "vit-mlp", "training", "gather", "block"],
-    "cpu": ["cpu", "gather-cpu", "block-cpu"],
+    "cuda": [
+        "decode",
+        "batch",
+        "prefill",
+        "awkward",
+        "bert-large",
+        "vit-mlp",
+        "training",
+        "gather",
+        "block",
+        "attention",
+    ],
+    "cpu": ["cpu", "gather-cpu", "block-cpu", "attention-cpu"],
 }
 
 # Rows may share a folder only if these agree.
