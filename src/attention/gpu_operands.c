@@ -86,7 +86,7 @@ thin_status run_attention_on_gpu(const kernel_job *job, side_launcher launch, bo
 }
 
 thin_status plan_attention_tasks(const kernel_job *job, attention_params *params, layout_side side,
-                                 int tokens, int64_t *tasks) {
+                                 int tokens) {
   const attention_problem *p = &params->problem;
   const int64_t plane_bytes = (int64_t)sizeof(uint16_t[2]) * p->lengths[1 - side] * p->size;
   /* Each half of L2 keeps its own copy, and two sections overlap as one ends. */
@@ -95,8 +95,11 @@ thin_status plan_attention_tasks(const kernel_job *job, attention_params *params
   params->section_planes = (int32_t)smaller(
       params->planes, side == BY_ROW ? larger(fitting, 1) * p->group : larger(fitting / p->group, 1));
   params->tasks_per_plane = (int32_t)divide_up((int64_t)p->layout.lengths[side] * p->layout.block, tokens);
-  *tasks = (int64_t)params->planes * params->tasks_per_plane;
-  return *tasks <= THIN_MAX_SIZE ? THIN_OK : FAIL(THIN_UNSUPPORTED, "the call has more than 2^30 tiles");
+  params->candidates =
+      params->section_planes < params->planes ? (int32_t)divide_up(params->tasks_per_plane, 16) : 0;
+  if ((int64_t)params->planes * params->tasks_per_plane > THIN_MAX_SIZE / 2)
+    return FAIL(THIN_UNSUPPORTED, "the call has more than 2^29 tiles");
+  return THIN_OK;
 }
 
 void name_attention_entry(char entry[ENTRY_BYTES], const char *prefix, const attention_problem *p,

@@ -15,21 +15,39 @@ typedef struct {
   float *statistics;
   int32_t padded_queries;
 
-  /* Tasks go through a section of planes at a time, whose streamed operands fit in L2, longest first. */
-  int32_t planes, section_planes, tasks_per_plane;
+  /* Tasks go through a section of planes at a time, whose streamed operands fit in L2, longest first. But a
+   * plane's first `candidates` have a second ticket before all sections, which they use if they are far
+   * longer than its median. Otherwise the global rows of the last head would end long after everything else.
+   */
+  int32_t planes, section_planes, tasks_per_plane, candidates;
 } attention_params;
 
 typedef struct {
-  int32_t batch, head, number;
+  int32_t batch, head;
+  int32_t number; /* in the plane's order of work; past the last for a ticket that is not used */
 } attention_task;
 
-HOST_DEVICE attention_task find_task(const attention_params *params, int side, int ticket) {
-  const int heads = side == BY_ROW ? params->problem.heads : params->problem.key_heads;
-  const int section_tasks = params->section_planes * params->tasks_per_plane;
-  const int first = ticket / section_tasks * params->section_planes, rest = params->planes - first;
-  const int planes = rest < params->section_planes ? rest : params->section_planes;
-  const int plane = first + ticket % section_tasks % planes;
+HOST_DEVICE int count_tickets(const attention_params *params) {
+  return params->planes * (params->candidates + params->tasks_per_plane);
+}
+
+/* For a kernel that owns `tokens` at a time. */
+HOST_DEVICE attention_task find_task(const attention_params *params, int side, int tokens, int ticket) {
+  const attention_problem *p = &params->problem;
+  const bool is_early = ticket < params->planes * params->candidates;
+  if (!is_early) ticket -= params->planes * params->candidates;
+  const int section = is_early ? params->planes : params->section_planes;
+  const int section_tasks = section * params->tasks_per_plane, first = ticket / section_tasks * section;
+  const int planes = params->planes - first < section ? params->planes - first : section;
+  const int plane = first + ticket % section_tasks % planes, heads = side == BY_ROW ? p->heads : p->key_heads;
   attention_task task = {plane / heads, plane % heads, ticket % section_tasks / planes};
+  if (task.number < params->candidates) {
+    const int head = side == BY_ROW ? task.head : task.head * p->group;
+    const layout_line *queue = p->layout.queues[side] + layout_line_at(&p->layout, side, task.batch, head, 0);
+    const bool is_long = queue[task.number * tokens / p->layout.block].count >
+                         2 * queue[p->layout.lengths[side] / 2].count + 2;
+    if (is_long != is_early) task.number = params->tasks_per_plane;
+  }
   return task;
 }
 

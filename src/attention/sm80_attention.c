@@ -9,15 +9,15 @@ static thin_status launch_side(const kernel_job *job, attention_params *params, 
   const bool is_backward = p->d_o.data;
   const int size = padded_head_size(p);
   const int tokens = (int)smaller(p->layout.block, 64);
-  int64_t tasks;
-  TRY(plan_attention_tasks(job, params, side, tokens, &tasks));
+  TRY(plan_attention_tasks(job, params, side, tokens));
   char entry[ENTRY_BYTES];
   name_attention_entry(entry, "sm80", p, side);
-  const cuda_grid grid = {.entry = entry,
-                          .blocks = tasks * (side == BY_COLUMN ? divide_up(size, SM80_KEY_COLUMNS) : 1),
-                          .threads = 2 * tokens,
-                          .shared_bytes = SM80_STREAMED_BYTES(size) +
-                                          (is_backward ? 4 * tokens * size + SM80_STATISTICS_BYTES : 0)};
+  const cuda_grid grid = {
+      .entry = entry,
+      .blocks = count_tickets(params) * (side == BY_COLUMN ? divide_up(size, SM80_KEY_COLUMNS) : 1),
+      .threads = 2 * tokens,
+      .shared_bytes =
+          SM80_STREAMED_BYTES(size) + (is_backward ? 4 * tokens * size + SM80_STATISTICS_BYTES : 0)};
   return cuda_launch(job, &grid, params);
 }
 

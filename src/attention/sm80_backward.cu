@@ -47,7 +47,7 @@ DEVICE void query_gradient(const attention_params &params) {
     pipe.differentiate(weights, slopes, step, statistics);
     pipe.mix(dq, slopes, pipe.tile(step, 0));
   });
-  store_strip<T>(pipe.p.dq, pipe.own, dq, {pipe.p.scale, pipe.p.scale});
+  store_query_gradient<T>(pipe.p, pipe.own, dq);
 }
 
 template <class T, int SIZE>

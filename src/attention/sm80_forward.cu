@@ -19,6 +19,7 @@ DEVICE void attend(const attention_params &params) {
 
   float sums[SIZE / 2] = {};
   online_softmax softmax;
+  softmax.start(queries);
   pipe.for_each_step(queries.head, [&](const pipeline_step &step) {
     float scores[8 * SM80_SLICES(SIZE)] = {};
     UNROLL for (int k = 0; k < SIZE / 16; k++) pipe.score(scores, q[k], pipe.tile(step, 0), k);

@@ -39,11 +39,12 @@ struct sm80_pipeline {
   const attention_params &params;
   const attention_problem &p = params.problem;
   const int lane = strip::lane(), warp = shuffle(thread_index() / WARP, 0), own_count = block_threads() / 2;
-  int own_first;
-  strip own;
+  int own_first = p.lengths[SIDE];
+  strip own = {};
 
   DEVICE sm80_pipeline(const attention_params &given, int ticket) : params(given) {
-    const attention_task task = find_task(&params, SIDE, ticket);
+    const attention_task task = find_task(&params, SIDE, own_count, ticket);
+    if (task.number == params.tasks_per_plane) return;
     const int parts = p.layout.block / own_count;
     const line_work line = layout_work(&p.layout, SIDE, task.batch,
                                        task.head * (SIDE == BY_ROW ? 1 : p.group), task.number / parts);

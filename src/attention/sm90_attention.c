@@ -16,8 +16,7 @@ static thin_status launch_side(const kernel_job *job, attention_params *common, 
   const attention_problem *p = &common->problem;
   const bool is_backward = p->d_o.data;
   const int tile = is_backward ? SM90_BACKWARD_TILE : p->layout.block;
-  int64_t tasks;
-  TRY(plan_attention_tasks(job, common, side, tile * SM90_TEAMS(tile, is_backward), &tasks));
+  TRY(plan_attention_tasks(job, common, side, tile * SM90_TEAMS(tile, is_backward)));
   sm90_attention_params params = {.common = *common, .tickets = (int *)job->workspace + side};
   for (int which = 0; which < (!is_backward ? 1 : side == BY_ROW ? 3 : 2); which++)
     TRY(cuda_map_stack(&params.own[which], attention_operand(p, side, which), tile, 64));
@@ -26,7 +25,7 @@ static thin_status launch_side(const kernel_job *job, attention_params *common, 
   char entry[ENTRY_BYTES];
   name_attention_entry(entry, tile == 64 ? "sm90_64" : "sm90_128", p, side);
   const cuda_grid grid = {.entry = entry,
-                          .blocks = smaller(tasks, job->context->cuda->sm_count),
+                          .blocks = smaller(count_tickets(common), job->context->cuda->sm_count),
                           .threads = SM90_THREADS(tile, is_backward),
                           .shared_bytes = SM90_SHARED_BYTES};
   return cuda_launch(job, &grid, &params);

@@ -65,7 +65,7 @@ struct sm90_query_gradient : sm90_consumer<T, backward_plan<BY_ROW, SIZE>> {
       task_state t;
       begin_task(t);
       KEEP_ROLLED while ((next = this->receive()).is_step()) add_step(t, next);
-      store_strip<T>(this->p.dq, t.queries, t.dq, {this->p.scale, this->p.scale});
+      store_query_gradient<T>(this->p, t.queries, t.dq);
     }
   }
 };

@@ -74,11 +74,10 @@ struct sm90_forward : sm90_consumer<T, Plan> {
       wgmma_wait<1>();
       weigh(t, step);
       pin_sums(t.scores);
-      const message next = this->receive();
       finish_mixing(t, previous);
       t.softmax.rescale(t.sums);
       round_strip<T>(t.weights, t.scores);
-      previous = step, step = next;
+      previous = step, step = this->receive();
     }
     mix_alone(t, previous);
     return step;
@@ -89,6 +88,7 @@ struct sm90_forward : sm90_consumer<T, Plan> {
     KEEP_ROLLED for (message next = this->receive(); next.word == message::NEW_TASK;) {
       task_state t;
       t.queries = this->take_task();
+      t.softmax.start(t.queries);
       this->read_own(t.q, 0);
       this->release_own();
       UNROLL for (float &sum : t.sums) sum = 0;

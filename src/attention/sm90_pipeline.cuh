@@ -159,12 +159,11 @@ struct sm90_loader {
 
   DEVICE void load() {
     const int halves = p.layout.block > TILE;  // whether a block is two tiles long
-    const int heads = SIDE == BY_ROW ? 1 : p.group,
-              count = params.common.planes * params.common.tasks_per_plane;
+    const int heads = SIDE == BY_ROW ? 1 : p.group;
     ring place = Plan::streamed(0);
-    KEEP_ROLLED for (int ticket = block_index(); ticket < count;) {
+    KEEP_ROLLED for (int ticket = block_index(); ticket < count_tickets(&params.common);) {
       const int next = lane == 0 ? take_ticket(params.tickets) : 0;
-      const attention_task task = find_task(&params.common, SIDE, ticket);
+      const attention_task task = find_task(&params.common, SIDE, Plan::TEAMS * TILE, ticket);
       const int number = task.number * Plan::TEAMS + team;
       strip own = {task.batch, task.head, INT_MAX, 0};
       if (team < Plan::TEAMS && number >> halves < p.layout.lengths[SIDE]) {

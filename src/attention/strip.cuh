@@ -92,7 +92,7 @@ DEVICE void store_strip(const thin_tensor &to, const strip &rows, const float (&
   UNROLL for (int half = 0; half < 2; half++) {
     uint16_t *row = (uint16_t *)to.data + token_offset(&to, rows.batch, rows.head, rows.token(half)) + column;
     const int room = rows.token(half) < int(to.shape[2]) ? int(to.shape[3]) - column : 0;
-    const float factor = factors[half] + rows.blank;
+    const float factor = factors[half];
     UNROLL for (int at = 2 * half; at < COUNT; at += 8) {
       const uint32_t left = round_pair<T>(values[at] * factor, values[at + 1] * factor);
       const uint32_t right = round_pair<T>(values[at + 4] * factor, values[at + 5] * factor);
@@ -109,9 +109,11 @@ struct online_softmax {
   static constexpr float SLACK = 6;
 
   float reference[2] = {-FLT_MAX, -FLT_MAX};
-  float total[2] = {0, 0};  // of this lane's columns
+  float total[2];  // of this lane's columns
   float correction[2];
   bool has_moved;
+
+  DEVICE void start(const strip &queries) { total[0] = total[1] = queries.blank; }
 
   // Turns scores into weights. `rescale` must follow before they are used.
   template <int COUNT>
@@ -157,8 +159,7 @@ struct online_softmax {
     const int half = strip::lane() % 2, query = queries.token(half);
     if (!p.lse.data || strip::lane() % 4 >= 2 || query >= p.lengths[BY_ROW]) return;
     const float lse = half ? reference[1] + log2f(total[1]) : reference[0] + log2f(total[0]);
-    store_global((float *)p.lse.data + token_offset(&p.lse, queries.batch, queries.head, query),
-                 lse * LN_2 + queries.blank);
+    store_global((float *)p.lse.data + token_offset(&p.lse, queries.batch, queries.head, query), lse * LN_2);
   }
 };
 
@@ -240,6 +241,11 @@ DEVICE void through_softmax(float (&slopes)[COUNT], const float (&weights)[COUNT
   }
 }
 
+template <class T, int COUNT>
+DEVICE void store_query_gradient(const attention_problem &p, const strip &queries, const float (&dq)[COUNT]) {
+  store_strip<T>(p.dq, queries, dq, {p.scale + queries.blank, p.scale + queries.blank});
+}
+
 // Rows do not mix, so a padded key's gradients are simply dropped here.
 template <class T, int COUNT>
 DEVICE void store_key_gradients(const attention_problem &p, const strip &keys, float (&dk)[COUNT],
@@ -251,6 +257,6 @@ DEVICE void store_key_gradients(const attention_problem &p, const strip &keys, f
       if (is_padding[at / 2 % 2]) dk[at] = dv[at] = 0;
     }
   }
-  store_strip<T>(p.dk, keys, dk, {p.scale, p.scale}, first_column);
-  store_strip<T>(p.dv, keys, dv, {1, 1}, first_column);
+  store_strip<T>(p.dk, keys, dk, {p.scale + keys.blank, p.scale + keys.blank}, first_column);
+  store_strip<T>(p.dv, keys, dv, {1 + keys.blank, 1 + keys.blank}, first_column);
 }

@@ -1,5 +1,6 @@
 /* thin_attention and its backward pass, element by element against fp64. */
 #include "block_layouts.h"
+#include "cuda/device.h"
 #include "support/attention_call.h"
 
 enum {
@@ -170,7 +171,7 @@ static void spoil(const test_tensor *tensor) {
 }
 
 /* Many more tasks than SMs, in whatever order they are taken. */
-TEST(attention_repeats_its_bits_with_any_gradients_left_out, ON_CPU | ON_REAL_GPU) {
+TEST(attention_repeats_its_bits, ON_CPU | ON_REAL_GPU) {
   const attention_case c = {
       1, on_gpu() ? 48 : 2, on_gpu() ? 24 : 1, on_gpu() ? 128 : 16, 9.5, 17.2, 40, CAUSAL, PLAIN};
   for (int block = 16; block <= (on_gpu() ? 128 : 16); block *= 2) {
@@ -186,14 +187,45 @@ TEST(attention_repeats_its_bits_with_any_gradients_left_out, ON_CPU | ON_REAL_GP
       first[at] = copy_of(&t.tensors[outputs[at]]);
       spoil(&t.tensors[outputs[at]]);
     }
-    test_call only_q = t, only_keys = t;
-    only_q.call.tensors[DK].rank = only_q.call.tensors[DV].rank = only_keys.call.tensors[DQ].rank = 0;
-    CHECK(run_pass(&t, false, NULL) && run_pass(&only_q, true, NULL));
-    check_untouched(&t.tensors[DK]);
-    CHECK(run_pass(&only_keys, true, NULL));
+    CHECK(run_pass(&t, false, NULL) && run_pass(&t, true, NULL));
     for (size_t at = 0; at < COUNT_OF(outputs); at++)
       CHECK(memcmp(first[at], t.tensors[outputs[at]].host, t.tensors[outputs[at]].bytes) == 0);
     free_test_memory();
+  }
+}
+
+TEST(attention_backward_leaves_out_what_is_not_wanted, ANYWHERE) {
+  for (int block = 16; block <= 64; block *= 4) {
+    const test_call t =
+        make_call(&(attention_case){1, 1, 1, 16, 1.2, 1.2, 100, LSE_GRADIENT, PLAIN}, block, THIN_F16);
+    test_call only_q = t, only_keys = t;
+    only_q.call.tensors[DK].rank = only_q.call.tensors[DV].rank = only_keys.call.tensors[DQ].rank = 0;
+    CHECK(run_pass(&t, false, NULL) && run_pass(&only_keys, true, NULL));
+    check_untouched(&t.tensors[DQ]);
+    check_tokens(&t, DK, "dk or dv", attention_key_gradients_error);
+    spoil(&t.tensors[DK]);
+    CHECK(run_pass(&only_q, true, NULL));
+    check_untouched(&t.tensors[DK]);
+    check_tokens(&t, DQ, "dq", attention_query_gradient_error);
+  }
+}
+
+/* With so little L2, every head is a section of its own, and long lines run out of turn. */
+TEST(attention_with_global_rows_and_columns, ON_GPU) {
+  for (int block = 16; block <= (on_simulator() ? 64 : 128); block *= on_simulator() ? 4 : 2) {
+    test_call t = make_call(&(attention_case){1, 2, 2, 8, 6.5, 6.5, 100, 0, PLAIN}, block, THIN_BF16);
+    for (int at = 0; at < 2 * 49; at++)
+      *(uint8_t *)element_at(&t.layout.mask, at) =
+          at % 7 == at / 7 % 7 || (at >= 49 && (at % 7 == 3 || at / 7 == 10));
+    CHECK_OK(build_layout(&t.layout));
+    t.call.layout = t.layout.layout;
+    cuda_device small = *context->cuda;
+    thin_context with_small = *context;
+    small.l2_bytes = 1, with_small.cuda = &small, t.call.context = &with_small;
+    CHECK(run_pass(&t, false, NULL) && run_pass(&t, true, NULL));
+    check_tokens(&t, O, "o or lse", attention_output_error);
+    check_tokens(&t, DQ, "dq", attention_query_gradient_error);
+    check_tokens(&t, DK, "dk or dv", attention_key_gradients_error);
   }
 }
 
