@@ -227,6 +227,4 @@ void add_attention_suite(case_list *list) {
   }
 }
 
-void add_attention_cpu_suite(case_list *list) {
-  for (int pass = 0; pass < 2; pass++) add(list, &operations[BLOCK_64][RANDOM][pass], 4096, 0.1);
-}
+void add_attention_cpu_suite(case_list *list) { add(list, &operations[BLOCK_64][RANDOM][0], 4096, 0.1); }
