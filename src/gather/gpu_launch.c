@@ -5,9 +5,6 @@
 #include "gather/gather.h"
 #include "gather/gpu_params.h"
 
-/* About what memory could deliver while a thresholded product starts and reads x. */
-enum { GUESSED_BYTES = 4000000 };
-
 /* The names of a kernel's instances, by number type. */
 typedef const char *typed_entries[THIN_BF16 + 1];
 #define ENTRIES(stem) \
@@ -124,30 +121,38 @@ static combine_shape shape_combine(const kernel_job *job) {
     int64_t tiles = divide_up(strips, across) * divide_up(p->tokens, tile->tokens),
             split = larger(most_split, 1);
     while (split > 1 && tiles > (int64_t)gpu->cluster_slots[split] * tile->blocks_per_sm) split--;
-    if (is_tiled || across == 1 || 4 * tiles * split >= 3L * gpu->sm_count) {
+    if (is_tiled || across <= (split > 1 ? 2 : 1) ||
+        10 * tiles * split >= 7L * gpu->sm_count * tile->blocks_per_sm) {
       return (combine_shape){across, (int)split, tiles * split};
     }
   }
+}
+
+/* What memory can deliver while a thresholded product waits for x. After a long kernel, that wait is longer.
+ */
+static int64_t guessed_bytes(const gather_problem *p) {
+  return smaller(larger(p->neurons * p->hidden / 12 * dtype_bytes(p->dtype), 4000000), 13000000);
 }
 
 static thin_status launch_combine(const kernel_job *job, const gather_problem *p, bool follows_project) {
   const tile_config *tile = job->config;
   const combine_stage *stage = &p->combine;
   combine_shape shape = shape_combine(job);
-  combine_params params = {.x = matrix_of(&stage->x),
-                           .y = matrix_of(&stage->y),
-                           .weight = matrix_of(&stage->weight),
-                           .bias = vector_of(&stage->bias),
-                           .list = list_of(&p->list, p->neurons),
-                           .tokens = (int)p->tokens,
-                           .hidden = (int)p->hidden,
-                           .across = shape.across,
-                           .split = shape.split,
-                           .activation = stage->activation,
-                           .threshold = stage->threshold,
-                           .masks_x = stage->masks_x,
-                           .guessed_rows = (int)(GUESSED_BYTES / (shape.blocks * shape.across * STRIP_BYTES)),
-                           .follows_project = follows_project && !stage->masks_x};
+  combine_params params = {
+      .x = matrix_of(&stage->x),
+      .y = matrix_of(&stage->y),
+      .weight = matrix_of(&stage->weight),
+      .bias = vector_of(&stage->bias),
+      .list = list_of(&p->list, p->neurons),
+      .tokens = (int)p->tokens,
+      .hidden = (int)p->hidden,
+      .across = shape.across,
+      .split = shape.split,
+      .activation = stage->activation,
+      .threshold = stage->threshold,
+      .masks_x = stage->masks_x,
+      .guessed_rows = (int)(guessed_bytes(p) / (shape.blocks * shape.across * STRIP_BYTES)),
+      .follows_project = follows_project && !stage->masks_x};
   cuda_grid grid = {.entry = tile->combine_entries[p->dtype],
                     .blocks = shape.blocks,
                     .threads = COMBINE_THREADS,

@@ -102,7 +102,7 @@ HOST_DEVICE int combine_shared_bytes(int tokens, int element_bytes) {
  * `fma` with a load for each element. `tiled` goes through shared memory. A depth is how many steps of loads
  * a warp keeps in flight. */
 #define SM90_GATHER_TILES(TILE)        \
-  TILE(90, ALL, fma, 1, 2, 5, 4, 2)    \
+  TILE(90, ALL, fma, 1, 2, 2, 2, 2)    \
   TILE(90, SINGLE, fma, 8, 8, 1, 4, 1) \
   TILE(90, HALF, mma, 8, 16, 4, 2, 2)  \
   TILE(90, HALF, mma, 16, 32, 2, 2, 2) \

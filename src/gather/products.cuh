@@ -23,12 +23,14 @@ DEVICE void combine(const combine_params &params) {
   }
 }
 
-#define STAGE_KERNELS(T, arch, how, tokens, rows, project_depth, combine_depth, blocks)             \
-  KERNEL(sm##arch##_project_##how##tokens##_##T, project_params, PROJECT_MAX_WARPS *WARP, blocks) { \
-    project<T, method::how, tokens, rows, project_depth, arch == 90>(params);                       \
-  }                                                                                                 \
-  KERNEL(sm##arch##_combine_##how##tokens##_##T, combine_params, COMBINE_THREADS, blocks) {         \
-    combine<T, method::how, tokens, combine_depth, arch == 90>(params);                             \
+// Projecting one token takes few registers, so twice as many blocks fit.
+#define STAGE_KERNELS(T, arch, how, tokens, rows, project_depth, combine_depth, blocks)     \
+  KERNEL(sm##arch##_project_##how##tokens##_##T, project_params, PROJECT_MAX_WARPS *WARP,   \
+         (blocks) * ((tokens) == 1 ? 2 : 1)) {                                              \
+    project<T, method::how, tokens, rows, project_depth, arch == 90>(params);               \
+  }                                                                                         \
+  KERNEL(sm##arch##_combine_##how##tokens##_##T, combine_params, COMBINE_THREADS, blocks) { \
+    combine<T, method::how, tokens, combine_depth, arch == 90>(params);                     \
   }
 
 #define TILE_KERNELS(arch, types, ...) TYPES_##types(STAGE_KERNELS, arch, __VA_ARGS__)

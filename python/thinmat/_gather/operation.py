@@ -26,7 +26,7 @@ from thinmat._runtime import (
 INDEX_CODES = {torch.int32: 5, torch.int64: 6}  # of thin_dtype
 
 # With more tokens the weights' bytes no longer set the time, and the masks' union is nearly everything.
-MOST_THRESHOLD_TOKENS = 16
+MOST_THRESHOLD_TOKENS = 8
 MOST_GATHER_TOKENS = 64
 
 # What each product calls the tensors that follow x, with None for those it lacks. Capitals must be given.
