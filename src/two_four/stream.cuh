@@ -58,7 +58,7 @@ struct stream_kernel {
   DEVICE bool has_token(int pass) const { return 4 * pass + lane / 8 < tokens; }
   DEVICE bool has_columns(int step) const { return step * SLAB_COLUMNS + lane % 8 * 8 < p.x_columns; }
   DEVICE const uint16_t *x_source(int step, int pass) const {
-    return own_x + 4 * pass * p.x_token_stride + step * SLAB_COLUMNS;
+    return own_x + 4 * pass * p.x_token_stride + int64_t(step) * SLAB_COLUMNS;
   }
   DEVICE shared_address x_place(shared_address slot, int pass) const {
     return slot + X_AT + (4 * pass + lane / 8) * STREAM_X_PITCH + lane % 8 * 16;
@@ -66,8 +66,7 @@ struct stream_kernel {
 
   DEVICE void fetch_x(shared_address slot, int step) const {
     UNROLL for (int pass = 0; pass < X_PASSES; pass++) {
-      if (has_token(pass))
-        copy_async(x_place(slot, pass), has_columns(step) ? x_source(step, pass) : p.x, has_columns(step));
+      if (has_token(pass)) copy_async(x_place(slot, pass), x_source(step, pass), has_columns(step));
     }
   }
 
