@@ -16,7 +16,8 @@ def activation_code(activation: str | None) -> int:
 def activate(x: torch.Tensor, activation: str | None) -> torch.Tensor:
     """For sums that no kernel sees whole."""
     if activation in ("gelu", "gelu_tanh"):
-        return F.gelu(x, approximate="none" if activation == "gelu" else "tanh")
+        result: torch.Tensor = F.gelu(x, approximate="none" if activation == "gelu" else "tanh")
+        return result
     if activation == "squared_relu":
         return x.relu().square()
     return x if activation is None else F.silu(x) if activation == "silu" else x.relu()

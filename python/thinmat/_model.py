@@ -67,12 +67,11 @@ def sparsify(
         raise TypeError("a single layer cannot be swapped in place; use SparseLinear.from_dense")
     layers = []
     for names, module, reason in linear_layers(model, skip):
-        if reason:
-            result, why_not = module, reason
-        else:
-            result, why_not = (
-                _8_bit_layer(module, dtype, quantize_x) if dtype else _packed_layer(module, pattern)
-            )
+        result, why_not = module, reason
+        if not reason and dtype:
+            result, why_not = _8_bit_layer(module, dtype, quantize_x)
+        elif not reason:
+            result, why_not = _packed_layer(module, pattern)
         if result is not module:
             for name in names:
                 model.set_submodule(name, result)

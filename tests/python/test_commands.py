@@ -71,6 +71,39 @@ def test_bench_writes_checked_rows(device, tmp_path, command):
         assert "cuSPARSELt" in row["peer"]
 
 
+@pytest.mark.parametrize("command", ["c", "python"])
+def test_bench_takes_8_bit_suffixes(device, tmp_path, command):
+    suffixes = ["fp8", "int8", "int8-dynamic", "int8-int8"] + ["fp8-dynamic", "fp8-fp8"] * (
+        device.type == "cpu"
+    )
+    arguments = [f"--shape=64x256x16-{suffix}" for suffix in suffixes]
+    arguments += [
+        "--time-ms=1",
+        f"--device={device}",
+        f"--csv={tmp_path}/out.csv",
+        f"--json={tmp_path}/out.json",
+    ]
+    assert (c_bench(*arguments).returncode if command == "c" else main(["bench", *arguments])) == 0
+    rows = read_both(tmp_path)
+    assert [row["operation"] for row in rows] == [f"linear_{suffix.replace('-', '_')}" for suffix in suffixes]
+    assert all(0 < row["error"] <= 1 for row in rows)
+    has_fp8 = device.type == "cuda" and torch.cuda.get_device_capability() >= (8, 9)
+    assert all((row["dense_fp8_us"] is not None) == has_fp8 for row in rows)
+
+
+def test_only_linear_suites_have_8_bit_forms():
+    cases = program.listing(["--device=cpu", "--suite=decode-int8-int8"])["cases"]
+    assert [(each["suite"], each["operation"]) for each in cases] == [
+        ("decode-int8-int8", "linear_int8_int8")
+    ] * 4
+    for flag, words in (
+        ("--suite=training-fp8", "no 8-bit form"),
+        ("--shape=8x8x8-fp4-fp8", "OUTxINxTOKENS"),
+    ):
+        with pytest.raises(ValueError, match=words):
+            program.listing(["--device=cpu", flag])
+
+
 def test_c_bench_times_matching_kernels_without_a_baseline():
     finished = c_bench(*QUICK, "--device=cpu", "--kernel", "plain_*", "--json", "-", THINMAT_OPENBLAS="/none")
     assert "OpenBLAS was not found" in finished.stderr
