@@ -33,5 +33,5 @@ def activation_backward(grad: torch.Tensor, before: torch.Tensor, activation: st
         result: torch.Tensor = torch.ops.aten.silu_backward(grad, before)
         return result
     form = "none" if activation == "gelu" else "tanh"
-    result = torch.ops.aten.gelu_backward(grad, before, approximate=form)
-    return result
+    through_gelu: torch.Tensor = torch.ops.aten.gelu_backward(grad, before, approximate=form)
+    return through_gelu

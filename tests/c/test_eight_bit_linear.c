@@ -177,7 +177,7 @@ TEST(w8_widens_every_value_exactly, ANYWHERE) {
   }
 }
 
-/* The sum climbs past 2^25 in odd steps, which fp32 cannot follow, and comes back down to 1. */
+/* The sum climbs past 2^25 in uneven steps, which fp32 cannot follow, and comes back down to 1. */
 static int check_exact_sum(const char *kernel) {
   enum { HALF = 4352 };
   layer l = make_layer((linear_case){.rows = 1, .columns = 2L * HALF + 16, .tokens = 1}, THIN_I8, THIN_F16,
@@ -185,10 +185,9 @@ static int check_exact_sum(const char *kernel) {
   for (int64_t at = 0; at < l.values.count; at++) {
     int value = at < HALF ? 127 : -127;
     *byte_at(&l.values, at) = (uint8_t)(at % 2 == 0 && at < 2L * HALF ? value : 0);
-    *byte_at(&l.x, at) = 127;
+    *byte_at(&l.x, at) = (uint8_t)(121 + at % HALF % 7);
   }
   *byte_at(&l.values, 2L * HALF) = *byte_at(&l.x, 2L * HALF) = 1;
-  *byte_at(&l.x, 0) = *byte_at(&l.x, 2L * HALF - 2) = 124;
   set(&l.scale, 0, 1);
   set(&l.x_scale, 0, 1);
   const test_tensor *changed[] = {&l.values, &l.scale, &l.x, &l.x_scale};

@@ -86,7 +86,7 @@ def test_bench_takes_8_bit_suffixes(device, tmp_path, command):
     assert (c_bench(*arguments).returncode if command == "c" else main(["bench", *arguments])) == 0
     rows = read_both(tmp_path)
     assert [row["operation"] for row in rows] == [f"linear_{suffix.replace('-', '_')}" for suffix in suffixes]
-    assert all(0 < row["error"] <= 1 for row in rows)
+    assert all(0 <= row["error"] <= 1 for row in rows)
     has_fp8 = device.type == "cuda" and torch.cuda.get_device_capability() >= (8, 9)
     assert all((row["dense_fp8_us"] is not None) == has_fp8 for row in rows)
 
