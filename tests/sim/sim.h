@@ -32,6 +32,7 @@ int block_threads();
 int block_index();
 int grid_blocks();
 void sync_threads(int barrier, int threads);
+void arrive_without_waiting(int barrier, int threads);
 void sync_cluster();
 uint32_t shuffle(uint32_t value, int from_lane);
 void wait_for_previous_kernel();
@@ -64,7 +65,7 @@ void bulk_load(shared_address to, const void *from, int bytes, shared_address ba
 void tensor_load(shared_address to, const tensor_map *map, int row, int column, shared_address barrier,
                  unsigned blocks);
 void stack_load(shared_address to, const tensor_map *map, int batch, int plane, int row, int column,
-                shared_address barrier);
+                shared_address barrier, unsigned blocks = 0);
 void tensor_store(const tensor_map *map, int row, int column, shared_address from);
 void wait_for_store_reads(int pending);
 

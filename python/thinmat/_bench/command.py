@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from thinmat._bench import eight_bit, gather, linear, output, program, report, training
+from thinmat._bench import attention, block, eight_bit, gather, linear, output, program, report, training
 from thinmat._bench.case import Case, Contest
 from thinmat._bench.timing import side_by_side
 
@@ -20,6 +20,8 @@ OPERATIONS: dict[str, Callable[[Case], Contest]] = {
     "activation_step": training.prepare_activation_step,
     **eight_bit.OPERATIONS,
     **gather.OPERATIONS,
+    **attention.OPERATIONS,
+    **block.OPERATIONS,
 }
 
 # These follow the columns of thinmat-bench.
