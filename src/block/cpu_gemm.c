@@ -2,7 +2,7 @@
  * along j and every direction of `own` is only a matter of which element to broadcast. */
 #include "block/cpu_lines.h"
 
-enum { VECTORS = VECTOR_REGISTERS / 8, WIDTH = VECTORS * LANES, MAX_TILE_ROWS = 8, SLICE = 64 };
+enum { VECTORS = VECTOR_REGISTERS / 8, WIDTH = VECTORS * LANES, MAX_TILE_ROWS = 8, SLICE = 128, OWN_AHEAD = 1024 };
 
 typedef struct {
   const block_product *p;
@@ -80,10 +80,12 @@ ALWAYS_INLINE void multiply_slice(vec (*block_sums)[VECTORS], int block, own_sli
     vec sums[MAX_TILE_ROWS][VECTORS];
     UNROLL for (int at = 0; at < rows * vectors; at++) sums[at / vectors][at % vectors] =
         block_sums[i + at / vectors][at % vectors];
-    const float *column = own.data + i * own.i_stride;
+    const float *column = own.data + i * own.i_stride, *ahead = column + OWN_AHEAD;
     for (const vec *x = panel; x < panel + own.depth * vectors;
          x += vectors, column += own.k_stride, next += share) {
       __builtin_prefetch(next);
+      __builtin_prefetch(ahead);
+      ahead += rows;
       UNROLL for (int row = 0; row < rows; row++) {
         vec weight = vec_splat(column[row * own.i_stride]);
         UNROLL for (int v = 0; v < vectors; v++) sums[row][v] = vec_fma(weight, x[v], sums[row][v]);

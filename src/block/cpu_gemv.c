@@ -1,47 +1,65 @@
-/* Packed blocks times a few tokens. A vector runs along k, so the blocks stream from memory as they lie. */
+/* Packed blocks times a few tokens. A vector runs along k, so the blocks stream from memory as they lie. One
+ * stream would leave the memory idle at every page, so a line is read at STREAMS places at once. */
 #include "block/cpu_lines.h"
 
-enum { PREFETCH_BYTES = 2048 };
+enum { STREAMS = 4 };
 
-ALWAYS_INLINE void add_block(vec *sums, const char *weights, int64_t pitch, const vec *x, int block,
-                             thin_dtype dtype) {
+/* A block from each stream, and its share of the token. */
+typedef struct {
+  const char *weights[STREAMS];
+  vec x[STREAMS][MAX_BLOCK / LANES];
+  int64_t pitch;
+} block_batch;
+
+ALWAYS_INLINE void add_blocks(vec *sums, const block_batch *batch, int streams, int block, thin_dtype dtype) {
   const int64_t bytes = dtype == THIN_F32 ? 4 : 2;
-  for (int i = 0; i < block; i++, weights += pitch * bytes) {
-    vec sum = sums[i];
+  for (int i = 0; i < block; i++) {
+    vec parts[STREAMS] = {sums[i]};
     UNROLL for (int k = 0; k < block; k += LANES) {
-      if (k * bytes % 64 == 0) __builtin_prefetch(weights + k * bytes + PREFETCH_BYTES);
-      sum = vec_fma(vec_load_as(weights, dtype, k), x[k / LANES], sum);
+      UNROLL for (int at = 0; at < streams; at++) {
+        const char *row = batch->weights[at] + i * batch->pitch * bytes;
+        parts[at] = vec_fma(vec_load_as(row, dtype, k), batch->x[at][k / LANES], parts[at]);
+      }
     }
-    sums[i] = sum;
+    UNROLL for (int at = 1; at < streams; at++) parts[0] += parts[at];
+    sums[i] = parts[0];
   }
 }
 
-ALWAYS_INLINE void add_block_of(vec *sums, const char *weights, int64_t pitch, const vec *x, int block,
-                                thin_dtype dtype) {
-  switch (block) {
-    case 16: add_block(sums, weights, pitch, x, 16, dtype); break;
-    case 32: add_block(sums, weights, pitch, x, 32, dtype); break;
-    case 64: add_block(sums, weights, pitch, x, 64, dtype); break;
-    default: add_block(sums, weights, pitch, x, MAX_BLOCK, dtype); break;
+ALWAYS_INLINE void add_blocks_of(vec *sums, const block_batch *batch, int streams, int block, thin_dtype dtype) {
+  if (streams < STREAMS) {
+    add_blocks(sums, batch, 1, block, dtype);
+  } else if (block == 16) {
+    add_blocks(sums, batch, STREAMS, 16, dtype);
+  } else if (block == 32) {
+    add_blocks(sums, batch, STREAMS, 32, dtype);
+  } else {
+    add_blocks(sums, batch, STREAMS, block, dtype);
   }
 }
 
 static void multiply_token(const block_product *p, int batch, int head, const line_work *line, int64_t j) {
   const thin_tensor *own = &p->own, *other = &p->other;
-  const int block = p->layout.block, bytes = dtype_bytes(own->dtype);
-  vec sums[MAX_BLOCK], x[MAX_BLOCK / LANES];
+  const int block = p->layout.block, bytes = dtype_bytes(own->dtype), length = line->count / STREAMS;
+  vec sums[MAX_BLOCK];
   memset(sums, 0, (size_t)block * sizeof sums[0]);
-  for (const layout_entry *entry = line->entries; entry < line->entries + line->count; entry++) {
-    for (int64_t at = 0, k = (int64_t)entry->index * block; at < block / LANES; at++, k += LANES) {
-      x[at] = vec_load_strided(other->data, other->dtype, offset_in(other, batch, head, j, k),
-                               other->strides[3], other->shape[3] - k);
+  block_batch blocks;
+  blocks.pitch = own->strides[2];
+  for (int turn = 0; turn < length + line->count % STREAMS; turn++) {
+    const int streams = turn < length ? STREAMS : 1;
+    for (int stream = 0; stream < streams; stream++) {
+      const layout_entry entry = line->entries[turn + (turn < length ? stream : STREAMS - 1) * length];
+      for (int64_t at = 0, k = (int64_t)entry.index * block; at < block / LANES; at++, k += LANES) {
+        blocks.x[stream][at] = vec_load_strided(other->data, other->dtype, offset_in(other, batch, head, j, k),
+                                                other->strides[3], other->shape[3] - k);
+      }
+      blocks.weights[stream] =
+          (const char *)own->data + bytes * offset_in(own, batch, line->slot_base + entry.slot, 0, 0);
     }
-    const char *weights =
-        (const char *)own->data + bytes * offset_in(own, batch, line->slot_base + entry->slot, 0, 0);
     switch (own->dtype) {
-      case THIN_F16: add_block_of(sums, weights, own->strides[2], x, block, THIN_F16); break;
-      case THIN_BF16: add_block_of(sums, weights, own->strides[2], x, block, THIN_BF16); break;
-      default: add_block_of(sums, weights, own->strides[2], x, block, THIN_F32); break;
+      case THIN_F16: add_blocks_of(sums, &blocks, streams, block, THIN_F16); break;
+      case THIN_BF16: add_blocks_of(sums, &blocks, streams, block, THIN_BF16); break;
+      default: add_blocks_of(sums, &blocks, streams, block, THIN_F32); break;
     }
   }
   for (int i = 0; i < block; i += LANES) {

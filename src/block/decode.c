@@ -32,7 +32,8 @@ static thin_status launch(const kernel_job *job) {
   const block_product *p = job->problem;
   const decode_config *config = job->config;
   const int block = p->layout.block;
-  decode_params params = {describe_tasks(job, shape), 0};
+  decode_params params = {.early_blocks = 0};
+  TRY(prepare_tasks(job, shape, &params.common));
   if (p->is_weight) {
     double early_bytes = config->early * job->context->cuda->l2_bytes;
     params.early_blocks = (int)ceil(early_bytes / (2.0 * block * block * p->layout.lengths[BY_ROW]));
@@ -45,8 +46,11 @@ static thin_status launch(const kernel_job *job) {
   return cuda_launch(job, &grid, &params);
 }
 
-#define ROW(name, target, ...) \
-  {name, target, DTYPES_16_BIT, refuses, cost, NULL, launch, &(const decode_config){__VA_ARGS__}},
+#define ROW(name, target, ...)       \
+  {name,          target,            \
+   DTYPES_16_BIT, refuses,           \
+   cost,          product_workspace, \
+   launch,        &(const decode_config){__VA_ARGS__}},
 const kernel block_decode[] = {
     ROW("sm90_decode", TARGET_SM90, true, 4, 0.25) ROW("sm80_decode", TARGET_SM80, false, 8, 0){0},
 };

@@ -25,25 +25,30 @@ static int64_t parts_of(const kernel_job *job, task_shape shape) {
   return smaller(most, (int64_t)ceil(tasks / p->batch / p->heads / p->layout.lengths[BY_ROW]));
 }
 
-static int64_t tasks_of(const kernel_job *job, task_shape shape) {
+int64_t count_tasks(const kernel_job *job, task_shape shape) {
   const block_product *p = job->problem;
   return (int64_t)p->batch * p->heads * ranks_of(p, shape) * parts_of(job, shape);
 }
 
 const char *refuses_tasks(const kernel_job *job, task_shape shape) {
-  return tasks_of(job, shape) > THIN_MAX_SIZE / 2 ? "there are too many tiles" : NULL;
+  return count_tasks(job, shape) > THIN_MAX_SIZE / 2 ? "there are too many tiles" : NULL;
 }
 
 static double matrix_bytes(const thin_tensor *stack) {
   return (double)stack->shape[2] * (double)stack->shape[3] * dtype_bytes(stack->dtype);
 }
 
-product_params describe_tasks(const kernel_job *job, task_shape shape) {
+size_t product_workspace(const kernel_job *job) {
+  const block_product *p = job->problem;
+  return p->awkward_x.data ? cuda_aligned_copy_bytes(&p->awkward_x) : 0;
+}
+
+thin_status prepare_tasks(const kernel_job *job, task_shape shape, product_params *params) {
   const block_product *p = job->problem;
   const int64_t parts = parts_of(job, shape);
   /* A band's share of `other` should stay in L2 while all the lines pass over it. */
   const double band = job->context->cuda->l2_bytes / 3.0 / (matrix_bytes(&p->other) / (double)parts + 1);
-  return (product_params){.product = *p,
+  *params = (product_params){.product = *p,
                           .own_runs = runs_of(&p->own),
                           .other_runs = runs_of(&p->other),
                           .out_runs = runs_of(&p->out),
@@ -51,7 +56,13 @@ product_params describe_tasks(const kernel_job *job, task_shape shape) {
                           .ranks = (int)ranks_of(p, shape),
                           .parts = (int)parts,
                           .band = (int)fmax(1, round(band)),
-                          .tasks = (int)tasks_of(job, shape)};
+                          .tasks = (int)count_tasks(job, shape)};
+  if (!p->awkward_x.data) return THIN_OK;
+  thin_tensor copy;
+  TRY(cuda_align_rows(job, &p->awkward_x, &copy));
+  params->product.other.data = copy.data;
+  params->product.other.strides[2] = copy.strides[0];
+  return THIN_OK;
 }
 
 tile_load estimate_tiles(const block_product *p, int width) {

@@ -19,7 +19,12 @@ run_direction runs_of(const thin_tensor *stack);
 /* Why tasks of this shape cannot serve, or null. */
 const char *refuses_tasks(const kernel_job *job, task_shape shape);
 
-product_params describe_tasks(const kernel_job *job, task_shape shape);
+int64_t count_tasks(const kernel_job *job, task_shape shape);
+
+size_t product_workspace(const kernel_job *job);
+
+/* Describes the tasks, and copies an awkward x into the workspace. */
+thin_status prepare_tasks(const kernel_job *job, task_shape shape, product_params *params);
 
 /* How many tiles one line wide a product has, and how much of k each sums, if its lines are alike. */
 typedef struct {

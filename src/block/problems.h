@@ -25,6 +25,7 @@ typedef struct {
   layout_view layout;
   thin_tensor own, other, out;
   thin_tensor bias; /* [i]; its data is null when there is none */
+  thin_tensor awkward_x; /* if it has data, a GPU first copies this matrix to be `other` */
   thin_activation activation;
   layout_side side;
   int32_t batch, heads;

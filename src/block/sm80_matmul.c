@@ -18,7 +18,8 @@ static double cost(const kernel_job *job) {
 
 static thin_status launch(const kernel_job *job) {
   const block_product *p = job->problem;
-  const product_params params = describe_tasks(job, shape);
+  product_params params;
+  TRY(prepare_tasks(job, shape, &params));
   const int block = p->layout.block;
   const entry_name entry = name_entry(p->out.dtype, "sm80_block_matmul_%d", block);
   int shared = p->out.dtype == THIN_F32 ? FP32_SHARED_BYTES(block) : SM80_STAGES * SM80_STAGE_BYTES(block);
@@ -27,7 +28,7 @@ static thin_status launch(const kernel_job *job) {
 }
 
 const kernel block_sm80_matmul[] = {
-    {"sm80_mma", TARGET_SM80, DTYPES_16_BIT, refuses, cost, .launch = launch},
+    {"sm80_mma", TARGET_SM80, DTYPES_16_BIT, refuses, cost, product_workspace, .launch = launch},
     {"sm80_fp32", TARGET_SM80, DTYPE_BIT(THIN_F32), refuses, .launch = launch},
     {0},
 };

@@ -77,9 +77,9 @@ static thin_status launch_lines(const kernel_job *job) {
   const int budget = (job->context->cuda->shared_bytes + RESERVED_SHARED_BYTES) / residents -
                      RESERVED_SHARED_BYTES - outboxes;
   const int stage_bytes = 2 * depth * (width + block) + BARRIER_BYTES;
-  sm90_product_params params = {.common = describe_tasks(job, line_shape(config)),
-                                .stages = (int)smaller(budget / stage_bytes, MAX_STAGES),
+  sm90_product_params params = {.stages = (int)smaller(budget / stage_bytes, MAX_STAGES),
                                 .peers = config->peers};
+  TRY(prepare_tasks(job, line_shape(config), &params.common));
   params.common.width = width;
   TRY(map_panels(&params.own_map, &p->own, block, depth));
   TRY(map_other(&params, p->is_sampled ? block : width, depth));
@@ -113,7 +113,7 @@ static const char *refuses_sweep(const kernel_job *job) {
 static double sweep_cost(const kernel_job *job) {
   const block_product *p = job->problem;
   const sm90_config *config = job->config;
-  const double tasks = describe_tasks(job, sweep_shape(job)).tasks, block = p->layout.block;
+  const double tasks = (double)count_tasks(job, sweep_shape(job)), block = p->layout.block;
   const double kept = estimate_tiles(p, SWEEP_WIDTH).depth / (double)p->other.shape[3];
   const double cycles = fmax(6 + 14.0 / config->peers, 6 + kept * (8 + 512 / block));
   return 3 + ceil(tasks / slots_for(job)) * (double)p->other.shape[3] * cycles /
@@ -124,7 +124,8 @@ static thin_status launch_sweep(const kernel_job *job) {
   const block_product *p = job->problem;
   const sm90_config *config = job->config;
   const int block = p->layout.block;
-  sm90_product_params params = {.common = describe_tasks(job, sweep_shape(job)), .peers = config->peers};
+  sm90_product_params params = {.peers = config->peers};
+  TRY(prepare_tasks(job, sweep_shape(job), &params.common));
   TRY(map_panels(&params.own_map, &p->own, block, block));
   TRY(map_other(&params, 64, SWEEP_DEPTH));
   const entry_name entry = name_entry(p->out.dtype, "sm90_block_sweep_%d", block);
@@ -138,12 +139,12 @@ static thin_status launch_sweep(const kernel_job *job) {
   return cuda_launch(job, &grid, &params);
 }
 
-#define LINES(name, ...)                                  \
-  {name,       TARGET_SM90, DTYPES_16_BIT, refuses_lines, \
-   lines_cost, NULL,        launch_lines,  &(const sm90_config){__VA_ARGS__}},
-#define SWEEP(name, ...)                                  \
-  {name,       TARGET_SM90, DTYPES_16_BIT, refuses_sweep, \
-   sweep_cost, NULL,        launch_sweep,  &(const sm90_config){SWEEP_WIDTH, __VA_ARGS__}},
+#define LINES(name, ...)                                        \
+  {name,       TARGET_SM90,       DTYPES_16_BIT, refuses_lines, \
+   lines_cost, product_workspace, launch_lines,  &(const sm90_config){__VA_ARGS__}},
+#define SWEEP(name, ...)                                        \
+  {name,       TARGET_SM90,       DTYPES_16_BIT, refuses_sweep, \
+   sweep_cost, product_workspace, launch_sweep,  &(const sm90_config){SWEEP_WIDTH, __VA_ARGS__}},
 
 const kernel block_sm90_matmul[] = {
     LINES("sm90_lines_256", 256, 1) LINES("sm90_lines_256_pair", 256, 2) LINES("sm90_lines_256_quad", 256, 4)

@@ -115,7 +115,7 @@ struct outbox {
   const shared_address box;
   const int barrier;
   const block_product &p = params.product;
-  const bool along_i = params.out_runs == ALONG_FIRST;
+  const bool along_i = params.out_runs != ALONG_SECOND && p.out.strides[2] == 1;
 
   DEVICE void fill(const float *sums) const {
     const int lane = thread_index() % WARP, warp = thread_index() % WARPGROUP / WARP;

@@ -8,6 +8,7 @@
 #include "core/dtype.h"
 #include "core/status.h"
 #include "core/tensor.h"
+#include "cuda/launch.h"
 
 /* The value of thin_packed.form. Change it when these bytes, or a layout's, change. */
 enum { FORM_BLOCKS = 0xB001 };
@@ -210,6 +211,11 @@ thin_status block_linear_weight(const thin_context *context, const thin_tensor *
                            .batch = 1,
                            .heads = 1,
 .is_weight = true};
+  if (context->cuda && x->dtype != THIN_F32 && !cuda_can_map(x)) {
+    const thin_tensor copy = thin_matrix(NULL, x->dtype, x->shape[0], round_up(x->shape[1], 8));
+    product.awkward_x = *x;
+    product.other = as_stack(&copy);
+  }
   if (settings.bias) product.bias = *settings.bias;
   return dispatch(&block_matmul_table, context, w.packed.dtype, tensor_is_empty(y) ? NULL : &product, call);
 }
