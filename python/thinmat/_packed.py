@@ -85,9 +85,8 @@ class PackedWeight(torch.Tensor):
             )
         values, mask = _kernel_form.to_stored(self._data, self._descriptor)
         starts = torch.nn.functional.pad(mask.sum(1).cumsum(0), (1, 0))
-        return torch.sparse_bsr_tensor(
-            starts, mask.nonzero()[:, 1].contiguous(), values, self.shape, check_invariants=True
-        )
+        with torch.sparse.check_sparse_tensor_invariants():
+            return torch.sparse_bsr_tensor(starts, mask.nonzero()[:, 1].contiguous(), values, self.shape)
 
     def share_memory_(self) -> "PackedWeight":
         self._data.share_memory_()

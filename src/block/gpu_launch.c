@@ -20,7 +20,7 @@ static int64_t ranks_of(const block_product *p, task_shape shape) {
 static int64_t parts_of(const kernel_job *job, task_shape shape) {
   const block_product *p = job->problem;
   const int64_t most = divide_up(p->other.shape[2], shape.width);
-  if (!p->is_sampled) return most;
+  if (!p->is_sampled || shape.lines > 1) return most;
   const double tasks = fmax(estimate_tiles(p, shape.width).tiles, TASKS_PER_SM * job->context->cuda->sm_count);
   return smaller(most, (int64_t)ceil(tasks / p->batch / p->heads / p->layout.lengths[BY_ROW]));
 }
@@ -72,7 +72,7 @@ tile_load estimate_tiles(const block_product *p, int width) {
   return (tile_load){lines * (double)divide_up(p->other.shape[2], width), length};
 }
 
-static double stack_bytes(const thin_tensor *stack) {
+double stack_bytes(const thin_tensor *stack) {
   return (double)stack->shape[0] * (double)stack->shape[1] * matrix_bytes(stack);
 }
 

@@ -10,7 +10,7 @@
 
 /* The share of a product that one task has. */
 typedef struct {
-  int lines; /* one, except in a sweep */
+  int lines; /* one, except in sweeps and patches */
   int width; /* of j */
 } task_shape;
 
@@ -32,6 +32,8 @@ typedef struct {
 } tile_load;
 
 tile_load estimate_tiles(const block_product *p, int width);
+
+double stack_bytes(const thin_tensor *stack);
 
 /* The microseconds that the operands take to cross the memory bus once. */
 double memory_cost(const kernel_job *job);

@@ -37,11 +37,13 @@ typedef struct {
 /* On Hopper, each consumer warpgroup takes CONSUMER_WIDTH of the tile. */
 enum { CONSUMER_WIDTH = 128, MAX_BOX_ROW = 64, OUTBOX_BYTES = 64 * 128, LINE_LOADERS = 2 };
 
+#define OUTBOXES(height) ((height) > 64 ? 2 : 1) /* of each consumer */
 #define LINE_THREADS(width) ((width) / CONSUMER_WIDTH * 128 + LINE_LOADERS * 32)
 
 /* How many of the widest tile an SM has registers for. */
 #define LINE_RESIDENTS(block) ((block) <= 32 ? 2 : 1)
 
+/* Patches have the same stages as sweeps. */
 enum {
   SWEEP_HEIGHT = 128,
   SWEEP_WIDTH = 256,
@@ -50,10 +52,13 @@ enum {
   SWEEP_STAGE_BYTES = 2 * SWEEP_DEPTH * (SWEEP_WIDTH + SWEEP_HEIGHT),
   SWEEP_LOADERS = 4,
   SWEEP_THREADS = SWEEP_WIDTH / CONSUMER_WIDTH * 128 + SWEEP_LOADERS * 32,
+  PATCH_THREADS = SWEEP_WIDTH / CONSUMER_WIDTH * 128 + 32,
 };
 
 typedef struct {
-  tensor_map own_map, other_map, other_tail_map;
+  tensor_map own_map, other_map, other_tail_map, out_map;
   product_params common;
   int32_t stages, peers;
+  bool out_is_mapped;
+  bool out_is_large; /* too large to stay in L2, so it should make way for the inputs */
 } sm90_product_params;

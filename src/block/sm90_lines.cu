@@ -5,7 +5,8 @@
 
 template <class T, int BLOCK, int DEPTH>
 struct lines_kernel {
-  static constexpr int ROW_BYTES = 2 * DEPTH, OWN_BYTES = BLOCK * ROW_BYTES, SLAB_BYTES = 64 * ROW_BYTES;
+  static constexpr int ROW_BYTES = 2 * DEPTH, OWN_BYTES = BLOCK * ROW_BYTES;
+  using box = outbox<T, BLOCK>;
   using tile_sums = float[2][BLOCK / 2];
 
   const sm90_product_params &all;
@@ -13,7 +14,7 @@ struct lines_kernel {
   const block_product &p = params.product;
 
   const int consumers = params.width / CONSUMER_WIDTH, other_bytes = params.width * ROW_BYTES;
-  const shared_address outboxes = shared_base(), other_stages = outboxes + consumers * OUTBOX_BYTES;
+  const shared_address outboxes = shared_base(), other_stages = outboxes + consumers * box::BYTES;
   const shared_address own_stages = other_stages + all.stages * other_bytes;
   ring stages = {own_stages + all.stages * OWN_BYTES, all.stages};
 
@@ -68,19 +69,24 @@ struct lines_kernel {
     });
   }
 
-  // A lane has each panel. A tile with few entries leaves stale ones in the stage, and drops their results.
+  // Each entry is a panel of its own, so the loaders take them in turn. A tile with few leaves stale panels in
+  // the stage, and drops their results.
   DEVICE void load_sampled(const product_tile &tile, bool is_own) {
-    const panel_source<DEPTH> from(is_own ? all.own_map : all.other_map, is_own ? p.own : p.other,
-                                   is_own ? params.own_runs : params.other_runs, tile.batch);
-    const int panels = is_own ? 1 : tile.line.count;
-    const int place =
-        is_own || lane >= panels ? tile.line.index : load_global(&tile.line.entries[lane].index);
+    constexpr int MOST = 256 / BLOCK / LINE_LOADERS;
+    const panel_source<DEPTH> own(all.own_map, p.own, params.own_runs, tile.batch);
+    const panel_source<DEPTH> other(all.other_map, p.other, params.other_runs, tile.batch);
+    const int panels = shuffle((tile.line.count + !is_own) / LINE_LOADERS, 0);
+    const int mine = lane < tile.line.count ? load_global(&tile.line.entries[lane].index) : 0;
+    int rows[MOST];
+    UNROLL for (int at = 0; at < MOST; at++) rows[at] = shuffle(mine, LINE_LOADERS * at + is_own) * BLOCK;
     KEEP_ROLLED for (int k = 0; k < p.other.shape[3]; k += DEPTH, stages.advance()) {
-      if (lane == 0) stages.claim(panels * OWN_BYTES);
-      sync_warp();
-      if (lane >= panels) continue;
-      from.load(is_own ? own_stage() : other_stage() + lane * OWN_BYTES, tile.head, place * BLOCK, k, BLOCK,
-                stages.full(stages.stage));
+      if (!elect_one()) continue;
+      const shared_address full = stages.claim((panels + is_own) * OWN_BYTES);
+      if (is_own) own.load(own_stage(), tile.head, tile.line.index * BLOCK, k, BLOCK, full);
+      UNROLL for (int at = 0; at < MOST; at++) {
+        if (at >= panels) break;
+        other.load(other_stage() + (LINE_LOADERS * at + is_own) * OWN_BYTES, tile.head, rows[at], k, BLOCK, full);
+      }
     }
   }
 
@@ -89,31 +95,19 @@ struct lines_kernel {
       if (DEPTH == MAX_BOX_ROW && p.is_sampled) return load_sampled(tile, is_own);
       if constexpr (DEPTH <= BLOCK) is_own ? load_listed_own(tile) : load_listed_other(tile);
     });
+    sync_warp();
+    wait_for_releases(stages);
   }
 
   // ---- The consumers ----
 
-  // Loads set the pace, so a stage is given back at once. The other consumer keeps the tensor cores busy.
   template <bool OTHER_TRANSPOSED, bool OWN_TRANSPOSED>
   DEVICE void multiply(tile_sums &sums, int steps) {
-    const panel_operand<DEPTH, OTHER_TRANSPOSED> a(other_stages + warp / 4 * 2 * SLAB_BYTES,
+    const panel_operand<DEPTH, OTHER_TRANSPOSED> a(other_stages + warp / 4 * CONSUMER_WIDTH * ROW_BYTES,
                                                    p.is_sampled ? BLOCK : MAX_BOX_ROW);
     const panel_operand<DEPTH, OWN_TRANSPOSED> b(own_stages, BLOCK);
-    KEEP_ROLLED for (; steps > 0; steps--, stages.advance()) {
-      stages.wait_until_full();
-      UNROLL for (int slab = 0; slab < 2; slab++) pin_sums(sums[slab]);
-      wgmma_begin();
-      UNROLL for (int k = 0; k < DEPTH; k += 16) {
-        UNROLL for (int slab = 0; slab < 2; slab++) {
-          wgmma_oriented<T, OTHER_TRANSPOSED, OWN_TRANSPOSED>(
-              sums[slab], a.at(stages.stage * other_bytes + slab * SLAB_BYTES, k),
-              b.at(stages.stage * OWN_BYTES, k));
-        }
-      }
-      wgmma_commit();
-      wgmma_wait<0>();
-      UNROLL for (int slab = 0; slab < 2; slab++) pin_sums(sums[slab]);
-      release_stage(stages, stages.stage, all.peers);
+    KEEP_ROLLED for (; steps > 0; steps--) {
+      multiply_stage<T>(sums, stages, all.peers, a, stages.stage * other_bytes, b, stages.stage * OWN_BYTES);
     }
   }
 
@@ -122,29 +116,20 @@ struct lines_kernel {
     start_strips<T, BLOCK>(p, tile, sums);
     const int steps = shuffle(tile.steps<BLOCK, DEPTH>(p), 0), consumer = warp / 4;
     with_directions(params, [&](auto other, auto own) { multiply<other.value, own.value>(sums, steps); });
-    outbox<T, BLOCK>{params, outboxes + consumer * OUTBOX_BYTES, 1 + consumer}.store(
-        tile, consumer * CONSUMER_WIDTH, sums);
+    box{all, outboxes + consumer * box::BYTES, 1 + consumer}.store(tile, consumer * CONSUMER_WIDTH, sums);
   }
 
   DEVICE void run() {
-    allow_next_kernel();
-    if (thread_index() == 0) stages.init(LINE_LOADERS, consumers * all.peers);
-    sync_block();
-    if (all.peers > 1) sync_cluster_relaxed();
-    wait_for_previous_kernel();
-    if (warp >= 4 * consumers) {
-      load(warp == 4 * consumers);
-    } else {
-      for_each_tile(true, [&](const product_tile &tile) { compute(tile); });
-    }
-    sync_warp();
-    if (all.peers > 1) sync_cluster_relaxed();  // others may still use this block's barriers
+    start_block(stages, LINE_LOADERS, consumers, all.peers);
+    if (warp >= 4 * consumers) return load(warp == 4 * consumers);
+    for_each_tile(true, [&](const product_tile &tile) { compute(tile); });
+    if (thread_index() % WARPGROUP == 0) wait_for_store_reads<0>();
   }
 };
 
-#define ONE_TYPE(T, kind, block, depth)                                                                      \
+#define ONE_TYPE(T, kind, block, depth) \
   KERNEL(sm90_block_##kind##_##block##_##T, sm90_product_params, LINE_THREADS(256), LINE_RESIDENTS(block)) { \
-    lines_kernel<T, block, depth>{params}.run();                                                             \
+    lines_kernel<T, block, depth>{params}.run(); \
   }
 #define BOTH_TYPES(...) ONE_TYPE(f16, __VA_ARGS__) ONE_TYPE(bf16, __VA_ARGS__)
 BOTH_TYPES(lines, 16, 16)

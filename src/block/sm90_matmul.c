@@ -1,10 +1,10 @@
-/* Launching Hopper's product kernels (sm90_lines.cu and sm90_sweep.cu), and estimating their time. */
+/* Launching Hopper's product kernels (sm90_*.cu), and estimating their time. */
 #include <math.h>
 
 #include "block/gpu_launch.h"
 #include "cuda/stack.h"
 
-enum { MAX_STAGES = 16, BARRIER_BYTES = 16, RESERVED_SHARED_BYTES = 1024, SWEEP_EXTRA_BYTES = 256 };
+enum { MAX_STAGES = 16, BARRIER_BYTES = 16, RESERVED_SHARED_BYTES = 1024, SWEEP_EXTRA_BYTES = 1536 };
 
 typedef struct {
   int width, peers;
@@ -42,6 +42,14 @@ static thin_status map_other(sm90_product_params *params, int rows, int depth) {
   return map_panels(&params->other_map, other, rows, depth);
 }
 
+/* In boxes of 64 by 64, if its rows are whole pieces of 16 bytes. */
+static thin_status map_output(const kernel_job *job, sm90_product_params *params) {
+  const thin_tensor out = as_stored(&params->common.product.out);
+  params->out_is_mapped = cuda_can_map_stack(&out) && out.shape[3] % 8 == 0;
+  params->out_is_large = stack_bytes(&out) > job->context->cuda->l2_bytes;
+  return params->out_is_mapped ? cuda_map_stack(&params->out_map, &out, 64, 64) : THIN_OK;
+}
+
 /* ---- A line at a time ---- */
 
 static task_shape line_shape(const sm90_config *config) {
@@ -73,7 +81,7 @@ static thin_status launch_lines(const kernel_job *job) {
   const int block = p->layout.block, width = config->width;
   const int depth = p->is_sampled ? MAX_BOX_ROW : (int)smaller(block, MAX_BOX_ROW);
   int residents = width == CONSUMER_WIDTH || (LINE_RESIDENTS(block) == 2 && !p->is_sampled) ? 2 : 1;
-  const int outboxes = width / CONSUMER_WIDTH * OUTBOX_BYTES;
+  const int outboxes = width / CONSUMER_WIDTH * OUTBOXES(block) * OUTBOX_BYTES;
   const int budget = (job->context->cuda->shared_bytes + RESERVED_SHARED_BYTES) / residents -
                      RESERVED_SHARED_BYTES - outboxes;
   const int stage_bytes = 2 * depth * (width + block) + BARRIER_BYTES;
@@ -81,6 +89,7 @@ static thin_status launch_lines(const kernel_job *job) {
                                 .peers = config->peers};
   TRY(prepare_tasks(job, line_shape(config), &params.common));
   params.common.width = width;
+  TRY(map_output(job, &params));
   TRY(map_panels(&params.own_map, &p->own, block, depth));
   TRY(map_other(&params, p->is_sampled ? block : width, depth));
 
@@ -120,35 +129,69 @@ static double sweep_cost(const kernel_job *job) {
                  job->context->cuda->cycles_per_us;
 }
 
+/* For sweeps and patches. */
+static thin_status launch_whole_stages(const kernel_job *job, const sm90_product_params *params,
+                                       entry_name entry, int threads) {
+  const int outboxes = SWEEP_WIDTH / CONSUMER_WIDTH * OUTBOXES(SWEEP_HEIGHT) * OUTBOX_BYTES;
+  const cuda_grid grid = {entry.text,    smaller(params->common.tasks, slots_for(job)) * params->peers,
+                          threads,       outboxes + SWEEP_STAGES * SWEEP_STAGE_BYTES + SWEEP_EXTRA_BYTES,
+                          params->peers, .dependent = true};
+  return cuda_launch(job, &grid, params);
+}
+
 static thin_status launch_sweep(const kernel_job *job) {
   const block_product *p = job->problem;
   const sm90_config *config = job->config;
   const int block = p->layout.block;
   sm90_product_params params = {.peers = config->peers};
   TRY(prepare_tasks(job, sweep_shape(job), &params.common));
+  TRY(map_output(job, &params));
   TRY(map_panels(&params.own_map, &p->own, block, block));
   TRY(map_other(&params, 64, SWEEP_DEPTH));
-  const entry_name entry = name_entry(p->out.dtype, "sm90_block_sweep_%d", block);
-  const cuda_grid grid = {
-      entry.text,
-      smaller(params.common.tasks, slots_for(job)) * config->peers,
-      SWEEP_THREADS,
-      SWEEP_WIDTH / CONSUMER_WIDTH * OUTBOX_BYTES + SWEEP_STAGES * SWEEP_STAGE_BYTES + SWEEP_EXTRA_BYTES,
-      config->peers,
-      .dependent = true};
-  return cuda_launch(job, &grid, &params);
+  return launch_whole_stages(job, &params, name_entry(p->out.dtype, "sm90_block_sweep_%d", block),
+                             SWEEP_THREADS);
 }
 
-#define LINES(name, ...)                                        \
-  {name,       TARGET_SM90,       DTYPES_16_BIT, refuses_lines, \
-   lines_cost, product_workspace, launch_lines,  &(const sm90_config){__VA_ARGS__}},
-#define SWEEP(name, ...)                                        \
-  {name,       TARGET_SM90,       DTYPES_16_BIT, refuses_sweep, \
-   sweep_cost, product_workspace, launch_sweep,  &(const sm90_config){SWEEP_WIDTH, __VA_ARGS__}},
+/* ---- Patches ---- */
 
+static const char *refuses_patches(const kernel_job *job) {
+  const block_product *p = job->problem;
+  if (!p->is_sampled || p->layout.block > 32) return "it needs a packed output with blocks of 16 or 32";
+  return refuses_operands(job, sweep_shape(job));
+}
+
+/* As if no patch were empty. */
+static double patches_cost(const kernel_job *job) {
+  const block_product *p = job->problem;
+  const double waves = ceil((double)count_tasks(job, sweep_shape(job)) / slots_for(job));
+  return 3 + waves * (3 + 0.0118 * (double)p->other.shape[3]);
+}
+
+static thin_status launch_patches(const kernel_job *job) {
+  const block_product *p = job->problem;
+  sm90_product_params params = {.peers = 2};
+  TRY(prepare_tasks(job, sweep_shape(job), &params.common));
+  TRY(map_panels(&params.own_map, &p->own, SWEEP_HEIGHT, SWEEP_DEPTH));
+  TRY(map_panels(&params.other_map, &p->other, CONSUMER_WIDTH, SWEEP_DEPTH));
+  return launch_whole_stages(job, &params, name_entry(p->out.dtype, "sm90_block_patches"), PATCH_THREADS);
+}
+
+#define ROW(name, kind, ...)                                      \
+  {name,        TARGET_SM90,       DTYPES_16_BIT, refuses_##kind, \
+   kind##_cost, product_workspace, launch_##kind, &(const sm90_config){__VA_ARGS__}},
+
+// clang-format off
 const kernel block_sm90_matmul[] = {
-    LINES("sm90_lines_256", 256, 1) LINES("sm90_lines_256_pair", 256, 2) LINES("sm90_lines_256_quad", 256, 4)
-        LINES("sm90_lines_128", 128, 1) LINES("sm90_lines_128_pair", 128, 2)
-            LINES("sm90_lines_128_quad", 128, 4) SWEEP("sm90_sweep", 1) SWEEP("sm90_sweep_pair", 2)
-                SWEEP("sm90_sweep_quad", 4){0},
+    ROW("sm90_lines_256", lines, 256, 1)
+    ROW("sm90_lines_256_pair", lines, 256, 2)
+    ROW("sm90_lines_128", lines, 128, 1)
+    ROW("sm90_sweep_pair", sweep, SWEEP_WIDTH, 2)
+    ROW("sm90_patches_pair", patches, SWEEP_WIDTH, 2)
+    ROW("sm9y_lines_pair_nomap", lines, 256, 2, 1)
+    ROW("sm9y_lines_pair_nohint", lines, 256, 2, 2)
+    ROW("sm9y_lines_pair_persist", lines, 256, 2, 8)
+    ROW("sm9y_lines_pair_band3", lines, 256, 2, 3 << 8)
+    ROW("sm9y_lines_pair_band4", lines, 256, 2, 4 << 8)
+    {0},
 };
+// clang-format on

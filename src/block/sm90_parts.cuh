@@ -1,8 +1,7 @@
-// What Hopper's two product kernels share: how operands reach wgmma, and how results leave.
+// What Hopper's product kernels share: how operands reach wgmma.
 #pragma once
 
-#include "block/tile.cuh"
-#include "cuda/device/ptx/stack.cuh"
+#include "block/sm90_outbox.cuh"
 #include "cuda/device/ptx/wgmma_oriented.cuh"
 #include "cuda/device/ring.cuh"
 
@@ -32,7 +31,7 @@ struct panel_source {
       }
       to += MAX_BOX_ROW * DEPTH * 2;
     }
-    while ((row += MAX_BOX_ROW) < end)
+    while (rows > MAX_BOX_ROW && (row += MAX_BOX_ROW) < end)
       ;
   }
 };
@@ -100,76 +99,45 @@ DEVICE void for_each_task(const sm90_product_params &params, Visit visit) {
   }
 }
 
-// A consumer tells every block of its cluster that it has finished with a stage.
-DEVICE void release_stage(const ring &stages, int stage, int peers) {
-  const int thread = thread_index() % WARPGROUP;
-  if (thread < peers) barrier_arrive_remote(in_block(stages.empty(stage), thread));
+// The `peers` blocks of a cluster share stages, so each waits for the others' barriers.
+DEVICE void start_block(const ring &stages, int loaders, int consumers, int peers) {
+  allow_next_kernel();
+  if (thread_index() == 0) stages.init(loaders, consumers * peers);
+  sync_block();
+  if (peers > 1) sync_cluster_relaxed();
+  wait_for_previous_kernel();
 }
 
-// A consumer's results pass through shared memory, 64 of j by up to 64 of i at a time, so that they leave in
-// whole lines. The box's rows run the way that the output does.
-template <class T, int BLOCK>
-struct outbox {
-  static constexpr int HEIGHT = BLOCK < 64 ? BLOCK : 64;
-  const product_params &params;
-  const shared_address box;
-  const int barrier;
-  const block_product &p = params.product;
-  const bool along_i = params.out_runs != ALONG_SECOND && p.out.strides[2] == 1;
+// A consumer tells every block of its cluster that it has finished with a stage, and moves on.
+DEVICE void release_stage(ring &stages, int peers) {
+  const int thread = thread_index() % WARPGROUP;
+  if (thread < peers) barrier_arrive_remote(in_block(stages.empty(stages.stage), thread));
+  stages.advance();
+}
 
-  DEVICE void fill(const float *sums) const {
-    const int lane = thread_index() % WARP, warp = thread_index() % WARPGROUP / WARP;
-    UNROLL for (int i = 0; i < HEIGHT; i += 16) {
-      uint32_t pairs[4];  // j's half changes first, and then i's
-      UNROLL for (int at = 0; at < 4; at++) {
-        pairs[at] = round_pair<T>(sums[i / 2 + 2 * at], sums[i / 2 + 2 * at + 1]);
-      }
-      if (along_i) {
-        store_matrices(box + swizzled(16 * warp + lane % 16, i / 8 + lane / 16), pairs);
-      } else {
-        store_matrices_transposed(box + swizzled(i + lane / 16 * 8 + lane % 8, 2 * warp + lane / 8 % 2),
-                                  pairs);
-      }
+// A loader's last act. A release that reached a block which had exited would be a fault, and the cluster's
+// barrier can overtake one.
+DEVICE void wait_for_releases(ring &stages) {
+  KEEP_ROLLED for (int left = stages.stages; left > 0; left--, stages.advance()) stages.wait_until_empty();
+}
+
+// A consumer's two slabs of `other` times `own`. Loads set the pace, so the stage is given back at once, while
+// the other consumer keeps the tensor cores busy.
+template <class T, int COUNT, int DEPTH, bool OTHER_TRANSPOSED, bool OWN_TRANSPOSED>
+DEVICE void multiply_stage(float (&sums)[2][COUNT], ring &stages, int peers,
+                           const panel_operand<DEPTH, OTHER_TRANSPOSED> &other, int other_offset,
+                           const panel_operand<DEPTH, OWN_TRANSPOSED> &own, int own_offset) {
+  stages.wait_until_full();
+  UNROLL for (int slab = 0; slab < 2; slab++) pin_sums(sums[slab]);
+  wgmma_begin();
+  UNROLL for (int k = 0; k < DEPTH; k += 16) {
+    UNROLL for (int slab = 0; slab < 2; slab++) {
+      wgmma_oriented<T, OTHER_TRANSPOSED, OWN_TRANSPOSED>(
+          sums[slab], other.at(other_offset + slab * 64 * DEPTH * 2, k), own.at(own_offset, k));
     }
   }
-
-  // A thread keeps one column of pieces. The box's corner is (tile_i, tile_j) of the tile.
-  DEVICE void drain(const product_tile &tile, int tile_i, int tile_j) const {
-    const unsigned thread = thread_index() % WARPGROUP;
-    const int piece = along_i ? thread % (HEIGHT / 8) : thread % 8;
-    const int first_row = along_i ? thread / (HEIGHT / 8) : thread / 8, pitch = along_i ? 1024 / HEIGHT : 16;
-    KEEP_ROLLED for (int row = first_row; row < (along_i ? 64 : HEIGHT); row += pitch) {
-      int i = tile_i + (along_i ? 8 * piece : row), j = tile_j + (along_i ? row : 8 * piece);
-      int plane = tile.head;
-      if (p.is_sampled) {
-        if (j / BLOCK >= tile.line.count) return;
-        plane = tile.first_slot + j / BLOCK, j %= BLOCK;
-      } else {
-        i += tile.line.index * BLOCK, j += tile.first_j;
-      }
-      const int i_left = int(p.out.shape[2]) - i, j_left = int(p.out.shape[3]) - j;
-      if (i_left <= 0 || j_left <= 0) return;
-      uint16_t *to = address_in<T>(p.out, tile.batch, plane, i, j);
-      const shared_address from = box + swizzled(row, piece);
-      const int left = along_i ? i_left : j_left;
-      if (params.out_runs != SCATTERED && left >= 8) {
-        store_global(reinterpret_cast<packet<uint32_t, 4> *>(to), load_shared<packet<uint32_t, 4>>(from));
-        continue;
-      }
-      KEEP_ROLLED for (int at = 0; at < 8 && at < left; at++) {
-        store_global(to + at * p.out.strides[along_i ? 2 : 3], load_shared<uint16_t>(from + 2 * at));
-      }
-    }
-  }
-
-  // `first_j` is where the consumer's share starts in the tile.
-  DEVICE void store(const product_tile &tile, int first_j, float (&sums)[2][BLOCK / 2]) const {
-    activate(reinterpret_cast<float(&)[BLOCK]>(sums), p.activation);
-    UNROLL for (int turn = 0; turn < 2 * BLOCK / HEIGHT; turn++) {
-      sync_threads(barrier, WARPGROUP);
-      fill(sums[turn % 2] + turn / 2 * HEIGHT / 2);
-      sync_threads(barrier, WARPGROUP);
-      drain(tile, turn / 2 * HEIGHT, first_j + turn % 2 * 64);
-    }
-  }
-};
+  wgmma_commit();
+  wgmma_wait<0>();
+  UNROLL for (int slab = 0; slab < 2; slab++) pin_sums(sums[slab]);
+  release_stage(stages, peers);
+}

@@ -31,6 +31,7 @@ struct sweep_kernel {
   static constexpr int ACROSS = SWEEP_DEPTH / BLOCK, BLOCK_BYTES = 2 * BLOCK * BLOCK;
   static constexpr int SLAB_BYTES = 64 * SWEEP_DEPTH * 2, OTHER_BYTES = SWEEP_WIDTH * SWEEP_DEPTH * 2;
   static constexpr int CONSUMERS = SWEEP_WIDTH / CONSUMER_WIDTH;
+  using box = outbox<T, SWEEP_HEIGHT>;
   using tile_sums = float[2][SWEEP_HEIGHT / 2];
 
   const sm90_product_params &all;
@@ -38,7 +39,7 @@ struct sweep_kernel {
   const block_product &p = params.product;
 
   // A stage is `other` and then every place of a block. Its header has a byte of bits from each loader.
-  const shared_address outboxes = shared_base(), first_stage = outboxes + CONSUMERS * OUTBOX_BYTES;
+  const shared_address outboxes = shared_base(), first_stage = outboxes + CONSUMERS * box::BYTES;
   const shared_address zeros = first_stage + SWEEP_STAGES * SWEEP_STAGE_BYTES, headers = zeros + 128;
   ring stages = {headers + SWEEP_STAGES * SWEEP_LOADERS, SWEEP_STAGES};
 
@@ -51,10 +52,7 @@ struct sweep_kernel {
   DEVICE void for_each_tile(Visit visit) const {
     for_each_task(all, [&](const product_task &task) {
       const float blank = load_global(&line_at(task.batch, task.head, 0)->blank);
-      visit(product_tile{task.batch,
-                         task.head,
-                         task.part * SWEEP_WIDTH,
-                         0,
+      visit(product_tile{task.batch, task.head, task.part * SWEEP_WIDTH, 0,
                          {nullptr, task.rank * all.peers + peer, 0, 0, blank}});
     });
   }
@@ -118,12 +116,13 @@ struct sweep_kernel {
 
   template <bool OTHER_TRANSPOSED, bool OWN_TRANSPOSED>
   DEVICE void multiply(tile_sums &sums) {
-    KEEP_ROLLED for (int step = 0; step < steps; step++, stages.advance()) {
+    KEEP_ROLLED for (int step = 0; step < steps; step++) {
       const shared_address stage = first_stage + stages.stage * SWEEP_STAGE_BYTES;
       const panel_operand<SWEEP_DEPTH, OTHER_TRANSPOSED> a(stage + warp / 4 * 2 * SLAB_BYTES, 64);
       const panel_operand<BLOCK, OWN_TRANSPOSED> b(stage + OTHER_BYTES, BLOCK);
       stages.wait_until_full();
-      uint32_t kept = shuffle(load_shared<uint32_t>(headers + stages.stage * SWEEP_LOADERS), 0);
+      const uint32_t kept = shuffle(load_shared<uint32_t>(headers + stages.stage * SWEEP_LOADERS), 0);
+      if (!kept) sync_threads(1 + warp / 4, WARPGROUP);  // no product shows that every warp has read that
       UNROLL for (int slab = 0; slab < 2; slab++) pin_sums(sums[slab]);
       UNROLL for (int line = 0; line < LINES; line++) {
         uint32_t places = kept >> (line / OWN_LINES * 8 + line % OWN_LINES * ACROSS) & ((1 << ACROSS) - 1);
@@ -134,8 +133,8 @@ struct sweep_kernel {
           UNROLL for (int k = 0; k < BLOCK; k += 16) {
             UNROLL for (int slab = 0; slab < 2; slab++) {
               wgmma_oriented<T, OTHER_TRANSPOSED, OWN_TRANSPOSED>(
-                  of_line(sums[slab], line), a.at(slab * SLAB_BYTES, place * BLOCK + k),
-                  b.at((line * ACROSS + place) * BLOCK_BYTES, k));
+                  of_line(sums[slab], line),
+                  a.at(slab * SLAB_BYTES, place * BLOCK + k), b.at((line * ACROSS + place) * BLOCK_BYTES, k));
             }
           }
           wgmma_commit();
@@ -143,7 +142,7 @@ struct sweep_kernel {
       }
       wgmma_wait<0>();
       UNROLL for (int slab = 0; slab < 2; slab++) pin_sums(sums[slab]);
-      release_stage(stages, stages.stage, all.peers);
+      release_stage(stages, all.peers);
     }
   }
 
@@ -166,25 +165,19 @@ struct sweep_kernel {
     start_strips<T, SWEEP_HEIGHT>(p, tile, sums);
     add_zeros(sums);
     with_directions(params, [&](auto other, auto own) { multiply<other.value, own.value>(sums); });
-    outbox<T, SWEEP_HEIGHT>{params, outboxes + consumer * OUTBOX_BYTES, 1 + consumer}.store(
-        tile, consumer * CONSUMER_WIDTH, sums);
+    box{all, outboxes + consumer * box::BYTES, 1 + consumer}.store(tile, consumer * CONSUMER_WIDTH, sums);
   }
 
   DEVICE void run() {
-    allow_next_kernel();
-    if (thread_index() == 0) stages.init(SWEEP_LOADERS, CONSUMERS * all.peers);
     if (warp == 0) store_shared(zeros + 4 * thread_index(), 0);
     publish_shared_writes();
-    sync_block();
-    if (all.peers > 1) sync_cluster_relaxed();
-    wait_for_previous_kernel();
+    start_block(stages, SWEEP_LOADERS, CONSUMERS, all.peers);
     if (warp >= 4 * CONSUMERS) {
       for_each_tile([&](const product_tile &tile) { load(tile); });
-    } else {
-      for_each_tile([&](const product_tile &tile) { compute(tile); });
+      return wait_for_releases(stages);
     }
-    sync_warp();
-    if (all.peers > 1) sync_cluster_relaxed();  // others may still use this block's barriers
+    for_each_tile([&](const product_tile &tile) { compute(tile); });
+    if (thread_index() % WARPGROUP == 0) wait_for_store_reads<0>();
   }
 };
 

@@ -29,7 +29,11 @@ struct product_task {
     tile_place place =
         place_in_bands(task, params.ranks, p.batch * p.heads * params.parts, params.band);
     int plane = place.column / params.parts;
-    batch = plane / p.heads, head = plane % p.heads, rank = place.row, part = place.column % params.parts;
+    batch = plane / p.heads, head = plane % p.heads, part = place.column % params.parts;
+    // The last band takes the longest lines first, and the bands before it alternate. So tasks that run
+    // together are alike, and find `own` in L2 at each turn.
+    const int later_bands = (p.batch * p.heads * params.parts - 1) / params.band - place.column / params.band;
+    rank = later_bands % 2 ? params.ranks - 1 - place.row : place.row;
   }
 
   template <int BLOCK, class Visit>
@@ -55,7 +59,7 @@ struct product_task {
   DEVICE void blank_spares(const product_params &params, int thread, int threads) const {
     const block_product &p = params.product;
     if (!p.is_sampled || part > 0) return;
-    blank_spare_slots<T>(p.layout, p.out, batch, head, rank, p.layout.lengths[BY_ROW], thread, threads);
+    blank_spare_slots<T>(p.layout, p.out, batch, head, rank, params.ranks, thread, threads);
   }
 };
 

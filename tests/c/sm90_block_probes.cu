@@ -37,6 +37,16 @@ KERNEL(probe_stack, probe_params, 32, 1) {
   sync_cluster_relaxed();
 }
 
+// Stores the input's first kilobyte as a box of matrix (1, 1).
+KERNEL(probe_stack_store, probe_params, 64, 1) {
+  store_shared(shared_base() + 16 * thread_index(), load_global((const piece *)params.in + thread_index()));
+  publish_shared_writes();
+  sync_block();
+  if (thread_index() != 0) return;
+  stack_store(&params.out_map, 1, 1, 3, 16, shared_base(), params.variant);
+  wait_for_store_reads<0>();
+}
+
 // a is at the start of the input and b 4096 bytes on, in panels of 16 rows of `variant` bytes.
 KERNEL(probe_wgmma_transposed, probe_params, 128, 1) {
   for (int at = thread_index(); at < 512; at += WARPGROUP) {

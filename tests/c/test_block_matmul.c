@@ -152,8 +152,10 @@ TEST(block_matmul_kernels_on_long_lines, ANYWHERE) { for_each_kernel("block_matm
 static int check_many_lines(const char *kernel) {
   int accepted = check_case((layout_case){16, 1, 1, 19, 5, 1, 1, 25, 0}, 10, 5, dtype_for(kernel, 0), PLAIN, PLAIN, kernel) +
                  check_case((layout_case){32, 1, 1, 3, 9, 1, 1, 30, 0}, 5, 8, dtype_for(kernel, 1), PLAIN, PLAIN, kernel);
+  accepted += check_case((layout_case){16, 1, 1, 34, 18, 1, 1, 3, 1}, 2, 8, dtype_for(kernel, 2), PLAIN, PLAIN, kernel);
   for (int size = 0; size < 4 && on_gpu() && !on_simulator(); size++) {
     const layout_case shape = {16 << size, 2, 2, 24 >> size, 24 >> size, 2, 2, 40, 0};
+    accepted += check_case(shape, size, 136, dtype_for(kernel, size), PLAIN, PLAIN, kernel);
     accepted += check_case(shape, size % 2 ? 10 : 5, size < 2 ? 88 : 328, dtype_for(kernel, size), PLAIN, PLAIN, kernel);
   }
   return accepted;

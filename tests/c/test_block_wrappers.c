@@ -20,20 +20,39 @@ SM90_TEST(wrapper_store_and_transpose_matrices, ON_GPU) {
   }
 }
 
+/* Both buffers are mapped as 2 by 2 matrices, 2000 and 800 elements apart. */
+static void run_stack_probe(const probe *p, cuda_grid grid, int columns, int variant) {
+  upload(&p->in);
+  thin_tensor stack = {p->in.device, THIN_F16, 4, {2, 2, MAPPED_ROWS, MAPPED_COLUMNS}, {2000, 800, MAPPED_PITCH, 1}};
+  probe_params params = {.in = p->in.view.data, .out = p->out.view.data, .variant = variant};
+  grid.shared_bytes = PROBE_SHARED_BYTES;
+  bool switched;
+  CHECK_OK(cuda_enter(context->cuda, &switched));
+  thin_status status = cuda_map_stack(&params.in_map, &stack, BOX_ROWS, columns);
+  stack.data = p->out.device;
+  if (status == THIN_OK) status = cuda_map_stack(&params.out_map, &stack, BOX_ROWS, columns);
+  if (status == THIN_OK) status = cuda_launch(&(kernel_job){.context = context}, &grid, &params);
+  cuda_leave(switched);
+  CHECK_OK(status);
+  download(&p->out);
+}
+
+SM90_TEST(wrapper_stack_store, ON_GPU) {
+  for (int is_passing = 0; is_passing < 2; is_passing++) {
+    probe p = make_probe();
+    run_stack_probe(&p, (cuda_grid){.entry = "probe_stack_store", .blocks = 1, .threads = 64}, 64, is_passing);
+    for (int at = 0; at < 2 * PROBE_WORDS; at++) {
+      const int row = (at - 2800) / MAPPED_PITCH, column = (at - 2800) % MAPPED_PITCH;
+      const bool is_written = row >= 3 && row < MAPPED_ROWS && column >= 16 && column < MAPPED_COLUMNS;
+      CHECK(half_at(p.got, at) == (is_written ? half_at(p.given, swizzle((row - 3) * 64 + column - 16, 128)) : 0xFFFF));
+    }
+  }
+}
+
 SM90_TEST(wrapper_stack_loads, ON_GPU) {
   for (int columns = 16; columns <= 64; columns *= 2) {
     probe p = make_probe();
-    upload(&p.in);
-    const thin_tensor stack = {p.in.device, THIN_F16, 4, {2, 2, MAPPED_ROWS, MAPPED_COLUMNS}, {2000, 800, MAPPED_PITCH, 1}};
-    probe_params params = {.out = p.out.view.data, .variant = 2 * BOX_ROWS * columns};
-    bool switched;
-    CHECK_OK(cuda_enter(context->cuda, &switched));
-    thin_status status = cuda_map_stack(&params.in_map, &stack, BOX_ROWS, columns);
-    const cuda_grid grid = {"probe_stack", 2, 32, PROBE_SHARED_BYTES, .cluster = 2};
-    if (status == THIN_OK) status = cuda_launch(&(kernel_job){.context = context}, &grid, &params);
-    cuda_leave(switched);
-    CHECK_OK(status);
-    download(&p.out);
+    run_stack_probe(&p, (cuda_grid){"probe_stack", 2, 32, .cluster = 2}, columns, 2 * BOX_ROWS * columns);
     for (int box = 0; box < 6; box++) {
       const int start = box % 3 ? 2000 + 800 * (box % 3 - 1) : 800 * (box / 3);
       for (int at = 0; at < BOX_ROWS * columns; at++) {

@@ -126,8 +126,7 @@ void tensor_load(shared_address to, const tensor_map *map, int row, int column, 
   issue_load(checked_box(map, row, column, to, access::read), barrier, blocks);
 }
 
-void stack_load(shared_address to, const tensor_map *map, int batch, int plane, int row, int column,
-                shared_address barrier, unsigned blocks) {
+tensor_map matrix_of_stack(const tensor_map *map, int batch, int plane) {
   matrix_map one;
   memcpy(&one, map, sizeof one);
   if (!is_aligned(map, 64) || plane < 0 || plane >= one.stack_sizes[0] || batch < 0 ||
@@ -137,7 +136,7 @@ void stack_load(shared_address to, const tensor_map *map, int batch, int plane, 
   one.stack_sizes[0] = 0;
   tensor_map flat;
   memcpy(&flat, &one, sizeof one);
-  tensor_load(to, &flat, row, column, barrier, blocks);
+  return flat;
 }
 
 void tensor_store(const tensor_map *map, int row, int column, shared_address from) {

@@ -63,8 +63,7 @@ void barrier_wait(shared_address barrier, int parity);
 void bulk_load(shared_address to, const void *from, int bytes, shared_address barrier, unsigned blocks);
 void tensor_load(shared_address to, const tensor_map *map, int row, int column, shared_address barrier,
                  unsigned blocks);
-void stack_load(shared_address to, const tensor_map *map, int batch, int plane, int row, int column,
-                shared_address barrier, unsigned blocks = 0);
+tensor_map matrix_of_stack(const tensor_map *map, int batch, int plane);
 void tensor_store(const tensor_map *map, int row, int column, shared_address from);
 void wait_for_store_reads(int pending);
 
