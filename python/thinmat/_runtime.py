@@ -16,8 +16,11 @@ DTYPE_CODES = {
     torch.float16: 2,
     torch.bfloat16: 3,
     torch.uint8: 4,
+    torch.int8: 7,
+    torch.float8_e4m3fn: 8,
 }
 FLOAT_DTYPES = (torch.float16, torch.bfloat16, torch.float32)
+BYTE_DTYPES = (torch.float8_e4m3fn, torch.int8)
 
 library = torch.library.Library("thinmat", "DEF")
 
@@ -67,7 +70,14 @@ def run(
     index = device.index
     stream = 0 if index is None else torch._C._cuda_getCurrentRawStream(index)
     result = operation(context, stream, kernel, 0, 0, *operands)
-    if type(result) is int:
+    if type(result) is int and index is not None and index == torch._C._cuda_getDevice():
+        # The same allocator, without the microseconds that making a tensor takes.
+        address = torch._C._cuda_cudaCachingAllocator_raw_alloc(result, stream)
+        try:
+            result = operation(context, stream, kernel, address, result, *operands)
+        finally:
+            torch._C._cuda_cudaCachingAllocator_raw_delete(address)
+    elif type(result) is int:
         workspace = torch.empty(result, dtype=torch.uint8, device=device)
         result = operation(context, stream, kernel, workspace.data_ptr(), result, *operands)
     if _recordings and type(result) is str:
@@ -98,10 +108,10 @@ def is_plain_call(*tensors: torch.Tensor | None) -> bool:
     return True
 
 
-def check_float_tensor(tensor: torch.Tensor, name: str) -> None:
+def check_float_tensor(tensor: torch.Tensor, name: str, others: tuple[torch.dtype, ...] = ()) -> None:
     if not isinstance(tensor, torch.Tensor):
         raise TypeError(f"{name} is a {type(tensor).__name__}; expected a tensor")
-    if tensor.dtype not in FLOAT_DTYPES:
+    if tensor.dtype not in FLOAT_DTYPES + others:
         raise TypeError(f"{name} is {tensor.dtype}; expected float16, bfloat16 or float32")
     if tensor.layout != torch.strided or tensor.is_nested:
         raise TypeError(f"{name} is sparse or nested; expected an ordinary dense tensor")

@@ -2,7 +2,13 @@
  * along j and every direction of `own` is only a matter of which element to broadcast. */
 #include "block/cpu_lines.h"
 
-enum { VECTORS = VECTOR_REGISTERS / 8, WIDTH = VECTORS * LANES, MAX_TILE_ROWS = 8, SLICE = 128, OWN_AHEAD = 1024 };
+enum {
+  VECTORS = VECTOR_REGISTERS / 8,
+  WIDTH = VECTORS * LANES,
+  MAX_TILE_ROWS = 8,
+  SLICE = 128,
+  OWN_AHEAD = 1024
+};
 
 typedef struct {
   const block_product *p;

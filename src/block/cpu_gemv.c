@@ -26,7 +26,8 @@ ALWAYS_INLINE void add_blocks(vec *sums, const block_batch *batch, int streams, 
   }
 }
 
-ALWAYS_INLINE void add_blocks_of(vec *sums, const block_batch *batch, int streams, int block, thin_dtype dtype) {
+ALWAYS_INLINE void add_blocks_of(vec *sums, const block_batch *batch, int streams, int block,
+                                 thin_dtype dtype) {
   if (streams < STREAMS) {
     add_blocks(sums, batch, 1, block, dtype);
   } else if (block == 16) {
@@ -50,8 +51,9 @@ static void multiply_token(const block_product *p, int batch, int head, const li
     for (int stream = 0; stream < streams; stream++) {
       const layout_entry entry = line->entries[turn + (turn < length ? stream : STREAMS - 1) * length];
       for (int64_t at = 0, k = (int64_t)entry.index * block; at < block / LANES; at++, k += LANES) {
-        blocks.x[stream][at] = vec_load_strided(other->data, other->dtype, offset_in(other, batch, head, j, k),
-                                                other->strides[3], other->shape[3] - k);
+        blocks.x[stream][at] =
+            vec_load_strided(other->data, other->dtype, offset_in(other, batch, head, j, k),
+                             other->strides[3], other->shape[3] - k);
       }
       blocks.weights[stream] =
           (const char *)own->data + bytes * offset_in(own, batch, line->slot_base + entry.slot, 0, 0);

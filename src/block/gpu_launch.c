@@ -21,7 +21,8 @@ static int64_t parts_of(const kernel_job *job, task_shape shape) {
   const block_product *p = job->problem;
   const int64_t most = divide_up(p->other.shape[2], shape.width);
   if (!p->is_sampled || shape.lines > 1) return most;
-  const double tasks = fmax(estimate_tiles(p, shape.width).tiles, TASKS_PER_SM * job->context->cuda->sm_count);
+  const double tasks =
+      fmax(estimate_tiles(p, shape.width).tiles, TASKS_PER_SM * job->context->cuda->sm_count);
   return smaller(most, (int64_t)ceil(tasks / p->batch / p->heads / p->layout.lengths[BY_ROW]));
 }
 
@@ -49,14 +50,14 @@ thin_status prepare_tasks(const kernel_job *job, task_shape shape, product_param
   /* A band's share of `other` should stay in L2 while all the lines pass over it. */
   const double band = job->context->cuda->l2_bytes / 3.0 / (matrix_bytes(&p->other) / (double)parts + 1);
   *params = (product_params){.product = *p,
-                          .own_runs = runs_of(&p->own),
-                          .other_runs = runs_of(&p->other),
-                          .out_runs = runs_of(&p->out),
-                          .width = shape.width,
-                          .ranks = (int)ranks_of(p, shape),
-                          .parts = (int)parts,
-                          .band = (int)fmax(1, round(band)),
-                          .tasks = (int)count_tasks(job, shape)};
+                             .own_runs = runs_of(&p->own),
+                             .other_runs = runs_of(&p->other),
+                             .out_runs = runs_of(&p->out),
+                             .width = shape.width,
+                             .ranks = (int)ranks_of(p, shape),
+                             .parts = (int)parts,
+                             .band = (int)fmax(1, round(band)),
+                             .tasks = (int)count_tasks(job, shape)};
   if (!p->awkward_x.data) return THIN_OK;
   thin_tensor copy;
   TRY(cuda_align_rows(job, &p->awkward_x, &copy));

@@ -69,8 +69,8 @@ struct lines_kernel {
     });
   }
 
-  // Each entry is a panel of its own, so the loaders take them in turn. A tile with few leaves stale panels in
-  // the stage, and drops their results.
+  // Each entry is a panel of its own, so the loaders take them in turn. A tile with few leaves stale panels
+  // in the stage, and drops their results.
   DEVICE void load_sampled(const product_tile &tile, bool is_own) {
     constexpr int MOST = 256 / BLOCK / LINE_LOADERS;
     const panel_source<DEPTH> own(all.own_map, p.own, params.own_runs, tile.batch);
@@ -85,7 +85,8 @@ struct lines_kernel {
       if (is_own) own.load(own_stage(), tile.head, tile.line.index * BLOCK, k, BLOCK, full);
       UNROLL for (int at = 0; at < MOST; at++) {
         if (at >= panels) break;
-        other.load(other_stage() + (LINE_LOADERS * at + is_own) * OWN_BYTES, tile.head, rows[at], k, BLOCK, full);
+        other.load(other_stage() + (LINE_LOADERS * at + is_own) * OWN_BYTES, tile.head, rows[at], k, BLOCK,
+                   full);
       }
     }
   }
@@ -120,16 +121,16 @@ struct lines_kernel {
   }
 
   DEVICE void run() {
-    start_block(stages, LINE_LOADERS, consumers, all.peers);
+    start_block(stages, LINE_LOADERS, consumers * all.peers, all.peers);
     if (warp >= 4 * consumers) return load(warp == 4 * consumers);
     for_each_tile(true, [&](const product_tile &tile) { compute(tile); });
     if (thread_index() % WARPGROUP == 0) wait_for_store_reads<0>();
   }
 };
 
-#define ONE_TYPE(T, kind, block, depth) \
+#define ONE_TYPE(T, kind, block, depth)                                                                      \
   KERNEL(sm90_block_##kind##_##block##_##T, sm90_product_params, LINE_THREADS(256), LINE_RESIDENTS(block)) { \
-    lines_kernel<T, block, depth>{params}.run(); \
+    lines_kernel<T, block, depth>{params}.run();                                                             \
   }
 #define BOTH_TYPES(...) ONE_TYPE(f16, __VA_ARGS__) ONE_TYPE(bf16, __VA_ARGS__)
 BOTH_TYPES(lines, 16, 16)

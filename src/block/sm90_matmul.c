@@ -187,11 +187,6 @@ const kernel block_sm90_matmul[] = {
     ROW("sm90_lines_128", lines, 128, 1)
     ROW("sm90_sweep_pair", sweep, SWEEP_WIDTH, 2)
     ROW("sm90_patches_pair", patches, SWEEP_WIDTH, 2)
-    ROW("sm9y_lines_pair_nomap", lines, 256, 2, 1)
-    ROW("sm9y_lines_pair_nohint", lines, 256, 2, 2)
-    ROW("sm9y_lines_pair_persist", lines, 256, 2, 8)
-    ROW("sm9y_lines_pair_band3", lines, 256, 2, 3 << 8)
-    ROW("sm9y_lines_pair_band4", lines, 256, 2, 4 << 8)
     {0},
 };
 // clang-format on

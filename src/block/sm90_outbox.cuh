@@ -12,7 +12,8 @@ struct out_place {
 
 template <class T, int BLOCK>
 struct outbox {
-  static constexpr int HEIGHT = BLOCK < 64 ? BLOCK : 64, BOXES = OUTBOXES(BLOCK), BYTES = BOXES * OUTBOX_BYTES;
+  static constexpr int HEIGHT = BLOCK < 64 ? BLOCK : 64, BOXES = OUTBOXES(BLOCK),
+                       BYTES = BOXES * OUTBOX_BYTES;
   using tile_sums = float[2][BLOCK / 2];
 
   const sm90_product_params &all;
@@ -31,7 +32,8 @@ struct outbox {
       if (along_i) {
         store_matrices(box + swizzled(16 * warp + lane % 16, i / 8 + lane / 16), pairs);
       } else {
-        store_matrices_transposed(box + swizzled(i + lane / 16 * 8 + lane % 8, 2 * warp + lane / 8 % 2), pairs);
+        store_matrices_transposed(box + swizzled(i + lane / 16 * 8 + lane % 8, 2 * warp + lane / 8 % 2),
+                                  pairs);
       }
     }
   }
@@ -62,8 +64,8 @@ struct outbox {
     }
   }
 
-  // `first_j` is where the consumer's share starts in the tile. The copy engine takes a box that is all of one
-  // piece in the output.
+  // `first_j` is where the consumer's share starts in the tile. The copy engine takes a box that is all of
+  // one piece in the output.
   template <class Locate>
   DEVICE void store(int batch, int first_j, const tile_sums &sums, bool is_mapped, Locate locate) const {
     const bool sends = is_mapped && thread_index() % WARPGROUP == 0;
@@ -78,7 +80,8 @@ struct outbox {
       if (!is_mapped) {
         drain(box, batch, [&](int own_i, int own_j) { return locate(i + own_i, j + own_j); });
       } else if (const out_place at = locate(i, j); sends && exists(at)) {
-        stack_store(&all.out_map, batch, at.plane, along_i ? at.j : at.i, along_i ? at.i : at.j, box, all.out_is_large);
+        stack_store(&all.out_map, batch, at.plane, along_i ? at.j : at.i, along_i ? at.i : at.j, box,
+                    all.out_is_large);
       }
     }
   }

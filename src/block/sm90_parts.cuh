@@ -100,9 +100,9 @@ DEVICE void for_each_task(const sm90_product_params &params, Visit visit) {
 }
 
 // The `peers` blocks of a cluster share stages, so each waits for the others' barriers.
-DEVICE void start_block(const ring &stages, int loaders, int consumers, int peers) {
+DEVICE void start_block(const ring &stages, int loaders, int releases, int peers) {
   allow_next_kernel();
-  if (thread_index() == 0) stages.init(loaders, consumers * peers);
+  if (thread_index() == 0) stages.init(loaders, releases);
   sync_block();
   if (peers > 1) sync_cluster_relaxed();
   wait_for_previous_kernel();
@@ -121,8 +121,8 @@ DEVICE void wait_for_releases(ring &stages) {
   KEEP_ROLLED for (int left = stages.stages; left > 0; left--, stages.advance()) stages.wait_until_empty();
 }
 
-// A consumer's two slabs of `other` times `own`. Loads set the pace, so the stage is given back at once, while
-// the other consumer keeps the tensor cores busy.
+// A consumer's two slabs of `other` times `own`. Loads set the pace, so the stage is given back at once,
+// while the other consumer keeps the tensor cores busy.
 template <class T, int COUNT, int DEPTH, bool OTHER_TRANSPOSED, bool OWN_TRANSPOSED>
 DEVICE void multiply_stage(float (&sums)[2][COUNT], ring &stages, int peers,
                            const panel_operand<DEPTH, OTHER_TRANSPOSED> &other, int other_offset,

@@ -1,6 +1,6 @@
-// Sampled products with small blocks that lie close together, on Hopper. Gathering `other` for each line would
-// swamp L2, so this takes whole patches of the result, skips those that have no block, and stores the kept
-// blocks of the rest. The two blocks of a cluster take neighbouring i, and share their loads of `other`.
+// Sampled products with small blocks that lie close together, on Hopper. Gathering `other` for each line
+// would swamp L2, so this takes whole patches of the result, skips those that have no block, and stores the
+// kept blocks of the rest. The two blocks of a cluster take neighbouring i, and share their loads of `other`.
 #include "block/sm90_parts.cuh"
 #include "cuda/device/ptx/vote.cuh"
 
@@ -21,7 +21,8 @@ struct alignas(16) line_note {
 
 template <class T>
 struct patches_kernel {
-  static constexpr int HALF_BYTES = CONSUMER_WIDTH * SWEEP_DEPTH * 2, CONSUMERS = SWEEP_WIDTH / CONSUMER_WIDTH;
+  static constexpr int HALF_BYTES = CONSUMER_WIDTH * SWEEP_DEPTH * 2,
+                       CONSUMERS = SWEEP_WIDTH / CONSUMER_WIDTH;
   static constexpr int MAX_LINES = SWEEP_HEIGHT / 16;
   using box = outbox<T, SWEEP_HEIGHT>;
   using tile_sums = float[2][SWEEP_HEIGHT / 2];
@@ -112,7 +113,8 @@ struct patches_kernel {
     const panel_operand<SWEEP_DEPTH, OTHER_TRANSPOSED> a(first_stage + warp / 4 * HALF_BYTES, 64);
     const panel_operand<SWEEP_DEPTH, OWN_TRANSPOSED> b(first_stage + 2 * HALF_BYTES, SWEEP_HEIGHT);
     KEEP_ROLLED for (int step = 0; step < steps; step++) {
-      multiply_stage<T>(sums, stages, 2, a, stages.stage * SWEEP_STAGE_BYTES, b, stages.stage * SWEEP_STAGE_BYTES);
+      multiply_stage<T>(sums, stages, 2, a, stages.stage * SWEEP_STAGE_BYTES, b,
+                        stages.stage * SWEEP_STAGE_BYTES);
     }
   }
 
@@ -126,7 +128,8 @@ struct patches_kernel {
       with_directions(params, [&](auto other, auto own) { multiply<other.value, own.value>(sums); });
       box{all, outboxes + consumer * box::BYTES, 1 + consumer}.store(
           batch, consumer * CONSUMER_WIDTH, sums, false, [&](int i, int j) {
-            return out_place{load_shared<line_note>(note_at(i >> shift)).slot_at(j >> shift), i & inside, j & inside};
+            return out_place{load_shared<line_note>(note_at(i >> shift)).slot_at(j >> shift), i & inside,
+                             j & inside};
           });
     }
     sync_threads(1 + consumer, WARPGROUP);
@@ -137,7 +140,7 @@ struct patches_kernel {
   }
 
   DEVICE void run() {
-    start_block(stages, 1, CONSUMERS, 2);
+    start_block(stages, 1, 2 * CONSUMERS, 2);
     warp == 4 * CONSUMERS ? load_all() : compute_all();
   }
 };

@@ -52,7 +52,10 @@ struct sweep_kernel {
   DEVICE void for_each_tile(Visit visit) const {
     for_each_task(all, [&](const product_task &task) {
       const float blank = load_global(&line_at(task.batch, task.head, 0)->blank);
-      visit(product_tile{task.batch, task.head, task.part * SWEEP_WIDTH, 0,
+      visit(product_tile{task.batch,
+                         task.head,
+                         task.part * SWEEP_WIDTH,
+                         0,
                          {nullptr, task.rank * all.peers + peer, 0, 0, blank}});
     });
   }
@@ -122,7 +125,6 @@ struct sweep_kernel {
       const panel_operand<BLOCK, OWN_TRANSPOSED> b(stage + OTHER_BYTES, BLOCK);
       stages.wait_until_full();
       const uint32_t kept = shuffle(load_shared<uint32_t>(headers + stages.stage * SWEEP_LOADERS), 0);
-      if (!kept) sync_threads(1 + warp / 4, WARPGROUP);  // no product shows that every warp has read that
       UNROLL for (int slab = 0; slab < 2; slab++) pin_sums(sums[slab]);
       UNROLL for (int line = 0; line < LINES; line++) {
         uint32_t places = kept >> (line / OWN_LINES * 8 + line % OWN_LINES * ACROSS) & ((1 << ACROSS) - 1);
@@ -133,8 +135,8 @@ struct sweep_kernel {
           UNROLL for (int k = 0; k < BLOCK; k += 16) {
             UNROLL for (int slab = 0; slab < 2; slab++) {
               wgmma_oriented<T, OTHER_TRANSPOSED, OWN_TRANSPOSED>(
-                  of_line(sums[slab], line),
-                  a.at(slab * SLAB_BYTES, place * BLOCK + k), b.at((line * ACROSS + place) * BLOCK_BYTES, k));
+                  of_line(sums[slab], line), a.at(slab * SLAB_BYTES, place * BLOCK + k),
+                  b.at((line * ACROSS + place) * BLOCK_BYTES, k));
             }
           }
           wgmma_commit();
@@ -142,6 +144,8 @@ struct sweep_kernel {
       }
       wgmma_wait<0>();
       UNROLL for (int slab = 0; slab < 2; slab++) pin_sums(sums[slab]);
+      // Each warp reads the header for itself, and there may be no product to gather them.
+      if (warp % 4 > 0 && elect_one()) barrier_arrive(stages.empty(stages.stage));
       release_stage(stages, all.peers);
     }
   }
@@ -171,7 +175,7 @@ struct sweep_kernel {
   DEVICE void run() {
     if (warp == 0) store_shared(zeros + 4 * thread_index(), 0);
     publish_shared_writes();
-    start_block(stages, SWEEP_LOADERS, CONSUMERS, all.peers);
+    start_block(stages, SWEEP_LOADERS, CONSUMERS * (all.peers + 3), all.peers);
     if (warp >= 4 * CONSUMERS) {
       for_each_tile([&](const product_tile &tile) { load(tile); });
       return wait_for_releases(stages);

@@ -10,8 +10,9 @@
 static thin_status launch_on_gpu(const kernel_job *job) {
   const softmax_problem *p = job->problem;
   const int64_t strips = p->layout.block * p->layout.block / SOFTMAX_STRIP;
-  const entry_name entry = name_entry(p->in.dtype, "sm80_block_softmax%s%s", p->is_backward ? "_backward" : "",
-                                      p->mask_count > 0 || !p->is_aligned ? "_general" : "");
+  const entry_name entry =
+      name_entry(p->in.dtype, "sm80_block_softmax%s%s", p->is_backward ? "_backward" : "",
+                 p->mask_count > 0 || !p->is_aligned ? "_general" : "");
   cuda_grid grid = {.entry = entry.text,
                     .blocks = strips * p->batch * p->heads * p->layout.lengths[BY_ROW],
                     .threads = 32 * *(const int *)job->config,
@@ -19,12 +20,13 @@ static thin_status launch_on_gpu(const kernel_job *job) {
   return cuda_launch(job, &grid, p);
 }
 
-static const kernel gpu_softmax[] = {{"sm80_softmax_w4", TARGET_SM80, DTYPES_FLOAT, .launch = launch_on_gpu, &(const int){4}},
-{"sm80_softmax_w2", TARGET_SM80, DTYPES_FLOAT, .launch = launch_on_gpu, &(const int){2}},
-{"sm80_softmax_w8", TARGET_SM80, DTYPES_FLOAT, .launch = launch_on_gpu, &(const int){8}},
-{"sm80_softmax_w16", TARGET_SM80, DTYPES_FLOAT, .launch = launch_on_gpu, &(const int){16}},
+static const kernel gpu_softmax[] = {
+    {"sm80_softmax_w4", TARGET_SM80, DTYPES_FLOAT, .launch = launch_on_gpu, &(const int){4}},
+    {"sm80_softmax_w2", TARGET_SM80, DTYPES_FLOAT, .launch = launch_on_gpu, &(const int){2}},
+    {"sm80_softmax_w8", TARGET_SM80, DTYPES_FLOAT, .launch = launch_on_gpu, &(const int){8}},
+    {"sm80_softmax_w16", TARGET_SM80, DTYPES_FLOAT, .launch = launch_on_gpu, &(const int){16}},
 
-                                     {0}};
+    {0}};
 
 DECLARE_VECTOR_KERNELS(block_softmax);
 

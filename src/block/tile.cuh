@@ -26,8 +26,7 @@ struct product_task {
 
   DEVICE product_task(const product_params &params, int task) {
     const block_product &p = params.product;
-    tile_place place =
-        place_in_bands(task, params.ranks, p.batch * p.heads * params.parts, params.band);
+    tile_place place = place_in_bands(task, params.ranks, p.batch * p.heads * params.parts, params.band);
     int plane = place.column / params.parts;
     batch = plane / p.heads, head = plane % p.heads, part = place.column % params.parts;
     // The last band takes the longest lines first, and the bands before it alternate. So tasks that run

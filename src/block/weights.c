@@ -210,7 +210,7 @@ thin_status block_linear_weight(const thin_context *context, const thin_tensor *
                            .side = BY_ROW,
                            .batch = 1,
                            .heads = 1,
-.is_weight = true};
+                           .is_weight = true};
   if (context->cuda && x->dtype != THIN_F32 && !cuda_can_map(x)) {
     const thin_tensor copy = thin_matrix(NULL, x->dtype, x->shape[0], round_up(x->shape[1], 8));
     product.awkward_x = *x;

@@ -23,7 +23,8 @@ SM90_TEST(wrapper_store_and_transpose_matrices, ON_GPU) {
 /* Both buffers are mapped as 2 by 2 matrices, 2000 and 800 elements apart. */
 static void run_stack_probe(const probe *p, cuda_grid grid, int columns, int variant) {
   upload(&p->in);
-  thin_tensor stack = {p->in.device, THIN_F16, 4, {2, 2, MAPPED_ROWS, MAPPED_COLUMNS}, {2000, 800, MAPPED_PITCH, 1}};
+  thin_tensor stack = {
+      p->in.device, THIN_F16, 4, {2, 2, MAPPED_ROWS, MAPPED_COLUMNS}, {2000, 800, MAPPED_PITCH, 1}};
   probe_params params = {.in = p->in.view.data, .out = p->out.view.data, .variant = variant};
   grid.shared_bytes = PROBE_SHARED_BYTES;
   bool switched;
@@ -40,11 +41,13 @@ static void run_stack_probe(const probe *p, cuda_grid grid, int columns, int var
 SM90_TEST(wrapper_stack_store, ON_GPU) {
   for (int is_passing = 0; is_passing < 2; is_passing++) {
     probe p = make_probe();
-    run_stack_probe(&p, (cuda_grid){.entry = "probe_stack_store", .blocks = 1, .threads = 64}, 64, is_passing);
+    run_stack_probe(&p, (cuda_grid){.entry = "probe_stack_store", .blocks = 1, .threads = 64}, 64,
+                    is_passing);
     for (int at = 0; at < 2 * PROBE_WORDS; at++) {
       const int row = (at - 2800) / MAPPED_PITCH, column = (at - 2800) % MAPPED_PITCH;
       const bool is_written = row >= 3 && row < MAPPED_ROWS && column >= 16 && column < MAPPED_COLUMNS;
-      CHECK(half_at(p.got, at) == (is_written ? half_at(p.given, swizzle((row - 3) * 64 + column - 16, 128)) : 0xFFFF));
+      CHECK(half_at(p.got, at) ==
+            (is_written ? half_at(p.given, swizzle((row - 3) * 64 + column - 16, 128)) : 0xFFFF));
     }
   }
 }
@@ -72,13 +75,16 @@ SM90_TEST(wrapper_wgmma_transposed, ON_GPU) {
     for (int at = 0; at < 2 * 64 * 16; at++) {
       const int operand = at / 1024, row = at / 16 % 64, k = at % 16;
       values[operand][row][k] = (float)(random_below(&seed, 17) - 8);
-      store_float(p.given, THIN_F16, 2048 * operand + swizzle((row / width * 16 + k) * width + row % width, 2 * width),
+      store_float(p.given, THIN_F16,
+                  2048 * operand + swizzle((row / width * 16 + k) * width + row % width, 2 * width),
                   values[operand][row][k]);
     }
-    CHECK_OK(run_probe(&p, (cuda_grid){.entry = "probe_wgmma_transposed", .blocks = 1, .threads = 128}, 2 * width, 1));
+    CHECK_OK(run_probe(&p, (cuda_grid){.entry = "probe_wgmma_transposed", .blocks = 1, .threads = 128},
+                       2 * width, 1));
     for (int at = 0; at < 64 * PROBE_WIDTH; at++) {
       const int thread = at / (PROBE_WIDTH / 2), own = at % (PROBE_WIDTH / 2);
-      const int m = thread / 32 * 16 + thread % 32 / 4 + own / 2 % 2 * 8, n = own / 4 * 8 + thread % 4 * 2 + own % 2;
+      const int m = thread / 32 * 16 + thread % 32 / 4 + own / 2 % 2 * 8,
+                n = own / 4 * 8 + thread % 4 * 2 + own % 2;
       float sum = 0;
       for (int k = 0; k < 16; k++) sum += values[0][m][k] * values[1][n][k];
       CHECK(get(&p.out, at) == sum);
