@@ -161,8 +161,8 @@ void report_header(bench *run, const char *why_no_dense) {
           run->context->cuda ? "at the specified peak clocks" : "as measured just now");
   fprintf(table, "dense:  %s%s\n", run->dense ? run->dense->name : "none: ", run->dense ? "" : why_no_dense);
   fputs("error is a share of the allowed bound; +- is the interquartile range\n\n", table);
-  fprintf(table, "%-15s %6s %6s %6s %7s %6s %17s %17s %8s %6s  %s\n", "suite", "out", "in", "tokens",
-          "density", "error", "sparse us", "dense us", "speed-up", "limit", "kernel");
+  fprintf(table, "%-15s %6s %6s %6s %7s %6s %17s %17s %8s %6s  %-21s %s\n", "suite", "out", "in", "tokens",
+          "density", "error", "sparse us", "dense us", "speed-up", "limit", "kernel", "operation");
   fflush(table);
 }
 
@@ -216,7 +216,7 @@ void report_row(bench *run, const measurement *result) {
   } else {
     fprintf(out->table, "%17s %8s", "-", "-");
   }
-  fprintf(out->table, " %5.0f%%  %s", 100 * made.limit_share, made.kernel);
+  fprintf(out->table, " %5.0f%%  %-21s %s", 100 * made.limit_share, made.kernel, made.operation);
   if (result->dense_fp8) fprintf(out->table, "  (dense fp8: %.1f us, %.2fx)", made.dense_fp8_us, made.dense_fp8_us / us);
   fputs(is_right ? "\n" : "  WRONG\n", out->table);
   fflush(out->table);

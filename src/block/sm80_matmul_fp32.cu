@@ -1,5 +1,5 @@
 // Block-sparse products in true fp32, by ordinary multiply-adds. It takes any strides.
-#include "block/tile.cuh"
+#include "block/sm80_store.cuh"
 
 // WIDTH by FP32_DEPTH elements of an operand, which lie in shared memory as [k][row].
 template <int WIDTH>
@@ -42,10 +42,11 @@ DEVICE void compute_fp32_tile(const product_params &params, const product_tile &
   float sums[2][BLOCK / 2];
   start_strips<float, BLOCK>(p, tile, sums);
   KEEP_ROLLED for (int step = 0; step < tile.steps<BLOCK, FP32_DEPTH>(p); step++) {
-    const step_source<BLOCK, FP32_DEPTH> from(p, tile, step);
+    const step_source from = tile.source_of<BLOCK, FP32_DEPTH>(p, step);
     sync_block();
-    other.fetch(p.other, tile.batch, tile.head, from.other_k, [&](int j) { return from.other_j(j); });
-    own.fetch(p.own, tile.batch, from.own_plane, from.own_k, [&](int i) { return from.own_i + i; });
+    other.fetch(p.other, tile.batch, tile.head, from.other_k,
+                [&](int j) { return tile.other_j<BLOCK>(p, j); });
+    own.fetch(p.own, tile.batch, from.own_plane, from.own_k, [&](int i) { return tile.own_i<BLOCK>(p, i); });
     sync_block();
     KEEP_ROLLED for (int k = 0; k < FP32_DEPTH; k++) {
       float a[4];
@@ -56,8 +57,7 @@ DEVICE void compute_fp32_tile(const product_params &params, const product_tile &
       }
     }
   }
-  UNROLL for (int strip = 0; strip < 2; strip++)
-      store_strip<float, BLOCK>(params, tile, warp_j + 16 * strip, sums[strip]);
+  store_strips<float, BLOCK>(params, tile, warp_j, sums);
 }
 
 #define FP32_KERNEL(block)                                                                                \

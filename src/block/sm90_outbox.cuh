@@ -4,6 +4,7 @@
 
 #include "block/tile.cuh"
 #include "cuda/device/ptx/stack.cuh"
+#include "cuda/device/ptx/transpose.cuh"
 
 // Where an element of a tile belongs in the output. A negative plane means nowhere.
 struct out_place {

@@ -15,7 +15,7 @@ struct alignas(16) line_note {
     uint32_t earlier = kept & ((1U << place) - 1);
     earlier -= earlier >> 1 & 0x5555;
     earlier = (earlier & 0x3333) + (earlier >> 2 & 0x3333);
-    return first_slot + int((earlier + (earlier >> 4) & 0x0F0F) * 0x101 >> 8 & 31);
+    return first_slot + int(((earlier + (earlier >> 4)) & 0x0F0F) * 0x101 >> 8 & 31);
   }
 };
 

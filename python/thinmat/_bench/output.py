@@ -45,7 +45,8 @@ def by_suite(rows: Sequence[Row]) -> dict[str, list[Row]]:
 
 
 def heading() -> str:
-    return " ".join([f"{'suite':15}", *(f"{title:>{width}}" for _, title, width, _ in TABLE), " kernel"])
+    titles = (f"{title:>{width}}" for _, title, width, _ in TABLE)
+    return " ".join([f"{'suite':15}", *titles, f" {'kernel':21} operation"])
 
 
 def line(row: Row) -> str:
@@ -54,7 +55,7 @@ def line(row: Row) -> str:
     )
     fp8 = row.get("dense_fp8_us")
     beside = f"  (dense fp8: {fp8:.1f} us, {fp8 / row['sparse_us']:.2f}x)" if fp8 else ""
-    return " ".join([f"{row['suite']:15}", *cells, f" {row['kernel']}{beside}"]) + (
+    return " ".join([f"{row['suite']:15}", *cells, f" {row['kernel']:21} {row['operation']}{beside}"]) + (
         "" if is_right(row) else "  WRONG"
     )
 
