@@ -46,8 +46,7 @@ static thin_status call_once(void *state, int64_t copy) {
   const tensor_case *t = ((const tensor_call *)state)->operands;
   const thin_call *call = &((const tensor_call *)state)->call;
   const thin_context *context = t->run->context;
-  if (t->operation->kind == SOFTMAX)
-    return thin_block_softmax(context, &t->layout, &t->a, &t->c, NULL, call);
+  if (t->operation->kind == SOFTMAX) return thin_block_softmax(context, &t->layout, &t->a, &t->c, NULL, call);
   if (t->operation->kind == SOFTMAX_BACKWARD)
     return thin_block_softmax_backward(context, &t->layout, &t->b, &t->a, &t->c, NULL, call);
   return thin_block_matmul(context, &t->layout, (thin_block_mode)t->operation->kind, &t->a, &t->b, &t->c,
@@ -124,8 +123,8 @@ static double sample_error(const tensor_case *t, int64_t row, int64_t column, in
   return error_share(element(t, 2, row, column, 0), sum, magnitude, THIN_IDENTITY, t->run->dtype);
 }
 
-static thin_status check_samples(tensor_case *t, tensor_call *call, int64_t rows, int64_t columns, int64_t depth,
-                                 double *error) {
+static thin_status check_samples(tensor_case *t, tensor_call *call, int64_t rows, int64_t columns,
+                                 int64_t depth, double *error) {
   const thin_tensor *operands[] = {&t->a, &t->b, &t->c};
   TRY(device_fill(t->run->context, t->c.data, 0xFF, bytes_of(&t->c)));
   TRY(call_once(call, 0));
@@ -203,7 +202,8 @@ static thin_status measure(tensor_case *t, const bench_case *shape) {
   if (dense) TRY(make_dense(t, shape, dense));
   TRY(time_contenders(run, contenders, count + (dense != NULL)));
   for (size_t at = 0; at < count; at++) {
-    measurement result = {shape, calls[at].call.kernel, .error = errors[at], .sparse = &contenders[at], .dense = dense};
+    measurement result = {shape, calls[at].call.kernel, .error = errors[at], .sparse = &contenders[at],
+                          .dense = dense};
     result.bytes = (double)(bytes_of(&t->a) + (kind == SOFTMAX ? 0 : bytes_of(&t->b)) + bytes_of(&t->c));
     result.multiply_adds = kind < SOFTMAX ? (double)(m * n * k) * shape->density : 0;
     report_row(run, &result);
