@@ -147,6 +147,10 @@ typedef struct thin_call {
 typedef enum thin_pattern {
   THIN_2_4 = 1, /* at most two non-zeros in each aligned group of four along a row */
 
+  /* These two are for pruning only: no kernel makes them faster, so they cannot be packed. */
+  THIN_N_M = 2,          /* `kept` values in each aligned group of `group` along a row */
+  THIN_UNSTRUCTURED = 3, /* a share `sparsity` of the values, rounded to nearest, are zero */
+
   /* Aligned square blocks of this size, kept if they hold any non-zero. A weight need not be whole blocks,
    * but it cannot be empty, and has at most 65,536 blocks along a side. */
   THIN_BLOCK16 = 16,
@@ -158,17 +162,48 @@ typedef enum thin_pattern {
 typedef struct thin_prune_options {
   size_t size;
   thin_pattern pattern; /* default: THIN_2_4 */
-  int32_t reserved;     /* zero */
-  double sparsity;      /* blocks only: the share to zero, from 0 to 1, rounded to whole blocks */
+  int32_t is_per_row;   /* unstructured only: non-zero ranks each row alone. Default: the whole weight. */
+  double sparsity;      /* blocks and unstructured: the share to zero, from 0 to 1, of blocks or of values */
+  int32_t kept, group;  /* THIN_N_M only: 1 <= kept <= group <= 64 */
+
+  /* [in], fp32, and not for blocks. A value's magnitude is multiplied by its column's before ranking. Wanda
+   * is this with the 2-norms of the layer's input channels, and `is_per_row` if unstructured. */
+  const thin_tensor *column_scales;
 } thin_prune_options;
 
 /* Copies `weight` to `pruned`, keeping the values of largest magnitude that the pattern allows and zeroing
  * the rest. Ties keep the earlier column, and NaN counts as largest. The two may be the very same view.
  *
- * Blocks are ranked by their 2-norm over the whole weight, which needs a workspace. */
+ * Blocks are ranked by their 2-norm over the whole weight. They and the unstructured pattern need a
+ * workspace, and the latter ranks fewer than 2^32 values together. */
 THIN_API thin_status thin_prune(const thin_context *context, const thin_tensor *weight,
                                 const thin_tensor *pruned, const thin_prune_options *options,
                                 const thin_call *call);
+
+#define THIN_MAX_SWEEP_COLUMNS 128
+
+typedef struct thin_sweep_options {
+  size_t size;
+  thin_pattern pattern; /* THIN_2_4, the default, THIN_N_M or THIN_UNSTRUCTURED */
+  thin_dtype dtype;     /* each kept value is rounded to this type's finite values. Default: no rounding. */
+  double sparsity;      /* this and the next two are as for thin_prune */
+  int32_t kept, group;
+  const thin_tensor *scale; /* [out], fp32, positive: a row is rounded to its scale times those values */
+} thin_sweep_options;
+
+/* SparseGPT's sweep (Frantar and Alistarh, 2023) over up to THIN_MAX_SWEEP_COLUMNS adjacent columns of a
+ * weight, which start a group. All three tensors are fp32. examples/sparsegpt.c prunes a whole layer with it.
+ *
+ * `factor` [columns, columns] is their diagonal block of U, the upper Cholesky factor of the inverse Hessian;
+ * only its upper triangle is read. From left to right, each value of `weight` [out, columns] is zeroed or
+ * rounded in place. What it lost, divided by U[j][j], goes to `errors` [out, columns], and that times row j of
+ * U is taken from the values to its right. The caller does the same for the columns beyond these.
+ *
+ * Values rank by |w| / U[j][j]: a group's when the sweep reaches it, and unstructured ones at the start, over
+ * all rows, which needs a workspace. */
+THIN_API thin_status thin_sparsegpt_sweep(const thin_context *context, const thin_tensor *weight,
+                                          const thin_tensor *factor, const thin_tensor *errors,
+                                          const thin_sweep_options *options, const thin_call *call);
 
 /* A weight in the form that one device's kernels read. The form is private and changes between releases, so
  * store what thin_export gives, never these bytes. Only this library may write them: kernels fetch them

@@ -2,6 +2,7 @@
 #include "block/weights.h"
 #include "core/common.h"
 #include "core/status.h"
+#include "prune/prune.h"
 #include "two_four/weights.h"
 
 static bool is_block_pattern(thin_pattern pattern) {
@@ -18,6 +19,7 @@ thin_status thin_prune(const thin_context *context, const thin_tensor *weight, c
                        const thin_prune_options *options, const thin_call *call) {
   thin_prune_options settings;
   TRY(READ_STRUCT(&settings, options));
+  if (needs_scores(&settings)) return prune_by_score(context, weight, pruned, options, call);
   return (is_block_pattern(settings.pattern) ? block_prune_weight : two_four_prune_weight)(
       context, weight, pruned, options, call);
 }

@@ -20,6 +20,7 @@ enum { CALL_ARGUMENTS = 5 };
 
 /* Each family's functions. */
 extern PyMethodDef block_methods[];
+extern PyMethodDef prune_methods[];
 extern PyMethodDef weight_methods[];
 extern PyMethodDef training_methods[];
 extern PyMethodDef gather_methods[];

@@ -64,7 +64,7 @@ static PyMethodDef context_methods[] = {
 };
 
 static PyMethodDef *const families[] = {
-    block_methods, weight_methods, training_methods, gather_methods, NULL,
+    block_methods, prune_methods, weight_methods, training_methods, gather_methods, NULL,
 };
 
 PyMODINIT_FUNC PyInit__native(void) { /* NOLINT(bugprone-reserved-identifier) */

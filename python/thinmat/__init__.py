@@ -18,9 +18,10 @@ from thinmat._gather.selection import select_neurons
 from thinmat._gather.thresholds import Thresholds
 from thinmat._layer import SparseLinear
 from thinmat._linear import linear
-from thinmat._model import prune_model, sparsify
+from thinmat._model import sparsify
 from thinmat._packed import PackedWeight, pack
-from thinmat._prune import prune
+from thinmat._pruning.layer import prune
+from thinmat._pruning.model import prune_model
 from thinmat._report import LayerReport, Report
 from thinmat._runtime import record_kernels
 from thinmat._training_layer import TrainingLinear

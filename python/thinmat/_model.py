@@ -1,4 +1,4 @@
-"""Pruning and packing whole models."""
+"""Packing whole models."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
@@ -9,36 +9,9 @@ from torch import nn
 
 from thinmat._break_even import below_break_even, best_block_pattern
 from thinmat._layer import SparseLinear, dense_weight_of
-from thinmat._prune import check_method, check_sparsity, pattern_code, prune
+from thinmat._prune import pattern_code
 from thinmat._report import LayerReport, Report
 from thinmat._runtime import FLOAT_DTYPES
-
-
-def prune_model(
-    model: nn.Module,
-    pattern: str = "2:4",
-    *,
-    method: str = "magnitude",
-    sparsity: float | None = None,
-    skip: Iterable[str] = (),
-) -> Report:
-    """Prunes a model's linear layers in place. They stay dense tensors until `sparsify`.
-
-    Embeddings, tied weights and the output head are left alone, as are layers whose full name matches one of
-    the `skip` patterns, such as "*.down_proj". Block patterns take `sparsity`, which applies to each layer.
-    """
-    check_sparsity(pattern, sparsity)
-    check_method(method)
-    head = model.get_output_embeddings() if hasattr(model, "get_output_embeddings") else None  # type: ignore[operator]
-    layers = []
-    for names, module, reason in linear_layers(model, skip):
-        why_not = "it is the output head" if module is head else reason
-        weight = dense_weight_of(module)
-        if why_not is None and weight is not None:
-            with torch.inference_mode(weight.is_inference()), torch.no_grad():
-                weight.copy_(prune(weight, pattern, method=method, sparsity=sparsity))
-        layers.append(_describe(names[0], module, pattern, why_not))
-    return Report(layers=tuple(layers))
 
 
 def sparsify(model: nn.Module, *, pattern: str | None = None, skip: Iterable[str] = ()) -> Report:

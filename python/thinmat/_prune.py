@@ -1,4 +1,4 @@
-"""Choosing which weights to keep."""
+"""The patterns that can be packed, and pruning to them by magnitude."""
 
 from typing import Any
 
@@ -10,18 +10,12 @@ from thinmat._runtime import check_float_tensor, library, run, view
 # The values of thin_pattern.
 TWO_FOUR = 1
 PATTERN_CODES = {"2:4": TWO_FOUR, "block16": 16, "block32": 32, "block64": 64, "block128": 128}
-METHODS = ("magnitude",)
 
 
 def pattern_code(pattern: str) -> int:
     if pattern not in PATTERN_CODES:
         raise ValueError(f"pattern is {pattern!r}; expected one of {list(PATTERN_CODES)}")
     return PATTERN_CODES[pattern]
-
-
-def check_method(method: str) -> None:
-    if method not in METHODS:
-        raise ValueError(f"method is {method!r}; expected one of {list(METHODS)}")
 
 
 def check_sparsity(pattern: str, sparsity: float | None) -> None:
@@ -38,19 +32,9 @@ def check_weight(weight: torch.Tensor) -> None:
         raise ValueError(f"weight is {list(weight.shape)}; expected [out, in]")
 
 
-def prune(
-    weight: torch.Tensor, pattern: str = "2:4", *, method: str = "magnitude", sparsity: float | None = None
-) -> torch.Tensor:
-    """Returns a dense copy of an [out, in] weight, with zeros wherever the pattern allows no more values.
-
-    "magnitude" keeps the largest of each group; ties keep the earlier column. Gradients reach the non-zeros.
-    "block16" to "block128" zero the share `sparsity` of the blocks: those of lowest 2-norm in the whole weight.
-    """
-    check_weight(weight)
-    check_method(method)
-    check_sparsity(pattern, sparsity)
-    code = pattern_code(pattern)
-    pruned: torch.Tensor = torch.ops.thinmat.prune(weight, code, 0.0 if code == TWO_FOUR else sparsity)
+def prune_packable(weight: torch.Tensor, pattern: int, sparsity: float) -> torch.Tensor:
+    """By magnitude, to 2:4 or to blocks. It can be compiled, and gradients reach the non-zeros."""
+    pruned: torch.Tensor = torch.ops.thinmat.prune(weight, pattern, sparsity)
     return pruned
 
 

@@ -18,19 +18,19 @@ enum {
 int dtype_bytes(thin_dtype dtype);
 const char *dtype_name(thin_dtype dtype);
 
-static inline uint32_t float_to_bits(float value) {
+HOST_DEVICE uint32_t float_to_bits(float value) {
   uint32_t bits;
   memcpy(&bits, &value, sizeof bits);
   return bits;
 }
 
-static inline float bits_to_float(uint32_t bits) {
+HOST_DEVICE float bits_to_float(uint32_t bits) {
   float value;
   memcpy(&value, &bits, sizeof value);
   return value;
 }
 
-static inline float bf16_to_float(uint16_t bits) { return bits_to_float((uint32_t)bits << 16); }
+HOST_DEVICE float bf16_to_float(uint16_t bits) { return bits_to_float((uint32_t)bits << 16); }
 
 static inline uint16_t float_to_bf16(float value) {
   uint32_t bits = float_to_bits(value);
@@ -38,7 +38,7 @@ static inline uint16_t float_to_bf16(float value) {
   return (uint16_t)((bits + 0x7FFF + (bits >> 16 & 1)) >> 16);
 }
 
-static inline float f16_to_float(uint16_t bits) {
+HOST_DEVICE float f16_to_float(uint16_t bits) {
   uint32_t sign = (uint32_t)(bits & 0x8000) << 16, magnitude = bits & 0x7FFFU;
   if (magnitude < 0x400) return bits_to_float(sign | float_to_bits((float)magnitude * 0x1p-24F));
   uint32_t exponent_shift = magnitude >= 0x7C00 ? 255 - 31 : 127 - 15;
@@ -57,7 +57,7 @@ static inline uint16_t float_to_f16(float value) {
 }
 
 /* Element `at` of an array of one of DTYPES_FLOAT. */
-static inline float load_float(const void *data, thin_dtype dtype, int64_t at) {
+HOST_DEVICE float load_float(const void *data, thin_dtype dtype, int64_t at) {
   if (dtype == THIN_F32) return ((const float *)data)[at];
   uint16_t bits = ((const uint16_t *)data)[at];
   return dtype == THIN_F16 ? f16_to_float(bits) : bf16_to_float(bits);

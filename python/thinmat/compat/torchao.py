@@ -13,7 +13,7 @@ from torch import nn
 from torch.nn.modules.linear import NonDynamicallyQuantizableLinear
 
 from thinmat._packed import PackedWeight, pack
-from thinmat._prune import prune
+from thinmat._pruning.layer import prune
 from thinmat._runtime import check_float_tensor
 from thinmat._training_layer import TrainingLinear, share_parameters
 from thinmat._training_model import leave_fused_paths

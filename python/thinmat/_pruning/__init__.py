@@ -1,0 +1,1 @@
+"""Pruning weights and models, with or without calibration data."""

@@ -1,0 +1,35 @@
+/* thin_prune by score: check, choose, launch. */
+#include "core/dtype.h"
+#include "core/status.h"
+#include "core/tensor.h"
+#include "prune/prune.h"
+#include "prune/ranking.h"
+
+static const kernel *const files[] = {prune_sm80_masks, prune_plain_masks, NULL};
+
+const kernel_table prune_masks = {"prune_by_score", files};
+
+bool needs_scores(const thin_prune_options *settings) {
+  return settings->pattern == THIN_N_M || settings->pattern == THIN_UNSTRUCTURED || settings->column_scales ||
+         settings->is_per_row || settings->kept || settings->group;
+}
+
+thin_status prune_by_score(const thin_context *context, const thin_tensor *weight, const thin_tensor *pruned,
+                           const thin_prune_options *options, const thin_call *call) {
+  thin_prune_options settings;
+  TRY(READ_STRUCT(&settings, options));
+  TRY(check_context(context));
+  TRY(check_tensor(weight, "weight", 2, DTYPES_FLOAT));
+  TRY(check_matrix(pruned, "pruned", weight->dtype, weight->shape[0], weight->shape[1]));
+  TRY(check_writable(pruned, "pruned"));
+  if (!tensors_are_the_same(weight, pruned)) TRY(check_apart(pruned, "pruned", weight, "weight"));
+  mask_problem problem = {.pruned = *pruned};
+  TRY(describe_ranking(weight, &settings, &problem.ranks));
+  if (settings.column_scales) {
+    TRY(check_vector(settings.column_scales, "column_scales", THIN_F32, weight->shape[1]));
+    TRY(check_apart(pruned, "pruned", settings.column_scales, "column_scales"));
+    problem.ranks.scales = settings.column_scales->data;
+    problem.ranks.scale_stride = settings.column_scales->strides[0];
+  }
+  return dispatch(&prune_masks, context, weight->dtype, tensor_is_empty(weight) ? NULL : &problem, call);
+}
