@@ -196,8 +196,8 @@ typedef struct thin_sweep_options {
  *
  * `factor` [columns, columns] is their diagonal block of U, the upper Cholesky factor of the inverse Hessian;
  * only its upper triangle is read. From left to right, each value of `weight` [out, columns] is zeroed or
- * rounded in place. What it lost, divided by U[j][j], goes to `errors` [out, columns], and that times row j of
- * U is taken from the values to its right. The caller does the same for the columns beyond these.
+ * rounded in place. What it lost, divided by U[j][j], goes to `errors` [out, columns], and that times row j
+ * of U is taken from the values to its right. The caller does the same for the columns beyond these.
  *
  * Values rank by |w| / U[j][j]: a group's when the sweep reaches it, and unstructured ones at the start, over
  * all rows, which needs a workspace. */

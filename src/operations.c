@@ -6,9 +6,10 @@
 #include "two_four/two_four.h"
 
 static const kernel_table *const operations[] = {
-    &two_four_convert,   &two_four_linear,     &two_four_prune_and_pack, &two_four_decay,
-    &gather_products,    &gather_select,       &block_layout_table,      &block_convert_table,
-    &block_matmul_table, &block_softmax_table, &prune_masks, &prune_sweeps,
+    &two_four_convert,    &two_four_linear,     &two_four_prune_and_pack,
+    &two_four_decay,      &gather_products,     &gather_select,
+    &block_layout_table,  &block_convert_table, &block_matmul_table,
+    &block_softmax_table, &prune_masks,         &prune_sweeps,
 };
 
 const char *thin_kernel_name(const thin_context *context, size_t index, const char **operation) {

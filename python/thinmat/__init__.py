@@ -3,6 +3,7 @@
 from thinmat import _native, patterns
 from thinmat._block_layout import BlockLayout
 from thinmat._block_ops import block_matmul, block_softmax
+from thinmat._checkpoint import save_model
 from thinmat._gather.calibration import SparsityReport, calibrate_thresholds, measure_sparsity
 from thinmat._gather.functions import (
     gated_mlp,
@@ -56,6 +57,7 @@ __all__ = [
     "prune",
     "prune_model",
     "record_kernels",
+    "save_model",
     "select_neurons",
     "sparsify",
     "threshold_linear",

@@ -7,11 +7,13 @@ import sys
 import textwrap
 from collections import defaultdict
 from collections.abc import Sequence
+from typing import NoReturn
 
 import torch
 
 from thinmat import _native
 from thinmat._bench import command as bench
+from thinmat._commands.arguments import add_bench_arguments, add_model_commands, runner
 from thinmat._runtime import context_of
 
 
@@ -46,17 +48,36 @@ def info(_: argparse.Namespace) -> int:
     return 0
 
 
+def run_bench(options: argparse.Namespace) -> int:
+    if options.model is not None:
+        return runner("bench")(options)
+    if options.random or options.measure:
+        raise ValueError("--random and --measure need a MODEL")
+    return bench.run(options)
+
+
+class Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"{self.prog}: {message} (see {self.prog} --help)\n")
+
+
 def main(arguments: Sequence[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(prog="thinmat", description="Sparse kernels that are faster than dense.")
+    parser = Parser(prog="thinmat", description="Sparse kernels that are faster than dense.")
     parser.add_argument("--version", action="version", version=f"thinmat {_native.version}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     commands.add_parser("info", help="print versions, devices and kernels").set_defaults(run=info)
-    bench.add_arguments(commands.add_parser("bench", help="time thinmat through PyTorch, beside its peers"))
+    add_model_commands(commands)
+    bench_parser = commands.add_parser(
+        "bench", help="time layers or a whole model, beside dense and the peers"
+    )
+    bench.add_arguments(bench_parser)
+    add_bench_arguments(bench_parser)
+    bench_parser.set_defaults(run=run_bench)
     options = parser.parse_args(arguments)
     try:
         status: int = options.run(options)
     except (MemoryError, OSError, RuntimeError, TypeError, ValueError) as error:
-        print(f"thinmat: {error}", file=sys.stderr)
+        print("thinmat:", *str(error).split(), file=sys.stderr)
         return 2
     except KeyboardInterrupt:
         return 130

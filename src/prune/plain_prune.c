@@ -87,11 +87,19 @@ static thin_status launch_sweep(const kernel_job *job) {
 }
 
 const kernel prune_plain_masks[] = {
-    {.name = "plain_mask", .target = TARGET_PLAIN, .dtypes = DTYPES_FLOAT, .workspace = ranking_bytes, .launch = launch_mask},
+    {.name = "plain_mask",
+     .target = TARGET_PLAIN,
+     .dtypes = DTYPES_FLOAT,
+     .workspace = ranking_bytes,
+     .launch = launch_mask},
     {0},
 };
 
 const kernel prune_plain_sweeps[] = {
-    {.name = "plain_sweep", .target = TARGET_PLAIN, .dtypes = DTYPE_BIT(THIN_F32), .workspace = ranking_bytes, .launch = launch_sweep},
+    {.name = "plain_sweep",
+     .target = TARGET_PLAIN,
+     .dtypes = DTYPE_BIT(THIN_F32),
+     .workspace = ranking_bytes,
+     .launch = launch_sweep},
     {0},
 };

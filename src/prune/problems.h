@@ -40,7 +40,8 @@ typedef struct {
   thin_tensor pruned;
 } mask_problem;
 
-/* A number type's finite values. Their spacing is 2^-mantissa_bits of the binade, but `least_step` at least. */
+/* A number type's finite values. Their spacing is 2^-mantissa_bits of the binade, but `least_step` at least.
+ */
 typedef struct {
   int mantissa_bits;
   float least_step, largest; /* zero for no rounding */

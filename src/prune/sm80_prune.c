@@ -4,7 +4,8 @@
 #include "prune/ranking.h"
 #include "prune/steps.h"
 
-/* The host cannot know when the search has ended, so it launches every pass. The needless ones read nothing. */
+/* The host cannot know when the search has ended, so it launches every pass. The needless ones read nothing.
+ */
 static thin_status find_cutoffs(const kernel_job *job, ranking *ranks) {
   *ranks = ranking_in_workspace(job);
   cuda_grid count = {.entry = "sm80_count_digits",
@@ -35,11 +36,19 @@ static thin_status launch_sweep(const kernel_job *job) {
 }
 
 const kernel prune_sm80_masks[] = {
-    {.name = "sm80_mask", .target = TARGET_SM80, .dtypes = DTYPES_FLOAT, .workspace = ranking_bytes, .launch = launch_mask},
+    {.name = "sm80_mask",
+     .target = TARGET_SM80,
+     .dtypes = DTYPES_FLOAT,
+     .workspace = ranking_bytes,
+     .launch = launch_mask},
     {0},
 };
 
 const kernel prune_sm80_sweeps[] = {
-    {.name = "sm80_sweep", .target = TARGET_SM80, .dtypes = DTYPE_BIT(THIN_F32), .workspace = ranking_bytes, .launch = launch_sweep},
+    {.name = "sm80_sweep",
+     .target = TARGET_SM80,
+     .dtypes = DTYPE_BIT(THIN_F32),
+     .workspace = ranking_bytes,
+     .launch = launch_sweep},
     {0},
 };

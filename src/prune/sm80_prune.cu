@@ -39,8 +39,8 @@ KERNEL(sm80_mask, mask_problem, 256, 1) {
 constexpr int PARTS = THIN_MAX_SWEEP_COLUMNS / WARP;
 
 // Every lane ranks its own columns against the group's, which is right for those that belong to it.
-DEVICE void choose_group(const ranking &ranks, const float (&values)[PARTS], bool (&is_kept)[PARTS], int first,
-                         int lane) {
+DEVICE void choose_group(const ranking &ranks, const float (&values)[PARTS], bool (&is_kept)[PARTS],
+                         int first, int lane) {
   const int columns = int(ranks.weight.shape[1]), stop = int(smaller(first + ranks.group, columns));
   uint64_t keys[PARTS];
   int above[PARTS] = {};

@@ -23,7 +23,7 @@ HOST_DEVICE uint64_t key_of(const ranking *ranks, float value, int64_t column, i
     value = ranks->divides ? value / scale : value * scale;
   }
   uint64_t score = (uint64_t)smaller(float_to_bits(value) & 0x7FFFFFFF, 0x7F800001);
-  return score << 32 | (uint32_t) ~index;
+  return score << 32 | (uint32_t)~index;
 }
 
 HOST_DEVICE uint64_t key_at(const ranking *ranks, int64_t row, int64_t column) {

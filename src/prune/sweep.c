@@ -21,7 +21,8 @@ static thin_status describe_rounding(const thin_sweep_options *settings, sweep_p
   if (problem->grid.largest == 0 && settings->dtype && settings->dtype != THIN_F32)
     return FAIL(THIN_INVALID, "options.dtype is %d, which is no weight's type", (int)settings->dtype);
   if (!settings->scale) return THIN_OK;
-  if (problem->grid.largest == 0) return FAIL(THIN_INVALID, "scale needs a type to round to, in options.dtype");
+  if (problem->grid.largest == 0)
+    return FAIL(THIN_INVALID, "scale needs a type to round to, in options.dtype");
   const thin_tensor *weight = &problem->ranks.weight;
   TRY(check_vector(settings->scale, "scale", THIN_F32, weight->shape[0]));
   TRY(check_apart(weight, "weight", settings->scale, "scale"));

@@ -43,7 +43,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--no-peers", action="store_true", help="compare only with dense, which starts faster"
     )
     parser.add_argument("--csv", metavar="FILE", help="also write the results there; - is standard output")
-    parser.add_argument("--json", metavar="FILE", help="likewise")
+    parser.add_argument("--json", nargs="?", const="-", metavar="FILE", help="likewise")
     parser.add_argument(
         "--report",
         metavar="FOLDER",

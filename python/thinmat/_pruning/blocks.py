@@ -114,7 +114,9 @@ class Replay:
         self._record(outputs)
         self._check(outputs)
 
-    def run(self, index: int, batch: int, hidden: torch.Tensor, stand_in: nn.Module | None = None) -> torch.Tensor:
+    def run(
+        self, index: int, batch: int, hidden: torch.Tensor, stand_in: nn.Module | None = None
+    ) -> torch.Tensor:
         """One block's output. The caller has brought the block to its device."""
         call, device = self._calls[index][batch], self.devices[index]
         block = self.blocks[index] if stand_in is None else stand_in
@@ -165,7 +167,11 @@ class Replay:
         """Runs the model with blocks that only note their arguments, and pass their input on."""
 
         def note(index: int, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-            key = None if args else next((n for n in inspect.signature(forward).parameters if n in kwargs), None)
+            key = (
+                None
+                if args
+                else next((n for n in inspect.signature(forward).parameters if n in kwargs), None)
+            )
             hidden = args[0] if args else kwargs.pop(key or "")
             self._calls[index].append(Call(args[1:], kwargs, key))
             if index == 0:

@@ -164,7 +164,9 @@ class Calibration:
             self.replay.run(index, batch, hidden, block)
         return seen[0] if seen else None
 
-    def _input_drift(self, index: int, layer: nn.Module, dense_block: nn.Module, twin: nn.Module) -> Statistics:
+    def _input_drift(
+        self, index: int, layer: nn.Module, dense_block: nn.Module, twin: nn.Module
+    ) -> Statistics:
         statistics = self._new_statistics(layer, weight_of(layer).shape[1])
         for batch, hidden in enumerate(self.hidden):
             x = self._input_of(index, batch, hidden, layer)

@@ -15,7 +15,7 @@ from thinmat._runtime import check_float_tensor, holding_its_values
 TOKENS_AT_ONCE = 8192
 
 
-def pack_eight_bit(weight: torch.Tensor, recipe: Recipe, scale: torch.Tensor | None) -> PackedWeight:
+def pack_eight_bit(weight: torch.Tensor, dtype: torch.dtype, scale: torch.Tensor | None) -> PackedWeight:
     """A weight that the sweep has rounded comes with its scales, and keeps its values exactly."""
     raise NotImplementedError
 
@@ -27,7 +27,9 @@ def rounded(weight: torch.Tensor, recipe: Recipe) -> torch.Tensor:
 
 def _solver(weight: torch.Tensor, inputs: torch.Tensor | None, recipe: Recipe) -> Solver:
     if inputs is None:
-        raise ValueError(f"method {recipe.method!r} needs inputs: the layer's input, [tokens, {weight.shape[1]}]")
+        raise ValueError(
+            f"method {recipe.method!r} needs inputs: the layer's input, [tokens, {weight.shape[1]}]"
+        )
     check_float_tensor(inputs, "inputs")
     if inputs.dim() < 1 or inputs.shape[-1] != weight.shape[1]:
         raise ValueError(f"inputs is {list(inputs.shape)}; expected [..., {weight.shape[1]}]")
@@ -64,7 +66,9 @@ def prune(
     recipe, scale = Recipe(parse_pattern(pattern, sparsity), method, dtype), None
     if method == "magnitude":
         if inputs is not None:
-            raise ValueError("method 'magnitude' takes no inputs; did you mean 'wanda', 'sparsegpt' or 'refit'?")
+            raise ValueError(
+                "method 'magnitude' takes no inputs; did you mean 'wanda', 'sparsegpt' or 'refit'?"
+            )
         pruned = keep_largest(weight, recipe.pattern)
     elif not weight.numel():
         pruned = weight.detach().clone()
@@ -77,4 +81,4 @@ def prune(
             raise ValueError(f"cannot prune this layer: {error}") from None
         if solver.note:
             warnings.warn(f"this layer was pruned, but {solver.note}", stacklevel=2)
-    return pack_eight_bit(pruned, recipe, scale) if recipe.is_eight_bit else rounded(pruned, recipe)
+    return pack_eight_bit(pruned, dtype, scale) if dtype and recipe.is_eight_bit else rounded(pruned, recipe)

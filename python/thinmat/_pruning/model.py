@@ -80,7 +80,9 @@ class Pruning:
         if not 0 <= keep_dense <= 1:
             raise ValueError(f"keep_dense is {keep_dense}; expected a share of the weights, from 0 to 1")
         if keep_dense and recipe.method == "magnitude":
-            raise ValueError("keep_dense measures layers on calibration data, which 'magnitude' does not take")
+            raise ValueError(
+                "keep_dense measures layers on calibration data, which 'magnitude' does not take"
+            )
         found = list(linear_layers(model, skip))
         if recipe.is_eight_bit and any(module is model for _, module, _ in found):
             raise TypeError("a single layer cannot be swapped in place; use thinmat.prune")
@@ -88,7 +90,9 @@ class Pruning:
         self.names = {names[0]: names for names, _, _ in found}
         self.blocks = find_blocks(model)
         head = model.get_output_embeddings() if hasattr(model, "get_output_embeddings") else None  # type: ignore[operator]
-        places = {id(each): index for index, block in enumerate(self.blocks.values()) for each in block.modules()}
+        places = {
+            id(each): index for index, block in enumerate(self.blocks.values()) for each in block.modules()
+        }
         self.outcomes: dict[str, Outcome] = {}
         self.layers_by_block: list[dict[str, nn.Module]] = [{} for _ in self.blocks]
         for (name, *_), module, obstacle in found:
@@ -116,7 +120,9 @@ class Pruning:
             for name in list(layers):
                 self._finish(name, layers.pop(name))
         reports = (
-            _describe(name, self.model.get_submodule(name), self.recipe.pattern.name, self.outcomes[name].reason)
+            _describe(
+                name, self.model.get_submodule(name), self.recipe.pattern.name, self.outcomes[name].reason
+            )
             for name in self.names
         )
         return Report(layers=(*map(self._with_notes, reports), *expert_weights(self.model)))
@@ -124,7 +130,9 @@ class Pruning:
     def _by_magnitude(self, device: torch.device | None, journal: Journal) -> None:
         for index, layers in enumerate(self.layers_by_block):
             for name, layer in layers.items():
-                overwrite(layer, keep_largest(weight_of(layer).to(device or device_of(layer)), self.recipe.pattern))
+                overwrite(
+                    layer, keep_largest(weight_of(layer).to(device or device_of(layer)), self.recipe.pattern)
+                )
                 self.outcomes[name] = Outcome()
             journal.record(index, {}, {})
 
@@ -136,7 +144,9 @@ class Pruning:
             self.outcomes |= dict.fromkeys(spared[0], Outcome(reason="it is among the most sensitive"))
         calibration = Calibration(replay, self.recipe, group)
         for index, block in enumerate(replay.blocks):
-            layers = {name: each for name, each in self.layers_by_block[index].items() if name not in self.outcomes}
+            layers = {
+                name: each for name, each in self.layers_by_block[index].items() if name not in self.outcomes
+            }
             with visiting(block, replay.devices[index]):
                 if (earlier := journal.recall(index)) is None:
                     outcomes = calibration.prune_block(index, layers)
@@ -156,7 +166,7 @@ class Pruning:
         if not self.recipe.is_eight_bit:
             overwrite(layer, rounded(weight.detach(), self.recipe))
             return
-        packed = pack_eight_bit(weight.detach(), self.recipe, outcome.scale)
+        packed = pack_eight_bit(weight.detach(), self.recipe.dtype, outcome.scale)
         sparse = SparseLinear.from_packed(packed, getattr(layer, "bias", None)).train(layer.training)
         for each in self.names[name]:
             self.model.set_submodule(each, sparse)
@@ -194,6 +204,8 @@ def prune_model(
     recipe = Recipe(parse_pattern(pattern, sparsity), method, dtype)
     pruning = Pruning(model, recipe, skip, keep_dense)
     if method == "magnitude" and calibration is not None:
-        raise ValueError("method 'magnitude' takes no calibration; did you mean 'wanda', 'sparsegpt' or 'refit'?")
+        raise ValueError(
+            "method 'magnitude' takes no calibration; did you mean 'wanda', 'sparsegpt' or 'refit'?"
+        )
     batches = [] if method == "magnitude" else _batches_of(calibration, method)
     return pruning.run(batches, None if device is None else torch.device(device), process_group, Journal())

@@ -39,7 +39,9 @@ def parse_pattern(pattern: str | float, sparsity: float | None = None) -> Patter
     elif isinstance(pattern, str) and (match := re.fullmatch(r"([1-9]\d?):([1-9]\d?)", pattern, re.ASCII)):
         found = Pattern(pattern, N_M, int(match[1]), int(match[2]))
         if not found.kept <= found.group <= MAX_GROUP:
-            raise ValueError(f"pattern is {pattern!r}; n:m keeps n of each m, so expected n <= m <= {MAX_GROUP}")
+            raise ValueError(
+                f"pattern is {pattern!r}; n:m keeps n of each m, so expected n <= m <= {MAX_GROUP}"
+            )
     else:
         raise ValueError(
             f"pattern is {pattern!r}; expected one of {list(PATTERN_CODES)}, another n:m, "

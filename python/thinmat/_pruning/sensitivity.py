@@ -17,7 +17,9 @@ def _harm_in_block(
     replay: Replay, index: int, layers: Layers, pattern: Pattern, hidden: list[torch.Tensor]
 ) -> dict[str, float]:
     """Prunes one layer at a time by Wanda's score, and sums each token's relative change of the block's output."""
-    squares = {name: weight_of(layer).new_zeros(weight_of(layer).shape[1]).float() for name, layer in layers.items()}
+    squares = {
+        name: weight_of(layer).new_zeros(weight_of(layer).shape[1]).float() for name, layer in layers.items()
+    }
 
     def add(name: str, x: torch.Tensor) -> None:
         squares[name] += x.reshape(-1, x.shape[-1]).float().square().sum(0)
@@ -30,7 +32,9 @@ def _harm_in_block(
         try:
             overwrite(layer, keep_largest(original, pattern, squares[name].sqrt()))
             for batch, wanted in enumerate(outputs):
-                change = (replay.run(index, batch, hidden[batch]) - wanted).float().square().sum(-1, keepdim=True)
+                change = (
+                    (replay.run(index, batch, hidden[batch]) - wanted).float().square().sum(-1, keepdim=True)
+                )
                 share = change / wanted.float().square().sum(-1, keepdim=True)
                 harm[name] += float(replay.tokens_of(batch, share).nansum())
         finally:
@@ -39,7 +43,9 @@ def _harm_in_block(
     return harm
 
 
-def most_sensitive(replay: Replay, layers_by_block: Sequence[Layers], pattern: Pattern, share: float) -> list[str]:
+def most_sensitive(
+    replay: Replay, layers_by_block: Sequence[Layers], pattern: Pattern, share: float
+) -> list[str]:
     """The layers with the most harm for their size, holding up to this share of the weights."""
     hidden, harm = replay.inputs[:BATCHES], {}
     for index, layers in enumerate(layers_by_block):

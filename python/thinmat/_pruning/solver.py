@@ -30,9 +30,13 @@ class Recipe:
         if self.method not in METHODS:
             raise ValueError(f"method is {self.method!r}; expected one of {list(METHODS)}")
         if self.pattern.is_blocks and self.method != "magnitude":
-            raise ValueError(f"{self.pattern.name} is pruned only by magnitude, and method is {self.method!r}")
+            raise ValueError(
+                f"{self.pattern.name} is pruned only by magnitude, and method is {self.method!r}"
+            )
         if self.dtype is not None and self.dtype not in (*FLOAT_DTYPES, *EIGHT_BIT_PEAKS):
-            raise TypeError(f"dtype is {self.dtype}; expected float8_e4m3fn, int8, float16, bfloat16 or float32")
+            raise TypeError(
+                f"dtype is {self.dtype}; expected float8_e4m3fn, int8, float16, bfloat16 or float32"
+            )
         if self.is_eight_bit and self.pattern.name != "2:4":
             raise ValueError(f"8-bit weights must be 2:4, and the pattern is {self.pattern.name}")
 
@@ -76,7 +80,9 @@ class Solver:
         self.hessian = self.statistics.hessian.clone()
         unit = self.squares if self.recipe.method == "refit" else self.statistics.squares.mean()
         # The refit has more freedom to learn the calibration text by heart, so it is held closer to the weight.
-        least = max(DAMPINGS[0], min(columns / tokens / 4, DAMPINGS[1])) if self.recipe.method == "refit" else 0
+        least = (
+            max(DAMPINGS[0], min(columns / tokens / 4, DAMPINGS[1])) if self.recipe.method == "refit" else 0
+        )
         for damping in DAMPINGS[tokens < columns :]:
             self.hessian.diagonal().copy_(self.squares + max(damping, least) * unit)
             if (factor := inverse_factor(self.hessian)) is not None:
@@ -85,7 +91,9 @@ class Solver:
             raise ValueError(f"its Hessian is singular even with {DAMPINGS[-1]:.0%} damping")
         self.factor = factor
         if damping != DAMPINGS[0]:
-            cause = f"saw {tokens} tokens for {columns} columns" if tokens < columns else "had a singular Hessian"
+            cause = (
+                f"saw {tokens} tokens for {columns} columns" if tokens < columns else "had a singular Hessian"
+            )
             self.note = f"it {cause}, so damping was raised to {damping:.0%}"
 
     def prune(

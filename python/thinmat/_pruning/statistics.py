@@ -34,7 +34,9 @@ class Statistics:
         # The Hessian is symmetric, so panels that start at the diagonal save nearly half of the work.
         width = max(LEAST_PANEL, len(self.hessian) // (PANELS * 64) * 64)
         for first in range(0, len(self.hessian), width):
-            _add_product(self.hessian[first : first + width, first:], x[:, first : first + width], x[:, first:])
+            _add_product(
+                self.hessian[first : first + width, first:], x[:, first : first + width], x[:, first:]
+            )
         if error is not None:
             _add_product(self.drift, error, x)
 

@@ -1,0 +1,85 @@
+"""An output folder that appears whole or not at all."""
+
+import contextlib
+import fcntl
+import os
+import shutil
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+
+def flush_to_disk(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+class Destination:
+    """Work goes on in a hidden folder beside it, `scratch`, which one process at a time may use.
+
+    Files left there outlive a failure, so that a later run can resume. Success removes them.
+    """
+
+    def __init__(self, folder: str | os.PathLike[str], force: bool, inputs: Iterable[Path] = ()) -> None:
+        self.name, self.path, self.force = os.fspath(folder), Path(folder).resolve(), force
+        self.scratch = self.path.parent / f".{self.path.name}.thinmat"
+        for each in inputs:
+            if each.resolve().is_relative_to(self.path):
+                raise ValueError(f"'{self.name}' holds the input '{each}'; choose another folder")
+        self._check()
+
+    def _check(self) -> None:
+        if not self.path.exists():
+            return
+        if not self.path.is_dir():
+            raise FileExistsError(f"'{self.name}' exists, and is not a folder")
+        if not any(self.path.iterdir()):
+            return
+        if not (self.path / "config.json").is_file():
+            raise FileExistsError(f"'{self.name}' holds files that are not a model; choose another folder")
+        if not self.force:
+            raise FileExistsError(f"'{self.name}' already holds a model; --force (force=True) replaces it")
+
+    def __enter__(self) -> "Destination":
+        try:
+            self.scratch.mkdir(parents=True, exist_ok=True)
+            self._lock = os.open(self.scratch, os.O_RDONLY)
+        except OSError as error:
+            raise OSError(f"cannot write '{self.name}': {error.strerror}") from None
+        try:
+            fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            os.close(self._lock)
+            raise OSError(f"another process is writing '{self.name}'") from None
+        except OSError:
+            pass  # some network file systems have no locks
+        self._is_written = False
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._is_written or not any(self.scratch.iterdir()):
+            shutil.rmtree(self.scratch, ignore_errors=True)
+        os.close(self._lock)
+
+    @contextlib.contextmanager
+    def staging(self) -> Iterator[Path]:
+        """An empty folder, which takes the destination's place if the body succeeds."""
+        new, old = self.scratch / "new", self.scratch / "old"
+        shutil.rmtree(new, ignore_errors=True)
+        new.mkdir()
+        try:
+            yield new
+            for each in [*new.rglob("*"), new]:
+                flush_to_disk(each)
+            self._check()
+            if self.path.exists():
+                shutil.rmtree(old, ignore_errors=True)
+                self.path.rename(old)
+            new.rename(self.path)
+            self._is_written = True
+        finally:
+            if old.exists() and not self.path.exists():
+                old.rename(self.path)
+            shutil.rmtree(new, ignore_errors=True)

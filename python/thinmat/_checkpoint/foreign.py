@@ -1,0 +1,95 @@
+"""Reading the sparse and 8-bit checkpoints of compressed-tensors."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from thinmat._checkpoint.shards import Shards
+from thinmat._pruning.solver import EIGHT_BIT_PEAKS
+
+METHODS = ("compressed-tensors", "compressed_tensors", "sparseml")
+FORMATS = (
+    "dense",
+    "sparse-bitmask",
+    "sparse-24-bitmask",
+    "float-quantized",
+    "int-quantized",
+    "naive-quantized",
+)
+SPARSE_PARTS = ("compressed", "bitmask", "shape", "row_offsets")
+# Activations stay in 16 bits, so their scales are not needed.
+UNUSED = ("input_scale", "input_zero_point", "output_scale", "output_zero_point", "k_scale", "v_scale")
+
+# A weight's 8-bit type, and its rows' scales.
+Rounding = tuple[torch.dtype, torch.Tensor]
+
+
+def check_settings(settings: Mapping[str, Any]) -> None:
+    for each in (settings, settings.get("sparsity_config") or {}):
+        if (found := each.get("format") or "dense") not in FORMATS:
+            raise ValueError(
+                f"config.json has the format {found}, and thinmat reads only {', '.join(FORMATS)}"
+            )
+    if settings.get("transform_config"):
+        raise ValueError("config.json has a transform_config, whose rotations thinmat cannot apply")
+    for group in (settings.get("config_groups") or {}).values():
+        if isinstance(group, dict) and (bits := (group.get("weights") or {}).get("num_bits", 8)) != 8:
+            raise ValueError(f"config.json has {bits}-bit weights, and thinmat reads only 8-bit ones")
+
+
+def _expand(shards: Shards, stem: str, is_two_four: bool) -> torch.Tensor:
+    """Both bitmask formats hold the kept values in row-major order, and a bit for each column."""
+    values, mask, shape = (shards[f"{stem}.{part}"] for part in SPARSE_PARTS[:3])
+    if shape.numel() != 2 or shape.is_floating_point() or shape.min() < 0:
+        raise shards.fault(f"{stem}.shape", "expected two sizes")
+    rows, columns = shape.flatten().tolist()
+    if mask.dtype != torch.uint8 or mask.shape != (rows, -(-columns // 8)):
+        raise shards.fault(f"{stem}.bitmask", f"it does not fit a [{rows}, {columns}] weight")
+    is_kept = (mask[..., None] >> torch.arange(8, dtype=torch.uint8) & 1).flatten(1)[:, :columns].bool()
+    if is_two_four and columns % 4 == 0:
+        counts = is_kept.unflatten(1, (-1, 4)).sum(2, dtype=torch.uint8)
+        if len(bad := (counts != 2).nonzero()):
+            row, group = bad[0].tolist()
+            where = f"row {row}, columns {4 * group}-{4 * group + 3}"
+            raise shards.fault(f"{stem}.bitmask", f"{where} hold {counts[row, group]} mask bits")
+    if (count := int(is_kept.count_nonzero())) != values.numel():
+        raise shards.fault(f"{stem}.compressed", f"it has {values.numel()} values for {count} mask bits")
+    bits = values.view(torch.uint8) if values.element_size() == 1 else values
+    return bits.new_zeros(rows, columns).masked_scatter_(is_kept, bits).view(values.dtype)
+
+
+def _scale_of(shards: Shards, name: str, rows: int) -> torch.Tensor:
+    scale = shards[f"{name}_scale"].float()
+    if scale.shape not in ((), (1,), (1, 1), (rows,), (rows, 1)):
+        raise shards.fault(
+            f"{name}_scale", f"it is {list(scale.shape)}; expected one scale, or one for each row"
+        )
+    if not (scale.isfinite() & (scale > 0)).all():
+        raise shards.fault(f"{name}_scale", "scales must be positive and finite")
+    if f"{name}_zero_point" in shards and shards[f"{name}_zero_point"].float().any():
+        raise shards.fault(f"{name}_zero_point", "with a zero point, a pruned weight would not be zero")
+    return scale.flatten().expand(rows).contiguous()
+
+
+def read_dense(shards: Shards, dtype: torch.dtype) -> tuple[dict[str, torch.Tensor], dict[str, Rounding]]:
+    """A dense state dict, and what is needed to pack each 8-bit layer with its very own values."""
+    state: dict[str, torch.Tensor] = {}
+    roundings: dict[str, Rounding] = {}
+    for key in shards.file_of:
+        stem, _, part = key.rpartition(".")
+        if part in ("weight_packed", "meta"):
+            raise shards.fault(key, "this is a 4-bit format such as marlin-24, which thinmat does not read")
+        if part == "compressed":
+            name = f"{stem.removesuffix('.weight')}.weight"
+            tensor = _expand(shards, stem, f"{stem}.row_offsets" not in shards)
+        elif part in SPARSE_PARTS or part in UNUSED or part in ("weight_scale", "weight_zero_point"):
+            continue
+        else:
+            name, tensor = key, shards[key]
+        if name.endswith(".weight") and tensor.dtype in EIGHT_BIT_PEAKS:
+            scale = _scale_of(shards, name, len(tensor))
+            roundings[name.removesuffix(".weight")] = tensor.dtype, scale
+            tensor = tensor.float() * scale[:, None]
+        state[name] = tensor.to(dtype) if tensor.is_floating_point() else tensor
+    return state, roundings

@@ -1,0 +1,201 @@
+"""thinmat bench MODEL"""
+
+import argparse
+import contextlib
+import copy
+import math
+import time
+from collections import defaultdict
+from collections.abc import Mapping
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+
+from thinmat._bench import program
+from thinmat._bench.case import MOST_COPIES, product_error
+from thinmat._bench.timing import side_by_side
+from thinmat._checkpoint.quantizer import packed_layers
+from thinmat._checkpoint.source import Source
+from thinmat._checkpoint.writing import unpack_model
+from thinmat._commands import common, speed
+from thinmat._commands.arguments import MEASURES
+from thinmat._commands.convert import to_eight_bits
+from thinmat._commands.prune import calibration_batches
+from thinmat._commands.text import choose_sizes
+from thinmat._layer import SparseLinear
+from thinmat._linear import linear
+from thinmat._model import sparsify
+from thinmat._pruning.calibration import Layers, Outcome, weight_of
+from thinmat._pruning.model import Journal, Pruning, prune_model
+from thinmat._pruning.pattern import parse_pattern
+from thinmat._pruning.solver import Recipe
+from thinmat._runtime import record_kernels
+
+
+def build_models(
+    source: Source, is_random: bool, dtype_name: str | None, device: torch.device
+) -> tuple[Any, Any]:
+    """The dense model and the packed one. They hold the same weights, so each checks the other."""
+    dtype = common.working_dtype(source.dtype, device)
+    is_eight_bit = dtype_name in ("fp8", "int8")
+    dtype = common.DTYPES[dtype_name] if dtype_name and not is_eight_bit else dtype
+    if device.type == "cuda" and dtype == torch.float32:
+        raise ValueError("a GPU has no 2:4 kernel for fp32; use --dtype fp16 or bf16, or --device cpu")
+    torch.manual_seed(0)
+    sparse = source.random_model(dtype, device) if is_random else source.load(dtype).to(device)
+    if is_random or not any(layer.pattern for layer in sparsify(sparse).layers):
+        if not is_random:
+            common.tell("this model is dense, so a copy is pruned to 2:4 by magnitude for timing")
+        prune_model(sparse)
+        sparsify(sparse)
+    if dtype_name and is_eight_bit:
+        to_eight_bits(sparse, common.DTYPES[dtype_name])
+    shared = {id(layer.weight): layer.weight for layer in packed_layers(sparse).values()}
+    dense = copy.deepcopy(sparse, shared)
+    unpack_model(dense)
+    return dense, sparse
+
+
+def _time_layer(layer: SparseLinear, cache_bytes: int, milliseconds: float) -> list[dict[str, Any]]:
+    packed, weight = layer.weight, layer.weight.unpack()
+    packed_copies, dense_copies = (
+        [each.clone() for _ in range(min(math.ceil(4 * cache_bytes / each.nbytes), MOST_COPIES))]
+        for each in (packed, weight)
+    )
+    rows = []
+    for tokens in (1, speed.PREFILL_TOKENS[weight.device.type]):
+        x = torch.randn(tokens, layer.in_features, dtype=weight.dtype, device=weight.device)
+        with record_kernels() as kernels:
+            y = linear(x, packed)
+        calls = {
+            "sparse": [partial(linear, x, each) for each in packed_copies],
+            "dense": [partial(F.linear, x, each) for each in dense_copies],
+        }
+        times = side_by_side(calls, weight.device, milliseconds)
+        rows.append(
+            {
+                "tokens": tokens,
+                "kernel": kernels[-1],
+                "error": product_error(y, x, exact_weight(packed)),
+                "sparse_us": times["sparse"].us,
+                "dense_us": times["dense"].us,
+                "speedup": times["dense"].us / times["sparse"].us,
+            }
+        )
+    return rows
+
+
+def exact_weight(packed: Any) -> torch.Tensor:
+    return packed.unpack()
+
+
+def measure_layers(sparse: Any, device: torch.device, milliseconds: float) -> list[dict[str, Any]]:
+    kinds = defaultdict(list)
+    for layer in packed_layers(sparse).values():
+        kinds[(*layer.weight.shape, layer.weight.pattern, common.value_type(layer))].append(layer)
+    cache_bytes = program.listing([f"--device={device}", "--shape=64x64x1"])["cache_bytes"]
+    return [
+        dict(zip(("out", "in", "pattern", "dtype"), kind, strict=True)) | {"count": len(layers)} | row
+        for kind, layers in kinds.items()
+        for row in _time_layer(layers[0], cache_bytes, milliseconds)
+    ]
+
+
+class _Stopwatch(Journal):
+    """Times the second block, since the first also starts the libraries."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.device, self.marks = device, [time.perf_counter()]
+
+    def record(self, index: int, layers: Layers, outcomes: Mapping[str, Outcome]) -> None:
+        if self.device.type == "cuda":
+            torch.cuda.synchronize()
+        self.marks.append(time.perf_counter())
+        if index == 1:
+            raise StopIteration
+
+
+def measure_pruning(
+    model: Any, source: Source, device: torch.device, method: str = "sparsegpt"
+) -> dict[str, Any]:
+    """This spoils the model's weights."""
+    sizes = choose_sizes(source, device, None, None, None)
+    pruning = Pruning(model, Recipe(parse_pattern("2:4"), method), (), 0.0)
+    for layers in pruning.layers_by_block[:2]:
+        for layer in layers.values():
+            weight_of(layer).normal_(std=0.02)  # zeros would save the sweep some work
+    batches = calibration_batches(torch.randint(source.vocabulary, (sizes.samples, sizes.window)), device)
+    stopwatch = _Stopwatch(device)
+    with contextlib.suppress(StopIteration):
+        pruning.run(batches, device, None, stopwatch)
+    return {
+        "windows": sizes.samples,
+        "window": sizes.window,
+        "seconds": stopwatch.marks[-1] - stopwatch.marks[-2],
+    }
+
+
+def _as_text(results: dict[str, Any]) -> str:
+    parts = [f"{results['device']}, {results['compute_dtype']}, against PyTorch {torch.__version__}"]
+    if "layers" in results:
+        rows: list[list[object]] = [
+            ["out x in", "count", "weights", "tokens", "error", "dense us", "sparse us", "x dense", "kernel"]
+        ]
+        for row in results["layers"]:
+            what = [
+                f"{row['out']} x {row['in']}",
+                row["count"],
+                f"{row['pattern']} {row['dtype']}",
+                row["tokens"],
+            ]
+            times = [f"{row['dense_us']:.1f}", f"{row['sparse_us']:.1f}", f"{row['speedup']:.2f}"]
+            rows.append(
+                [
+                    *what,
+                    f"{row['error']:.2f}",
+                    *times,
+                    row["kernel"] + ("" if row["error"] <= 1 else "  WRONG"),
+                ]
+            )
+        parts.append(common.table(rows, (8,)))
+    if whole := [speed.speed_row(what, results[what]) for what in MEASURES[1:4] if what in results]:
+        parts.append(common.table([["", "dense", "sparse", None], *whole], (0, 3)))
+    if block := results.get("pruning"):
+        parts.append(
+            f"SparseGPT on one block, {block['windows']} x {block['window']} tokens: {block['seconds']:.2f} s"
+        )
+    verdict = "" if results["logits_error"] <= speed.MOST_LOGIT_ERROR else "  WRONG"
+    parts.append(
+        f"The packed model's logits are {results['logits_error']:.2%} from those of the same weights run densely.{verdict}"
+    )
+    return "\n\n".join(parts)
+
+
+@torch.no_grad()
+def run(options: argparse.Namespace) -> int:
+    for flag in ("suite", "shape", "kernel", "csv", "report"):
+        if getattr(options, flag):
+            raise ValueError(f"--{flag} is for single layers, and does not go with a MODEL")
+    device = common.choose_device(options.device or ("cpu" if options.dtype == "fp32" else None))
+    source = Source(options.model, config_only=options.random)
+    dense, sparse = build_models(source, options.random, options.dtype, device)
+    results: dict[str, Any] = {
+        "device": common.describe(device),
+        "compute_dtype": common.DTYPE_NAMES[dense.dtype],
+        "logits_error": speed.logits_error(sparse, dense),
+    }
+    for what in (what for what in MEASURES if what in (options.measure or MEASURES[:3])):
+        common.tell(f"timing {what}")
+        if what == "layers":
+            results[what] = measure_layers(
+                sparse, device, options.time_ms or (100 if device.type == "cuda" else 500)
+            )
+        elif what == "pruning":
+            results[what] = measure_pruning(dense, source, device)
+        else:
+            results[what] = speed.measure_speed(what, dense, sparse)
+    common.publish(options, _as_text(results), results)
+    is_right = all(row["error"] <= 1 for row in results.get("layers", ()))
+    return 0 if is_right and results["logits_error"] <= speed.MOST_LOGIT_ERROR else 1

@@ -1,0 +1,92 @@
+"""thinmat convert, and the packing and saving that `thinmat prune` shares."""
+
+import argparse
+import dataclasses
+import glob
+from collections import defaultdict
+from typing import Any
+
+import torch
+
+from thinmat._checkpoint.destination import Destination
+from thinmat._checkpoint.source import Source
+from thinmat._checkpoint.writing import unpack_model, write_model
+from thinmat._commands import common
+from thinmat._layer import SparseLinear
+from thinmat._model import _describe, sparsify
+from thinmat._prune import PATTERN_CODES
+from thinmat._pruning.layer import pack_eight_bit
+from thinmat._report import Report
+
+
+def pack_layers(model: Any, pruned: Report) -> Report:
+    """Packs what was pruned to a pattern that has kernels, and brings the report's sizes up to date."""
+    modules = dict(model.named_modules())
+    linear = [each for each in pruned.layers if each.name in modules]
+    if patterns := {each.pattern for each in linear} & set(PATTERN_CODES):
+        skip = [glob.escape(each.name) for each in linear if each.reason]
+        del modules
+        sparsify(model, pattern=patterns.pop(), skip=skip)
+    layers = {each.name: each for each in pruned.layers}
+    for each in linear:
+        now = _describe(each.name, model.get_submodule(each.name), each.pattern or "", each.reason)
+        layers[each.name] = dataclasses.replace(now, warning=each.warning or now.warning)
+    return Report(layers=tuple(layers.values()))
+
+
+def save(model: Any, source: Source, destination: Destination) -> None:
+    with destination.staging() as folder:
+        write_model(model, folder)
+        if source.tokenizer is not None:
+            source.tokenizer.save_pretrained(folder)
+
+
+def summary(report: Report) -> str:
+    """The report's last line, and then each thing that it says about any layer, once."""
+    remarks = defaultdict(list)
+    for layer in report.layers:
+        if layer.reason or layer.warning:
+            remarks[f"dense: {layer.reason}" if layer.reason else layer.warning].append(layer.name)
+    lines = [str(report).rpartition("\n")[2]]
+    for remark, names in remarks.items():
+        others = f" and {len(names) - 3} more" if len(names) > 3 else ""
+        lines.append(f"  {', '.join(names[:3])}{others}: {remark}")
+    return "\n".join(lines)
+
+
+def to_eight_bits(model: Any, dtype: torch.dtype) -> None:
+    """Rounds each 2:4 layer to nearest, unless it has that type already."""
+    for name in [name for name, layer in model.named_modules() if isinstance(layer, SparseLinear)]:
+        layer = model.get_submodule(name)
+        if layer.weight.pattern == "2:4" and common.DTYPES[common.value_type(layer)] != dtype:
+            packed = pack_eight_bit(layer.weight.unpack(), dtype, None)
+            model.set_submodule(name, SparseLinear.from_packed(packed, layer.bias).eval())
+
+
+def run(options: argparse.Namespace) -> int:
+    source = Source(options.model)
+    is_eight_bit = options.dtype in ("fp8", "int8")
+    if is_eight_bit and options.to == "dense":
+        raise ValueError(f"--dtype {options.dtype} is only for packed weights")
+    with Destination(options.out, options.force, [source.folder, *source.files]) as destination:
+        model = source.load(common.float_dtype(options.dtype, source))
+        if options.dtype and not is_eight_bit:
+            unpack_model(model)
+        report = sparsify(model)
+        if options.to == "dense":
+            unpack_model(model)
+            report = Report(
+                layers=tuple(dataclasses.replace(each, bytes=each.dense_bytes) for each in report.layers)
+            )
+        elif not any(layer.pattern for layer in report.layers):
+            raise ValueError(
+                f"no layer of '{options.model}' is 2:4 or block-sparse; `thinmat prune` makes them so"
+            )
+        elif is_eight_bit:
+            to_eight_bits(model, common.DTYPES[options.dtype])
+            report = sparsify(model)
+        save(model, source, destination)
+    size = Source(str(destination.path)).file_bytes
+    text = f"Saved {options.out}, {options.to}, in {size / 1e6:.1f} MB\n{summary(report)}"
+    common.publish(options, text, {"out": options.out, "file_bytes": size, **dataclasses.asdict(report)})
+    return 0

@@ -1,0 +1,96 @@
+"""thinmat inspect"""
+
+import argparse
+import dataclasses
+from typing import Any
+
+import torch
+
+from thinmat._checkpoint.quantizer import packed_layers
+from thinmat._checkpoint.source import Source
+from thinmat._commands import common
+from thinmat._commands.speed import PREFILL_TOKENS
+from thinmat._layer import SparseLinear
+from thinmat._linear import linear
+from thinmat._model import sparsify
+from thinmat._pruning.calibration import weight_of
+from thinmat._pruning.model import expert_weights
+from thinmat._report import Report
+from thinmat._runtime import record_kernels
+
+
+def _kernels(layer: SparseLinear, device: torch.device) -> list[str]:
+    """The kernels that serve decoding and prefill."""
+    weight: Any = layer.weight.to(device, common.working_dtype(layer.weight.dtype, device))
+    names = []
+    for tokens in (1, PREFILL_TOKENS[device.type]):
+        with record_kernels() as used:
+            linear(torch.zeros(tokens, layer.in_features, dtype=weight.dtype, device=device), weight)
+        names.append(used[-1])
+    return names
+
+
+def run(options: argparse.Namespace) -> int:
+    device, source = common.choose_device(options.device), Source(options.model)
+    model = source.load(source.dtype)
+    stored_packed = set(packed_layers(model))
+    report = sparsify(model)
+    kernels: dict[object, list[str]] = {}
+    layers = []
+    for each in report.layers:
+        layer, used = model.get_submodule(each.name), ["dense", "dense"]
+        if isinstance(layer, SparseLinear):
+            weight, kind = layer.weight.unpack(), tuple(layer.weight._descriptor)
+            used = kernels[kind] = kernels.get(kind) or _kernels(layer, device)
+        else:
+            weight = weight_of(layer)
+        layers.append(
+            dataclasses.asdict(each)
+            | {
+                "dtype": common.value_type(layer),
+                "zeros": 1 - int(weight.count_nonzero()) / max(weight.numel(), 1),
+                "decode_kernel": used[0],
+                "prefill_kernel": used[1],
+            }
+        )
+    experts = expert_weights(model)
+    unknown = {
+        "dtype": common.DTYPE_NAMES[source.dtype],
+        "zeros": None,
+        "decode_kernel": "dense",
+        "prefill_kernel": "dense",
+    }
+    layers += [dataclasses.asdict(each) | unknown for each in experts]
+
+    rows: list[list[object]] = [
+        ["layer", "out x in", "type", "zeros", "MB", "pattern", "kernels: decode, prefill"]
+    ]
+    for row in layers:
+        zeros = None if row["zeros"] is None else f"{row['zeros']:.0%}"
+        how = row["reason"] or f"{row['decode_kernel']}, {row['prefill_kernel']}"
+        how += f"; {row['warning']}" if row["warning"] else ""
+        shape = " x ".join(map(str, row["shape"]))
+        rows.append(
+            [
+                row["name"],
+                shape,
+                row["dtype"],
+                zeros,
+                f"{row['bytes'] / 1e6:.2f}",
+                row["pattern"] or "dense",
+                how,
+            ]
+        )
+    lines = [
+        common.table(rows, (0, 2, 5, 6)),
+        "",
+        str(Report(layers=(*report.layers, *experts))).rpartition("\n")[2],
+    ]
+    lines.append(
+        f"Format: {source.kind}, {source.file_bytes / 1e6:.1f} MB. Kernels are for {common.describe(device)}."
+    )
+    if any(each.pattern and each.name not in stored_packed for each in report.layers):
+        lines.append("Sparse layers are shown as they would be after `thinmat convert`.")
+    results = {"format": source.kind, "file_bytes": source.file_bytes, "device": common.describe(device)}
+    common.publish(options, "\n".join(lines), results | {"layers": layers})
+    return 0
