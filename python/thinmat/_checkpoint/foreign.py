@@ -21,8 +21,8 @@ SPARSE_PARTS = ("compressed", "bitmask", "shape", "row_offsets")
 # Activations stay in 16 bits, so their scales are not needed.
 UNUSED = ("input_scale", "input_zero_point", "output_scale", "output_zero_point", "k_scale", "v_scale")
 
-# A weight's 8-bit type, and its rows' scales.
-Rounding = tuple[torch.dtype, torch.Tensor]
+# A weight's 8-bit values, and its rows' scales.
+Rounding = tuple[torch.Tensor, torch.Tensor]
 
 
 def check_settings(settings: Mapping[str, Any]) -> None:
@@ -89,7 +89,7 @@ def read_dense(shards: Shards, dtype: torch.dtype) -> tuple[dict[str, torch.Tens
             name, tensor = key, shards[key]
         if name.endswith(".weight") and tensor.dtype in EIGHT_BIT_PEAKS:
             scale = _scale_of(shards, name, len(tensor))
-            roundings[name.removesuffix(".weight")] = tensor.dtype, scale
+            roundings[name.removesuffix(".weight")] = tensor, scale
             tensor = tensor.float() * scale[:, None]
         state[name] = tensor.to(dtype) if tensor.is_floating_point() else tensor
     return state, roundings

@@ -12,13 +12,14 @@ import transformers
 
 from thinmat._checkpoint import foreign
 from thinmat._checkpoint.quantizer import METHOD, ThinmatConfig
-from thinmat._checkpoint.shards import Shards, files_in, read_json
-from thinmat._layer import SparseLinear, dense_weight_of
-from thinmat._pruning.layer import pack_eight_bit
+from thinmat._checkpoint.shards import INDEX, Shards, files_in, read_json
+from thinmat._layer import SparseLinear
+from thinmat._packed import pack
 from thinmat._runtime import FLOAT_DTYPES
 
 DOWNLOADS = ["*.json", "model*.safetensors", "*.txt", "*.model", "*.jinja", "*.tiktoken"]
 TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "tokenizer.model", "vocab.json")
+MODEL_FILES = ("config.json", "generation_config.json", INDEX, *TOKENIZER_FILES)
 
 
 @contextlib.contextmanager
@@ -150,12 +151,12 @@ class Source:
             raise self._shards.fault(name, f"it is {list(found)}; expected {list(expected)}")
         if missing := sorted(loading["missing_keys"]):
             raise ValueError(f"'{self.name}' lacks {len(missing)} of its tensors, such as {missing[0]}")
-        for name, (value_dtype, scale) in roundings.items():
+        for name, (values, scale) in roundings.items():
             layer = model.get_submodule(name)
-            if (weight := dense_weight_of(layer)) is not None:
+            if isinstance(layer, torch.nn.Linear):
                 with contextlib.suppress(
                     ValueError
                 ):  # one that is not 2:4 stays dense, as the report will say
-                    packed = pack_eight_bit(weight.detach(), value_dtype, scale)
+                    packed = pack(values, scale=scale, x_dtype=dtype)
                     model.set_submodule(name, SparseLinear.from_packed(packed, layer.bias))
         return model.eval().requires_grad_(False)

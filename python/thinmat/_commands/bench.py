@@ -15,6 +15,7 @@ import torch.nn.functional as F
 
 from thinmat._bench import program
 from thinmat._bench.case import MOST_COPIES, product_error
+from thinmat._bench.eight_bit import FP8_SUM_LOOSENESS
 from thinmat._bench.timing import side_by_side
 from thinmat._checkpoint.quantizer import packed_layers
 from thinmat._checkpoint.source import Source
@@ -27,10 +28,12 @@ from thinmat._commands.text import choose_sizes
 from thinmat._layer import SparseLinear
 from thinmat._linear import linear
 from thinmat._model import sparsify
+from thinmat._packed import PackedWeight
 from thinmat._pruning.calibration import Layers, Outcome, weight_of
 from thinmat._pruning.model import Journal, Pruning, prune_model
 from thinmat._pruning.pattern import parse_pattern
 from thinmat._pruning.solver import Recipe
+from thinmat._quantize import quantize
 from thinmat._runtime import record_kernels
 
 
@@ -58,6 +61,15 @@ def build_models(
     return dense, sparse
 
 
+def _error_of(y: torch.Tensor, x: torch.Tensor, packed: PackedWeight) -> float:
+    weight = packed.to(torch.float32)  # so that 8-bit values times their scales are not rounded again
+    assert isinstance(weight, PackedWeight)
+    if not packed.quantizes_x:
+        return product_error(y, x, weight.unpack())
+    values, scale = quantize(x, packed.value_dtype)
+    return product_error(y, values.float() * scale[:, None], weight.unpack(), FP8_SUM_LOOSENESS)
+
+
 def _time_layer(layer: SparseLinear, cache_bytes: int, milliseconds: float) -> list[dict[str, Any]]:
     packed, weight = layer.weight, layer.weight.unpack()
     packed_copies, dense_copies = (
@@ -78,17 +90,13 @@ def _time_layer(layer: SparseLinear, cache_bytes: int, milliseconds: float) -> l
             {
                 "tokens": tokens,
                 "kernel": kernels[-1],
-                "error": product_error(y, x, exact_weight(packed)),
+                "error": _error_of(y, x, packed),
                 "sparse_us": times["sparse"].us,
                 "dense_us": times["dense"].us,
                 "speedup": times["dense"].us / times["sparse"].us,
             }
         )
     return rows
-
-
-def exact_weight(packed: Any) -> torch.Tensor:
-    return packed.unpack()
 
 
 def measure_layers(sparse: Any, device: torch.device, milliseconds: float) -> list[dict[str, Any]]:

@@ -6,6 +6,7 @@ import math
 import sys
 import time
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import huggingface_hub.utils
@@ -15,8 +16,9 @@ from torch import nn
 
 from thinmat import _native
 from thinmat._bench import output
-from thinmat._checkpoint.source import Source
+from thinmat._checkpoint.source import MODEL_FILES, Source
 from thinmat._layer import SparseLinear
+from thinmat._pruning.calibration import weight_of
 from thinmat._runtime import FLOAT_DTYPES, context_of
 
 DTYPES = {
@@ -39,6 +41,12 @@ def start(options: argparse.Namespace) -> None:
         huggingface_hub.utils.enable_progress_bars()  # type: ignore[attr-defined]
     if options.threads is not None:
         torch.set_num_threads(options.threads)
+    if options.json not in (None, "-") and (target := Path(options.json)).exists():
+        given = [vars(options).get(flag) for flag in ("model", "baseline", "calibration", "eval", "text")]
+        if target.name in MODEL_FILES or target.suffix == ".safetensors" or any(
+            each and Path(each).exists() and target.samefile(each) for each in given
+        ):
+            raise ValueError(f"--json would overwrite '{target}', which is an input or part of a model")
     output.write(options.json, None)
 
 
@@ -84,12 +92,7 @@ def fit_on(device: torch.device, models: Sequence[nn.Module]) -> bool:
 
 def value_type(layer: nn.Module) -> str:
     """The name of the type that a linear layer's weights are held in."""
-    weight: Any = layer.weight
-    return DTYPE_NAMES[
-        getattr(weight, "value_dtype", None) or weight.dtype
-        if isinstance(layer, SparseLinear)
-        else weight.dtype
-    ]
+    return DTYPE_NAMES[layer.weight.value_dtype if isinstance(layer, SparseLinear) else weight_of(layer).dtype]
 
 
 def tell(message: str) -> None:

@@ -14,8 +14,8 @@ from thinmat._checkpoint.writing import unpack_model, write_model
 from thinmat._commands import common
 from thinmat._layer import SparseLinear
 from thinmat._model import _describe, sparsify
+from thinmat._packed import pack
 from thinmat._prune import PATTERN_CODES
-from thinmat._pruning.layer import pack_eight_bit
 from thinmat._report import Report
 
 
@@ -58,8 +58,8 @@ def to_eight_bits(model: Any, dtype: torch.dtype) -> None:
     """Rounds each 2:4 layer to nearest, unless it has that type already."""
     for name in [name for name, layer in model.named_modules() if isinstance(layer, SparseLinear)]:
         layer = model.get_submodule(name)
-        if layer.weight.pattern == "2:4" and common.DTYPES[common.value_type(layer)] != dtype:
-            packed = pack_eight_bit(layer.weight.unpack(), dtype, None)
+        if layer.weight.pattern == "2:4" and layer.weight.value_dtype != dtype:
+            packed = pack(layer.weight.unpack(), dtype=dtype)
             model.set_submodule(name, SparseLinear.from_packed(packed, layer.bias).eval())
 
 

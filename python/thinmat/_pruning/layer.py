@@ -4,7 +4,7 @@ import warnings
 
 import torch
 
-from thinmat._packed import PackedWeight, pack
+from thinmat._packed import pack
 from thinmat._prune import check_weight
 from thinmat._pruning.kernels import keep_largest
 from thinmat._pruning.pattern import parse_pattern
@@ -13,11 +13,6 @@ from thinmat._pruning.statistics import Statistics
 from thinmat._runtime import check_float_tensor, holding_its_values
 
 TOKENS_AT_ONCE = 8192
-
-
-def pack_eight_bit(weight: torch.Tensor, dtype: torch.dtype, scale: torch.Tensor | None) -> PackedWeight:
-    """A weight that the sweep has rounded comes with its scales, and keeps its values exactly."""
-    raise NotImplementedError
 
 
 def rounded(weight: torch.Tensor, recipe: Recipe) -> torch.Tensor:
@@ -81,4 +76,4 @@ def prune(
             raise ValueError(f"cannot prune this layer: {error}") from None
         if solver.note:
             warnings.warn(f"this layer was pruned, but {solver.note}", stacklevel=2)
-    return pack_eight_bit(pruned, dtype, scale) if dtype and recipe.is_eight_bit else rounded(pruned, recipe)
+    return pack(pruned, dtype=dtype, scale=scale) if recipe.is_eight_bit else rounded(pruned, recipe)

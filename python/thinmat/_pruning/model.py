@@ -10,10 +10,11 @@ from torch import nn
 
 from thinmat._layer import SparseLinear
 from thinmat._model import _describe, linear_layers
+from thinmat._packed import pack
 from thinmat._pruning.blocks import Batch, Replay, device_of, find_blocks, visiting
 from thinmat._pruning.calibration import Calibration, Layers, Outcome, overwrite, weight_of
 from thinmat._pruning.kernels import keep_largest
-from thinmat._pruning.layer import pack_eight_bit, rounded
+from thinmat._pruning.layer import rounded
 from thinmat._pruning.pattern import parse_pattern
 from thinmat._pruning.sensitivity import most_sensitive
 from thinmat._pruning.solver import Recipe
@@ -166,7 +167,8 @@ class Pruning:
         if not self.recipe.is_eight_bit:
             overwrite(layer, rounded(weight.detach(), self.recipe))
             return
-        packed = pack_eight_bit(weight.detach(), self.recipe.dtype, outcome.scale)
+        scale = None if outcome.scale is None else outcome.scale.to(weight.device)
+        packed = pack(weight, dtype=self.recipe.dtype, scale=scale)
         sparse = SparseLinear.from_packed(packed, getattr(layer, "bias", None)).train(layer.training)
         for each in self.names[name]:
             self.model.set_submodule(each, sparse)

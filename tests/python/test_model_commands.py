@@ -1,0 +1,360 @@
+"""thinmat prune, inspect, eval, convert and bench MODEL."""
+
+import gzip
+import json
+import multiprocessing
+import os
+import signal
+import socket
+import sys
+import types
+from pathlib import Path
+
+import pytest
+import torch
+
+import thinmat
+from thinmat import _cli
+from tiny_models import command, prose, refusal, save_tiny_model, tiny_model, transformers
+
+from thinmat._checkpoint.destination import Destination  # isort: skip
+from thinmat._commands import bench, common, journal, quality, speed, text  # isort: skip
+from thinmat._pruning.calibration import Calibration  # isort: skip
+
+load = transformers.AutoModelForCausalLM.from_pretrained
+SMALL = ["--window", 32, "--samples", 8, "--eval-tokens", 128]
+
+
+@pytest.fixture(scope="module")
+def inputs(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("inputs")
+    (folder / "text.txt").write_text(prose(400), encoding="utf-8")
+    save_tiny_model(folder / "llama", dtype=torch.bfloat16, initializer_range=0.1, max_position_embeddings=131072)
+    save_tiny_model(folder / "gpt2", "gpt2")
+    return folder
+
+
+def pruning(inputs, out, *more, model="llama", device="cpu"):
+    return ["prune", inputs / model, "--calibration", inputs / "text.txt", "--out", out, "--device", device, *SMALL, *more]
+
+
+def contents(folder):
+    return {path.relative_to(folder): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def windows_of(inputs):
+    ids = transformers.AutoTokenizer.from_pretrained(inputs / "llama")(prose(400), return_tensors="pt").input_ids[0]
+    return ids[: len(ids) // 32 * 32].view(-1, 32)
+
+
+@torch.no_grad()
+def test_prune_saves_reloads_and_compares(inputs, tmp_path, capsys, device):
+    results = command(capsys, *pruning(inputs, tmp_path / "out", "--skip", "*.0.mlp.*", device=device))
+    assert list(tmp_path.iterdir()) == [tmp_path / "out"]
+    assert (results["method"], results["dtype"]) == ("refit", "bf16")
+    assert results["file_bytes"] == (tmp_path / "out/model.safetensors").stat().st_size < results["dense_file_bytes"]
+    assert [each["reason"] for each in results["layers"]].count("it was skipped") == 3
+    assert results["decode"]["speedup"] == results["decode"]["dense_ms"] / results["decode"]["sparse_ms"]
+    assert ("CUDA graph" in results["decode"]["how"]) == (device.type == "cuda")
+    for words in ("perplexity", "KL divergence", "top-1", "size on disk", "prefill", "decode", "it was skipped"):
+        assert words in results["text"]
+    assert transformers.AutoTokenizer.from_pretrained(tmp_path / "out")("half").input_ids
+
+    held_out = windows_of(inputs)[-4:]
+    dense, sparse = (load(each, dtype=torch.float32)(held_out, labels=held_out) for each in (inputs / "llama", tmp_path / "out"))
+    p, q = (torch.distributions.Categorical(logits=each.logits[:, :-1].double()) for each in (dense, sparse))
+    expected = {
+        "window": 32,
+        "tokens": 128,
+        "perplexity": sparse.loss.exp().item(),
+        "baseline_perplexity": dense.loss.exp().item(),
+        "kl_divergence": torch.distributions.kl_divergence(p, q).mean().item(),
+        "top1_agreement": (p.mode == q.mode).double().mean().item(),
+    }
+    assert results["quality"] == pytest.approx(expected, rel=1e-4 if device.type == "cpu" else 0.1)
+
+
+def test_held_out_text_is_never_calibrated_on(inputs, tmp_path, capsys):
+    command(capsys, *pruning(inputs, tmp_path / "out", "--method", "sparsegpt", "--no-compare"))
+    whole = load(tmp_path / "out").state_dict()
+    command(capsys, *pruning(inputs, tmp_path / "out", "--method", "sparsegpt", "--force"))
+    for windows, saved in ((windows_of(inputs), whole), (windows_of(inputs)[:-4], load(tmp_path / "out").state_dict())):
+        model = load(inputs / "llama", dtype=torch.float32)
+        thinmat.prune_model(model, method="sparsegpt", calibration=text.spread(windows, 8), dtype=torch.bfloat16)
+        thinmat.sparsify(model.bfloat16())
+        assert all(torch.equal(saved[name], tensor) for name, tensor in model.state_dict().items())
+
+
+@pytest.mark.parametrize("dtype", ["fp8", "int8"])
+def test_eight_bits_from_prune_and_from_convert(inputs, tmp_path, capsys, device, dtype):
+    command(capsys, *pruning(inputs, tmp_path / "swept", "--dtype", dtype, "--no-compare", model="gpt2", device=device))
+    command(capsys, *pruning(inputs, tmp_path / "wide", "--no-compare", model="gpt2", device=device))
+    command(capsys, "convert", tmp_path / "wide", "--dtype", dtype, "--out", tmp_path / "nearest")
+    for name in ("swept", "nearest"):
+        assert [each["dtype"] for each in command(capsys, "inspect", tmp_path / name)["layers"][:-1]] == [dtype] * 12
+        flags = ["--text", inputs / "text.txt", "--eval-tokens", 128, "--baseline", inputs / "gpt2"]
+        assert 0 < command(capsys, "eval", tmp_path / name, *flags)["kl_divergence"] < 1e-3
+
+
+def test_a_pattern_without_a_kernel_is_saved_dense(inputs, tmp_path, capsys):
+    results = command(capsys, *pruning(inputs, tmp_path, "--pattern", "60%", "--method", "sparsegpt", "--no-compare"))
+    assert "will not be faster" in results["text"]
+    assert "quantization_config" not in (tmp_path / "config.json").read_text()
+    layers = command(capsys, "inspect", tmp_path)["layers"][:-1]
+    assert all(each["zeros"] == pytest.approx(0.6, abs=0.01) and each["decode_kernel"] == "dense" for each in layers)
+    assert "no layer of" in refusal(capsys, "convert", tmp_path, "--out", tmp_path / "packed")
+
+
+def test_convert_goes_both_ways_and_inspect_names_the_kernels(inputs, tmp_path, capsys):
+    flags = ["--method", "magnitude", "--no-compare", "--out", tmp_path / "packed", "--device", "cpu"]
+    command(capsys, "prune", inputs / "gpt2", *flags)
+    command(capsys, "convert", tmp_path / "packed", "--to", "dense", "--out", tmp_path / "dense")
+    command(capsys, "convert", tmp_path / "dense", "--out", tmp_path / "again")
+    assert contents(tmp_path / "again")[Path("model.safetensors")] == contents(tmp_path / "packed")[Path("model.safetensors")]
+    expected = tiny_model("gpt2")
+    thinmat.prune_model(expected)
+    assert all(map(torch.equal, load(tmp_path / "dense").parameters(), expected.parameters()))
+
+    results = command(capsys, "inspect", tmp_path / "dense", "--device", "cpu")
+    assert "after `thinmat convert`" in results["text"]
+    with thinmat.record_kernels() as kernels:
+        load(tmp_path / "packed")(torch.zeros(1, 1, dtype=torch.int64))
+    assert [each["decode_kernel"] for each in results["layers"]] == [*kernels, "dense"]
+
+
+def test_experts_are_reported_before_the_work(tmp_path, capsys, monkeypatch):
+    save_tiny_model(tmp_path / "in", "mixtral")
+    monkeypatch.setattr("thinmat._pruning.model.Pruning.run", lambda *_: signal.raise_signal(signal.SIGINT))
+    assert _cli.main(["prune", str(tmp_path / "in"), "--method", "magnitude", "--out", str(tmp_path / "out")]) == 130
+    assert "of this model is in stacked expert weights" in capsys.readouterr().err
+
+
+def test_a_model_too_large_for_the_device_is_streamed(device, monkeypatch):
+    models = [tiny_model(initializer_range=size) for size in (0.1, 0.2)]
+    windows = torch.randint(256, (6, 16))
+    monkeypatch.setattr(quality, "fit_on", lambda *_: False)
+    streamed = quality.measure_quality(*models, windows, device)
+    assert not any(weight.is_cuda for model in models for weight in model.parameters())
+    monkeypatch.undo()
+    assert streamed == pytest.approx(quality.measure_quality(*models, windows, device), rel=1e-4)
+
+
+@pytest.mark.parametrize("dtype", [[], ["--dtype", "fp8"]])
+def test_bench_from_a_config_alone(inputs, capsys, monkeypatch, device, dtype):
+    monkeypatch.setattr(bench, "MOST_COPIES", 2)
+    monkeypatch.setattr(speed, "ROUNDS", 2)
+    measures = [f"--measure={what}" for what in ("layers", "decode", "pruning", *["generate"] * (device.type == "cpu"))]
+    flags = ["--random", "--time-ms", 1, "--device", device, *dtype, *measures]
+    results = command(capsys, "bench", inputs / "gpt2/config.json", *flags)
+    shapes = [(row["out"], row["in"], row["count"]) for row in results["layers"] if row["tokens"] == 1]
+    assert shapes == [(96, 32, 3), (32, 32, 3), (128, 32, 3), (32, 128, 3)]
+    assert all(0 < row["error"] <= 1 and (row["dtype"] == "fp8") == bool(dtype) for row in results["layers"])
+    assert results["logits_error"] < 0.01
+    assert results["decode"]["sparse_ms"] > 0 < results["pruning"]["seconds"]
+
+
+@torch.no_grad()
+def test_one_compilation_serves_every_block_and_is_checked(monkeypatch):
+    graphs, real = [], torch.compile
+    monkeypatch.setattr(torch, "compile", lambda f, **k: real(f, backend=lambda g, _: graphs.append(g) or g, **k))
+    torch._dynamo.reset()
+    model = tiny_model(initializer_range=0.1)
+    decoder = speed.Decoder(model)
+    step, sequence = speed.compiled_step(decoder), []
+    decoder.restart()
+    for _ in range(3):
+        sequence.append(decoder.token.clone())
+        step()
+    torch.testing.assert_close(decoder.logits, model(torch.cat([decoder.prompt, *sequence], 1)).logits[:, -1])
+    assert len(graphs) == 1
+    monkeypatch.setattr(torch, "compile", lambda f, **_: lambda block, args, kwargs: args[0])
+    with pytest.raises(RuntimeError, match="from the eager ones"):
+        speed.compiled_step(decoder)
+
+
+# ---- Interruptions, and several processes ----
+
+
+def forked(arguments, prepare):
+    """A fresh interpreter would spend seconds on imports."""
+
+    def main():
+        torch.set_num_threads(1)
+        prepare()
+        os._exit(_cli.main(list(map(str, arguments))))
+
+    process = multiprocessing.get_context("fork").Process(target=main)
+    process.start()
+    return process
+
+
+def die_after(owner, name, calls):
+    real, made = getattr(owner, name), []
+
+    def call(*args, **kwargs):
+        result = real(*args, **kwargs)
+        made.append(1)
+        return os.kill(os.getpid(), signal.SIGKILL) if len(made) == calls else result
+
+    return lambda: setattr(owner, name, call)
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+@pytest.mark.parametrize(
+    ("owner", "name", "calls", "blocks_left"),
+    [
+        (Calibration, "prune_block", 2, [1, 2]),
+        (journal, "save_file", 3, [2]),
+        (transformers.PreTrainedConfig, "save_pretrained", 1, []),
+        (Path, "rename", 1, []),
+    ],
+)
+def test_a_killed_run_harms_nothing_and_resumes(inputs, tmp_path, capsys, monkeypatch, owner, name, calls, blocks_left):
+    before, out = contents(inputs), tmp_path / "out"
+    flags = ["--no-compare", "--force", "--dtype", "int8", "--keep-dense", 0.1]
+    command(capsys, *pruning(inputs, out, *flags))
+    expected = contents(out)
+    process = forked(pruning(inputs, out, *flags), die_after(owner, name, calls))
+    process.join()
+    assert process.exitcode == -signal.SIGKILL
+    assert contents(inputs) == before
+    assert contents(out) == ({} if name == "rename" else expected)
+
+    pruned, real = [], Calibration.prune_block
+    monkeypatch.setattr(Calibration, "prune_block", lambda self, at, layers: pruned.append(at) or real(self, at, layers))
+    assert "resuming" in command(capsys, *pruning(inputs, out, *flags))["text"]
+    assert pruned == blocks_left
+    assert contents(out) == expected
+    assert list(tmp_path.iterdir()) == [out]
+
+
+def test_other_settings_do_not_resume(inputs, tmp_path, capsys, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(Destination, "staging", lambda _: signal.raise_signal(signal.SIGINT))
+        assert _cli.main(list(map(str, pruning(inputs, tmp_path / "out", "--method", "wanda")))) == 130
+    assert len(list((tmp_path / ".out.thinmat").iterdir())) == 3
+    flags = ["--method", "wanda", "--no-compare", "--samples", 9]
+    assert "resuming" not in command(capsys, *pruning(inputs, tmp_path / "out", *flags))["text"]
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_two_processes_share_the_calibration(inputs, tmp_path, capsys):
+    flags = ["--no-compare", "--keep-dense", 0, "--dtype", "fp32"]
+    command(capsys, *pruning(inputs, tmp_path / "one", *flags))
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        meeting = {"WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(server.getsockname()[1])}
+    processes = [
+        forked(pruning(inputs, tmp_path / "two", *flags), lambda rank=rank: os.environ.update(meeting, RANK=rank))
+        for rank in "01"
+    ]
+    for process in processes:
+        process.join(120)
+        process.kill()
+    assert [process.exitcode for process in processes] == [0, 0]
+    torch.testing.assert_close(*(load(tmp_path / name).state_dict() for name in ("one", "two")), atol=1e-3, rtol=0)
+
+
+def test_progress_tells_the_time_left(capsys, monkeypatch):
+    clock = iter([0, 1, 61, 121])
+    monkeypatch.setattr(common, "time", types.SimpleNamespace(monotonic=lambda: next(clock)))
+    progress = common.Progress("block", 4)
+    for was_free in (True, False, False):
+        progress.step(was_free=was_free)
+    assert capsys.readouterr().err == "block 2 of 4, 2 min left\nblock 3 of 4, 60 s left\n"
+
+
+# ---- Text, and mistakes ----
+
+ROWS = ["naïve = one", "two\nlines\u2028 日本"]
+JSON_LINES = "\n\n".join(json.dumps({"id": 1, "text": row}, ensure_ascii=False) for row in ROWS) + "\n \n"
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be"])
+@pytest.mark.parametrize("newline", ["\n", "\r\n"])
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [("a.txt", "\n\n".join(ROWS)), ("a.jsonl", JSON_LINES), ("a", "\n" + JSON_LINES), ("a.json.gz", JSON_LINES)],
+    ids=["plain", "jsonl", "unnamed", "gzip"],
+)
+def test_text_as_people_save_it(tmp_path, encoding, newline, name, content):
+    data = content.replace("\n", newline).encode(encoding)
+    (tmp_path / name).write_bytes(gzip.compress(data) if name.endswith(".gz") else data)
+    assert text.read_text(str(tmp_path / name), "text", 1000) == "\n\n".join(ROWS)
+
+
+def test_only_the_start_of_a_long_text_is_read(tmp_path):
+    (tmp_path / "a.jsonl").write_text('{"text": "0123456789"}\n' * 1000 + "broken")
+    assert text.read_text(str(tmp_path / "a.jsonl"), "text", 100) == "\n\n".join(["0123456789"] * 9)
+
+
+def test_a_data_set(monkeypatch):
+    monkeypatch.setitem(sys.modules, "datasets", None)
+    with pytest.raises(RuntimeError, match="pip install datasets"):
+        text.read_text("hf:owner/name", "text", 100)
+
+    def load_dataset(*args, **kwargs):
+        return iter([{"body": repr((args, kwargs["split"]))}, {"body": "more"}])
+
+    monkeypatch.setitem(sys.modules, "datasets", types.SimpleNamespace(load_dataset=load_dataset))
+    assert text.read_text("hf:owner/name", "body", 100) == "(('owner/name', None), 'train')\n\nmore"
+    assert text.read_text("hf:owner/name:raw:test", "body", 10) == "(('owner/name', 'raw'), 'test')"
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "words"),
+    [
+        ("a.txt", b"", "has 0 tokens, and 12 windows of 32 need 384"),
+        ("a.txt", "café au lait".encode("cp1252"), "save it as UTF-8"),
+        ("a.txt", b"PAR1\x15\x04\x00\x00", "is not text"),
+        ("a.jsonl", b'{"text": "a"}\n\n{"text": ', "line 3: expected one JSON object"),
+        ("a.jsonl", b'{"body": "a"}', "its fields are body, and --field chooses one"),
+        ("a.gz", b"plain", "Not a gzipped file"),
+    ],
+)
+def test_bad_text(inputs, tmp_path, capsys, name, content, words):
+    (tmp_path / name).write_bytes(content)
+    assert words in refusal(capsys, *pruning(inputs, tmp_path / "out", "--calibration", tmp_path / name))
+    assert list(tmp_path.iterdir()) == [tmp_path / name]
+
+
+def test_a_long_context_with_short_text_says_how_much_is_needed(inputs, tmp_path, capsys):
+    flags = ["--calibration", inputs / "text.txt", "--out", tmp_path / "out", "--device", "cpu"]
+    message = refusal(capsys, "prune", inputs / "llama", *flags)
+    assert "48 windows of 512 need 24,576" in message
+    assert "lower --samples, --window or --eval-tokens" in message
+
+
+@pytest.mark.parametrize(
+    ("flags", "words"),
+    [
+        (["--pattern", "2:1"], "n <= m"),
+        (["--method", "luck"], "invalid choice"),
+        (["--samples", 0], "at least 1"),
+        (["--window", 65], "context is 64"),
+        (["--eval-tokens", 31], "less than one window"),
+        (["--device", "cuda:99"], "PyTorch sees"),
+        (["--device", "tpu"], "expected cpu, cuda"),
+        (["--skip", "nothing"], "matches the full name of no linear layer"),
+        (["--skip", "*"], "no layer to prune"),
+        (["--pattern", "4:8", "--dtype", "fp8"], "must be 2:4"),
+        (["--eval", "absent.txt"], "cannot read 'absent.txt'"),
+        (["--json", "absent/a.json"], "cannot write"),
+    ],
+)
+def test_mistakes_cost_one_line_and_leave_nothing(inputs, tmp_path, capsys, flags, words):
+    assert words in refusal(capsys, *pruning(inputs, tmp_path / "out", *flags, model="gpt2"))
+    assert not list(tmp_path.iterdir())
+
+
+def test_the_output_cannot_replace_an_input_or_be_written_twice_at_once(inputs, tmp_path, capsys):
+    before = contents(inputs)
+    (tmp_path / "link").symlink_to(inputs / "llama")
+    for out in (inputs / "llama", inputs, tmp_path / "link"):
+        assert "holds the input" in refusal(capsys, *pruning(inputs, out, "--force"))
+        assert "holds the input" in refusal(capsys, "convert", inputs / "llama", "--out", out, "--force")
+    assert "--force" in refusal(capsys, *pruning(inputs, inputs / "gpt2"))
+    for victim in (inputs / "text.txt", inputs / "llama/config.json"):
+        assert "--json" in refusal(capsys, *pruning(inputs, tmp_path / "out", "--json", victim))
+    with Destination(tmp_path / "out", force=False):
+        assert "another process is writing" in refusal(capsys, *pruning(inputs, tmp_path / "out"))
+    assert contents(inputs) == before
