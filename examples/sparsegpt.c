@@ -1,6 +1,6 @@
 /* Prunes one layer to 2:4 by SparseGPT on the CPU. BLAS and LAPACK do the dense algebra, and thinmat the sweep.
  *
- *   cc sparsegpt.c -lthinmat -lopenblas -lm
+ *   cc sparsegpt.c -lthinmat -llapacke -lopenblas -lm
  */
 #include <math.h>
 #include <stdio.h>

@@ -61,7 +61,7 @@ class Parser(argparse.ArgumentParser):
         self.exit(2, f"{self.prog}: {message} (see {self.prog} --help)\n")
 
 
-def main(arguments: Sequence[str] | None = None) -> int:
+def make_parser() -> argparse.ArgumentParser:
     parser = Parser(prog="thinmat", description="Sparse kernels that are faster than dense.")
     parser.add_argument("--version", action="version", version=f"thinmat {_native.version}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
@@ -73,7 +73,11 @@ def main(arguments: Sequence[str] | None = None) -> int:
     bench.add_arguments(bench_parser)
     add_bench_arguments(bench_parser)
     bench_parser.set_defaults(run=run_bench)
-    options = parser.parse_args(arguments)
+    return parser
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    options = make_parser().parse_args(arguments)
     try:
         status: int = options.run(options)
     except (MemoryError, OSError, RuntimeError, TypeError, ValueError) as error:

@@ -14,6 +14,8 @@ const kernel_table prune_sweeps = {"sparsegpt_sweep", files};
 static const number_grid grids[] = {
     [THIN_F16] = {10, 0x1p-24F, 65504},
     [THIN_BF16] = {7, 0x1p-133F, 0x1.FEp127F},
+    [THIN_F8_E4M3] = {3, 0x1p-9F, 448},
+    [THIN_I8] = {7, 1, 127},
 };
 
 static thin_status describe_rounding(const thin_sweep_options *settings, sweep_problem *problem) {

@@ -120,13 +120,18 @@ typedef struct {
 static double half_step(thin_dtype dtype, double value, bool *is_exact) {
   int exponent, bits = dtype == THIN_F16 ? 11 : dtype == THIN_BF16 ? 8 : 4;
   frexp(value, &exponent);
-  double step = fmax(ldexp(1, exponent - bits), dtype == THIN_F16 ? 0x1p-24 : 0);
+  double step = fmax(ldexp(1, exponent - bits), dtype == THIN_F16 ? 0x1p-24 : 0x1p-133);
+  if (dtype == THIN_F8_E4M3) step = fmax(step, 0x1p-9);
+  if (dtype == THIN_I8) step = 1;
   *is_exact = fabs(value / step - round(value / step)) < 1e-3;
   return step / 2;
 }
 
 static void check_kept_value(const sweep_case *c, double scale, double wanted, double got, double slack) {
   bool is_exact = true;
+  double largest = scale * (c->options.dtype == THIN_I8 ? 127 : c->options.dtype == THIN_F8_E4M3 ? 448 : 1e4);
+  CHECK(fabs(got) <= largest + slack);
+  wanted = fmax(-largest, fmin(wanted, largest));
   double allowed = c->options.dtype ? scale * half_step(c->options.dtype, got / scale, &is_exact) : 0;
   if (!is_exact || !(fabs(got - wanted) <= allowed + slack)) FAIL_TEST("%g became %g", wanted, got);
 }
@@ -194,6 +199,9 @@ static int check_sweeps(const char *name) {
       {3, 126, SWEEP(.pattern = THIN_N_M, .kept = 2, .group = 7, .dtype = THIN_F16), 0},
       {2, 97, SWEEP(.pattern = THIN_N_M, .kept = 30, .group = 64), 0},
       {1, 1, SWEEP(.pattern = THIN_N_M, .kept = 1, .group = 1, .dtype = THIN_BF16), 0.3F},
+      {5, 128, SWEEP(.pattern = THIN_2_4, .dtype = THIN_F8_E4M3), 0.004F},
+      {2, 40, SWEEP(.pattern = THIN_2_4, .dtype = THIN_F8_E4M3), 100},
+      {5, 64, SWEEP(.pattern = THIN_2_4, .dtype = THIN_I8), 0.012F},
       {9, 100, SWEEP(.pattern = THIN_UNSTRUCTURED, .sparsity = 0.6), 0},
   };
   for (int at = 0; at < (int)COUNT_OF(cases); at++) {
