@@ -51,8 +51,8 @@ def info(_: argparse.Namespace) -> int:
 def run_bench(options: argparse.Namespace) -> int:
     if options.model is not None:
         return runner("bench")(options)
-    if options.random or options.measure:
-        raise ValueError("--random and --measure need a MODEL")
+    if options.random or options.measure or options.dtype in ("fp8", "int8"):
+        raise ValueError("--random, --measure and an 8-bit --dtype need a MODEL")
     return bench.run(options)
 
 

@@ -113,7 +113,9 @@ def test_a_layer_without_input_is_not_erased(method):
 def test_nan_activations_stop_at_a_named_layer(method):
     model = tiny_model()
     model.model.layers[1].post_attention_layernorm.weight[3] = torch.nan
-    with pytest.raises(ValueError, match=r"cannot prune model\.layers\.1\.mlp\.gate_proj: its inputs hold NaN"):
+    with pytest.raises(
+        ValueError, match=r"cannot prune model\.layers\.1\.mlp\.gate_proj: its inputs hold NaN"
+    ):
         thinmat.prune_model(model, method=method, calibration=BATCHES)
     assert all(layer.weight.isfinite().all() for layer in model.modules() if isinstance(layer, nn.Linear))
 
@@ -162,8 +164,12 @@ def test_named_and_sensitive_layers_stay_dense():
     report = thinmat.prune_model(model, method="wanda", calibration=BATCHES, skip=["*.0.*"], keep_dense=0.2)
     spared = [layer for layer in report.layers if layer.reason == "it is among the most sensitive"]
     assert {layer.name.rpartition(".")[0] for layer in spared} == {"model.layers.1.mlp"}
-    assert 0.1 < sum(layer.bytes for layer in spared) / sum(layer.bytes for layer in report.layers[7:-1]) <= 0.2
-    assert all(bool(model.get_submodule(each.name).weight.all()) == bool(each.reason) for each in report.layers[:-1])
+    assert (
+        0.1 < sum(layer.bytes for layer in spared) / sum(layer.bytes for layer in report.layers[7:-1]) <= 0.2
+    )
+    assert all(
+        bool(model.get_submodule(each.name).weight.all()) == bool(each.reason) for each in report.layers[:-1]
+    )
 
 
 def test_the_report_names_what_will_not_be_faster():
@@ -179,7 +185,9 @@ def test_eight_bit_layers_are_packed_at_once(dtype, method):
     batches = None if method == "magnitude" else BATCHES
     thinmat.prune_model(wide, method=method, calibration=batches)
     thinmat.prune_model(narrow, method=method, calibration=batches, dtype=dtype)
-    assert [each.weight.value_dtype for each in narrow.modules() if isinstance(each, thinmat.SparseLinear)] == [dtype] * 12
+    assert [
+        each.weight.value_dtype for each in narrow.modules() if isinstance(each, thinmat.SparseLinear)
+    ] == [dtype] * 12
     assert distance(narrow, dense) < 1.15 * distance(wide, dense)
 
 

@@ -67,7 +67,9 @@ def saved(tmp_path):
         ("mixtral", torch.bfloat16, "2:4", {}),
     ],
 )
-def test_a_half_packed_model_comes_back_whole_from_many_shards(tmp_path, monkeypatch, device, kind, dtype, pattern, options):
+def test_a_half_packed_model_comes_back_whole_from_many_shards(
+    tmp_path, monkeypatch, device, kind, dtype, pattern, options
+):
     monkeypatch.setattr(writing, "SHARD_SIZE", 1000)
     model = packed_model(kind, dtype, pattern, **options).to(device)
     thinmat.save_model(model, tmp_path / "first")
@@ -109,8 +111,15 @@ def test_loading_takes_a_type_a_device_and_another_head(saved, device):
 
 def test_version_1_still_loads():
     model = load(DATA / "checkpoint_v1", dtype=torch.float32)
-    kinds = [(each.weight.pattern, each.weight.value_dtype) for each in quantizer.packed_layers(model).values()]
-    assert kinds == [("2:4", torch.float32), ("block16", torch.float32), ("2:4", torch.float8_e4m3fn), ("2:4", torch.int8)]
+    kinds = [
+        (each.weight.pattern, each.weight.value_dtype) for each in quantizer.packed_layers(model).values()
+    ]
+    assert kinds == [
+        ("2:4", torch.float32),
+        ("block16", torch.float32),
+        ("2:4", torch.float8_e4m3fn),
+        ("2:4", torch.int8),
+    ]
     expected = load_file(DATA / "checkpoint_v1/logits.safetensors")
     torch.testing.assert_close(model(expected["ids"]).logits, expected["logits"])
 
@@ -127,20 +136,30 @@ def test_without_thinmat_loading_fails_and_importing_it_is_enough(saved, monkeyp
 
 
 def test_generate_with_a_static_cache_and_compilation(tmp_path, device):
-    thinmat.save_model(packed_model("llama", torch.float32 if device.type == "cpu" else torch.float16), tmp_path)
+    thinmat.save_model(
+        packed_model("llama", torch.float32 if device.type == "cpu" else torch.float16), tmp_path
+    )
     model, prompt, graphs = load(tmp_path).to(device), tokens(1, 5).to(device), []
     settings = {"max_new_tokens": 6, "min_new_tokens": 6, "do_sample": False}
     expected = model.generate(prompt, **settings)
-    config = transformers.CompileConfig(fullgraph=True, mode=None, backend=lambda graph, _: graphs.append(graph) or graph)
+    config = transformers.CompileConfig(
+        fullgraph=True, mode=None, backend=lambda graph, _: graphs.append(graph) or graph
+    )
     config._compile_all_devices = True
-    assert torch.equal(model.generate(prompt, cache_implementation="static", compile_config=config, **settings), expected)
+    assert torch.equal(
+        model.generate(prompt, cache_implementation="static", compile_config=config, **settings), expected
+    )
     assert [graph.code.count("thinmat.linear") for graph in graphs] == [14]
 
 
 @pytest.mark.parametrize(
     ("part", "change", "words"),
     [
-        ("mask", lambda mask: mask.index_fill(0, torch.tensor(5), 0x37), "row 5, columns 0-3 hold 3 mask bits"),
+        (
+            "mask",
+            lambda mask: mask.index_fill(0, torch.tensor(5), 0x37),
+            "row 5, columns 0-3 hold 3 mask bits",
+        ),
         ("version", lambda version: version + 8, r"version \[9\].*upgrade"),
         ("values", lambda values: values.double(), "float64"),
         ("shape", lambda shape: shape.float(), "two int64 sizes"),
@@ -178,7 +197,9 @@ def test_nothing_that_a_checkpoint_names_is_run_or_unpickled(saved, tmp_path, ca
     classes = {"AutoConfig": "custom.Config", "AutoModelForCausalLM": "custom.Model"}
     change_config(
         saved,
-        lambda config: config.update(auto_map=classes, attn_implementation="no/kernels", transformers_weights="adapter_model.bin"),
+        lambda config: config.update(
+            auto_map=classes, attn_implementation="no/kernels", transformers_weights="adapter_model.bin"
+        ),
     )
     assert command(capsys, "inspect", saved)["format"] == "thinmat"
     (saved / "model.safetensors").rename(saved / "pytorch_model.bin")
@@ -215,9 +236,19 @@ def test_saving_replaces_nothing_unasked(saved, tmp_path, monkeypatch):
 def test_compressed_tensors_files_convert_exactly(tmp_path, capsys, name, types, packed):
     source = DATA / "compressed_tensors" / name
     layers = command(capsys, "inspect", source)["layers"]
-    assert [each["dtype"] for each in layers if each["pattern"]] == [types] * packed
+    assert [each["value_dtype"] for each in layers if each["pattern"]] == [types] * packed
     command(capsys, "convert", source, "--out", tmp_path / "packed")
-    command(capsys, "convert", tmp_path / "packed", "--to", "dense", "--dtype", "fp32", "--out", tmp_path / "dense")
+    command(
+        capsys,
+        "convert",
+        tmp_path / "packed",
+        "--to",
+        "dense",
+        "--dtype",
+        "fp32",
+        "--out",
+        tmp_path / "dense",
+    )
     assert "_config" not in (tmp_path / "dense/config.json").read_text()
     weights, dense = load_file(source.parent / "weights.safetensors"), load(tmp_path / "dense")
     for layer in ("model.layers.0.self_attn.q_proj", "model.layers.0.mlp.down_proj"):
@@ -244,7 +275,11 @@ def test_older_compressed_tensors_names(tmp_path, capsys):
 @pytest.mark.parametrize(
     ("part", "change", "words"),
     [
-        ("bitmask", lambda mask: mask.index_fill(0, torch.tensor(2), 0x73), "row 2, columns 4-7 hold 3 mask bits"),
+        (
+            "bitmask",
+            lambda mask: mask.index_fill(0, torch.tensor(2), 0x73),
+            "row 2, columns 4-7 hold 3 mask bits",
+        ),
         ("compressed", lambda values: values[1:], "values for"),
         ("weight_scale", lambda scale: scale.repeat(1, 2), "one for each row"),
         ("weight_zero_point", lambda _: torch.ones(20, 1), "would not be zero"),

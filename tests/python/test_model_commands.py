@@ -29,13 +29,26 @@ SMALL = ["--window", 32, "--samples", 8, "--eval-tokens", 128]
 def inputs(tmp_path_factory):
     folder = tmp_path_factory.mktemp("inputs")
     (folder / "text.txt").write_text(prose(400), encoding="utf-8")
-    save_tiny_model(folder / "llama", dtype=torch.bfloat16, initializer_range=0.1, max_position_embeddings=131072)
+    save_tiny_model(
+        folder / "llama", dtype=torch.bfloat16, initializer_range=0.1, max_position_embeddings=131072
+    )
     save_tiny_model(folder / "gpt2", "gpt2")
     return folder
 
 
 def pruning(inputs, out, *more, model="llama", device="cpu"):
-    return ["prune", inputs / model, "--calibration", inputs / "text.txt", "--out", out, "--device", device, *SMALL, *more]
+    return [
+        "prune",
+        inputs / model,
+        "--calibration",
+        inputs / "text.txt",
+        "--out",
+        out,
+        "--device",
+        device,
+        *SMALL,
+        *more,
+    ]
 
 
 def contents(folder):
@@ -43,7 +56,9 @@ def contents(folder):
 
 
 def windows_of(inputs):
-    ids = transformers.AutoTokenizer.from_pretrained(inputs / "llama")(prose(400), return_tensors="pt").input_ids[0]
+    ids = transformers.AutoTokenizer.from_pretrained(inputs / "llama")(
+        prose(400), return_tensors="pt"
+    ).input_ids[0]
     return ids[: len(ids) // 32 * 32].view(-1, 32)
 
 
@@ -52,16 +67,31 @@ def test_prune_saves_reloads_and_compares(inputs, tmp_path, capsys, device):
     results = command(capsys, *pruning(inputs, tmp_path / "out", "--skip", "*.0.mlp.*", device=device))
     assert list(tmp_path.iterdir()) == [tmp_path / "out"]
     assert (results["method"], results["dtype"]) == ("refit", "bf16")
-    assert results["file_bytes"] == (tmp_path / "out/model.safetensors").stat().st_size < results["dense_file_bytes"]
+    assert (
+        results["file_bytes"]
+        == (tmp_path / "out/model.safetensors").stat().st_size
+        < results["dense_file_bytes"]
+    )
     assert [each["reason"] for each in results["layers"]].count("it was skipped") == 3
     assert results["decode"]["speedup"] == results["decode"]["dense_ms"] / results["decode"]["sparse_ms"]
     assert ("CUDA graph" in results["decode"]["how"]) == (device.type == "cuda")
-    for words in ("perplexity", "KL divergence", "top-1", "size on disk", "prefill", "decode", "it was skipped"):
+    for words in (
+        "perplexity",
+        "KL divergence",
+        "top-1",
+        "size on disk",
+        "prefill",
+        "decode",
+        "it was skipped",
+    ):
         assert words in results["text"]
     assert transformers.AutoTokenizer.from_pretrained(tmp_path / "out")("half").input_ids
 
     held_out = windows_of(inputs)[-4:]
-    dense, sparse = (load(each, dtype=torch.float32)(held_out, labels=held_out) for each in (inputs / "llama", tmp_path / "out"))
+    dense, sparse = (
+        load(each, dtype=torch.float32)(held_out, labels=held_out)
+        for each in (inputs / "llama", tmp_path / "out")
+    )
     p, q = (torch.distributions.Categorical(logits=each.logits[:, :-1].double()) for each in (dense, sparse))
     expected = {
         "window": 32,
@@ -78,30 +108,44 @@ def test_held_out_text_is_never_calibrated_on(inputs, tmp_path, capsys):
     command(capsys, *pruning(inputs, tmp_path / "out", "--method", "sparsegpt", "--no-compare"))
     whole = load(tmp_path / "out").state_dict()
     command(capsys, *pruning(inputs, tmp_path / "out", "--method", "sparsegpt", "--force"))
-    for windows, saved in ((windows_of(inputs), whole), (windows_of(inputs)[:-4], load(tmp_path / "out").state_dict())):
+    for windows, saved in (
+        (windows_of(inputs), whole),
+        (windows_of(inputs)[:-4], load(tmp_path / "out").state_dict()),
+    ):
         model = load(inputs / "llama", dtype=torch.float32)
-        thinmat.prune_model(model, method="sparsegpt", calibration=text.spread(windows, 8), dtype=torch.bfloat16)
+        thinmat.prune_model(
+            model, method="sparsegpt", calibration=text.spread(windows, 8), dtype=torch.bfloat16
+        )
         thinmat.sparsify(model.bfloat16())
         assert all(torch.equal(saved[name], tensor) for name, tensor in model.state_dict().items())
 
 
 @pytest.mark.parametrize("dtype", ["fp8", "int8"])
 def test_eight_bits_from_prune_and_from_convert(inputs, tmp_path, capsys, device, dtype):
-    command(capsys, *pruning(inputs, tmp_path / "swept", "--dtype", dtype, "--no-compare", model="gpt2", device=device))
+    command(
+        capsys,
+        *pruning(inputs, tmp_path / "swept", "--dtype", dtype, "--no-compare", model="gpt2", device=device),
+    )
     command(capsys, *pruning(inputs, tmp_path / "wide", "--no-compare", model="gpt2", device=device))
     command(capsys, "convert", tmp_path / "wide", "--dtype", dtype, "--out", tmp_path / "nearest")
     for name in ("swept", "nearest"):
-        assert [each["dtype"] for each in command(capsys, "inspect", tmp_path / name)["layers"][:-1]] == [dtype] * 12
+        assert [
+            each["value_dtype"] for each in command(capsys, "inspect", tmp_path / name)["layers"][:-1]
+        ] == [dtype] * 12
         flags = ["--text", inputs / "text.txt", "--eval-tokens", 128, "--baseline", inputs / "gpt2"]
         assert 0 < command(capsys, "eval", tmp_path / name, *flags)["kl_divergence"] < 1e-3
 
 
 def test_a_pattern_without_a_kernel_is_saved_dense(inputs, tmp_path, capsys):
-    results = command(capsys, *pruning(inputs, tmp_path, "--pattern", "60%", "--method", "sparsegpt", "--no-compare"))
+    results = command(
+        capsys, *pruning(inputs, tmp_path, "--pattern", "60%", "--method", "sparsegpt", "--no-compare")
+    )
     assert "will not be faster" in results["text"]
     assert "quantization_config" not in (tmp_path / "config.json").read_text()
     layers = command(capsys, "inspect", tmp_path)["layers"][:-1]
-    assert all(each["zeros"] == pytest.approx(0.6, abs=0.01) and each["decode_kernel"] == "dense" for each in layers)
+    assert all(
+        each["zeros"] == pytest.approx(0.6, abs=0.01) and each["decode_kernel"] == "dense" for each in layers
+    )
     assert "no layer of" in refusal(capsys, "convert", tmp_path, "--out", tmp_path / "packed")
 
 
@@ -110,7 +154,10 @@ def test_convert_goes_both_ways_and_inspect_names_the_kernels(inputs, tmp_path, 
     command(capsys, "prune", inputs / "gpt2", *flags)
     command(capsys, "convert", tmp_path / "packed", "--to", "dense", "--out", tmp_path / "dense")
     command(capsys, "convert", tmp_path / "dense", "--out", tmp_path / "again")
-    assert contents(tmp_path / "again")[Path("model.safetensors")] == contents(tmp_path / "packed")[Path("model.safetensors")]
+    assert (
+        contents(tmp_path / "again")[Path("model.safetensors")]
+        == contents(tmp_path / "packed")[Path("model.safetensors")]
+    )
     expected = tiny_model("gpt2")
     thinmat.prune_model(expected)
     assert all(map(torch.equal, load(tmp_path / "dense").parameters(), expected.parameters()))
@@ -125,7 +172,10 @@ def test_convert_goes_both_ways_and_inspect_names_the_kernels(inputs, tmp_path, 
 def test_experts_are_reported_before_the_work(tmp_path, capsys, monkeypatch):
     save_tiny_model(tmp_path / "in", "mixtral")
     monkeypatch.setattr("thinmat._pruning.model.Pruning.run", lambda *_: signal.raise_signal(signal.SIGINT))
-    assert _cli.main(["prune", str(tmp_path / "in"), "--method", "magnitude", "--out", str(tmp_path / "out")]) == 130
+    assert (
+        _cli.main(["prune", str(tmp_path / "in"), "--method", "magnitude", "--out", str(tmp_path / "out")])
+        == 130
+    )
     assert "of this model is in stacked expert weights" in capsys.readouterr().err
 
 
@@ -143,12 +193,17 @@ def test_a_model_too_large_for_the_device_is_streamed(device, monkeypatch):
 def test_bench_from_a_config_alone(inputs, capsys, monkeypatch, device, dtype):
     monkeypatch.setattr(bench, "MOST_COPIES", 2)
     monkeypatch.setattr(speed, "ROUNDS", 2)
-    measures = [f"--measure={what}" for what in ("layers", "decode", "pruning", *["generate"] * (device.type == "cpu"))]
+    measures = [
+        f"--measure={what}"
+        for what in ("layers", "decode", "pruning", *["generate"] * (device.type == "cpu"))
+    ]
     flags = ["--random", "--time-ms", 1, "--device", device, *dtype, *measures]
     results = command(capsys, "bench", inputs / "gpt2/config.json", *flags)
     shapes = [(row["out"], row["in"], row["count"]) for row in results["layers"] if row["tokens"] == 1]
     assert shapes == [(96, 32, 3), (32, 32, 3), (128, 32, 3), (32, 128, 3)]
-    assert all(0 < row["error"] <= 1 and (row["dtype"] == "fp8") == bool(dtype) for row in results["layers"])
+    assert all(
+        0 < row["error"] <= 1 and (row["value_dtype"] == "fp8") == bool(dtype) for row in results["layers"]
+    )
     assert results["logits_error"] < 0.01
     assert results["decode"]["sparse_ms"] > 0 < results["pruning"]["seconds"]
 
@@ -156,7 +211,9 @@ def test_bench_from_a_config_alone(inputs, capsys, monkeypatch, device, dtype):
 @torch.no_grad()
 def test_one_compilation_serves_every_block_and_is_checked(monkeypatch):
     graphs, real = [], torch.compile
-    monkeypatch.setattr(torch, "compile", lambda f, **k: real(f, backend=lambda g, _: graphs.append(g) or g, **k))
+    monkeypatch.setattr(
+        torch, "compile", lambda f, **k: real(f, backend=lambda g, _: graphs.append(g) or g, **k)
+    )
     torch._dynamo.reset()
     model = tiny_model(initializer_range=0.1)
     decoder = speed.Decoder(model)
@@ -209,7 +266,9 @@ def die_after(owner, name, calls):
         (Path, "rename", 1, []),
     ],
 )
-def test_a_killed_run_harms_nothing_and_resumes(inputs, tmp_path, capsys, monkeypatch, owner, name, calls, blocks_left):
+def test_a_killed_run_harms_nothing_and_resumes(
+    inputs, tmp_path, capsys, monkeypatch, owner, name, calls, blocks_left
+):
     before, out = contents(inputs), tmp_path / "out"
     flags = ["--no-compare", "--force", "--dtype", "int8", "--keep-dense", 0.1]
     command(capsys, *pruning(inputs, out, *flags))
@@ -221,7 +280,9 @@ def test_a_killed_run_harms_nothing_and_resumes(inputs, tmp_path, capsys, monkey
     assert contents(out) == ({} if name == "rename" else expected)
 
     pruned, real = [], Calibration.prune_block
-    monkeypatch.setattr(Calibration, "prune_block", lambda self, at, layers: pruned.append(at) or real(self, at, layers))
+    monkeypatch.setattr(
+        Calibration, "prune_block", lambda self, at, layers: pruned.append(at) or real(self, at, layers)
+    )
     assert "resuming" in command(capsys, *pruning(inputs, out, *flags))["text"]
     assert pruned == blocks_left
     assert contents(out) == expected
@@ -244,14 +305,18 @@ def test_two_processes_share_the_calibration(inputs, tmp_path, capsys):
     with socket.create_server(("127.0.0.1", 0)) as server:
         meeting = {"WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(server.getsockname()[1])}
     processes = [
-        forked(pruning(inputs, tmp_path / "two", *flags), lambda rank=rank: os.environ.update(meeting, RANK=rank))
+        forked(
+            pruning(inputs, tmp_path / "two", *flags), lambda rank=rank: os.environ.update(meeting, RANK=rank)
+        )
         for rank in "01"
     ]
     for process in processes:
         process.join(120)
         process.kill()
     assert [process.exitcode for process in processes] == [0, 0]
-    torch.testing.assert_close(*(load(tmp_path / name).state_dict() for name in ("one", "two")), atol=1e-3, rtol=0)
+    torch.testing.assert_close(
+        *(load(tmp_path / name).state_dict() for name in ("one", "two")), atol=1e-3, rtol=0
+    )
 
 
 def test_progress_tells_the_time_left(capsys, monkeypatch):
@@ -273,7 +338,12 @@ JSON_LINES = "\n\n".join(json.dumps({"id": 1, "text": row}, ensure_ascii=False) 
 @pytest.mark.parametrize("newline", ["\n", "\r\n"])
 @pytest.mark.parametrize(
     ("name", "content"),
-    [("a.txt", "\n\n".join(ROWS)), ("a.jsonl", JSON_LINES), ("a", "\n" + JSON_LINES), ("a.json.gz", JSON_LINES)],
+    [
+        ("a.txt", "\n\n".join(ROWS)),
+        ("a.jsonl", JSON_LINES),
+        ("a", "\n" + JSON_LINES),
+        ("a.json.gz", JSON_LINES),
+    ],
     ids=["plain", "jsonl", "unnamed", "gzip"],
 )
 def test_text_as_people_save_it(tmp_path, encoding, newline, name, content):

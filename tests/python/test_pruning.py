@@ -24,7 +24,9 @@ def error_of(pruned, weight, inputs):
 
 
 def kept_in_groups(weight, group):
-    return torch.nn.functional.pad(weight != 0, (0, -weight.shape[1] % group)).unflatten(1, (-1, group)).sum(2)
+    return (
+        torch.nn.functional.pad(weight != 0, (0, -weight.shape[1] % group)).unflatten(1, (-1, group)).sum(2)
+    )
 
 
 @pytest.mark.parametrize("pattern", ["2:4", "4:8", 0.5])
@@ -55,13 +57,17 @@ def test_unstructured_magnitude_ranks_the_whole_weight_and_has_a_gradient(device
     assert torch.equal(torch.autograd.grad(pruned.sum(), weight)[0], mask.float())
 
 
-@pytest.mark.parametrize(("pattern", "kept", "group"), [("2:4", 2, 4), ("1:3", 1, 3), ("5:48", 5, 48), (0.5, 0, 0)])
+@pytest.mark.parametrize(
+    ("pattern", "kept", "group"), [("2:4", 2, 4), ("1:3", 1, 3), ("5:48", 5, 48), (0.5, 0, 0)]
+)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_each_method_keeps_the_pattern_and_beats_the_last(device, pattern, kept, group, dtype):
     weight, inputs = (each.to(dtype) for each in layer(columns=202, device=device))
     original, errors = weight.clone(), []
     for method in ["magnitude", *CALIBRATED]:
-        pruned = thinmat.prune(weight, pattern, method=method, inputs=None if method == "magnitude" else inputs)
+        pruned = thinmat.prune(
+            weight, pattern, method=method, inputs=None if method == "magnitude" else inputs
+        )
         assert (pruned.dtype, pruned.device) == (dtype, device)
         if group:
             assert (kept_in_groups(pruned, group)[:, :-1] == kept).all()
@@ -102,7 +108,10 @@ def test_the_sweep_makes_up_for_rounding(device, dtype, method):
 def test_packing_keeps_the_values_that_the_sweep_chose(dtype, weight_dtype):
     weight, inputs = layer()
     weight = (0.02 * weight).to(weight_dtype)
-    ours, exact = (thinmat.prune(each, method="sparsegpt", inputs=inputs, dtype=dtype) for each in (weight, weight.float()))
+    ours, exact = (
+        thinmat.prune(each, method="sparsegpt", inputs=inputs, dtype=dtype)
+        for each in (weight, weight.float())
+    )
     assert torch.equal(ours.float().unpack(), exact.unpack())
 
 
@@ -154,7 +163,10 @@ def test_a_singular_hessian_is_retried_with_more_damping(monkeypatch):
         (lambda w, x: thinmat.prune(w, method="refit", inputs=x / 0), "inputs hold NaN or Inf"),
         (lambda w, x: thinmat.prune(w, method="wanda", inputs=x * 1e30), "too large"),
         (lambda w, x: thinmat.prune(w / 0, method="refit", inputs=x), "weight holds NaN or Inf"),
-        (lambda w, x: thinmat.prune(w, "block16", sparsity=0.5, method="wanda", inputs=x), "only by magnitude"),
+        (
+            lambda w, x: thinmat.prune(w, "block16", sparsity=0.5, method="wanda", inputs=x),
+            "only by magnitude",
+        ),
         (lambda w, x: thinmat.prune(w, "4:8", dtype=FP8), "must be 2:4"),
     ],
 )

@@ -33,7 +33,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--suite", action="append", default=[], help="as for thinmat-bench, whose --help lists them"
     )
     parser.add_argument("--shape", action="append", default=[], metavar="OUTxINxTOKENS", help="one layer")
-    parser.add_argument("--dtype", choices=DTYPES, help="default: fp16 on a GPU, fp32 on the CPU")
+    parser.add_argument(
+        "--dtype",
+        choices=[*DTYPES, "fp8", "int8"],
+        help="default: fp16 on a GPU, fp32 on the CPU; 8 bits need a MODEL",
+    )
     parser.add_argument("--device", metavar="cpu|cuda[:N]", help="default: the first GPU, or else the CPU")
     parser.add_argument("--kernel", help="force a kernel")
     parser.add_argument("--threads", type=int, help="CPU threads; default: PyTorch's")

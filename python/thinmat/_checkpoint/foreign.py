@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from thinmat._checkpoint.shards import Shards
-from thinmat._pruning.solver import EIGHT_BIT_PEAKS
+from thinmat._runtime import BYTE_DTYPES
 
 METHODS = ("compressed-tensors", "compressed_tensors", "sparseml")
 FORMATS = (
@@ -87,7 +87,7 @@ def read_dense(shards: Shards, dtype: torch.dtype) -> tuple[dict[str, torch.Tens
             continue
         else:
             name, tensor = key, shards[key]
-        if name.endswith(".weight") and tensor.dtype in EIGHT_BIT_PEAKS:
+        if name.endswith(".weight") and tensor.dtype in BYTE_DTYPES:
             scale = _scale_of(shards, name, len(tensor))
             roundings[name.removesuffix(".weight")] = tensor, scale
             tensor = tensor.float() * scale[:, None]

@@ -36,7 +36,7 @@ class ThinmatConfig(QuantizationConfigMixin):
 
 
 class _Vacancy(nn.Module):
-    """Stands in for a packed layer while the rest loads. Its one-element weight lands where the real one must."""
+    """Stands in for a packed layer while the rest loads. Its tiny weight lands where the real one must."""
 
     def __init__(self, layer: nn.Module, weight: torch.Tensor, stored_name: str) -> None:
         super().__init__()
@@ -73,7 +73,7 @@ class ThinmatQuantizer(HfQuantizer):
         if fused := [name for name, layer in layers.items() if layer.activation]:
             raise ValueError(f"{fused[0]} has a fused activation, which a checkpoint cannot describe")
         model.config.quantization_config = ThinmatConfig(layers=list(layers))
-        # A loader that does not know the format would make up a missing weight. One of the wrong shape stops it.
+        # A loader that does not know the format makes up a missing weight, but stops at a misshapen one.
         guards = {
             f"{name}.weight": torch.zeros(1, dtype=layer.weight.dtype) for name, layer in layers.items()
         }

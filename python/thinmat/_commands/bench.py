@@ -22,7 +22,7 @@ from thinmat._checkpoint.source import Source
 from thinmat._checkpoint.writing import unpack_model
 from thinmat._commands import common, speed
 from thinmat._commands.arguments import MEASURES
-from thinmat._commands.convert import to_eight_bits
+from thinmat._commands.convert import pack_as
 from thinmat._commands.prune import calibration_batches
 from thinmat._commands.text import choose_sizes
 from thinmat._layer import SparseLinear
@@ -52,9 +52,7 @@ def build_models(
         if not is_random:
             common.tell("this model is dense, so a copy is pruned to 2:4 by magnitude for timing")
         prune_model(sparse)
-        sparsify(sparse)
-    if dtype_name and is_eight_bit:
-        to_eight_bits(sparse, common.DTYPES[dtype_name])
+    pack_as(sparse, common.DTYPES[dtype_name] if dtype_name else None)
     shared = {id(layer.weight): layer.weight for layer in packed_layers(sparse).values()}
     dense = copy.deepcopy(sparse, shared)
     unpack_model(dense)
@@ -102,10 +100,12 @@ def _time_layer(layer: SparseLinear, cache_bytes: int, milliseconds: float) -> l
 def measure_layers(sparse: Any, device: torch.device, milliseconds: float) -> list[dict[str, Any]]:
     kinds = defaultdict(list)
     for layer in packed_layers(sparse).values():
-        kinds[(*layer.weight.shape, layer.weight.pattern, common.value_type(layer))].append(layer)
+        kinds[(*layer.weight.shape, layer.weight.pattern, common.name_of(layer.weight.value_dtype))].append(
+            layer
+        )
     cache_bytes = program.listing([f"--device={device}", "--shape=64x64x1"])["cache_bytes"]
     return [
-        dict(zip(("out", "in", "pattern", "dtype"), kind, strict=True)) | {"count": len(layers)} | row
+        dict(zip(("out", "in", "pattern", "value_dtype"), kind, strict=True)) | {"count": len(layers)} | row
         for kind, layers in kinds.items()
         for row in _time_layer(layers[0], cache_bytes, milliseconds)
     ]
@@ -155,7 +155,7 @@ def _as_text(results: dict[str, Any]) -> str:
             what = [
                 f"{row['out']} x {row['in']}",
                 row["count"],
-                f"{row['pattern']} {row['dtype']}",
+                f"{row['pattern']} {row['value_dtype']}",
                 row["tokens"],
             ]
             times = [f"{row['dense_us']:.1f}", f"{row['sparse_us']:.1f}", f"{row['speedup']:.2f}"]
@@ -176,7 +176,7 @@ def _as_text(results: dict[str, Any]) -> str:
         )
     verdict = "" if results["logits_error"] <= speed.MOST_LOGIT_ERROR else "  WRONG"
     parts.append(
-        f"The packed model's logits are {results['logits_error']:.2%} from those of the same weights run densely.{verdict}"
+        f"The logits are {results['logits_error']:.2%} from those of the same weights run densely.{verdict}"
     )
     return "\n\n".join(parts)
 
@@ -191,7 +191,7 @@ def run(options: argparse.Namespace) -> int:
     dense, sparse = build_models(source, options.random, options.dtype, device)
     results: dict[str, Any] = {
         "device": common.describe(device),
-        "compute_dtype": common.DTYPE_NAMES[dense.dtype],
+        "compute_dtype": common.name_of(dense.dtype),
         "logits_error": speed.logits_error(sparse, dense),
     }
     for what in (what for what in MEASURES if what in (options.measure or MEASURES[:3])):

@@ -17,8 +17,6 @@ from torch import nn
 from thinmat import _native
 from thinmat._bench import output
 from thinmat._checkpoint.source import MODEL_FILES, Source
-from thinmat._layer import SparseLinear
-from thinmat._pruning.calibration import weight_of
 from thinmat._runtime import FLOAT_DTYPES, context_of
 
 DTYPES = {
@@ -28,7 +26,6 @@ DTYPES = {
     "fp8": torch.float8_e4m3fn,
     "int8": torch.int8,
 }
-DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
 
 # Of a GPU's free memory, what weights may take. The rest is for activations and logits.
 WEIGHTS_SHARE = 0.85
@@ -43,8 +40,10 @@ def start(options: argparse.Namespace) -> None:
         torch.set_num_threads(options.threads)
     if options.json not in (None, "-") and (target := Path(options.json)).exists():
         given = [vars(options).get(flag) for flag in ("model", "baseline", "calibration", "eval", "text")]
-        if target.name in MODEL_FILES or target.suffix == ".safetensors" or any(
-            each and Path(each).exists() and target.samefile(each) for each in given
+        if (
+            target.name in MODEL_FILES
+            or target.suffix == ".safetensors"
+            or any(each and Path(each).exists() and target.samefile(each) for each in given)
         ):
             raise ValueError(f"--json would overwrite '{target}', which is an input or part of a model")
     output.write(options.json, None)
@@ -90,9 +89,8 @@ def fit_on(device: torch.device, models: Sequence[nn.Module]) -> bool:
     return needed <= WEIGHTS_SHARE * torch.cuda.mem_get_info(device)[0]
 
 
-def value_type(layer: nn.Module) -> str:
-    """The name of the type that a linear layer's weights are held in."""
-    return DTYPE_NAMES[layer.weight.value_dtype if isinstance(layer, SparseLinear) else weight_of(layer).dtype]
+def name_of(dtype: torch.dtype | None) -> str:
+    return next((name for name, each in DTYPES.items() if each == dtype), str(dtype))
 
 
 def tell(message: str) -> None:
@@ -140,6 +138,8 @@ def _as_json(value: Any) -> Any:
         return {key: _as_json(each) for key, each in value.items()}
     if isinstance(value, list | tuple):
         return [_as_json(each) for each in value]
+    if isinstance(value, torch.dtype):
+        return name_of(value)
     return None if isinstance(value, float) and not math.isfinite(value) else value
 
 

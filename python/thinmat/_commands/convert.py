@@ -9,14 +9,14 @@ from typing import Any
 import torch
 
 from thinmat._checkpoint.destination import Destination
+from thinmat._checkpoint.quantizer import packed_layers
 from thinmat._checkpoint.source import Source
 from thinmat._checkpoint.writing import unpack_model, write_model
 from thinmat._commands import common
-from thinmat._layer import SparseLinear
 from thinmat._model import _describe, sparsify
-from thinmat._packed import pack
 from thinmat._prune import PATTERN_CODES
 from thinmat._report import Report
+from thinmat._runtime import BYTE_DTYPES
 
 
 def pack_layers(model: Any, pruned: Report) -> Report:
@@ -54,37 +54,33 @@ def summary(report: Report) -> str:
     return "\n".join(lines)
 
 
-def to_eight_bits(model: Any, dtype: torch.dtype) -> None:
-    """Rounds each 2:4 layer to nearest, unless it has that type already."""
-    for name in [name for name, layer in model.named_modules() if isinstance(layer, SparseLinear)]:
-        layer = model.get_submodule(name)
-        if layer.weight.pattern == "2:4" and layer.weight.value_dtype != dtype:
-            packed = pack(layer.weight.unpack(), dtype=dtype)
-            model.set_submodule(name, SparseLinear.from_packed(packed, layer.bias).eval())
+def pack_as(model: Any, dtype: torch.dtype | None) -> Report:
+    """Packs each layer that has a pattern. A `dtype` replaces the type of those that were packed already."""
+    if dtype and any(layer.weight.value_dtype != dtype for layer in packed_layers(model).values()):
+        unpack_model(model)
+    report = sparsify(model)
+    return sparsify(model, dtype=dtype) if dtype in BYTE_DTYPES else report
 
 
 def run(options: argparse.Namespace) -> int:
     source = Source(options.model)
-    is_eight_bit = options.dtype in ("fp8", "int8")
-    if is_eight_bit and options.to == "dense":
+    if common.DTYPES.get(options.dtype) in BYTE_DTYPES and options.to == "dense":
         raise ValueError(f"--dtype {options.dtype} is only for packed weights")
     with Destination(options.out, options.force, [source.folder, *source.files]) as destination:
         model = source.load(common.float_dtype(options.dtype, source))
-        if options.dtype and not is_eight_bit:
-            unpack_model(model)
-        report = sparsify(model)
+        report = pack_as(model, common.DTYPES.get(options.dtype))
         if options.to == "dense":
             unpack_model(model)
             report = Report(
-                layers=tuple(dataclasses.replace(each, bytes=each.dense_bytes) for each in report.layers)
+                layers=tuple(
+                    dataclasses.replace(each, bytes=each.dense_bytes, value_dtype=model.dtype)
+                    for each in report.layers
+                )
             )
         elif not any(layer.pattern for layer in report.layers):
             raise ValueError(
                 f"no layer of '{options.model}' is 2:4 or block-sparse; `thinmat prune` makes them so"
             )
-        elif is_eight_bit:
-            to_eight_bits(model, common.DTYPES[options.dtype])
-            report = sparsify(model)
         save(model, source, destination)
     size = Source(str(destination.path)).file_bytes
     text = f"Saved {options.out}, {options.to}, in {size / 1e6:.1f} MB\n{summary(report)}"

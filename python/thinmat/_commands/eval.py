@@ -30,8 +30,8 @@ def run(options: argparse.Namespace) -> int:
         text = f"perplexity {quality['perplexity']:.2f}"
     else:
         text = common.table([["", "baseline", "model", None], *quality_rows(quality)])
-    text += f"\non {quality['tokens']:,} tokens in windows of {sizes.window}, in {common.DTYPE_NAMES[dtype]}"
+    text += f"\non {quality['tokens']:,} tokens in windows of {sizes.window}, in {common.name_of(dtype)}"
     common.publish(
-        options, text, {"baseline": options.baseline, "compute_dtype": common.DTYPE_NAMES[dtype], **quality}
+        options, text, {"baseline": options.baseline, "compute_dtype": common.name_of(dtype), **quality}
     )
     return 0

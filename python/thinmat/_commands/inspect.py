@@ -47,7 +47,6 @@ def run(options: argparse.Namespace) -> int:
         layers.append(
             dataclasses.asdict(each)
             | {
-                "dtype": common.value_type(layer),
                 "zeros": 1 - int(weight.count_nonzero()) / max(weight.numel(), 1),
                 "decode_kernel": used[0],
                 "prefill_kernel": used[1],
@@ -55,7 +54,6 @@ def run(options: argparse.Namespace) -> int:
         )
     experts = expert_weights(model)
     unknown = {
-        "dtype": common.DTYPE_NAMES[source.dtype],
         "zeros": None,
         "decode_kernel": "dense",
         "prefill_kernel": "dense",
@@ -74,7 +72,7 @@ def run(options: argparse.Namespace) -> int:
             [
                 row["name"],
                 shape,
-                row["dtype"],
+                common.name_of(row["value_dtype"]),
                 zeros,
                 f"{row['bytes'] / 1e6:.2f}",
                 row["pattern"] or "dense",

@@ -19,7 +19,7 @@ Block = tuple[dict[str, torch.Tensor], dict[str, Outcome]]
 
 
 class FolderJournal(Journal):
-    """A block is reused only by a run with the same `fingerprint`. Of several processes, one has the folder."""
+    """Only a run with the same `fingerprint` reuses a block. Of several processes, one has the folder."""
 
     def __init__(self, folder: Path | None, fingerprint: str, blocks: int) -> None:
         self.folder, self.fingerprint = folder, fingerprint

@@ -92,7 +92,7 @@ def _compare(
     dtype = common.working_dtype(out.dtype, device)
     dense, sparse = source.load(dtype), out.load(dtype)
     unpack_model(dense)
-    results: dict[str, Any] = {"device": common.describe(device), "compute_dtype": common.DTYPE_NAMES[dtype]}
+    results: dict[str, Any] = {"device": common.describe(device), "compute_dtype": common.name_of(dtype)}
     if held_out is not None:
         results["quality"] = measure_quality(sparse, dense, held_out, device)
     if common.fit_on(device, [dense, sparse]):
@@ -128,7 +128,8 @@ def _announce(pruning: Pruning) -> None:
     if experts := expert_weights(pruning.model):
         share = sum(each.bytes for each in experts) / sum(each.nbytes for each in pruning.model.parameters())
         common.tell(
-            f"{share:.0%} of this model is in stacked expert weights, such as {experts[0].name}, which stay dense"
+            f"{share:.0%} of this model is in stacked expert weights, which stay dense, "
+            f"such as {experts[0].name}"
         )
     if not any(pruning.layers_by_block):
         reasons = Counter(each.reason for each in pruning.outcomes.values()).most_common(1)
@@ -185,7 +186,7 @@ def run(options: argparse.Namespace) -> int:
         "out": options.out,
         "pattern": pattern.name,
         "method": method,
-        "dtype": common.DTYPE_NAMES[recipe.dtype or saved_dtype],
+        "dtype": common.name_of(recipe.dtype or saved_dtype),
         "calibration": None if calibration is None else {"windows": len(calibration), "window": sizes.window},
         "dense_file_bytes": source.file_bytes,
         "file_bytes": out.file_bytes,

@@ -77,7 +77,7 @@ def prefill(model: Any) -> tuple[Turn, str]:
 
 @contextlib.contextmanager
 def _compiled_blocks(model: Any, cache: Any) -> Iterator[None]:
-    """Each block is shown a cache of its own layer alone. All then look alike, so one compilation serves them."""
+    """Each block sees a cache of its own layer alone. All then look alike, and share one compilation."""
     blocks = list(find_blocks(model).values())
     numbered = {
         each: each.layer_idx for block in blocks for each in block.modules() if hasattr(each, "layer_idx")
@@ -203,7 +203,7 @@ def _decode_turns(models: Mapping[str, Any]) -> dict[str, tuple[Turn, str]]:
             return {name: decode(model, is_compiled=True) for name, model in models.items()}
         except Exception as error:  # compilers and graph capture refuse some architectures, in many ways
             tell(
-                f"decoding is timed eagerly, as it cannot be a CUDA graph: {str(error).strip().splitlines()[0]}"
+                f"decoding is timed eagerly, as it cannot be a CUDA graph: {repr(error)[:200]}"
             )
     return {name: decode(model, is_compiled=False) for name, model in models.items()}
 

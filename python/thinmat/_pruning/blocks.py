@@ -1,6 +1,6 @@
 """Running a model one block at a time, with no knowledge of its architecture.
 
-The model's own forward pass says what each block is called with. Blocks are then replayed with those arguments.
+The model's own forward pass says what each block is called with, and the replay repeats those calls.
 """
 
 import contextlib
@@ -195,7 +195,7 @@ class Replay:
             allowed = max(1e-4, torch.finfo(hidden.dtype).eps) * expected.float().norm()
             if hidden.shape != expected.shape or not (hidden - expected).float().norm() <= allowed:
                 raise ValueError(
-                    f"{name or 'the model'} gives another result alone than inside the model, so it cannot be "
-                    "calibrated block by block; use method='magnitude'"
+                    f"{name or 'the model'} gives another result alone than inside the model, "
+                    "so it cannot be calibrated block by block; use method='magnitude'"
                 )
             hidden = expected

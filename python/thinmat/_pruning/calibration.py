@@ -54,7 +54,7 @@ def watching(layers: Layers, see: Callable[[str, torch.Tensor], None]) -> Iterat
 
 
 class Calibration:
-    """Holds every batch's hidden state between blocks: the pruned model's, and for the refit the dense one's."""
+    """Holds each batch's state between blocks: the pruned model's, and for the refit the dense one's."""
 
     def __init__(self, replay: Replay, recipe: Recipe, group: "dist.ProcessGroup | None") -> None:
         self.replay, self.recipe, self.group = replay, recipe, group
@@ -176,7 +176,7 @@ class Calibration:
         return statistics
 
     def _adds_to_output(self, index: int, layer: nn.Module) -> bool:
-        """Whether a change of the layer's output is the same change of the block's, as in a residual branch."""
+        """Whether a change of the layer's output changes the block's alike, as in a residual branch."""
         plain = self.replay.run(index, 0, self.hidden[0]).float()
         if plain.shape[-1] != len(weight_of(layer)):
             return False

@@ -48,14 +48,14 @@ def prune(
 ) -> torch.Tensor:
     """Returns a dense copy of an [out, in] weight, with zeros wherever the pattern allows no more values.
 
-    "n:m" keeps n of each m along a row, and a float is the share of all values to zero. "block16" to "block128"
-    zero the share `sparsity` of the blocks: those of lowest 2-norm in the whole weight.
+    "n:m" keeps n of each m along a row, and a float is the share of all values to zero. "block16" to
+    "block128" zero the share `sparsity` of the blocks: those of lowest 2-norm.
 
     "magnitude" keeps the largest; ties keep the earlier column, and gradients reach the non-zeros. "wanda",
     "sparsegpt" and "refit", from fastest to best, need the layer's `inputs` [..., in] and give no gradient.
 
-    `dtype` also rounds what is kept, and the last two methods make up for that. With float8_e4m3fn or int8 the
-    result has scales, so it is a PackedWeight.
+    `dtype` also rounds what is kept, and the last two methods make up for that. With float8_e4m3fn or int8
+    the result has scales, so it is a PackedWeight.
     """
     check_weight(weight)
     recipe, scale = Recipe(parse_pattern(pattern, sparsity), method, dtype), None

@@ -40,6 +40,7 @@ def expert_weights(model: nn.Module) -> list[LayerReport]:
             shape=tuple(weight.shape),
             dense_bytes=weight.nbytes,
             bytes=weight.nbytes,
+            value_dtype=weight.dtype,
             reason="stacked expert weights cannot be pruned yet",
         )
         for name, weight in model.named_parameters()
@@ -195,9 +196,9 @@ def prune_model(
 ) -> Report:
     """Prunes a model's linear layers in place, as `prune` does. They stay dense tensors until `sparsify`.
 
-    Every method but "magnitude" needs `calibration`: batches, each the model's first argument or a dict of its
-    arguments. Blocks then go in order, and visit `device` one at a time. Each member of a `process_group` gives
-    its own batches, and all end with the same weights.
+    Every method but "magnitude" needs `calibration`: batches, each the model's first argument or a dict of
+    its arguments. Blocks then go in order, and visit `device` one at a time. Each member of a `process_group`
+    gives its own batches, and all end with the same weights.
 
     Embeddings, tied weights and the output head are left alone, as are layers whose full name matches one of
     the `skip` patterns, such as "*.down_proj". So are the most sensitive layers, up to the share `keep_dense`

@@ -1,7 +1,7 @@
 """Choosing a mask and its weights together: minimise (D - W) H (D - W).T over the D that have the pattern.
 
-ADMM (as in Boža, "Fast and Effective Weight Update for Pruned Large Language Models", 2024) lets the mask change
-while the weights adapt. Conjugate gradients then finish the weights under the last mask.
+ADMM (as in Boža, "Fast and Effective Weight Update for Pruned Large Language Models", 2024) lets the mask
+change while the weights adapt. Conjugate gradients then finish the weights under the last mask.
 """
 
 import torch

@@ -16,7 +16,7 @@ BATCHES = 2
 def _harm_in_block(
     replay: Replay, index: int, layers: Layers, pattern: Pattern, hidden: list[torch.Tensor]
 ) -> dict[str, float]:
-    """Prunes one layer at a time by Wanda's score, and sums each token's relative change of the block's output."""
+    """Prunes one layer at a time by Wanda, and sums each token's relative change of the block's output."""
     squares = {
         name: weight_of(layer).new_zeros(weight_of(layer).shape[1]).float() for name, layer in layers.items()
     }

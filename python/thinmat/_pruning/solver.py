@@ -8,7 +8,7 @@ from thinmat._pruning.kernels import keep_largest, sweep
 from thinmat._pruning.pattern import Pattern
 from thinmat._pruning.refit import refit
 from thinmat._pruning.statistics import Statistics
-from thinmat._runtime import FLOAT_DTYPES
+from thinmat._runtime import BYTE_DTYPES, FLOAT_DTYPES
 
 METHODS = ("magnitude", "wanda", "sparsegpt", "refit")
 
@@ -33,7 +33,7 @@ class Recipe:
             raise ValueError(
                 f"{self.pattern.name} is pruned only by magnitude, and method is {self.method!r}"
             )
-        if self.dtype is not None and self.dtype not in (*FLOAT_DTYPES, *EIGHT_BIT_PEAKS):
+        if self.dtype is not None and self.dtype not in (*FLOAT_DTYPES, *BYTE_DTYPES):
             raise TypeError(
                 f"dtype is {self.dtype}; expected float8_e4m3fn, int8, float16, bfloat16 or float32"
             )
@@ -42,7 +42,7 @@ class Recipe:
 
     @property
     def is_eight_bit(self) -> bool:
-        return self.dtype in EIGHT_BIT_PEAKS
+        return self.dtype in BYTE_DTYPES
 
     @property
     def needs_hessian(self) -> bool:
@@ -79,7 +79,7 @@ class Solver:
         tokens, columns = self.statistics.tokens, len(self.squares)
         self.hessian = self.statistics.hessian.clone()
         unit = self.squares if self.recipe.method == "refit" else self.statistics.squares.mean()
-        # The refit has more freedom to learn the calibration text by heart, so it is held closer to the weight.
+        # The refit is freer to learn a short text by heart, so it is then held closer to the weight.
         least = (
             max(DAMPINGS[0], min(columns / tokens / 4, DAMPINGS[1])) if self.recipe.method == "refit" else 0
         )
@@ -101,7 +101,7 @@ class Solver:
     ) -> tuple[torch.Tensor, torch.Tensor | None]:
         """The pruned weight, and its rows' scales if it was rounded to 8 bits here.
 
-        `pull`, for the refit, is e.T @ x / tokens, where e is what the layer should add to its present output.
+        `pull`, for the refit, is e.T @ x / tokens, where e is what the layer's output should gain.
         """
         recipe, weight = self.recipe, weight.detach()
         if not weight.isfinite().all():
