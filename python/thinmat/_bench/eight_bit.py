@@ -78,9 +78,5 @@ OPERATIONS = {
     f"linear_{name}{suffix}": partial(prepare, dtype, quantize_x, is_x_ready)
     for dtype, name in NAMES.items()
     if dtype is not None
-    for suffix, quantize_x, is_x_ready in (
-        ("", False, False),
-        ("_dynamic", True, False),
-        (f"_{name}", True, True),
-    )
+    for suffix, quantize_x, is_x_ready in (("", False, False), ("_dynamic", True, False), (f"_{name}", True, True))
 }

@@ -20,9 +20,7 @@ def cusparselt_calls(
     # cuSPARSELt gets its best case: padded tokens for free, and a transposed result.
     columns = torch.cat([x, x.new_zeros(-len(x) % (16 // x.element_size()), x.shape[1])]).t()
     copies = [torch._cslt_compress(weight) for _ in range(count)]
-    algorithm, splits, mode, _ = torch._C._cusparselt.mm_search(
-        copies[0], columns, None, None, out_dtype, False
-    )  # type: ignore[attr-defined]
+    algorithm, splits, mode, _ = torch._C._cusparselt.mm_search(copies[0], columns, None, None, out_dtype, False)  # type: ignore[attr-defined]
     searched = {"alg_id": algorithm, "split_k": splits, "split_k_mode": mode}
     multiply = partial(torch._cslt_sparse_mm, out_dtype=out_dtype)
     return {

@@ -62,11 +62,7 @@ def line(row: Row) -> str:
 def summaries(rows: Sequence[Row]) -> str:
     lines = []
     for suite, own in by_suite(rows).items():
-        for column, rival in (
-            ("dense_us", "dense"),
-            ("dense_fp8_us", "dense fp8"),
-            ("peer_us", "the fastest peer"),
-        ):
+        for column, rival in (("dense_us", "dense"), ("dense_fp8_us", "dense fp8"), ("peer_us", "the fastest peer")):
             if ratios := [row[column] / row["sparse_us"] for row in own if row.get(column)]:
                 mean = statistics.geometric_mean(ratios)
                 lines.append(f"{suite}: geometric mean {mean:.2f}x {rival}, worst {min(ratios):.2f}x")
