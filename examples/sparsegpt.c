@@ -1,4 +1,5 @@
-/* Prunes one layer to 2:4 by SparseGPT on the CPU. BLAS and LAPACK do the dense algebra, and thinmat the sweep.
+/* Prunes one layer to 2:4 by SparseGPT on the CPU. BLAS and LAPACK do the dense algebra, and thinmat the
+ * sweep.
  *
  *   cc sparsegpt.c -lthinmat -llapacke -lopenblas -lm
  */
@@ -19,8 +20,8 @@
 
 /* From cblas.h and lapacke.h. */
 enum { ROW_MAJOR = 101, AS_IS = 111, TRANSPOSED = 112 };
-void BLAS(cblas_sgemm)(int layout, int a_form, int b_form, int m, int n, int k, float alpha, const float *a, int lda,
-                       const float *b, int ldb, float beta, float *c, int ldc);
+void BLAS(cblas_sgemm)(int layout, int a_form, int b_form, int m, int n, int k, float alpha, const float *a,
+                       int lda, const float *b, int ldb, float beta, float *c, int ldc);
 int BLAS(LAPACKE_spotrf)(int layout, char triangle, int n, float *a, int lda);
 int BLAS(LAPACKE_spotri)(int layout, char triangle, int n, float *a, int lda);
 
@@ -46,7 +47,8 @@ static void factor_hessian(void) {
   float mean = 0;
   for (int i = 0; i < IN; i++) mean += factor[i][i] / IN;
   for (int i = 0; i < IN; i++) factor[i][i] += 0.01F * mean;
-  if (BLAS(LAPACKE_spotrf)(ROW_MAJOR, 'U', IN, factor[0], IN) || BLAS(LAPACKE_spotri)(ROW_MAJOR, 'U', IN, factor[0], IN) ||
+  if (BLAS(LAPACKE_spotrf)(ROW_MAJOR, 'U', IN, factor[0], IN) ||
+      BLAS(LAPACKE_spotri)(ROW_MAJOR, 'U', IN, factor[0], IN) ||
       BLAS(LAPACKE_spotrf)(ROW_MAJOR, 'U', IN, factor[0], IN)) {
     fprintf(stderr, "the Hessian is singular\n");
     exit(1);
@@ -64,8 +66,9 @@ static void prune_by_sparsegpt(const thin_context *context) {
     check(thin_sparsegpt_sweep(context, &columns, &corner, &lost, NULL, NULL));
     if (next == IN) break;
     /* The columns to the right make up for what these lost. */
-    BLAS(cblas_sgemm)(ROW_MAJOR, AS_IS, AS_IS, OUT, IN - next, width, -1, errors[0], WIDTH, &factor[first][next], IN, 1,
-                      &pruned[0][next], IN);
+    BLAS(cblas_sgemm)
+    (ROW_MAJOR, AS_IS, AS_IS, OUT, IN - next, width, -1, errors[0], WIDTH, &factor[first][next], IN, 1,
+     &pruned[0][next], IN);
   }
 }
 
@@ -90,7 +93,8 @@ int main(void) {
   for (int i = 0; i < IN; i++) {
     for (int row = 0; row < OUT; row++) dense[row][i] = random_number();
     /* Real channels are correlated, which is what lets one weight stand in for another. */
-    for (int token = 0; token < TOKENS; token++) x[token][i] = random_number() + (i ? 0.9F * x[token][i - 1] : 0);
+    for (int token = 0; token < TOKENS; token++)
+      x[token][i] = random_number() + (i ? 0.9F * x[token][i - 1] : 0);
   }
   thin_context *context;
   check(thin_context_create(NULL, &context));

@@ -1,5 +1,6 @@
 """thinmat prune, inspect, eval, convert and bench MODEL."""
 
+import functools
 import gzip
 import json
 import multiprocessing
@@ -164,8 +165,9 @@ def test_convert_goes_both_ways_and_inspect_names_the_kernels(inputs, tmp_path, 
 
     results = command(capsys, "inspect", tmp_path / "dense", "--device", "cpu")
     assert "after `thinmat convert`" in results["text"]
+    packed = load(tmp_path / "packed")
     with thinmat.record_kernels() as kernels:
-        load(tmp_path / "packed")(torch.zeros(1, 1, dtype=torch.int64))
+        packed(torch.zeros(1, 1, dtype=torch.int64))
     assert [each["decode_kernel"] for each in results["layers"]] == [*kernels, "dense"]
 
 
@@ -210,10 +212,9 @@ def test_bench_from_a_config_alone(inputs, capsys, monkeypatch, device, dtype):
 
 @torch.no_grad()
 def test_one_compilation_serves_every_block_and_is_checked(monkeypatch):
-    graphs, real = [], torch.compile
-    monkeypatch.setattr(
-        torch, "compile", lambda f, **k: real(f, backend=lambda g, _: graphs.append(g) or g, **k)
-    )
+    graphs = []
+    counting = functools.partial(torch.compile, backend=lambda graph, _: graphs.append(graph) or graph)
+    monkeypatch.setattr(torch, "compile", counting)
     torch._dynamo.reset()
     model = tiny_model(initializer_range=0.1)
     decoder = speed.Decoder(model)
@@ -270,7 +271,7 @@ def test_a_killed_run_harms_nothing_and_resumes(
     inputs, tmp_path, capsys, monkeypatch, owner, name, calls, blocks_left
 ):
     before, out = contents(inputs), tmp_path / "out"
-    flags = ["--no-compare", "--force", "--dtype", "int8", "--keep-dense", 0.1]
+    flags = ["--no-compare", "--force", "--dtype", "int8", "--keep-dense", 0.1, "--skip", "*.0.*"]
     command(capsys, *pruning(inputs, out, *flags))
     expected = contents(out)
     process = forked(pruning(inputs, out, *flags), die_after(owner, name, calls))

@@ -124,12 +124,13 @@ class Source:
 
     def load(self, dtype: torch.dtype) -> Any:
         """On the CPU. Only layers that the files hold packed, or in 8 bits, come back packed."""
-        config, folder, state, roundings = self.config(), self.folder, None, {}
+        config, folder, state = self.config(), self.folder, None
+        roundings: dict[str, foreign.Rounding] = {}
         if self.kind == METHOD:
             config.quantization_config = self._packing
         elif self.kind != "dense":
             state, roundings = foreign.read_dense(self._shards, dtype)
-        kind = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
+        kind: Any = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
         if kind.config_class is type(config.get_text_config()):
             config = config.get_text_config()
         with _explained(f"load '{self.name}'"):

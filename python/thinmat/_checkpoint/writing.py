@@ -18,7 +18,7 @@ SHARD_SIZE = "5GB"
 def write_model(model: Any, folder: Path) -> None:
     if not isinstance(model, transformers.PreTrainedModel):
         raise TypeError(f"model is a {type(model).__name__}; expected a model of transformers")
-    saved = copy.copy(model)  # saving changes the config, and reads the quantizer
+    saved: Any = copy.copy(model)  # saving changes the config, and reads the quantizer
     saved.config = copy.deepcopy(model.config)
     for stale in ("quantization_config", "compression_config"):
         vars(saved.config).pop(stale, None)

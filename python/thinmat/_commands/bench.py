@@ -70,10 +70,11 @@ def _error_of(y: torch.Tensor, x: torch.Tensor, packed: PackedWeight) -> float:
 
 def _time_layer(layer: SparseLinear, cache_bytes: int, milliseconds: float) -> list[dict[str, Any]]:
     packed, weight = layer.weight, layer.weight.unpack()
-    packed_copies, dense_copies = (
-        [each.clone() for _ in range(min(math.ceil(4 * cache_bytes / each.nbytes), MOST_COPIES))]
-        for each in (packed, weight)
-    )
+
+    def cold_copies(each: torch.Tensor) -> list[Any]:
+        return [each.clone() for _ in range(min(math.ceil(4 * cache_bytes / each.nbytes), MOST_COPIES))]
+
+    packed_copies, dense_copies = cold_copies(packed), cold_copies(weight)
     rows = []
     for tokens in (1, speed.PREFILL_TOKENS[weight.device.type]):
         x = torch.randn(tokens, layer.in_features, dtype=weight.dtype, device=weight.device)

@@ -36,7 +36,7 @@ def run(options: argparse.Namespace) -> int:
     stored_packed = set(packed_layers(model))
     report = sparsify(model)
     kernels: dict[object, list[str]] = {}
-    layers = []
+    layers: list[dict[str, Any]] = []
     for each in report.layers:
         layer, used = model.get_submodule(each.name), ["dense", "dense"]
         if isinstance(layer, SparseLinear):

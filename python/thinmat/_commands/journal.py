@@ -56,7 +56,7 @@ class FolderJournal(Journal):
     def record(self, index: int, layers: Layers, outcomes: Mapping[str, Outcome]) -> None:
         if self.folder is None:
             return
-        if layers and index >= self.recalled:
+        if index >= self.recalled:
             tensors = {name: weight_of(layer).detach().cpu().contiguous() for name, layer in layers.items()}
             tensors |= {
                 f"{name}.scale": each.scale for name, each in outcomes.items() if each.scale is not None

@@ -79,7 +79,7 @@ def prefill(model: Any) -> tuple[Turn, str]:
 def _compiled_blocks(model: Any, cache: Any) -> Iterator[None]:
     """Each block sees a cache of its own layer alone. All then look alike, and share one compilation."""
     blocks = list(find_blocks(model).values())
-    numbered = {
+    numbered: dict[Any, object] = {
         each: each.layer_idx for block in blocks for each in block.modules() if hasattr(each, "layer_idx")
     }
     compiled = torch.compile(
@@ -202,9 +202,7 @@ def _decode_turns(models: Mapping[str, Any]) -> dict[str, tuple[Turn, str]]:
         try:
             return {name: decode(model, is_compiled=True) for name, model in models.items()}
         except Exception as error:  # compilers and graph capture refuse some architectures, in many ways
-            tell(
-                f"decoding is timed eagerly, as it cannot be a CUDA graph: {repr(error)[:200]}"
-            )
+            tell(f"decoding is timed eagerly, as it cannot be a CUDA graph: {repr(error)[:200]}")
     return {name: decode(model, is_compiled=False) for name, model in models.items()}
 
 

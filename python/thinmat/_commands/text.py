@@ -44,9 +44,9 @@ def choose_sizes(
 
 
 def _text_of(row: Any, field: str, where: str) -> str:
-    text = row.get(field) if isinstance(row, dict) else row
-    if isinstance(text, str):
-        return text.replace("\r\n", "\n")
+    text = row.get(field, row) if isinstance(row, dict) else row
+    if isinstance(text, str | None):
+        return (text or "").replace("\r\n", "\n")
     fields = f"; its fields are {', '.join(row)}, and --field chooses one" if isinstance(row, dict) else ""
     raise ValueError(f"{where} has no text in {field!r}{fields}")
 
