@@ -50,9 +50,11 @@ def info(_: argparse.Namespace) -> int:
 
 def run_bench(options: argparse.Namespace) -> int:
     if options.model is not None:
+        if options.report is not None or options.save or options.sparsity != "semi-structured":
+            raise ValueError("--report, -save and --sparsity are for suites and shapes, not a MODEL")
         return runner("bench")(options)
-    if options.random or options.measure or options.dtype in ("fp8", "int8"):
-        raise ValueError("--random, --measure and an 8-bit --dtype need a MODEL")
+    if options.random or options.measure:
+        raise ValueError("--random and --measure need a MODEL")
     return bench.run(options)
 
 

@@ -78,7 +78,7 @@ static thin_status check_sizes(const layout_view *layout, const thin_tensor *q, 
 static thin_status read_options(attention_problem *p, operand_list *list,
                                 const thin_attention_options *options) {
   thin_attention_options settings;
-  TRY(READ_STRUCT(&settings, options));
+  TRY_READ_RESERVING(&settings, options);
   const int queries = p->lengths[BY_ROW], keys = p->lengths[BY_COLUMN];
   p->scale = settings.scale ? *settings.scale : (float)(1 / sqrt(p->size));
   p->scale_log2 = p->scale * LOG2_E;

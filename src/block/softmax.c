@@ -84,7 +84,7 @@ thin_status thin_block_softmax(const thin_context *context, const thin_layout *l
                                const thin_call *call) {
   TRY(check_context(context));
   thin_block_softmax_options settings;
-  TRY(READ_STRUCT(&settings, options));
+  TRY_READ_RESERVING(&settings, options);
   softmax_problem p = {.is_causal = settings.is_causal};
   TRY(describe(&p, layout, x, "x", y, "y", settings.scale));
   TRY(add_mask(&p, settings.bias, "bias", 4, (int[]){0, 1, 2, 3}));
@@ -98,7 +98,7 @@ thin_status thin_block_softmax_backward(const thin_context *context, const thin_
                                         const thin_block_softmax_options *options, const thin_call *call) {
   TRY(check_context(context));
   thin_block_softmax_options settings;
-  TRY(READ_STRUCT(&settings, options));
+  TRY_READ_RESERVING(&settings, options);
   softmax_problem p = {.is_backward = true};
   TRY(describe(&p, layout, dy, "dy", dx, "dx", settings.scale));
   TRY(check_stack(y, "y", dy->dtype, dy->shape));

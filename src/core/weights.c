@@ -11,7 +11,7 @@ thin_status check_outside_weight(const thin_tensor *tensor, const char *name, co
 
 thin_status check_linear(const thin_tensor *x, const thin_packed *weight, const thin_tensor *y,
                          const thin_linear_options *options, thin_linear_options *settings) {
-  TRY(READ_STRUCT(settings, options));
+  TRY_READ_RESERVING(settings, options);
   TRY(check_activation(settings->activation));
   unsigned rounded = weight->pattern == THIN_2_4 && weight->quantizes_x ? DTYPE_BIT(weight->value_dtype) : 0;
   TRY(check_tensor(x, "x", 2, DTYPE_BIT(weight->dtype) | rounded));

@@ -79,7 +79,7 @@ static thin_status run(const thin_context *context, const gather_problem *p, con
 }
 
 static thin_status read_options(const thin_gather_options *options, thin_gather_options *settings) {
-  TRY(READ_STRUCT(settings, options));
+  TRY_READ_RESERVING(settings, options);
   return check_activation(settings->activation);
 }
 
@@ -172,7 +172,7 @@ static thin_status describe_mlp(const thin_context *context, const thin_tensor *
                                 const neuron_list *list, const thin_tensor *y, gather_problem *p) {
   thin_mlp parts;
   if (!mlp) return FAIL(THIN_INVALID, "mlp is null");
-  TRY(READ_STRUCT(&parts, mlp));
+  TRY_READ_RESERVING(&parts, mlp);
   TRY(start_problem(context, x, parts.up, "up", p));
   if (x->shape[1] != p->hidden) {
     return FAIL(THIN_INVALID,

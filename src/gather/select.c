@@ -93,7 +93,7 @@ thin_status thin_select(const thin_context *context, const thin_tensor *scores,
                         const thin_call *call) {
   TRY(check_context(context));
   thin_select_options settings;
-  TRY(READ_STRUCT(&settings, options));
+  TRY_READ_RESERVING(&settings, options);
   TRY(check_tensor(scores, "scores", 2, DTYPES_FLOAT));
   select_problem p = {.scores = *scores, .is_signed = settings.is_signed != 0, .least_key = 1};
   TRY(gather_read_selection(selection, &p.list));

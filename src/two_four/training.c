@@ -24,7 +24,7 @@ const kernel_table two_four_decay = {"decay_pruned", decay_files};
 static thin_status start_problem(const thin_context *context, const thin_tensor *matrix,
                                  const thin_training_options *options, training_problem *problem) {
   thin_training_options settings;
-  TRY(READ_STRUCT(&settings, options));
+  TRY_READ_RESERVING(&settings, options);
   TRY(check_context(context));
   TRY(check_tensor(matrix, "matrix", 2, DTYPES_FLOAT));
   thin_dtype dtype = settings.dtype ? settings.dtype : matrix->dtype;

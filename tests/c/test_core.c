@@ -49,6 +49,18 @@ TEST(structs_of_other_releases, ON_CPU) {
   CHECK(older.kernel && older.workspace_bytes == 77 && older.size == offsetof(thin_plan, workspace_bytes));
 }
 
+TEST(reserved_fields_must_be_zero, ON_CPU) {
+  test_tensor weight = random_two_four(THIN_F32, 4, 8, PLAIN), x = make_matrix(THIN_F32, 1, 8, PLAIN);
+  test_tensor y = make_matrix(THIN_F32, 1, 4, PLAIN);
+  thin_packed packed = pack(&weight);
+  thin_linear_options linear = {.size = sizeof linear, .reserved = 1};
+  CHECK_REFUSED(thin_linear(context, &x.view, &packed, &y.view, &linear, NULL), THIN_INVALID, "reserved");
+  thin_gather_options gather = {.size = sizeof gather, .reserved = 1};
+  CHECK_REFUSED(thin_threshold_linear(context, &x.view, &weight.view, 0, &y.view, &gather, NULL),
+                THIN_INVALID, "reserved");
+  check_untouched(&y);
+}
+
 TEST(context_refuses_bad_options, ANYWHERE) {
   thin_context *made;
   thin_context_options options = {.size = sizeof options, .threads = -1};

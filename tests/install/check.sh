@@ -2,6 +2,7 @@
 # check.sh CMAKE BUILD: installs a build, then builds and runs a program against it in every documented way.
 set -euo pipefail
 cmake=$1 here=$(cd "$(dirname "$0")" && pwd) work=$(mktemp -d)
+recorded=$here/../python/data/public_api.txt
 trap 'rm -rf "$work"' EXIT
 "$cmake" --install "$2" --prefix "$work/prefix"
 cd "$work"
@@ -18,6 +19,9 @@ prefix/bin/thinmat-bench --version
 c++ -Wall -Wextra -Werror -fsyntax-only -x c++ prefix/include/thinmat.h
 names=$(nm -g --defined-only "$libraries/libthinmat.a" && nm -D --defined-only "$libraries/libthinmat.so")
 if grep -E '^[0-9a-f]+ ' <<<"$names" | grep -v ' thin_'; then exit 1; fi
+
+exported=$(nm -D --defined-only "$libraries/libthinmat.so" | grep -o 'thin_.*' | sort)
+diff <(echo "$exported") <(grep -oP '^c (?!thin_tensor |void \(\*)[^:(]*\Kthin_\w+(?=\()' "$recorded" | sort)
 
 if ! command -v pkg-config >/dev/null && [ -z "${CI:-}" ]; then
   echo "pkg-config is not installed, so its file was not checked"

@@ -21,7 +21,7 @@ HEADER = Path(__file__).parents[2] / "include/thinmat.h"
 
 
 def c_lines():
-    """Prototypes, constants and the place of every field. The linker proves that each function is exported."""
+    """Prototypes, constants and the place of every field."""
     text = re.sub(r"/\*.*?\*/", "", HEADER.read_text(), flags=re.DOTALL)
     for declaration in re.findall(
         r"^(?:THIN_API |static inline |typedef (?=void))([^;{]*)", text, re.MULTILINE
@@ -102,7 +102,7 @@ def benchmark_lines():
     yield from (f"suite {name}" for name in suites.split())
     columns = program.listing(["--device=cpu"])["columns"]
     yield from (f"column thinmat-bench {at} {name}" for at, name in enumerate(columns))
-    yield from (f"column thinmat bench {at} {name}" for at, name in enumerate(columns + command.OWN_COLUMNS))
+    yield from (f"column thinmat bench {name}" for name in columns + command.OWN_COLUMNS)
 
 
 def lines():

@@ -81,3 +81,37 @@ def test_report_does_not_mix_settings(tmp_path, capsys):
     assert bench(tmp_path, SHAPES[1], "--dtype=bf16") == 2
     assert "measured with dtype fp32, not bf16" in capsys.readouterr().err
     assert tokens_in(tmp_path) == ["1"]
+
+
+@pytest.mark.parametrize(
+    ("flags", "expected"),
+    [
+        ("--dtype bfloat16 --eval-fn mm --backend cusparselt -contiguous", ("linear", "0.5", "bf16")),
+        (
+            "--sparsity block-sparse --sparsity-level 0.75 --block-size 16 -bsr-autotune",
+            ("block16_linear", "0.25", "fp32"),
+        ),
+        ("--dtype int8 --sparsity semi-structured", ("linear_int8_int8", "0.5", "fp32")),
+        ("--dtype float8_e4m3fn", ("linear_fp8_fp8", "0.5", "fp32")),
+    ],
+)
+def test_the_flags_of_torchaos_benchmark(tmp_path, monkeypatch, flags, expected):
+    monkeypatch.chdir(tmp_path)
+    assert main(["bench", "--device=cpu", "--time-ms=1", SHAPES[1], "-save", *flags.split()]) == 0
+    (saved,) = tmp_path.iterdir()
+    (row,) = csv.DictReader(saved.read_text().splitlines())
+    assert (row["operation"], row["density"], row["dtype"]) == expected
+
+
+@pytest.mark.parametrize(
+    ("flags", "words"),
+    [
+        ("--mode nvidia", "no suite 'nvidia'"),
+        ("--block-size 16", "need --sparsity block-sparse"),
+        ("--sparsity block-sparse --sparsity-level 80", "from 0 up to 1"),
+        ("--sparsity block-sparse --mode gather", "no block-sparse form"),
+    ],
+)
+def test_torchaos_flags_are_checked(capsys, flags, words):
+    assert main(["bench", "--device=cpu", *flags.split()]) == 2
+    assert words in capsys.readouterr().err

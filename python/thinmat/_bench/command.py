@@ -7,7 +7,18 @@ from typing import Any
 
 import torch
 
-from thinmat._bench import attention, block, eight_bit, gather, linear, output, program, report, training
+from thinmat._bench import (
+    attention,
+    block,
+    eight_bit,
+    gather,
+    linear,
+    output,
+    program,
+    report,
+    torchao_flags,
+    training,
+)
 from thinmat._bench.case import Case, Contest
 from thinmat._bench.timing import side_by_side
 
@@ -37,8 +48,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--shape", action="append", default=[], metavar="OUTxINxTOKENS", help="one layer")
     parser.add_argument(
         "--dtype",
+        type=torchao_flags.our_dtype,
         choices=[*DTYPES, "fp8", "int8"],
-        help="default: fp16 on a GPU, fp32 on the CPU; 8 bits need a MODEL",
+        help="default: fp16 on a GPU, fp32 on the CPU; 8 bits: a MODEL's weights, or both sides of a layer",
     )
     parser.add_argument("--device", metavar="cpu|cuda[:N]", help="default: the first GPU, or else the CPU")
     parser.add_argument("--kernel", help="force a kernel")
@@ -56,7 +68,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="FOLDER",
         help="run every family, or the suites named, and write rows, a summary and plots; it resumes",
     )
-    parser.set_defaults(run=run)
+    torchao_flags.add_arguments(parser)
 
 
 def _measure(
@@ -149,6 +161,7 @@ def _run_case(
 
 
 def run(options: argparse.Namespace) -> int:
+    torchao_flags.translate(options)
     if options.csv is not None and options.csv == options.json:
         raise ValueError("--csv and --json name the same file")
     if options.report is not None and (options.kernel or options.no_peers):
@@ -161,7 +174,7 @@ def run(options: argparse.Namespace) -> int:
     cases, columns = header.pop("cases"), header.pop("columns") + OWN_COLUMNS
     header["dense"] = f"PyTorch {torch.__version__}"
     folder = None if options.report is None else report.ReportFolder(options.report, header, columns)
-    cases = [each for each in cases if not (folder and folder.has(each))]
+    cases = [each for each in torchao_flags.with_pattern(cases, options) if not (folder and folder.has(each))]
     table = sys.stderr if "-" in (options.csv, options.json) else sys.stdout
     print(_introduce(header, device), file=table)
 

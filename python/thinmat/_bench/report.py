@@ -11,8 +11,12 @@ from thinmat._bench import output
 from thinmat._bench.output import Row
 
 SUITES = {
-    "cuda": ["decode", "batch", "prefill", "awkward", "bert-large", "vit-mlp", "training", "gather", "block"],
-    "cpu": ["cpu", "gather-cpu", "block-cpu"],
+    "cuda": [
+        "decode,batch,prefill,awkward,bert-large,vit-mlp",
+        "decode-fp8,decode-int8,prefill-fp8,prefill-fp8-fp8,prefill-int8-int8",
+        "training,training-sizes,training-inputs,gather,block,block-tensors,attention",
+    ],
+    "cpu": ["cpu,cpu-int8,gather-cpu,block-cpu,attention-cpu"],
 }
 
 # Rows may share a folder only if these agree.
@@ -44,7 +48,7 @@ class ReportFolder:
 
     def __init__(self, path: str, header: Row, columns: Sequence[str]) -> None:
         if importlib.util.find_spec("matplotlib") is None:
-            raise RuntimeError("--report draws with matplotlib; pip install 'thinmat[bench]'")
+            raise RuntimeError("--report draws with matplotlib; pip install matplotlib")
         self.path, self.header, self.columns = Path(path), header, columns
         self.rows = {_case_of(row): row for row in self._earlier_rows()}
         try:
