@@ -205,3 +205,16 @@ def test_offsets_past_two_to_the_31(block):
     hidden = thinmat.linear(x, thinmat.pack(wide, f"block{block}"))
     assert_linear(hidden[-99:], x[-99:], wide)
     assert_linear(thinmat.linear(hidden, thinmat.pack(tall, f"block{block}"))[-99:], hidden[-99:], tall)
+
+
+@pytest.mark.gpu
+def test_clusters_of_short_lived_blocks_do_not_fault():
+    """With a full queue of small loads, a block's last signal to its peer can arrive late."""
+    if torch.cuda.get_device_capability() != (9, 0):
+        pytest.skip("it needs Hopper")
+    x = torch.randn(4096, 8192, dtype=torch.float16, device="cuda")
+    weight = thinmat.prune(torch.randn(8192, 8192, dtype=torch.float16, device="cuda"), "block16", sparsity=0.8)
+    packed = thinmat.pack(weight, "block16")
+    for _ in range(200):
+        y = thinmat.linear(x, packed, kernel="sm90_lines_256_pair")
+    assert_linear(y[-64:], x[-64:], weight)
