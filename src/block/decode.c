@@ -1,56 +1,48 @@
 /* Launching the few-token kernel (decode.cuh), and estimating its time. */
-#include <math.h>
-
 #include "block/gpu_launch.h"
 
-typedef struct {
-  bool is_dependent;
-  int warps;
-  double early;
-} decode_config;
-
 static const task_shape shape = {1, DECODE_TOKENS};
+
+static bool is_dependent(const kernel_job *job) { return *(const bool *)job->config; }
 
 static const char *refuses(const kernel_job *job) {
   const block_product *p = job->problem;
   if (p->is_sampled) return "its output must be dense";
-  if (runs_of(&p->own) != ALONG_SECOND || runs_of(&p->other) != ALONG_SECOND || p->other.shape[3] % 8)
+  if (runs_of(&p->own) != ALONG_SECOND || runs_of(&p->other) != ALONG_SECOND ||
+      p->other.shape[3] * dtype_bytes(p->other.dtype) % 16)
     return "both inputs must be contiguous along the sum, in aligned runs of 16 bytes";
   return refuses_tasks(job, shape);
 }
 
+/* Each DECODE_TOKENS take their own pass over the blocks, through L2. */
 static double cost(const kernel_job *job) {
   const block_product *p = job->problem;
-  const cuda_device *device = job->context->cuda;
-  const decode_config *config = job->config;
   const tile_load load = estimate_tiles(p, DECODE_TOKENS);
-  const double cycles = load.tiles * load.depth * p->layout.block / 10 / device->sm_count;
-  return (config->is_dependent ? 1.5 : 3.5) + fmax(memory_cost(job), cycles / device->cycles_per_us);
+  const double bytes = load.tiles * load.depth * p->layout.block * dtype_bytes(p->own.dtype);
+  const double passes = bytes / (p->own.dtype == THIN_F32 ? 20e3 : 39e3) / job->context->cuda->sm_count;
+  const double tasks = load.tiles * p->layout.block / DECODE_ROWS / job->context->cuda->sm_count;
+  return (is_dependent(job) ? 1.5 : 3) + memory_cost(job) + fmax(passes, 0.4 * tasks);
 }
 
 static thin_status launch(const kernel_job *job) {
   const block_product *p = job->problem;
-  const decode_config *config = job->config;
-  const int block = p->layout.block;
-  decode_params params = {.early_blocks = 0};
-  TRY(prepare_tasks(job, shape, &params.common));
-  if (p->is_weight) {
-    double early_bytes = config->early * job->context->cuda->l2_bytes;
-    params.early_blocks = (int)ceil(early_bytes / (2.0 * block * block * p->layout.lengths[BY_ROW]));
-  }
-  const entry_name entry =
-      name_entry(p->out.dtype, "sm%d_block_decode_%d", config->is_dependent ? 90 : 80, SM80_DEPTH(block));
-  const cuda_grid grid = {entry.text, (int64_t)params.common.tasks * block / DECODE_ROWS, config->warps * 32,
+  product_params params;
+  TRY(prepare_tasks(job, shape, &params));
+
+  /* Fewer warps leave room for the next kernel's blocks, if there are enough blocks to keep the memory busy.
+   */
+  const int64_t blocks = (int64_t)params.tasks * p->layout.block / DECODE_ROWS;
+  const bool is_crowded = is_dependent(job) && blocks > 2L * job->context->cuda->sm_count;
+  const entry_name entry = name_entry(p->out.dtype, "sm%d_block_decode", is_dependent(job) ? 90 : 80);
+  const cuda_grid grid = {entry.text, blocks, 32 * (is_crowded ? DECODE_MAX_WARPS / 2 : DECODE_MAX_WARPS),
                           .shared_bytes = sizeof(float[DECODE_MAX_WARPS][DECODE_TOKENS][DECODE_ROWS]),
-                          .dependent = config->is_dependent};
+                          .dependent = is_dependent(job)};
   return cuda_launch(job, &grid, &params);
 }
 
-#define ROW(name, target, ...)       \
-  {name,          target,            \
-   DTYPES_16_BIT, refuses,           \
-   cost,          product_workspace, \
-   launch,        &(const decode_config){__VA_ARGS__}},
 const kernel block_decode[] = {
-    ROW("sm90_decode", TARGET_SM90, true, 4, 0.25) ROW("sm80_decode", TARGET_SM80, false, 8, 0){0},
+    {"sm90_decode", TARGET_SM90, DTYPES_FLOAT, refuses, cost, product_workspace, launch, &(const bool){true}},
+    {"sm80_decode", TARGET_SM80, DTYPES_FLOAT, refuses, cost, product_workspace, launch,
+     &(const bool){false}},
+    {0},
 };

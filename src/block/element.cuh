@@ -1,6 +1,7 @@
 // Single elements of any number type, where T is f16, bf16 or float.
 #pragma once
 
+#include <cstring>
 #include <type_traits>
 
 #include "block/problems.h"
@@ -16,6 +17,12 @@ using stored_as = std::conditional_t<is_fp32<T>, float, uint16_t>;
 template <class T>
 DEVICE stored_as<T> *address_in(const thin_tensor &stack, int batch, int plane, int row, int column) {
   return static_cast<stored_as<T> *>(stack.data) + offset_in(&stack, batch, plane, row, column);
+}
+
+DEVICE float from_bits(uint32_t bits) {
+  float value;
+  memcpy(&value, &bits, sizeof value);
+  return value;
 }
 
 template <class T>

@@ -1,6 +1,5 @@
 #include "block/gpu_launch.h"
 
-#include <math.h>
 #include <stdarg.h>
 #include <stdio.h>
 
@@ -73,7 +72,7 @@ tile_load estimate_tiles(const block_product *p, int width) {
   return (tile_load){lines * (double)divide_up(p->other.shape[2], width), length};
 }
 
-double stack_bytes(const thin_tensor *stack) {
+static double stack_bytes(const thin_tensor *stack) {
   return (double)stack->shape[0] * (double)stack->shape[1] * matrix_bytes(stack);
 }
 

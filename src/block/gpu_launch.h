@@ -1,5 +1,8 @@
-/* What the launchers of the GPU's kernels share. */
+/* What the launchers of the GPU's kernels share. Their estimates are in microseconds, and are fitted to
+ * `thinmat-bench --kernel '*'` on an H100. */
 #pragma once
+
+#include <math.h>
 
 #include "block/block.h"
 #include "block/gpu_params.h"
@@ -32,8 +35,6 @@ typedef struct {
 } tile_load;
 
 tile_load estimate_tiles(const block_product *p, int width);
-
-double stack_bytes(const thin_tensor *stack);
 
 /* The microseconds that the operands take to cross the memory bus once. */
 double memory_cost(const kernel_job *job);

@@ -29,11 +29,6 @@ enum { SM80_WIDTH = 128, SM80_THREADS = 128, SM80_STAGES = 4, FP32_DEPTH = 16, F
 
 enum { DECODE_ROWS = 16, DECODE_TOKENS = 8, DECODE_MAX_WARPS = 8 };
 
-typedef struct {
-  product_params common;
-  int32_t early_blocks; /* of each line, to fetch while the previous kernel runs */
-} decode_params;
-
 /* On Hopper, each consumer warpgroup takes CONSUMER_WIDTH of the tile. */
 enum { CONSUMER_WIDTH = 128, MAX_BOX_ROW = 64, OUTBOX_BYTES = 64 * 128, LINE_LOADERS = 2 };
 
@@ -50,6 +45,7 @@ enum {
   SWEEP_DEPTH = 64,
   SWEEP_STAGES = 4,
   SWEEP_STAGE_BYTES = 2 * SWEEP_DEPTH * (SWEEP_WIDTH + SWEEP_HEIGHT),
+  SWEEP_EXTRA_BYTES = 2048, /* for barriers, and what the loaders tell the consumers */
   SWEEP_LOADERS = 4,
   SWEEP_THREADS = SWEEP_WIDTH / CONSUMER_WIDTH * 128 + SWEEP_LOADERS * 32,
   PATCH_THREADS = SWEEP_WIDTH / CONSUMER_WIDTH * 128 + 32,
@@ -60,5 +56,4 @@ typedef struct {
   product_params common;
   int32_t stages, peers;
   bool out_is_mapped;
-  bool out_is_large; /* too large to stay in L2, so it should make way for the inputs */
 } sm90_product_params;

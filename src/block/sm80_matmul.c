@@ -1,6 +1,4 @@
 /* Launching the product kernels that any GPU runs, and estimating their time. */
-#include <math.h>
-
 #include "block/gpu_launch.h"
 
 static const task_shape shape = {1, SM80_WIDTH};
@@ -9,11 +7,12 @@ static const char *refuses(const kernel_job *job) { return refuses_tasks(job, sh
 
 static double cost(const kernel_job *job) {
   const block_product *p = job->problem;
-  const cuda_device *device = job->context->cuda;
   const tile_load load = estimate_tiles(p, SM80_WIDTH);
-  const double cycles_for_each_k = fmax((p->layout.block + SM80_WIDTH) / 6.0, p->layout.block / 6.0);
-  return 4 + memory_cost(job) +
-         fmax(1, load.tiles / device->sm_count) * load.depth * cycles_for_each_k / device->cycles_per_us;
+  const bool is_fp32 = p->out.dtype == THIN_F32;
+  const double each_k = is_fp32 ? 15e-3 + 2.1e-3 * p->layout.block : 9e-3 + 0.11e-3 * p->layout.block;
+  const double each_tile = 1 + p->layout.block / 64.0 + load.depth * each_k;
+  const double longest_tile = load.depth * (is_fp32 ? 0.23 : 30e-3);
+  return 4 + memory_cost(job) + fmax(load.tiles / job->context->cuda->sm_count * each_tile, longest_tile);
 }
 
 static thin_status launch(const kernel_job *job) {
@@ -29,6 +28,6 @@ static thin_status launch(const kernel_job *job) {
 
 const kernel block_sm80_matmul[] = {
     {"sm80_mma", TARGET_SM80, DTYPES_16_BIT, refuses, cost, product_workspace, .launch = launch},
-    {"sm80_fp32", TARGET_SM80, DTYPE_BIT(THIN_F32), refuses, .launch = launch},
+    {"sm80_fp32", TARGET_SM80, DTYPE_BIT(THIN_F32), refuses, cost, .launch = launch},
     {0},
 };

@@ -1,10 +1,8 @@
 /* Launching Hopper's product kernels (sm90_*.cu), and estimating their time. */
-#include <math.h>
-
 #include "block/gpu_launch.h"
 #include "cuda/stack.h"
 
-enum { MAX_STAGES = 16, BARRIER_BYTES = 16, RESERVED_SHARED_BYTES = 1024, SWEEP_EXTRA_BYTES = 1536 };
+enum { MAX_STAGES = 16, LONG_SUM = 1024, BARRIER_BYTES = 16, RESERVED_SHARED_BYTES = 1024 };
 
 typedef struct {
   int width, peers;
@@ -43,10 +41,9 @@ static thin_status map_other(sm90_product_params *params, int rows, int depth) {
 }
 
 /* In boxes of 64 by 64, if its rows are whole pieces of 16 bytes. */
-static thin_status map_output(const kernel_job *job, sm90_product_params *params) {
+static thin_status map_output(sm90_product_params *params) {
   const thin_tensor out = as_stored(&params->common.product.out);
   params->out_is_mapped = cuda_can_map_stack(&out) && out.shape[3] % 8 == 0;
-  params->out_is_large = stack_bytes(&out) > job->context->cuda->l2_bytes;
   return params->out_is_mapped ? cuda_map_stack(&params->out_map, &out, 64, 64) : THIN_OK;
 }
 
@@ -66,13 +63,17 @@ static const char *refuses_lines(const kernel_job *job) {
 static double lines_cost(const kernel_job *job) {
   const block_product *p = job->problem;
   const sm90_config *config = job->config;
-  const cuda_device *device = job->context->cuda;
   const tile_load load = estimate_tiles(p, config->width * config->peers);
   const double block = p->layout.block, width = config->width;
   const double loaded = p->is_sampled ? width : fmin(width, (double)p->other.shape[2]);
-  const double cycles = fmax(2 * (loaded + block / config->peers) / 30, block * width / 1800);
-  return 3 + fmax(memory_cost(job),
-                  fmax(1, load.tiles / slots_for(job)) * load.depth * cycles / device->cycles_per_us);
+  const double narrowness = block == 16 ? 1.8 : 1; /* L2 is slow to serve rows of 32 bytes */
+  const double each_k =
+      fmax(34.4e-6 * narrowness * (loaded + block / config->peers), 0.37e-6 * block * width);
+  const double all_tiles =
+      load.tiles / slots_for(job) * (load.depth * each_k + (1 + block / 64) * width / 256);
+  const double longest_tile =
+      load.depth * (block == 16 ? 27e-3 : 12e-3) * (width > CONSUMER_WIDTH ? 1.15 : 1);
+  return 2.5 + 0.5 * config->peers + fmax(memory_cost(job), fmax(all_tiles, longest_tile));
 }
 
 static thin_status launch_lines(const kernel_job *job) {
@@ -80,7 +81,13 @@ static thin_status launch_lines(const kernel_job *job) {
   const sm90_config *config = job->config;
   const int block = p->layout.block, width = config->width;
   const int depth = p->is_sampled ? MAX_BOX_ROW : (int)smaller(block, MAX_BOX_ROW);
-  int residents = width == CONSUMER_WIDTH || (LINE_RESIDENTS(block) == 2 && !p->is_sampled) ? 2 : 1;
+
+  /* A block that is alone on its SM persists, so that a tile's loads overlap the last one's store. Two blocks
+   * overlap each other, and then the hardware deals out the tasks. That also evens out sampled tiles, whose
+   * number varies from task to task, if they are long enough to hide a block's start. */
+  const bool is_short = p->is_sampled && p->other.shape[3] < LONG_SUM;
+  const int residents = width == CONSUMER_WIDTH ? 2 : is_short ? 1 : LINE_RESIDENTS(block);
+  const bool persists = residents == 1 && (!p->is_sampled || is_short);
   const int outboxes = width / CONSUMER_WIDTH * OUTBOXES(block) * OUTBOX_BYTES;
   const int budget = (job->context->cuda->shared_bytes + RESERVED_SHARED_BYTES) / residents -
                      RESERVED_SHARED_BYTES - outboxes;
@@ -89,14 +96,11 @@ static thin_status launch_lines(const kernel_job *job) {
                                 .peers = config->peers};
   TRY(prepare_tasks(job, line_shape(config), &params.common));
   params.common.width = width;
-  TRY(map_output(job, &params));
+  TRY(map_output(&params));
   TRY(map_panels(&params.own_map, &p->own, block, depth));
   TRY(map_other(&params, p->is_sampled ? block : width, depth));
 
-  /* A block that is alone on its SM persists, so that a tile's loads overlap the last one's store. Two blocks
-   * overlap each other, and then the hardware deals out the tasks. */
-  bool persists = residents == 1;
-  const int64_t clusters = smaller(params.common.tasks, persists ? slots_for(job) * residents : INT32_MAX);
+  const int64_t clusters = smaller(params.common.tasks, persists ? slots_for(job) : INT32_MAX);
   const entry_name entry =
       name_entry(p->out.dtype, "sm90_block_%s_%d", depth > block ? "sampled" : "lines", block);
   const cuda_grid grid = {entry.text,          clusters * config->peers,
@@ -119,14 +123,14 @@ static const char *refuses_sweep(const kernel_job *job) {
   return refuses_operands(job, sweep_shape(job));
 }
 
+static double waves_of(const kernel_job *job) {
+  return (double)divide_up(count_tasks(job, sweep_shape(job)), slots_for(job));
+}
+
 static double sweep_cost(const kernel_job *job) {
   const block_product *p = job->problem;
-  const sm90_config *config = job->config;
-  const double tasks = (double)count_tasks(job, sweep_shape(job)), block = p->layout.block;
-  const double kept = estimate_tiles(p, SWEEP_WIDTH).depth / (double)p->other.shape[3];
-  const double cycles = fmax(6 + 14.0 / config->peers, 6 + kept * (8 + 512 / block));
-  return 3 + ceil(tasks / slots_for(job)) * (double)p->other.shape[3] * cycles /
-                 job->context->cuda->cycles_per_us;
+  const double block = p->layout.block, kept = estimate_tiles(p, SWEEP_WIDTH).depth;
+  return 3 + waves_of(job) * (2 + (double)p->other.shape[3] * (3.7e-3 + 35e-3 / block) + kept * 0.25 / block);
 }
 
 /* For sweeps and patches. */
@@ -145,7 +149,7 @@ static thin_status launch_sweep(const kernel_job *job) {
   const int block = p->layout.block;
   sm90_product_params params = {.peers = config->peers};
   TRY(prepare_tasks(job, sweep_shape(job), &params.common));
-  TRY(map_output(job, &params));
+  TRY(map_output(&params));
   TRY(map_panels(&params.own_map, &p->own, block, block));
   TRY(map_other(&params, 64, SWEEP_DEPTH));
   return launch_whole_stages(job, &params, name_entry(p->out.dtype, "sm90_block_sweep_%d", block),
@@ -163,8 +167,7 @@ static const char *refuses_patches(const kernel_job *job) {
 /* As if no patch were empty. */
 static double patches_cost(const kernel_job *job) {
   const block_product *p = job->problem;
-  const double waves = ceil((double)count_tasks(job, sweep_shape(job)) / slots_for(job));
-  return 3 + waves * (3 + 0.0118 * (double)p->other.shape[3]);
+  return 3 + waves_of(job) * (10 + 22e-3 * (double)p->other.shape[3]);
 }
 
 static thin_status launch_patches(const kernel_job *job) {

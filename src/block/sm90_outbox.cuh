@@ -81,8 +81,7 @@ struct outbox {
       if (!is_mapped) {
         drain(box, batch, [&](int own_i, int own_j) { return locate(i + own_i, j + own_j); });
       } else if (const out_place at = locate(i, j); sends && exists(at)) {
-        stack_store(&all.out_map, batch, at.plane, along_i ? at.j : at.i, along_i ? at.i : at.j, box,
-                    all.out_is_large);
+        stack_store(&all.out_map, batch, at.plane, along_i ? at.j : at.i, along_i ? at.i : at.j, box);
       }
     }
   }

@@ -39,8 +39,8 @@ struct sweep_kernel {
   const block_product &p = params.product;
 
   // A stage is `other` and then every place of a block. Its header has a byte of bits from each loader.
-  const shared_address outboxes = shared_base(), first_stage = outboxes + CONSUMERS * box::BYTES;
-  const shared_address zeros = first_stage + SWEEP_STAGES * SWEEP_STAGE_BYTES, headers = zeros + 128;
+  const shared_address zeros = shared_base(), headers = zeros + 128, outboxes = zeros + SWEEP_EXTRA_BYTES;
+  const shared_address first_stage = outboxes + CONSUMERS * box::BYTES;
   ring stages = {headers + SWEEP_STAGES * SWEEP_LOADERS, SWEEP_STAGES};
 
   // The shuffle tells the compiler that a warp agrees on the role.
@@ -144,8 +144,7 @@ struct sweep_kernel {
       }
       wgmma_wait<0>();
       UNROLL for (int slab = 0; slab < 2; slab++) pin_sums(sums[slab]);
-      // Each warp reads the header for itself, and there may be no product to gather them.
-      if (warp % 4 > 0 && elect_one()) barrier_arrive(stages.empty(stages.stage));
+      sync_threads(1 + warp / 4, WARPGROUP);  // each warp reads the header, and no product need gather them
       release_stage(stages, all.peers);
     }
   }
@@ -175,7 +174,7 @@ struct sweep_kernel {
   DEVICE void run() {
     if (warp == 0) store_shared(zeros + 4 * thread_index(), 0);
     publish_shared_writes();
-    start_block(stages, SWEEP_LOADERS, CONSUMERS * (all.peers + 3), all.peers);
+    start_block(stages, SWEEP_LOADERS, CONSUMERS * all.peers, all.peers);
     if (warp >= 4 * CONSUMERS) {
       for_each_tile([&](const product_tile &tile) { load(tile); });
       return wait_for_releases(stages);

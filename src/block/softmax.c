@@ -7,6 +7,14 @@
 #include "core/tensor.h"
 #include "cpu/cpu.h"
 
+/* Enough to keep the average row in registers. Past eight, the forward pass would rather read half again. */
+static int warps_for(const softmax_problem *p) {
+  const int64_t entries = divide_up(p->layout.capacity, (int64_t)p->layout.heads * p->layout.lengths[BY_ROW]);
+  const int64_t enough = divide_up(entries, SOFTMAX_KEPT);
+  const int64_t warps = p->is_backward || enough <= 8 ? enough : larger(8, enough / 2);
+  return (int)larger(2, smaller(warps, SOFTMAX_MAX_WARPS));
+}
+
 static thin_status launch_on_gpu(const kernel_job *job) {
   const softmax_problem *p = job->problem;
   const int64_t strips = p->layout.block * p->layout.block / SOFTMAX_STRIP;
@@ -15,18 +23,13 @@ static thin_status launch_on_gpu(const kernel_job *job) {
                  p->mask_count > 0 || !p->is_aligned ? "_general" : "");
   cuda_grid grid = {.entry = entry.text,
                     .blocks = strips * p->batch * p->heads * p->layout.lengths[BY_ROW],
-                    .threads = 32 * *(const int *)job->config,
+                    .threads = 32 * warps_for(p),
                     .shared_bytes = sizeof(float[2][SOFTMAX_MAX_WARPS * 32])};
   return cuda_launch(job, &grid, p);
 }
 
-static const kernel gpu_softmax[] = {
-    {"sm80_softmax_w4", TARGET_SM80, DTYPES_FLOAT, .launch = launch_on_gpu, &(const int){4}},
-    {"sm80_softmax_w2", TARGET_SM80, DTYPES_FLOAT, .launch = launch_on_gpu, &(const int){2}},
-    {"sm80_softmax_w8", TARGET_SM80, DTYPES_FLOAT, .launch = launch_on_gpu, &(const int){8}},
-    {"sm80_softmax_w16", TARGET_SM80, DTYPES_FLOAT, .launch = launch_on_gpu, &(const int){16}},
-
-    {0}};
+static const kernel gpu_softmax[] = {{"sm80_softmax", TARGET_SM80, DTYPES_FLOAT, .launch = launch_on_gpu},
+                                     {0}};
 
 DECLARE_VECTOR_KERNELS(block_softmax);
 

@@ -1,4 +1,5 @@
 #include "cuda/device/ptx/stack.cuh"
+#include "cuda/device/ptx/streaming.cuh"
 #include "cuda/device/ptx/transpose.cuh"
 #include "cuda/device/ptx/wgmma_oriented.cuh"
 #include "probes.h"
@@ -13,7 +14,7 @@ static DEVICE void dump_words(const probe_params &params, int words) {
 }
 
 KERNEL(probe_matrices, probe_params, 32, 1) {
-  const piece given = load_global((const piece *)params.in + thread_index());
+  const piece given = load_settled((const piece *)params.in + thread_index());
   store_matrices(shared_base() + 16 * (31 - thread_index()), given.at);
   sync_warp();
   dump_words(params, 128);
@@ -43,7 +44,7 @@ KERNEL(probe_stack_store, probe_params, 64, 1) {
   publish_shared_writes();
   sync_block();
   if (thread_index() != 0) return;
-  stack_store(&params.out_map, 1, 1, 3, 16, shared_base(), params.variant);
+  stack_store(&params.out_map, 1, 1, 3, 16, shared_base());
   wait_for_store_reads<0>();
 }
 

@@ -115,7 +115,7 @@ static bool check_case(layout_case shape, int form, int64_t free, thin_dtype dty
 }
 
 static thin_dtype dtype_for(const char *kernel, int turn) {
-  return strstr(kernel, "fp32") ? THIN_F32 : dtypes[turn % (on_gpu() ? 2 : 3)];
+  return strstr(kernel, "fp32") ? THIN_F32 : dtypes[turn % (on_gpu() && !strstr(kernel, "decode") ? 2 : 3)];
 }
 
 /* A real card takes every form at every block size. Elsewhere the larger blocks share the forms out. */
@@ -141,6 +141,7 @@ static int check_long_lines(const char *kernel) {
   const layout_case wide = {16, 1, 1, 1, 37, 1, 1, 95, 1}, small = {32, 1, 1, 2, 2, 1, 1, 80, 0};
   return check_case(wide, 2, 24, dtype_for(kernel, 0), PLAIN, PLAIN, kernel) +
          check_case(wide, 10, 3, dtype_for(kernel, 1), PLAIN, PLAIN, kernel) +
+         check_case(wide, 6, 9, dtype_for(kernel, 2), PLAIN, PLAIN, kernel) +
          check_case(small, 4, 264, dtype_for(kernel, 2), SLICED, SLICED, kernel) +
          check_case(small, 10, 259, dtype_for(kernel, 3), SLICED, SLICED, kernel) +
          check_case(small, 1, 333, dtype_for(kernel, 4), SLICED, PLAIN, kernel);

@@ -39,16 +39,13 @@ static void run_stack_probe(const probe *p, cuda_grid grid, int columns, int var
 }
 
 SM90_TEST(wrapper_stack_store, ON_GPU) {
-  for (int is_passing = 0; is_passing < 2; is_passing++) {
-    probe p = make_probe();
-    run_stack_probe(&p, (cuda_grid){.entry = "probe_stack_store", .blocks = 1, .threads = 64}, 64,
-                    is_passing);
-    for (int at = 0; at < 2 * PROBE_WORDS; at++) {
-      const int row = (at - 2800) / MAPPED_PITCH, column = (at - 2800) % MAPPED_PITCH;
-      const bool is_written = row >= 3 && row < MAPPED_ROWS && column >= 16 && column < MAPPED_COLUMNS;
-      CHECK(half_at(p.got, at) ==
-            (is_written ? half_at(p.given, swizzle((row - 3) * 64 + column - 16, 128)) : 0xFFFF));
-    }
+  probe p = make_probe();
+  run_stack_probe(&p, (cuda_grid){.entry = "probe_stack_store", .blocks = 1, .threads = 64}, 64, 0);
+  for (int at = 0; at < 2 * PROBE_WORDS; at++) {
+    const int row = (at - 2800) / MAPPED_PITCH, column = (at - 2800) % MAPPED_PITCH;
+    const bool is_written = row >= 3 && row < MAPPED_ROWS && column >= 16 && column < MAPPED_COLUMNS;
+    CHECK(half_at(p.got, at) ==
+          (is_written ? half_at(p.given, swizzle((row - 3) * 64 + column - 16, 128)) : 0xFFFF));
   }
 }
 

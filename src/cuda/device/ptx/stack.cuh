@@ -21,17 +21,12 @@ DEVICE void stack_multicast(shared_address to, const tensor_map *map, int batch,
       : "memory");
 }
 
-// As tensor_store. L2 evicts what `is_passing` before anything else.
-DEVICE void stack_store(const tensor_map *map, int batch, int plane, int row, int column, shared_address from,
-                        bool is_passing) {
+// As tensor_store.
+DEVICE void stack_store(const tensor_map *map, int batch, int plane, int row, int column,
+                        shared_address from) {
   asm volatile(
-      "{ .reg .pred passing; .reg .b64 policy;\n"
-      "setp.ne.b32 passing, %6, 0;\n"
-      "createpolicy.fractional.L2::evict_first.b64 policy;\n"
-      "@passing cp.async.bulk.tensor.4d.global.shared::cta.bulk_group.L2::cache_hint"
-      " [%0, {%1, %2, %3, %4}], [%5], policy;\n"
-      "@!passing cp.async.bulk.tensor.4d.global.shared::cta.bulk_group [%0, {%1, %2, %3, %4}], [%5];\n"
-      "cp.async.bulk.commit_group; }" ::"l"(map),
-      "r"(column), "r"(row), "r"(plane), "r"(batch), "r"(from), "r"(int(is_passing))
+      "cp.async.bulk.tensor.4d.global.shared::cta.bulk_group [%0, {%1, %2, %3, %4}], [%5];\n"
+      "cp.async.bulk.commit_group;" ::"l"(map),
+      "r"(column), "r"(row), "r"(plane), "r"(batch), "r"(from)
       : "memory");
 }

@@ -18,3 +18,11 @@ DEVICE uint32_t load_settled(const uint32_t *from) {
   asm volatile("ld.global.cg.b32 %0, [%1];" : "=r"(word) : "l"(from));
   return word;
 }
+
+DEVICE packet<uint32_t, 4> load_settled(const packet<uint32_t, 4> *from) {
+  packet<uint32_t, 4> value;
+  asm volatile("ld.global.cg.v4.b32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(value.at[0]), "=r"(value.at[1]), "=r"(value.at[2]), "=r"(value.at[3])
+               : "l"(from));
+  return value;
+}
