@@ -148,6 +148,8 @@ static const struct {
     {"block-80", add_block_80_suite, 0},
     {"block-tensors", add_block_tensor_suite, 0},
     {"block-cpu", add_block_cpu_suite, 0},
+    {"attention", add_attention_suite, 0},
+    {"attention-cpu", add_attention_cpu_suite, 0},
     {"cpu", cpu, DEFAULT_ON_CPU},
 };
 
@@ -165,7 +167,8 @@ thin_status add_suite(case_list *list, const char *name, bool on_gpu) {
     for (bench_case *one = list->cases + first; one < list->cases + list->count; one++) {
       one->suite = name ? name : suites[at].name;
       if (linear == &linear_operation) continue;
-      if (one->operation != &linear_operation) return FAIL(THIN_INVALID, "suite '%s' has no 8-bit form", suites[at].name);
+      if (one->operation != &linear_operation)
+        return FAIL(THIN_INVALID, "suite '%s' has no 8-bit form", suites[at].name);
       one->operation = linear;
     }
   }

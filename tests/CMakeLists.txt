@@ -1,5 +1,5 @@
 # thinmat-tests runs the same tests on any device. Labels: cpu and sim run anywhere, and gpu needs a real card.
-file(GLOB test_sources CONFIGURE_DEPENDS c/*.c ../bench/support/*.c)
+file(GLOB test_sources CONFIGURE_DEPENDS c/*.c fuzz/*.c ../bench/support/*.c)
 file(GLOB probe_sources CONFIGURE_DEPENDS c/*.cu)
 thinmat_embed_cuda(probe_images test_images ${probe_sources})
 add_library(test_images OBJECT ${probe_images})
@@ -36,6 +36,12 @@ endif()
 add_sanitized_program(thinmat-tests-sanitized sanitizers address,undefined)
 add_cpu_test(cpu_sanitized thinmat-tests-sanitized cpu)
 
+if(CMAKE_C_COMPILER_ID STREQUAL Clang)
+  add_executable(thinmat-fuzz EXCLUDE_FROM_ALL fuzz/validators.c $<TARGET_OBJECTS:thinmat_images>)
+  target_link_libraries(thinmat-fuzz PRIVATE thinmat-tests-sanitized-host)
+  target_link_options(thinmat-fuzz PRIVATE -fsanitize=fuzzer)
+endif()
+
 # TSan cannot place its shadow memory under the address randomisation of newer kernels.
 add_sanitized_program(thinmat-tests-threads thread_sanitizer thread)
 add_cpu_test(cpu_threads setarch -R $<TARGET_FILE:thinmat-tests-threads> cpu --copies 2 --only "*@(random|at_once)*")
@@ -45,6 +51,17 @@ add_cpu_test(install ${CMAKE_CURRENT_SOURCE_DIR}/install/check.sh ${CMAKE_COMMAN
 add_executable(example-linear ../examples/linear.c)
 target_link_libraries(example-linear PRIVATE thinmat m)
 add_cpu_test(example_linear example-linear)
+
+# The wheel of OpenBLAS has LAPACKE in it, which a system's copy may lack.
+if(EXISTS "$ENV{THINMAT_OPENBLAS}")
+  set(OPENBLAS_LIBRARY $ENV{THINMAT_OPENBLAS} CACHE FILEPATH "" FORCE)
+endif()
+if(OPENBLAS_LIBRARY MATCHES "scipy_openblas")
+  add_executable(example-sparsegpt ../examples/sparsegpt.c)
+  target_compile_definitions(example-sparsegpt PRIVATE BLAS_PREFIX=scipy_)
+  target_link_libraries(example-sparsegpt PRIVATE thinmat ${OPENBLAS_LIBRARY} m)
+  add_cpu_test(example_sparsegpt example-sparsegpt)
+endif()
 
 add_test(NAME gpu COMMAND thinmat-tests cuda)
 add_test(NAME gpu_threads COMMAND thinmat-tests cuda --copies 4 --only "*random*")

@@ -1,4 +1,4 @@
-"""Pruning and packing whole models."""
+"""Packing whole models."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
@@ -8,42 +8,22 @@ import torch
 from torch import nn
 
 from thinmat._break_even import below_break_even, best_block_pattern
-from thinmat._layer import SparseLinear, dense_weight_of
+from thinmat._layer import SparseLinear, dense_weight_of, frozen
 from thinmat._packed import pack
-from thinmat._prune import check_method, check_sparsity, pattern_code, prune
+from thinmat._prune import pattern_code
 from thinmat._quantize import check_format
 from thinmat._report import LayerReport, Report
 from thinmat._runtime import FLOAT_DTYPES
 
 
-def prune_model(
+def sparsify(
     model: nn.Module,
-    pattern: str = "2:4",
     *,
-    method: str = "magnitude",
-    sparsity: float | None = None,
+    pattern: str | None = None,
+    dtype: torch.dtype | None = None,
+    quantize_x: bool = False,
     skip: Iterable[str] = (),
 ) -> Report:
-    """Prunes a model's linear layers in place. They stay dense tensors until `sparsify`.
-
-    Embeddings, tied weights and the output head are left alone, as are layers whose full name matches one of
-    the `skip` patterns, such as "*.down_proj". Block patterns take `sparsity`, which applies to each layer.
-    """
-    check_sparsity(pattern, sparsity)
-    check_method(method)
-    head = model.get_output_embeddings() if hasattr(model, "get_output_embeddings") else None  # type: ignore[operator]
-    layers = []
-    for names, module, reason in linear_layers(model, skip):
-        why_not = "it is the output head" if module is head else reason
-        weight = dense_weight_of(module)
-        if why_not is None and weight is not None:
-            with torch.inference_mode(weight.is_inference()), torch.no_grad():
-                weight.copy_(prune(weight, pattern, method=method, sparsity=sparsity))
-        layers.append(_describe(names[0], module, pattern, why_not))
-    return Report(layers=tuple(layers))
-
-
-def sparsify(model: nn.Module, *, pattern: str | None = None, dtype: torch.dtype | None = None, quantize_x: bool = False, skip: Iterable[str] = ()) -> Report:
     """Swaps in a SparseLinear for each nn.Linear or Conv1D whose weight has a pattern. It prunes nothing.
 
     Each dense weight is freed as soon as it is packed. The report says why any layer was left as it was.
@@ -60,10 +40,11 @@ def sparsify(model: nn.Module, *, pattern: str | None = None, dtype: torch.dtype
         raise TypeError("a single layer cannot be swapped in place; use SparseLinear.from_dense")
     layers = []
     for names, module, reason in linear_layers(model, skip):
-        if reason:
-            result, why_not = module, reason
-        else:
-            result, why_not = _8_bit_layer(module, dtype, quantize_x) if dtype else _packed_layer(module, pattern)
+        result, why_not = module, reason
+        if not reason and dtype:
+            result, why_not = _8_bit_layer(module, dtype, quantize_x)
+        elif not reason:
+            result, why_not = _packed_layer(module, pattern)
         if result is not module:
             for name in names:
                 model.set_submodule(name, result)
@@ -170,7 +151,7 @@ def _8_bit_layer(module: nn.Module, dtype: torch.dtype, quantize_x: bool) -> tup
             return SparseLinear.from_dense(module, dtype=dtype, quantize_x=quantize_x), None
         if module.weight.pattern == "2:4" and module.weight.value_dtype == module.weight.dtype:
             packed = pack(module.weight.unpack(), dtype=dtype, quantize_x=quantize_x)
-            module.weight = nn.Parameter(packed, requires_grad=False)  # type: ignore[assignment]
+            module.weight = frozen(packed)
     except (TypeError, ValueError) as error:
         return module, str(error)
     return module, None
