@@ -97,7 +97,7 @@ struct lines_kernel {
       if constexpr (DEPTH <= BLOCK) is_own ? load_listed_own(tile) : load_listed_other(tile);
     });
     sync_warp();
-    wait_for_releases(stages);
+    stages.wait_for_releases();
   }
 
   // ---- The consumers ----

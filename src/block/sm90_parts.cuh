@@ -115,12 +115,6 @@ DEVICE void release_stage(ring &stages, int peers) {
   stages.advance();
 }
 
-// A loader's last act. A release that reached a block which had exited would be a fault, and the cluster's
-// barrier can overtake one.
-DEVICE void wait_for_releases(ring &stages) {
-  KEEP_ROLLED for (int left = stages.stages; left > 0; left--, stages.advance()) stages.wait_until_empty();
-}
-
 // A consumer's two slabs of `other` times `own`. Loads set the pace, so the stage is given back at once,
 // while the other consumer keeps the tensor cores busy.
 template <class T, int COUNT, int DEPTH, bool OTHER_TRANSPOSED, bool OWN_TRANSPOSED>

@@ -103,7 +103,7 @@ struct patches_kernel {
     leave_notes({-1, 0, 0});
     if (elect_one()) stages.claim(0);
     stages.advance();
-    wait_for_releases(stages);
+    stages.wait_for_releases();
   }
 
   // ---- The consumers ----

@@ -177,7 +177,7 @@ struct sweep_kernel {
     start_block(stages, SWEEP_LOADERS, CONSUMERS * all.peers, all.peers);
     if (warp >= 4 * CONSUMERS) {
       for_each_tile([&](const product_tile &tile) { load(tile); });
-      return wait_for_releases(stages);
+      return stages.wait_for_releases();
     }
     for_each_tile([&](const product_tile &tile) { compute(tile); });
     if (thread_index() % WARPGROUP == 0) wait_for_store_reads<0>();

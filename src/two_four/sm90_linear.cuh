@@ -112,6 +112,7 @@ struct sm90_linear_kernel {
   DEVICE void load(int loader) {
     if (loader == 0) {
       for_each_tile([&](int row, int, bool) { load_weights(row); });
+      if (params.peers > 1) stages.wait_for_releases();
     } else {
       if (p.tokens >= TOKENS) prefetch_map(&params.x_map);
       if (p.tokens % TOKENS != 0) prefetch_map(&params.x_tail_map);

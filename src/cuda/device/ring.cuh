@@ -35,6 +35,12 @@ struct ring {
 
   DEVICE void wait_until_full() const { barrier_wait(full(stage), lap); }
 
+  // A loader's last act, if other blocks release its stages. A release that reached a block which had exited
+  // would be a fault, and the cluster's barrier can overtake one.
+  DEVICE void wait_for_releases() {
+    KEEP_ROLLED for (int left = stages; left > 0; left--, advance()) wait_until_empty();
+  }
+
   DEVICE void advance() {
     if (++stage == stages) {
       stage = 0;
