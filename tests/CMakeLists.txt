@@ -52,6 +52,17 @@ add_executable(example-linear ../examples/linear.c)
 target_link_libraries(example-linear PRIVATE thinmat m)
 add_cpu_test(example_linear example-linear)
 
+# The wheel of OpenBLAS has LAPACKE in it, which a system's copy may lack.
+if(EXISTS "$ENV{THINMAT_OPENBLAS}")
+  set(OPENBLAS_LIBRARY $ENV{THINMAT_OPENBLAS} CACHE FILEPATH "" FORCE)
+endif()
+if(OPENBLAS_LIBRARY MATCHES "scipy_openblas")
+  add_executable(example-sparsegpt ../examples/sparsegpt.c)
+  target_compile_definitions(example-sparsegpt PRIVATE BLAS_PREFIX=scipy_)
+  target_link_libraries(example-sparsegpt PRIVATE thinmat ${OPENBLAS_LIBRARY} m)
+  add_cpu_test(example_sparsegpt example-sparsegpt)
+endif()
+
 add_test(NAME gpu COMMAND thinmat-tests cuda)
 add_test(NAME gpu_threads COMMAND thinmat-tests cuda --copies 4 --only "*random*")
 set_tests_properties(gpu gpu_threads PROPERTIES LABELS gpu)

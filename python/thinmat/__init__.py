@@ -5,6 +5,7 @@ from thinmat._attention.models import register_attention
 from thinmat._attention.operation import attention
 from thinmat._block_layout import BlockLayout
 from thinmat._block_ops import block_matmul, block_softmax
+from thinmat._checkpoint import save_model
 from thinmat._gather.calibration import SparsityReport, calibrate_thresholds, measure_sparsity
 from thinmat._gather.functions import (
     gated_mlp,
@@ -20,9 +21,10 @@ from thinmat._gather.selection import select_neurons
 from thinmat._gather.thresholds import Thresholds
 from thinmat._layer import SparseLinear
 from thinmat._linear import linear
-from thinmat._model import prune_model, sparsify
+from thinmat._model import sparsify
 from thinmat._packed import PackedWeight, pack
-from thinmat._prune import prune
+from thinmat._pruning.layer import prune
+from thinmat._pruning.model import prune_model
 from thinmat._report import LayerReport, Report
 from thinmat._runtime import record_kernels
 from thinmat._training_layer import TrainingLinear
@@ -59,6 +61,7 @@ __all__ = [
     "prune_model",
     "record_kernels",
     "register_attention",
+    "save_model",
     "select_neurons",
     "sparsify",
     "threshold_linear",

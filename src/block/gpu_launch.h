@@ -1,5 +1,8 @@
-/* What the launchers of the GPU's kernels share. */
+/* What the launchers of the GPU's kernels share. Their estimates are in microseconds, and are fitted to
+ * `thinmat-bench --kernel '*'` on an H100. */
 #pragma once
+
+#include <math.h>
 
 #include "block/block.h"
 #include "block/gpu_params.h"
@@ -10,7 +13,7 @@
 
 /* The share of a product that one task has. */
 typedef struct {
-  int lines; /* one, except in a sweep */
+  int lines; /* one, except in sweeps and patches */
   int width; /* of j */
 } task_shape;
 
@@ -19,7 +22,12 @@ run_direction runs_of(const thin_tensor *stack);
 /* Why tasks of this shape cannot serve, or null. */
 const char *refuses_tasks(const kernel_job *job, task_shape shape);
 
-product_params describe_tasks(const kernel_job *job, task_shape shape);
+int64_t count_tasks(const kernel_job *job, task_shape shape);
+
+size_t product_workspace(const kernel_job *job);
+
+/* Describes the tasks, and copies an awkward x into the workspace. */
+thin_status prepare_tasks(const kernel_job *job, task_shape shape, product_params *params);
 
 /* How many tiles one line wide a product has, and how much of k each sums, if its lines are alike. */
 typedef struct {

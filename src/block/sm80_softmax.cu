@@ -35,7 +35,8 @@ struct stored_run {
   DEVICE void store(void *data, int64_t offset, int64_t stride, bool is_aligned) const {
     Element *to = static_cast<Element *>(data) + offset;
     if (is_aligned) {
-      UNROLL for (int at = 0; at < WORDS / WIDE; at++) store_global(reinterpret_cast<piece *>(to) + at, pieces[at]);
+      UNROLL for (int at = 0; at < WORDS / WIDE; at++)
+          store_global(reinterpret_cast<piece *>(to) + at, pieces[at]);
       return;
     }
     UNROLL for (int at = 0; at < SOFTMAX_RUN; at++, to += stride) store_global(to, Element(bits(at)));
@@ -48,10 +49,7 @@ template <class T>
 struct number_run : stored_run<std::conditional_t<is_fp32<T>, uint32_t, uint16_t>> {
   DEVICE float operator[](int at) const {
     if constexpr (is_fp32<T>) {
-      const uint32_t bits = this->bits(at);
-      float value;
-      memcpy(&value, &bits, sizeof value);
-      return value;
+      return from_bits(this->bits(at));
     } else {
       return widen<T>(uint16_t(this->bits(at)));
     }
@@ -128,7 +126,8 @@ struct softmax_strip {
     store_shared(cells + 4 * WARP * warp, value);
     sync_block();
     value = load_shared<float>(cells);
-    for (int other = 1; other < warps; other++) value = combine(value, load_shared<float>(cells + 4 * WARP * other));
+    for (int other = 1; other < warps; other++)
+      value = combine(value, load_shared<float>(cells + 4 * WARP * other));
     return value;
   }
 
@@ -142,12 +141,14 @@ struct softmax_strip {
       if (visible && (GENERAL || p.is_causal)) {
         const int i = line.index * block + row, j = load_global(&line.entries[first].index) * block + column;
         KEEP_ROLLED for (int at = 0; GENERAL && at < p.mask_count; at++) {
-          apply_mask(scores[each], p.masks[at], offset_in(&p.masks[at], batch, head, i, j), p.mask_is_aligned[at]);
+          apply_mask(scores[each], p.masks[at], offset_in(&p.masks[at], batch, head, i, j),
+                     p.mask_is_aligned[at]);
         }
         if (p.is_causal) visible = i + 1 - j;
       }
       if (visible >= SOFTMAX_RUN) continue;
-      UNROLL for (int at = 0; at < SOFTMAX_RUN; at++) scores[each][at] = at < visible ? scores[each][at] : -INFINITY;
+      UNROLL for (int at = 0; at < SOFTMAX_RUN; at++) scores[each][at] =
+          at < visible ? scores[each][at] : -INFINITY;
     }
   }
 
@@ -218,16 +219,16 @@ struct softmax_strip {
   }
 };
 
-#define SOFTMAX_KERNEL(name, T, general, pass, residents)            \
+#define SOFTMAX_KERNEL(name, T, general, pass, residents)               \
   KERNEL(name, softmax_problem, SOFTMAX_MAX_WARPS *WARP, (residents)) { \
-    const softmax_strip<T, general> strip = {params};                 \
-    strip.blank_spares(); \
-    strip.pass();                                              \
+    const softmax_strip<T, general> strip = {params};                   \
+    strip.blank_spares();                                               \
+    strip.pass();                                                       \
   }
-#define ALL_PASSES(suffix, T)                                                      \
-  SOFTMAX_KERNEL(sm80_block_softmax_##suffix, T, false, forward, is_fp32<T> ? 1 : 2)          \
+#define ALL_PASSES(suffix, T)                                                        \
+  SOFTMAX_KERNEL(sm80_block_softmax_##suffix, T, false, forward, is_fp32<T> ? 1 : 2) \
   SOFTMAX_KERNEL(sm80_block_softmax_general_##suffix, T, true, forward, 1)           \
-  SOFTMAX_KERNEL(sm80_block_softmax_backward_##suffix, T, false, backward, 2) \
+  SOFTMAX_KERNEL(sm80_block_softmax_backward_##suffix, T, false, backward, 2)        \
   SOFTMAX_KERNEL(sm80_block_softmax_backward_general_##suffix, T, true, backward, 1)
 ALL_PASSES(f16, f16)
 ALL_PASSES(bf16, bf16)
