@@ -1,4 +1,4 @@
-/* Launching Hopper's attention kernels. Wherever they serve a call, they are about twice as fast as mma. */
+/* Launching Hopper's attention kernels. */
 #include "attention/attention.h"
 #include "attention/gpu_operands.h"
 #include "core/dtype.h"
