@@ -1,5 +1,6 @@
 """Models of transformers, attending by a pattern."""
 
+import inspect
 from functools import partial
 
 import pytest
@@ -56,7 +57,8 @@ def test_prefill_whole_or_in_chunks(device, cache, padded):
     model, (tokens, real) = make_model(device), make_inputs(device)
     real |= not padded
     past = transformers.DynamicCache() if cache == "dynamic" else transformers.StaticCache(model.config, 100)
-    options = {"use_cache": False} if cache == "none" else {"past_key_values": past}
+    keyword = "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
+    options = {"use_cache": False} if cache == "none" else {keyword: past}
     with thinmat.record_kernels() as kernels:
         parts = [
             model(tokens[:, start:end], attention_mask=real[:, :end] if padded else None, **options).logits
