@@ -85,7 +85,7 @@ ALWAYS_INLINE void multiply_tile(const wide_block *blocks, int64_t count, int fi
       sums[at / VECTORS][at % VECTORS];
 }
 
-_Static_assert((int)SLICE_BLOCKS <= (int)EXACT_BLOCKS, "a slice's int8 sums must be exact");
+_Static_assert(EXACT_BLOCKS - SLICE_BLOCKS >= 0, "a slice's int8 sums must be exact");
 
 static void add_as_integers(vec (*totals)[VECTORS], vec (*part)[VECTORS]) {
   for (int row = 0; row < TILE_ROWS; row++) {

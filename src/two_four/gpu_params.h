@@ -92,6 +92,5 @@ typedef struct {
   int stages;
   int peers, splits;          /* at least one of them is 1 */
   int row_tiles, token_tiles; /* a pair's two tiles count as one */
-  bool defers;
-  int band; /* token tiles that are walked together, so that their x stays in L2 */
+  int band;                   /* token tiles that are walked together, so that their x stays in L2 */
 } sm90_params;

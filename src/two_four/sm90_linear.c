@@ -43,13 +43,15 @@ static double cost(const kernel_job *job) {
   double tokens = (double)smaller(config->tokens, p->tokens), outputs = config->rows * tokens;
   double shared_bytes = stage_bytes(p->form, config->rows, config->tokens);
   double l2_bytes = stage_bytes(p->form, config->rows, 0) + tokens * X_STEP_BYTES / config->peers;
+  double widening_step = 0.11 + 350e-6 * config->rows + 800e-6 * config->tokens;
+  double least_step = p->form == FORM_W8_SLABS ? widening_step : 0.125;
 
   /* Large products run at the card's power limit, so idle SMs in the last wave give some of their time back.
    */
   double powered_waves = waves > 1 ? 0.55 * waves + 0.45 * full_waves : full_waves;
   double bounds[] = {
       gpu_linear_memory_cost(job),
-      waves * steps * fmax(0.125, 8.6e-6 * shared_bytes), /* one SM's pace */
+      waves * steps * fmax(least_step, 8.6e-6 * shared_bytes), /* one SM's pace */
       full_waves * steps * 10.4e-6 * l2_bytes,
       powered_waves * steps * (13e-6 * config->rows * config->tokens + 1.2e-6 * (shared_bytes + l2_bytes)),
   };
@@ -79,7 +81,6 @@ static thin_status launch(const kernel_job *job) {
                         .row_tiles = (int)row_tiles(p, config),
                         .token_tiles = (int)divide_up(p->tokens, config->tokens),
                         .band = (int)divide_up(BAND_TOKENS, config->tokens)};
-  params.defers = true;
   thin_tensor x;
   TRY(gpu_linear_prepare(job, &params.linear, &x));
   TRY(map_operands(job, &x, &params));

@@ -43,23 +43,13 @@ struct sm90_linear_kernel {
             thread = thread_index() % WARPGROUP;
   int outbox = 0;
 
-  // All blocks end their tiles together, and memory cannot take that burst at once. Where there are registers
-  // for it, a tile's rounded results are held, and leave a round at a time during the next tile's first
-  // steps.
-  static constexpr int ROUNDS = TOKENS / STORE_TOKENS;
-  static constexpr bool DEFERS = F::ROUNDS_X && ROWS == 128 && TOKENS >= 128;
-  uint32_t held[DEFERS ? TOKENS / 4 : 1] = {};
-  int held_row = 0, held_token = 0;
-  bool is_holding = false;
-
-  // Calls visit(first row, first token, whether it is this block's last tile).
+  // Calls visit(first row, first token).
   template <class Visit>
   DEVICE void for_each_tile(Visit visit) const {
     int stride = grid_blocks() / cluster;
     for (int tile = block_index() / cluster; tile < params.row_tiles * params.token_tiles; tile += stride) {
       tile_place place = place_in_bands(tile, params.row_tiles, params.token_tiles, params.band);
-      visit((place.row * params.peers + peer) * ROWS, place.column * TOKENS,
-            tile + stride >= params.row_tiles * params.token_tiles);
+      visit((place.row * params.peers + peer) * ROWS, place.column * TOKENS);
     }
   }
 
@@ -111,12 +101,12 @@ struct sm90_linear_kernel {
 
   DEVICE void load(int loader) {
     if (loader == 0) {
-      for_each_tile([&](int row, int, bool) { load_weights(row); });
+      for_each_tile([&](int row, int) { load_weights(row); });
     } else {
       if (p.tokens >= TOKENS) prefetch_map(&params.x_map);
       if (p.tokens % TOKENS != 0) prefetch_map(&params.x_tail_map);
       wait_for_previous_kernel();
-      for_each_tile([&](int, int token, bool) { load_x(token); });
+      for_each_tile([&](int, int token) { load_x(token); });
     }
   }
 
@@ -177,15 +167,6 @@ struct sm90_linear_kernel {
     step_registers even, odd;  // a step's registers are in use until the next step's wait
     int previous = -1;
     int left = steps;
-    if constexpr (DEFERS) {
-      if (is_holding) {
-        UNROLL for (int round = 0; round < ROUNDS; round++) {
-          multiply_step(sums, round % 2 ? odd : even, previous);
-          store_held(round);
-        }
-        left -= ROUNDS;
-      }
-    }
     do {
       multiply_step(sums, even, previous);
       if (--left == 0) break;
@@ -209,41 +190,30 @@ struct sm90_linear_kernel {
     }
   }
 
-  // Transposes a slab's results for STORE_TOKENS tokens into the two outboxes in turn, so that one fills
-  // while the other leaves. pair(i) gives the thread's i-th pair of them.
-  template <class Pair>
-  DEVICE void store_round(int row, int token, Pair pair) {
-    const int lane = thread % WARP, piece = warp % 4 * 2 + lane / 8 % 2;
-    shared_address box = next_outbox();
-    outbox ^= 1;
-    UNROLL for (int part = 0; part < STORE_TOKENS; part += 16) {
-      uint32_t pairs[4];
-      UNROLL for (int at = 0; at < 4; at++) pairs[at] = pair(part / 4 + at);
-      store_matrices_transposed(box + swizzled(part + lane / 16 * 8 + lane % 8, piece), pairs);
-    }
-    publish_shared_writes();
-    if (thread == 0) wait_for_store_reads<0>();  // frees the other outbox for the next round
-    sync_threads(OWN_BARRIERS + warpgroup, WARPGROUP);
-    if (!p.y_is_aligned) {
-      copy_outbox(box, token, row);
-    } else if (thread == 0) {
-      tensor_store(&params.y_map, token, row, box);
-    }
-  }
-
+  // Transposes a slab's results into the two outboxes in turn, so that one fills while the other leaves.
   DEVICE void store_slab(const float (&sums)[TOKENS / 2], int row, int first_token) {
+    const int lane = thread % WARP, piece = warp % 4 * 2 + lane / 8 % 2;
     UNROLL for (int token = 0; token < TOKENS; token += STORE_TOKENS) {
       if (row >= p.rows || first_token + token >= p.tokens) break;
-      store_round(row, first_token + token, [&](int at) {
-        return F::round_results(p, sums[token / 2 + 2 * at], sums[token / 2 + 2 * at + 1]);
-      });
+      shared_address box = next_outbox();
+      outbox ^= 1;
+      UNROLL for (int part = 0; part < STORE_TOKENS; part += 16) {
+        uint32_t pairs[4];
+        UNROLL for (int at = 0; at < 4; at++) {
+          pairs[at] =
+              F::round_results(p, sums[(token + part) / 2 + 2 * at], sums[(token + part) / 2 + 2 * at + 1]);
+        }
+        store_matrices_transposed(box + swizzled(part + lane / 16 * 8 + lane % 8, piece), pairs);
+      }
+      publish_shared_writes();
+      if (thread == 0) wait_for_store_reads<0>();  // frees the other outbox for the next round
+      sync_threads(OWN_BARRIERS + warpgroup, WARPGROUP);
+      if (!p.y_is_aligned) {
+        copy_outbox(box, first_token + token, row);
+      } else if (thread == 0) {
+        tensor_store(&params.y_map, first_token + token, row, box);
+      }
     }
-  }
-
-  DEVICE void store_held(int round) {
-    int token = held_token + round * STORE_TOKENS;
-    if (held_row >= p.rows || token >= p.tokens) return;
-    store_round(held_row, token, [&](int at) { return held[round * STORE_TOKENS / 4 + at]; });
   }
 
   // Each split leaves its sums where its stages were, then adds up its share of the tile in a fixed order.
@@ -271,28 +241,15 @@ struct sm90_linear_kernel {
     return (warpgroup * OWN_SLABS + slab) * SLAB_ROWS + warp % 4 * 16;
   }
 
-  DEVICE void store_tile(tile_results &results, int row, int token, bool is_last) {
-    if constexpr (DEFERS) {
-      activate(results[0], p.activation);
-      UNROLL for (int at = 0; at < TOKENS / 4; at++) {
-        held[at] = F::round_results(p, results[0][2 * at], results[0][2 * at + 1]);
-      }
-      held_row = row + warpgroup * SLAB_ROWS;
-      held_token = token;
-      is_holding = params.defers && !is_last && steps > ROUNDS;
-      UNROLL for (int round = 0; round < ROUNDS; round++) {
-        if (!is_holding) store_held(round);
-      }
-    } else {
-      UNROLL for (int slab = 0; slab < OWN_SLABS; slab++) {
-        activate(results[slab], p.activation);
-        store_slab(results[slab], row + (warpgroup * OWN_SLABS + slab) * SLAB_ROWS, token);
-      }
+  DEVICE void store_tile(tile_results &results, int row, int token) {
+    UNROLL for (int slab = 0; slab < OWN_SLABS; slab++) {
+      activate(results[slab], p.activation);
+      store_slab(results[slab], row + (warpgroup * OWN_SLABS + slab) * SLAB_ROWS, token);
     }
   }
 
   // For a 16-bit x.
-  DEVICE void compute_tile(int row, int token, bool is_last) {
+  DEVICE void compute_tile(int row, int token) {
     row_terms<F> terms[OWN_SLABS];
     UNROLL for (int slab = 0; slab < OWN_SLABS; slab++) {
       terms[slab].load(p, row + fragment_row(slab), split == 0);
@@ -305,19 +262,20 @@ struct sm90_linear_kernel {
     if constexpr (SM90_CAN_SPLIT(ROWS, TOKENS)) {
       if (params.splits > 1) return add_splits(sums, row, token);
     }
-    store_tile(sums, row, token, is_last);
+    store_tile(sums, row, token);
   }
 
   // For an 8-bit x. A thread cannot hold all its scales through the products. So each holds those of two
   // tokens and of one row, and afterwards the warpgroup trades them through the idle outbox.
-  DEVICE void compute_rounded_tile(int row, int token, bool is_last) {
+  DEVICE void compute_rounded_tile(int row, int token) {
+    static_assert(OWN_SLABS == 1, "two slabs leave too few registers");
     using two_floats = packet<float, 2>;
     two_floats token_scales;
     UNROLL for (int at = 0; at < 2; at++) {
       token_scales.at[at] =
           load_global(p.x_scale + smaller(token + 2 * thread + at, p.tokens - 1) * p.x_scale_stride);
     }
-    const int64_t own_row = smaller(row + warpgroup * OWN_SLABS * SLAB_ROWS + thread, p.rows - 1);
+    const int64_t own_row = smaller(row + warpgroup * SLAB_ROWS + thread % SLAB_ROWS, p.rows - 1);
     const float row_scale = load_global(p.scale + own_row);
     const uint16_t bias = p.bias ? load_global(p.bias + own_row * p.bias_stride) : 0;
     tile_sums sums = {};
@@ -330,22 +288,18 @@ struct sm90_linear_kernel {
     store_shared(of_tokens + 8 * thread, token_scales);
     store_shared(of_rows + 8 * thread, two_floats{{row_scale, F::widen_result(p, bias)}});
     sync_threads(OWN_BARRIERS + warpgroup, WARPGROUP);
-    two_floats terms[OWN_SLABS][2];
-    UNROLL for (int at = 0; at < 2 * OWN_SLABS; at++) {
-      terms[at / 2][at % 2] =
-          load_shared<two_floats>(of_rows + 8 * fragment_row_of(at / 2 * SLAB_ROWS + warp % 4 * 16, at % 2));
+    two_floats terms[2];
+    UNROLL for (int half = 0; half < 2; half++) {
+      terms[half] = load_shared<two_floats>(of_rows + 8 * fragment_row_of(warp % 4 * 16, half));
     }
     tile_results results;
-    UNROLL for (int first = 0; first < TOKENS / 2; first += 4) {
-      token_scales = load_shared<two_floats>(of_tokens + 8 * (first + thread % 4));
-      UNROLL for (int at = 0; at < 4 * OWN_SLABS; at++) {
-        const two_floats &own = terms[at / 4][at / 2 % 2];
-        results[at / 4][first + at % 4] =
-            float(sums[at / 4][first + at % 4]) * token_scales.at[at % 2] * own.at[0] + own.at[1];
-      }
+    UNROLL for (int at = 0; at < TOKENS / 2; at++) {
+      if (at % 4 == 0) token_scales = load_shared<two_floats>(of_tokens + 8 * (at + thread % 4));
+      const two_floats &own = terms[at / 2 % 2];
+      results[0][at] = float(sums[0][at]) * token_scales.at[at % 2] * own.at[0] + own.at[1];
     }
     sync_threads(OWN_BARRIERS + warpgroup, WARPGROUP);
-    store_tile(results, row, token, is_last);
+    store_tile(results, row, token);
   }
 
   DEVICE void run() {
@@ -363,11 +317,11 @@ struct sm90_linear_kernel {
       if constexpr (SM90_MOVES_REGISTERS(ROWS, TOKENS)) grow_registers<CONSUMERS == 2 ? 232 : 152>();
       if (thread == 0 && p.y_is_aligned) prefetch_map(&params.y_map);
       wait_for_previous_kernel();
-      for_each_tile([&](int row, int token, bool is_last) {
+      for_each_tile([&](int row, int token) {
         if constexpr (F::ROUNDS_X) {
-          compute_rounded_tile(row, token, is_last);
+          compute_rounded_tile(row, token);
         } else {
-          compute_tile(row, token, is_last);
+          compute_tile(row, token);
         }
       });
       if (thread == 0) wait_for_store_reads<0>();

@@ -25,14 +25,13 @@ static int shared_bytes(const kernel_job *job) {
 static double cost(const kernel_job *job) {
   const linear_problem *p = job->problem;
   const stream_config *config = job->config;
-  double blocks_per_sm = (double)divide_up(block_count(job), job->context->cuda->sm_count);
-  double tokens = (double)smaller(p->tokens, config->tokens);
-  double bounds[] = {
-      gpu_linear_memory_cost(job),
-      blocks_per_sm * (double)gpu_linear_steps(p) *
-          (0.0009 * config->rows + 0.003 * tokens + 0.0005 * config->tokens),
-  };
-  return (config->dependent ? 0.4 : 2.2) + 0.1 * blocks_per_sm + longest_of(bounds, COUNT_OF(bounds));
+  /* A dependent launch takes whatever room there is, so some SMs get two blocks however few there are. */
+  int64_t blocks_per_sm =
+      larger(divide_up(block_count(job), job->context->cuda->sm_count), 1 + config->dependent);
+  double step = 0.01 + 0.0009 * config->rows + 0.0006 * (double)smaller(p->tokens, config->tokens);
+  double bounds[] = {gpu_linear_memory_cost(job), (double)(blocks_per_sm * gpu_linear_steps(p)) * step};
+  double waves = (double)divide_up(blocks_per_sm, 2);
+  return (config->dependent ? 1.1 : 3) + 0.5 * waves + longest_of(bounds, COUNT_OF(bounds));
 }
 
 static thin_status launch(const kernel_job *job) {
@@ -61,7 +60,7 @@ static thin_status launch(const kernel_job *job) {
 #define SM80_W8_ROW(...) ROW(80, W8, W8_DTYPES, __VA_ARGS__)
 #define SM90_W8_ROW(...) ROW(90, W8, W8_DTYPES, __VA_ARGS__)
 #define SM80_W8A8_ROW(...) ROW(80, W8A8, DTYPE_BIT(THIN_I8), __VA_ARGS__)
-#define SM90_W8A8_ROW(...) ROW(90, W8A8, W8A8_DTYPES, __VA_ARGS__)
+#define SM90_W8A8_ROW(...) ROW(90, W8A8, DTYPE_BIT(THIN_I8), __VA_ARGS__)
 
 const kernel two_four_stream_w8[] = {SM90_W8_STREAM_TILES(SM90_W8_ROW) SM80_W8_STREAM_TILES(SM80_W8_ROW){0}};
 const kernel two_four_stream_w8a8[] = {SM90_W8A8_STREAM_TILES(SM90_W8A8_ROW)

@@ -150,7 +150,7 @@ struct stream_kernel {
   }
 };
 
-// Two blocks must fit on an SM, so that one kernel's can start beside the last one's.
+// Two blocks must fit on an SM, so that one loads while the other starts or ends.
 #define STREAM_KERNEL(arch, F, rows, tokens, warps, depth)                                       \
   KERNEL(sm##arch##_two_four_stream_##rows##x##tokens##_w##warps##d##depth##_##F, linear_params, \
          warps *WARP, 2) {                                                                       \

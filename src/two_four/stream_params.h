@@ -3,11 +3,11 @@
 
 #include "two_four/gpu_params.h"
 
-/* X(rows, tokens, warps, steps in flight for each warp) */
+/* X(rows, tokens, warps, steps in flight for each warp). W8A8 is int8 only: Hopper has fp8 only in wgmma. */
 #define SM80_W8_STREAM_TILES(X) X(32, 16, 8, 3)
-#define SM90_W8_STREAM_TILES(X) X(32, 8, 16, 4) X(48, 8, 12, 4) X(32, 16, 8, 4)
+#define SM90_W8_STREAM_TILES(X) X(16, 8, 16, 4) X(32, 8, 16, 2) X(64, 8, 8, 4)
 #define SM80_W8A8_STREAM_TILES(X) X(16, 16, 8, 3)
-#define SM90_W8A8_STREAM_TILES(X) X(32, 8, 8, 4)
+#define SM90_W8A8_STREAM_TILES(X) X(16, 8, 8, 4)
 
 enum { STREAM_X_PITCH = X_STEP_BYTES + 16 }; /* the padding spreads the tokens over all banks */
 

@@ -23,17 +23,3 @@ DEVICE void probe_product(const probe_params &params, Multiply multiply) {
     store_global((float *)params.out + thread_index() * (PROBE_WIDTH / 2) + at, float(sums[at]));
   }
 }
-
-template <class Sum>
-DEVICE void probe_mma_bytes(const probe_params &params) {
-  probe_product<Sum>(params, [&](Sum(&sums)[PROBE_WIDTH / 2], uint32_t positions) {
-    uint32_t a[4], b[4];
-    load_a_fragment(params, a);
-    UNROLL for (int first = 0; first < PROBE_WIDTH; first += 8) {
-      UNROLL for (int at = 0; at < 4; at++) {
-        b[at] = word_at(params, b_byte(first + thread_index() % WARP / 4, 16 * at + thread_index() % 4 * 4));
-      }
-      mma_sparse_bytes(reinterpret_cast<Sum(&)[4]>(sums[first / 2]), a, b, positions);
-    }
-  });
-}

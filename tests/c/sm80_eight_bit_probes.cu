@@ -1,6 +1,17 @@
 #include "eight_bit_probes.cuh"
 
-KERNEL(probe_mma_int8, probe_params, 128, 1) { probe_mma_bytes<int32_t>(params); }
+KERNEL(probe_mma_int8, probe_params, 128, 1) {
+  probe_product<int32_t>(params, [&](int32_t(&sums)[PROBE_WIDTH / 2], uint32_t positions) {
+    uint32_t a[4], b[4];
+    load_a_fragment(params, a);
+    UNROLL for (int first = 0; first < PROBE_WIDTH; first += 8) {
+      UNROLL for (int at = 0; at < 4; at++) {
+        b[at] = word_at(params, b_byte(first + thread_index() % WARP / 4, 16 * at + thread_index() % 4 * 4));
+      }
+      mma_sparse_bytes(reinterpret_cast<int32_t(&)[4]>(sums[first / 2]), a, b, positions);
+    }
+  });
+}
 
 // The factors are 2^15 and 2^127, which bring subnormal numbers into view, and the terms are 2.
 KERNEL(probe_byte_numbers, probe_params, 64, 1) {

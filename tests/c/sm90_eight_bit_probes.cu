@@ -2,8 +2,6 @@
 #include "cuda/device/ptx/wgmma.cuh"
 #include "eight_bit_probes.cuh"
 
-KERNEL(probe_mma_e4m3, probe_params, 128, 1) { probe_mma_bytes<float>(params); }
-
 KERNEL(probe_round_to_e4m3, probe_params, 64, 1) {
   store_global(params.out + thread_index(),
                round_to_e4m3(load_global((const packet<float, 4> *)params.in + thread_index()).at));

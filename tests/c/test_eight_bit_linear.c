@@ -133,9 +133,8 @@ static int check_seams(const char *kernel, bool quantizes_x) {
       {rows + 8, step * (2 + splits * stages) + 16, 2, TIGHT, SLICED, true, THIN_RELU},
       {rows + 5, splits * step - 3, tokens + 1, ODD, TRANSPOSED, true, THIN_GELU},
       {2 * rows + 24, 16, 3, SLICED, BACKWARDS, false, THIN_SQUARED_RELU},
-      /* More tiles than a small GPU has blocks, and enough steps for a wide one to defer its stores. */
-      {4 * rows + 8, (quantizes_x && tokens > 64 ? 8 : splits) * step + 8, tokens + 9, SLICED, PLAIN, true,
-       THIN_IDENTITY},
+      /* More tiles than a small GPU has blocks. */
+      {4 * rows + 8, splits * step + 8, tokens + 9, SLICED, PLAIN, true, THIN_IDENTITY},
   };
   int reached = 0, types = on_gpu() ? 2 : 3;
   for (int at = 0; at < (int)COUNT_OF(cases); at++) {
@@ -237,7 +236,7 @@ TEST(eight_bit_kernels_on_a_full_gpu, ON_REAL_GPU) {
     const char *kernel, *operation;
     for (size_t at = 0; (kernel = thin_kernel_name(context, at, &operation)); at++) {
       if (strcmp(operation, mode == WIDE_X ? "linear_w8" : "linear_w8a8") != 0) continue;
-      if (mode == READY_X && value_dtype == THIN_F8_E4M3 && strstr(kernel, "sm80")) continue;
+      if (mode == READY_X && value_dtype == THIN_F8_E4M3 && !strstr(kernel, "wgmma")) continue;
       describe_case("%s, %s in mode %d", kernel, dtype_name(value_dtype), mode);
       CHECK_OK(device_fill(context, l.y.device, 0xFF, l.y.bytes));
       for (int repeat = 0; repeat < 3; repeat++)

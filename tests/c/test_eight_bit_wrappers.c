@@ -71,7 +71,6 @@ static void check_product(const char *entry, thin_dtype dtype) {
 }
 
 TEST(wrapper_mma_int8, ON_GPU) { check_product("probe_mma_int8", THIN_I8); }
-SM90_TEST(wrapper_mma_e4m3, ON_GPU) { check_product("probe_mma_e4m3", THIN_F8_E4M3); }
 SM90_TEST(wrapper_wgmma_int8, ON_GPU) { check_product("probe_wgmma_int8", THIN_I8); }
 SM90_TEST(wrapper_wgmma_e4m3, ON_GPU) { check_product("probe_wgmma_e4m3", THIN_F8_E4M3); }
 SM90_TEST(wrapper_wgmma_held, ON_GPU) { check_product("probe_wgmma_held", THIN_BF16); }

@@ -1,6 +1,6 @@
 // Conversions and sparse tensor-core products for 8-bit numbers. Below, lane = 4g + t.
 //
-// A product's sums say its operands' type: int32_t for int8, and float for fp8, which needs sm_90.
+// A product's sums say its operands' type: int32_t for int8, and float for fp8.
 #pragma once
 
 #include "cuda/device/ptx/wgmma_operands.cuh"
@@ -32,6 +32,7 @@ DEVICE uint32_t round_to_int8(const float (&values)[4]) {
   return __byte_perm(__byte_perm(words[0], words[1], 0x40), __byte_perm(words[2], words[3], 0x40), 0x5410);
 }
 
+// Needs sm_90.
 DEVICE uint32_t round_to_e4m3(const float (&values)[4]) {
   uint32_t word;
   asm("{ .reg .b16 low, high; cvt.rn.satfinite.e4m3x2.f32 low, %2, %1; cvt.rn.satfinite.e4m3x2.f32 high, %4, "
@@ -42,19 +43,16 @@ DEVICE uint32_t round_to_e4m3(const float (&values)[4]) {
   return word;
 }
 
-// As mma_sparse with K = 64, and two 8-bit numbers wherever it has a 16-bit one. Every lane's `positions` is
+// As mma_sparse with K = 64, and two int8 numbers wherever it has a 16-bit one. Every lane's `positions` is
 // read: it is for row g + 8 * (t % 2), with a nibble for each of the groups from 8 * (t / 2).
-#define DEFINE_MMA_BYTES(Sum, constraint, types)                                                  \
-  DEVICE void mma_sparse_bytes(Sum(&sums)[4], const uint32_t(&a)[4], const uint32_t(&b)[4],       \
-                               uint32_t positions) {                                              \
-    asm("mma.sp::ordered_metadata.sync.aligned.m16n8k64.row.col." types                           \
-        " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9, %10, %11}, {%0, %1, %2, %3}, %12, 0;"      \
-        : constraint(sums[0]), constraint(sums[1]), constraint(sums[2]), constraint(sums[3])      \
-        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]), "r"(b[2]), "r"(b[3]), \
-          "r"(positions));                                                                        \
-  }
-DEFINE_MMA_BYTES(int32_t, "+r", "s32.s8.s8.s32")
-DEFINE_MMA_BYTES(float, "+f", "f32.e4m3.e4m3.f32")
+DEVICE void mma_sparse_bytes(int32_t (&sums)[4], const uint32_t (&a)[4], const uint32_t (&b)[4],
+                             uint32_t positions) {
+  asm("mma.sp::ordered_metadata.sync.aligned.m16n8k64.row.col.s32.s8.s8.s32"
+      " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9, %10, %11}, {%0, %1, %2, %3}, %12, 0;"
+      : "+r"(sums[0]), "+r"(sums[1]), "+r"(sums[2]), "+r"(sums[3])
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]), "r"(b[2]), "r"(b[3]),
+        "r"(positions));
+}
 
 // ---- The rest needs sm_90 ----
 

@@ -36,10 +36,9 @@ template <class Sum>
 constexpr sim::byte_type operands_of =
     std::is_same_v<Sum, float> ? sim::byte_type::e4m3 : sim::byte_type::int8;
 
-template <class Sum>
-void mma_sparse_bytes(Sum (&sums)[4], const uint32_t (&a)[4], const uint32_t (&b)[4], uint32_t positions) {
-  if (operands_of<Sum> == sim::byte_type::e4m3) sim::require_sm90("an fp8 product");
-  sim::mma({reinterpret_cast<float *>(sums), a, b, &positions, 0, false, operands_of<Sum>});
+inline void mma_sparse_bytes(int32_t (&sums)[4], const uint32_t (&a)[4], const uint32_t (&b)[4],
+                             uint32_t positions) {
+  sim::mma({reinterpret_cast<float *>(sums), a, b, &positions, 0, false, sim::byte_type::int8});
 }
 
 template <class Word, int COUNT>
