@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from fnmatch import fnmatchcase
 
 import torch
@@ -48,7 +49,9 @@ def sparsify(
         if result is not module:
             for name in names:
                 model.set_submodule(name, result)
-        layers.append(_describe(names[0], result, "2:4", why_not))
+        layer = _describe(names[0], result, "2:4", why_not)
+        stays_packed = layer.pattern and why_not and not reason
+        layers.append(replace(layer, warning=f"it keeps its format: {why_not}") if stays_packed else layer)
     return Report(layers=tuple(layers))
 
 
@@ -149,9 +152,12 @@ def _8_bit_layer(module: nn.Module, dtype: torch.dtype, quantize_x: bool) -> tup
     try:
         if not isinstance(module, SparseLinear):
             return SparseLinear.from_dense(module, dtype=dtype, quantize_x=quantize_x), None
-        if module.weight.pattern == "2:4" and module.weight.value_dtype == module.weight.dtype:
-            packed = pack(module.weight.unpack(), dtype=dtype, quantize_x=quantize_x)
-            module.weight = frozen(packed)
+        weight = module.weight
+        if (weight.value_dtype, weight.quantizes_x) == (dtype, quantize_x):
+            return module, None
+        if type(module) is not SparseLinear or weight._format() != "2:4":
+            return module, "only a plain 2:4 layer that is not 8-bit yet can be rounded"
+        module.weight = frozen(pack(weight.unpack(), dtype=dtype, quantize_x=quantize_x))
     except (TypeError, ValueError) as error:
         return module, str(error)
     return module, None

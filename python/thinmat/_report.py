@@ -11,7 +11,8 @@ from thinmat._quantize import NAMES
 class LayerReport:
     """One layer. It has either a `pattern`, or the `reason` why it was left dense.
 
-    A sparse layer that is likely to be slower than dense has a `warning`.
+    A sparse layer that is likely to be slower than dense, or that could not be rounded to 8 bits as asked,
+    has a `warning`.
     """
 
     name: str

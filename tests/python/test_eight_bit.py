@@ -259,3 +259,10 @@ def test_sparsify(device, form, packed_first):
     assert ("2:4 fp8" if form["dtype"] == FP8 else "2:4 int8") in str(report)
     assert "not 2:4" in report.layers[1].reason
     assert_8_bit_linear(model[0](x), x, weight, form, bias)
+
+
+def test_sparsify_warns_of_layers_that_keep_their_format():
+    layers = (thinmat.SparseLinear.from_dense(dense_layer("cpu"), dtype=dtype) for dtype in (INT8, FP8))
+    same, other = thinmat.sparsify(nn.Sequential(*layers), dtype=INT8).layers
+    assert (same.value_dtype, same.warning, other.value_dtype) == (INT8, None, FP8)
+    assert "keeps its format" in other.warning
