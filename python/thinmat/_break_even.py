@@ -9,10 +9,12 @@ from thinmat._packed import PackedWeight, pack
 from thinmat._prune import TWO_FOUR
 
 # The share of empty blocks at which a large layer with many tokens is as fast as dense, by block size.
-BREAK_EVEN = {
-    "cuda": {16: 0.92, 32: 0.8, 64: 0.6, 128: 0.35},
-    "cpu": {16: 0.3, 32: 0.3, 64: 0.3, 128: 0.3},
-}
+_GPU_16_BIT = {16: 0.65, 32: 0.35, 64: 0.4, 128: 0.1}
+_GPU_FP32 = {16: 0.8, 32: 0.75, 64: 0.7, 128: 0.7}
+_CPU = dict.fromkeys(BLOCK_SIZES, 0.2)
+
+# A kept value's time goes as the block size to this power.
+_SIZE_EXPONENT = -0.55
 
 
 def _sparsity(weight: PackedWeight) -> float:
@@ -21,7 +23,8 @@ def _sparsity(weight: PackedWeight) -> float:
 
 
 def _break_even(weight: PackedWeight) -> float:
-    return BREAK_EVEN["cuda" if weight.is_cuda else "cpu"][weight._descriptor[0]]
+    shares = _CPU if not weight.is_cuda else _GPU_FP32 if weight.dtype == torch.float32 else _GPU_16_BIT
+    return shares[weight._descriptor[0]]
 
 
 def below_break_even(weight: PackedWeight) -> str | None:
@@ -35,11 +38,12 @@ def below_break_even(weight: PackedWeight) -> str | None:
 
 
 def best_block_pattern(weight: torch.Tensor) -> str | None:
-    """The one that should be fastest, or None if no block is empty."""
-    times: dict[str, float] = {}
+    """The one that should be fastest, or else the nearest to its break-even. None if no block is empty."""
+    ranks: dict[str, tuple[bool, float]] = {}
     for block in BLOCK_SIZES if weight.numel() else ():
         packed = pack(weight, f"block{block}")
-        if _sparsity(packed) == 0:
+        kept, shortfall = 1 - _sparsity(packed), _break_even(packed) - _sparsity(packed)
+        if kept == 1:
             break
-        times[packed.pattern] = (1 - _sparsity(packed)) / (1 - _break_even(packed))
-    return min(reversed(times), key=times.__getitem__, default=None)
+        ranks[packed.pattern] = (True, shortfall) if shortfall > 0 else (False, kept * block**_SIZE_EXPONENT)
+    return min(reversed(ranks), key=ranks.__getitem__, default=None)

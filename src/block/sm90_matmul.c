@@ -69,8 +69,8 @@ static double lines_cost(const kernel_job *job) {
   const double narrowness = block == 16 ? 1.8 : 1; /* L2 is slow to serve rows of 32 bytes */
   const double each_k =
       fmax(34.4e-6 * narrowness * (loaded + block / config->peers), 0.37e-6 * block * width);
-  const double all_tiles =
-      load.tiles / slots_for(job) * (load.depth * each_k + (1 + block / 64) * width / 256);
+  const double each_end = (1 + block / 64) * (p->is_sampled ? 1 : width / 256);
+  const double all_tiles = load.tiles / slots_for(job) * (load.depth * each_k + each_end);
   const double longest_tile =
       load.depth * (block == 16 ? 27e-3 : 12e-3) * (width > CONSUMER_WIDTH ? 1.15 : 1);
   return 2.5 + 0.5 * config->peers + fmax(memory_cost(job), fmax(all_tiles, longest_tile));

@@ -124,7 +124,7 @@ def test_version_1_of_the_stored_form(request):
     for change, words in [
         ({"mask": torch.ones_like(stored["mask"])}, "the mask keeps 6 blocks, and the values hold 2"),
         ({"mask": stored["mask"][:1]}, r"needs values \[2, 16, 16\] and a uint8 mask \[2, 3\]"),
-        ({"version": torch.tensor([2])}, "upgrade thinmat"),
+        ({"version": torch.tensor([99])}, "upgrade thinmat"),
     ]:
         with pytest.raises(ValueError, match=words):
             PackedWeight.from_stored(stored | change)
@@ -213,7 +213,9 @@ def test_clusters_of_short_lived_blocks_do_not_fault():
     if torch.cuda.get_device_capability() != (9, 0):
         pytest.skip("it needs Hopper")
     x = torch.randn(4096, 8192, dtype=torch.float16, device="cuda")
-    weight = thinmat.prune(torch.randn(8192, 8192, dtype=torch.float16, device="cuda"), "block16", sparsity=0.8)
+    weight = thinmat.prune(
+        torch.randn(8192, 8192, dtype=torch.float16, device="cuda"), "block16", sparsity=0.8
+    )
     packed = thinmat.pack(weight, "block16")
     for _ in range(200):
         y = thinmat.linear(x, packed, kernel="sm90_lines_256_pair")
