@@ -127,7 +127,7 @@ def test_mistakes_change_nothing():
     with pytest.raises(ValueError, match="'lm_haed', which matches"):
         thinmat.prune_model(model, skip=["lm_haed"])
     with pytest.raises(ValueError, match="pattern is"):
-        thinmat.prune_model(model, "1:3")
+        thinmat.prune_model(model, "3:1")
     with pytest.raises(TypeError, match="from_dense"):
         thinmat.sparsify(model[0])
     with pytest.raises(TypeError, match="model is a str"):
