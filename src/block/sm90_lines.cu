@@ -108,7 +108,8 @@ struct lines_kernel {
                                                    p.is_sampled ? BLOCK : MAX_BOX_ROW);
     const panel_operand<DEPTH, OWN_TRANSPOSED> b(own_stages, BLOCK);
     KEEP_ROLLED for (; steps > 0; steps--) {
-      multiply_stage<T>(sums, stages, all.peers, a, stages.stage * other_bytes, b, stages.stage * OWN_BYTES);
+      multiply_stage<T, false>(sums, stages, all.peers, a, stages.stage * other_bytes, b,
+                               stages.stage * OWN_BYTES);
     }
   }
 

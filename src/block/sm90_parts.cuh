@@ -109,15 +109,20 @@ DEVICE void start_block(const ring &stages, int loaders, int releases, int peers
 }
 
 // A consumer tells every block of its cluster that it has finished with a stage, and moves on.
+template <bool BY_ALL>
 DEVICE void release_stage(ring &stages, int peers) {
   const int thread = thread_index() % WARPGROUP;
-  if (thread < peers) barrier_arrive_remote(in_block(stages.empty(stages.stage), thread));
+  if constexpr (BY_ALL) {
+    stages.release_by_all(stages.stage, peers);
+  } else if (thread < peers) {
+    barrier_arrive_remote(in_block(stages.empty(stages.stage), thread));
+  }
   stages.advance();
 }
 
 // A consumer's two slabs of `other` times `own`. Loads set the pace, so the stage is given back at once,
 // while the other consumer keeps the tensor cores busy.
-template <class T, int COUNT, int DEPTH, bool OTHER_TRANSPOSED, bool OWN_TRANSPOSED>
+template <class T, bool RELEASED_BY_ALL, int COUNT, int DEPTH, bool OTHER_TRANSPOSED, bool OWN_TRANSPOSED>
 DEVICE void multiply_stage(float (&sums)[2][COUNT], ring &stages, int peers,
                            const panel_operand<DEPTH, OTHER_TRANSPOSED> &other, int other_offset,
                            const panel_operand<DEPTH, OWN_TRANSPOSED> &own, int own_offset) {
@@ -133,5 +138,5 @@ DEVICE void multiply_stage(float (&sums)[2][COUNT], ring &stages, int peers,
   wgmma_commit();
   wgmma_wait<0>();
   UNROLL for (int slab = 0; slab < 2; slab++) pin_sums(sums[slab]);
-  release_stage(stages, peers);
+  release_stage<RELEASED_BY_ALL>(stages, peers);
 }

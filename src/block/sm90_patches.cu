@@ -113,8 +113,8 @@ struct patches_kernel {
     const panel_operand<SWEEP_DEPTH, OTHER_TRANSPOSED> a(first_stage + warp / 4 * HALF_BYTES, 64);
     const panel_operand<SWEEP_DEPTH, OWN_TRANSPOSED> b(first_stage + 2 * HALF_BYTES, SWEEP_HEIGHT);
     KEEP_ROLLED for (int step = 0; step < steps; step++) {
-      multiply_stage<T>(sums, stages, 2, a, stages.stage * SWEEP_STAGE_BYTES, b,
-                        stages.stage * SWEEP_STAGE_BYTES);
+      multiply_stage<T, true>(sums, stages, 2, a, stages.stage * SWEEP_STAGE_BYTES, b,
+                              stages.stage * SWEEP_STAGE_BYTES);
     }
   }
 
@@ -132,15 +132,14 @@ struct patches_kernel {
                              j & inside};
           });
     }
-    sync_threads(1 + consumer, WARPGROUP);
-    release_stage(stages, 2);
+    release_stage<true>(stages, 2);
     for_each_task(all, [&](const product_task &task) {
       if (peer == 0) task.blank_spares<T>(params, thread_index(), CONSUMERS * WARPGROUP);
     });
   }
 
   DEVICE void run() {
-    start_block(stages, 1, 2 * CONSUMERS, 2);
+    start_block(stages, 1, CONSUMERS * ring::releases_by_all(2), 2);
     warp == 4 * CONSUMERS ? load_all() : compute_all();
   }
 };

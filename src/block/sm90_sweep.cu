@@ -144,8 +144,7 @@ struct sweep_kernel {
       }
       wgmma_wait<0>();
       UNROLL for (int slab = 0; slab < 2; slab++) pin_sums(sums[slab]);
-      sync_threads(1 + warp / 4, WARPGROUP);  // each warp reads the header, and no product need gather them
-      release_stage(stages, all.peers);
+      release_stage<true>(stages, all.peers);
     }
   }
 
@@ -174,7 +173,7 @@ struct sweep_kernel {
   DEVICE void run() {
     if (warp == 0) store_shared(zeros + 4 * thread_index(), 0);
     publish_shared_writes();
-    start_block(stages, SWEEP_LOADERS, CONSUMERS * all.peers, all.peers);
+    start_block(stages, SWEEP_LOADERS, CONSUMERS * ring::releases_by_all(all.peers), all.peers);
     if (warp >= 4 * CONSUMERS) {
       for_each_tile([&](const product_tile &tile) { load(tile); });
       return stages.wait_for_releases();

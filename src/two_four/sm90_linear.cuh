@@ -113,15 +113,6 @@ struct sm90_linear_kernel {
 
   // ---- The consumers ----
 
-  // The first warp tells each peer that the wgmmas have read x. The others read only weights for themselves,
-  // so they tell only their own block.
-  DEVICE void release(int stage) const {
-    sync_warp();
-    if (thread < params.peers || thread % WARP == 0) {
-      barrier_arrive_remote(in_block(stages.empty(stage), thread < WARP ? split + thread : rank));
-    }
-  }
-
   // `a` describes this warpgroup's first slab, and `b` the step's x.
   template <int HALF>
   static DEVICE void multiply_half(tile_sums &sums, const step_registers &own, uint64_t a, uint64_t b) {
@@ -159,7 +150,7 @@ struct sm90_linear_kernel {
     multiply_half<1>(sums, own, a, b);
     wgmma_commit();
     wgmma_wait<1>();
-    if (previous >= 0) release(previous);
+    if (previous >= 0) stages.release_by_all(previous, params.peers);
     previous = stages.stage;
     stages.advance();
   }
@@ -174,7 +165,7 @@ struct sm90_linear_kernel {
       multiply_step(sums, odd, previous);
     } while (--left > 0);
     wgmma_wait<0>();
-    release(previous);
+    stages.release_by_all(previous, params.peers);
     UNROLL for (int slab = 0; slab < OWN_SLABS; slab++) pin_sums(sums[slab]);
   }
 
@@ -305,7 +296,7 @@ struct sm90_linear_kernel {
 
   DEVICE void run() {
     allow_next_kernel();
-    if (thread_index() == 0) stages.init(SM90_LOADERS, CONSUMERS * (params.peers + WARPGROUP / WARP - 1));
+    if (thread_index() == 0) stages.init(SM90_LOADERS, CONSUMERS * ring::releases_by_all(params.peers));
     sync_block();
     if (params.peers > 1) sync_cluster_relaxed();
 

@@ -107,10 +107,14 @@ class ThinmatQuantizer(HfQuantizer):
             self._bytes[f"{name}.weight"] = sum(
                 self._shards[key].nbytes for key in self._stored_keys(stored_name).values()
             )
+        # Some releases of transformers ignore `dtype` for a tensor whose name changes with the head.
+        self._dtypes = {name: each.dtype for name, each in model.named_parameters() if name not in self._shards}
         ours = [rf"{re.escape(name)}\.weight_" for name in self.quantization_config.layers]
         model._keys_to_ignore_on_load_unexpected = {*(model._keys_to_ignore_on_load_unexpected or ()), *ours}
 
     def _process_model_after_weight_loading(self, model: Any, **_: Any) -> Any:
+        for name, parameter in model.named_parameters():
+            parameter.data = parameter.data.to(self._dtypes.get(name, parameter.dtype))
         for name, vacancy in list(model.named_modules()):
             if isinstance(vacancy, _Vacancy):
                 if vacancy.weight.is_meta:

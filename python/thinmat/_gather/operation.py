@@ -28,6 +28,7 @@ INDEX_CODES = {torch.int32: 5, torch.int64: 6}  # of thin_dtype
 # With more tokens the weights' bytes no longer set the time, and the masks' union is nearly everything.
 MOST_THRESHOLD_TOKENS = 8
 MOST_GATHER_TOKENS = 64
+MOST_FP32_GPU_TOKENS = 24  # without tensor cores, the kernel reads the rows again for every eight
 
 # What each product calls the tensors that follow x, with None for those it lacks. Capitals must be given.
 _SELECTION = "IDX", "count"
@@ -116,6 +117,8 @@ def _prefers_dense(name: str, tokens: int, tensors: Tensors) -> bool:
         )
         return True
     most = MOST_THRESHOLD_TOKENS if name[0] == "t" else MOST_GATHER_TOKENS
+    if MOST_FP32_GPU_TOKENS < tokens <= most and weight.is_cuda and weight.dtype is torch.float32:
+        return weight.numel() > 0
     return tokens > most and weight.numel() > 0
 
 

@@ -35,6 +35,17 @@ struct ring {
 
   DEVICE void wait_until_full() const { barrier_wait(full(stage), lap); }
 
+  // For a stage that threads read with ordinary loads. Each then releases it for itself, which is no slower
+  // than gathering them first, and is what racecheck can follow. `peers` is 1, or 2 if a pair of blocks
+  // shares it.
+  static DEVICE int releases_by_all(int peers) { return WARPGROUP + peers - 1; }  // for each warpgroup
+
+  DEVICE void release_by_all(int at, int peers) const {
+    barrier_arrive(empty(at));
+    if (peers > 1 && thread_index() % WARPGROUP == 0)
+      barrier_arrive_remote(in_block(empty(at), ~block_index() & 1));
+  }
+
   // A loader's last act, if other blocks release its stages. A release that reached a block which had exited
   // would be a fault, and the cluster's barrier can overtake one.
   DEVICE void wait_for_releases() {
