@@ -108,7 +108,9 @@ class ThinmatQuantizer(HfQuantizer):
                 self._shards[key].nbytes for key in self._stored_keys(stored_name).values()
             )
         # Some releases of transformers ignore `dtype` for a tensor whose name changes with the head.
-        self._dtypes = {name: each.dtype for name, each in model.named_parameters() if name not in self._shards}
+        self._dtypes = {
+            name: each.dtype for name, each in model.named_parameters() if name not in self._shards
+        }
         ours = [rf"{re.escape(name)}\.weight_" for name in self.quantization_config.layers]
         model._keys_to_ignore_on_load_unexpected = {*(model._keys_to_ignore_on_load_unexpected or ()), *ours}
 

@@ -17,7 +17,7 @@ TEXT_HELP = "a plain or JSON Lines file, or hf:NAME[:CONFIG[:SPLIT]] for a data 
 def runner(command: str) -> Callable[[argparse.Namespace], int]:
     def run(options: argparse.Namespace) -> int:
         if importlib.util.find_spec("transformers") is None:
-            raise RuntimeError("this command needs transformers; run: pip install 'thinmat[models]'")
+            raise RuntimeError("this command needs transformers; run: pip install transformers")
         importlib.import_module("thinmat._commands.common").start(options)
         status: int = importlib.import_module(f"thinmat._commands.{command}").run(options)
         return status

@@ -13,7 +13,6 @@ from thinmat._gather.dense import dense_product
 from thinmat._runtime import (
     DTYPE_CODES,
     FLOAT_DTYPES,
-    View,
     aligned,
     check_float_tensor,
     context_of,
@@ -61,8 +60,8 @@ def product(
         return y.to(torch.get_autocast_dtype(device_type))
     if plain:
         return _compute(name, x, tensors, threshold, activation, kernel)
-    y = torch.ops.thinmat.gather.default(name, x, *tensors, threshold, activation, kernel)
-    return y
+    traced: Tensor = torch.ops.thinmat.gather.default(name, x, *tensors, threshold, activation, kernel)
+    return traced
 
 
 def _weight_of(name: str, tensors: Tensors) -> Any:
@@ -108,7 +107,7 @@ def _allocate(name: str, x: Tensor, *arguments: Any) -> Tensor:
 
 
 def _prefers_dense(name: str, tokens: int, tensors: Tensors) -> bool:
-    weight = _weight_of(name, tensors)
+    weight: Tensor = _weight_of(name, tensors)
     if name == "threshold_linear" and weight.dim() == 2 and weight.stride(0) != 1 and min(weight.shape) > 1:
         warnings.warn(
             "threshold_linear cannot skip the columns of a row-major weight, so it runs densely; "
@@ -142,7 +141,7 @@ def _run(
     """With few neurons this function is most of a call's time. A wrong type or device raises KeyError."""
     device, dtype, shape = x.device, x.dtype, x.shape
     code = DTYPE_CODES[dtype]
-    views: list[View | None] = [None] * len(tensors)
+    views: list[Any] = [None] * len(tensors)
     for place, tensor in enumerate(tensors):
         if tensor is None:
             continue
@@ -155,13 +154,14 @@ def _run(
             views[place] = tensor.data_ptr(), own_code, tensor.shape, tensor.stride()
     columns, function = _output_columns(name, shape, tensors), getattr(_native, name)
     inputs, tokens = shape[-1], shape[0] if len(shape) == 2 else shape[:-1].numel()
-    views += threshold, activation_code(activation)  # type: ignore[list-item]
+    views += threshold, activation_code(activation)
     if kernel is None and _prefers_dense(name, tokens, tensors):
         # A call with no tokens makes the library check everything else.
         empty = (0, code, (0, inputs), (inputs, 1)), (0, code, (0, columns), (columns, 1))
         function(context_of(device), 0, None, 0, 0, *empty, *views)
         note_kernel("dense")
-        return dense_product(name, x, *tensors, threshold, activation).contiguous()
+        operands: list[Any] = [*tensors, threshold, activation]
+        return dense_product(name, x, *operands).contiguous()
     if not x.is_contiguous() or x.data_ptr() % 16:  # far cheaper than the kernel that takes any strides
         x = x.clone(memory_format=torch.contiguous_format)
     y = torch.empty_like(x) if columns == inputs else x.new_empty(*shape[:-1], columns)
