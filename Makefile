@@ -96,6 +96,6 @@ build/%.mk: scripts/toolchain.py
 ifneq ($(MAKECMDGOALS),clean)
 include build/build.mk
 endif
-ifneq ($(filter run,$(MAKECMDGOALS)),)
+ifneq ($(filter run test test-c,$(MAKECMDGOALS)),)
 include build/baselines.mk
 endif

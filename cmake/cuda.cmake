@@ -1,7 +1,6 @@
 # Finds nvcc, and turns .cu files into images that the library embeds. CMake's own CUDA support is not used, because
 # nothing here links the CUDA runtime.
 set(THINMAT_CUDA AUTO CACHE STRING "Build the CUDA kernels: ON, OFF, or AUTO for whenever nvcc is found")
-option(THINMAT_ALLOW_SLOW_KERNELS "Only warn about register spills and serialised wgmmas" OFF)
 
 set(cuda_major 0)
 if(THINMAT_CUDA)
@@ -13,6 +12,9 @@ if(THINMAT_CUDA)
       message(FATAL_ERROR "${THINMAT_NVCC} is older than CUDA 12.8. Set THINMAT_NVCC, or THINMAT_CUDA=OFF.")
     endif()
     set(cuda_major ${CMAKE_MATCH_1})
+    # The kernels are tuned with 13.0. Other compilers allocate registers differently, which is no reason to fail.
+    string(COMPARE NOTEQUAL "${nvcc_release}" "release 13.0" is_untuned)
+    option(THINMAT_ALLOW_SLOW_KERNELS "Only warn about register spills and serialised wgmmas" ${is_untuned})
   elseif(THINMAT_CUDA STREQUAL AUTO)
     message(WARNING "No nvcc was found, so this build is for the CPU only.")
   else()

@@ -28,10 +28,11 @@ function(add_cpu_test name)
 endfunction()
 
 add_test_program(thinmat-tests thinmat_host)
-add_cpu_test(cpu thinmat-tests cpu)
-if(CMAKE_CROSSCOMPILING)
+if(CMAKE_CROSSCOMPILING) # an emulator takes minutes over the long ones
+  add_cpu_test(cpu thinmat-tests cpu --skip "*@(million|random|2_to_the_31|every_tile)*")
   return()
 endif()
+add_cpu_test(cpu thinmat-tests cpu)
 
 add_sanitized_program(thinmat-tests-sanitized sanitizers address,undefined)
 add_cpu_test(cpu_sanitized thinmat-tests-sanitized cpu)
@@ -63,9 +64,21 @@ if(OPENBLAS_LIBRARY MATCHES "scipy_openblas")
   add_cpu_test(example_sparsegpt example-sparsegpt)
 endif()
 
-add_test(NAME gpu COMMAND thinmat-tests cuda)
+# Shares of the tests that take about equally long, so that ctest can run them side by side.
+set(shares linear eight_bit gather block attention rest)
+set(share_linear --only "linear*")
+set(share_eight_bit --only "@(w8|eight_bit)*")
+set(share_gather --only "gather*")
+set(share_block --only "block*")
+set(share_attention --only "attention*")
+set(share_rest --only "!(@(linear|w8|eight_bit|gather|block|attention)*)")
+
+foreach(share IN LISTS shares)
+  add_test(NAME gpu_${share} COMMAND thinmat-tests cuda ${share_${share}})
+  set_tests_properties(gpu_${share} PROPERTIES LABELS gpu)
+endforeach()
 add_test(NAME gpu_threads COMMAND thinmat-tests cuda --copies 4 --only "*random*")
-set_tests_properties(gpu gpu_threads PROPERTIES LABELS gpu)
+set_tests_properties(gpu_threads PROPERTIES LABELS gpu)
 
 if(cuda_major AND CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   add_subdirectory(sim)

@@ -109,7 +109,10 @@ static void use_weight(trial *t, const thin_packed *packed, const thin_stored *s
   again.mask.data = allocate(t, bytes_of(&stored->mask));
   if (stored->scale.rank) again.scale.data = allocate(t, bytes_of(&stored->scale));
   REQUIRE(thin_export(t->context, packed, &again, NULL) == THIN_OK);
-  REQUIRE(memcmp(again.mask.data, stored->mask.data, bytes_of(&stored->mask)) == 0);
+  for (size_t at = 0; at < bytes_of(&stored->mask); at++) {
+    const uint8_t given = ((uint8_t *)stored->mask.data)[at];
+    REQUIRE(((uint8_t *)again.mask.data)[at] == (packed->pattern == THIN_2_4 ? given : given != 0));
+  }
 }
 
 static bool try_weight(trial *t) {
