@@ -10,7 +10,10 @@
  * reaches zero fails. */
 static _Thread_local int requests_left;
 
-static bool must_fail(void) { return requests_left > 0 && --requests_left == 0; }
+static bool must_fail(void) {
+  if (requests_left == 0) return false;
+  return --requests_left == 0;
+}
 
 /* NOLINTBEGIN(bugprone-reserved-identifier): the linker chose these names */
 __typeof__(calloc) __real_calloc;

@@ -61,8 +61,8 @@ def test_any_indices_and_batch_with_nan_in_the_other_rows(device, dtype, batch, 
             thinmat.gated_mlp(x, gate, up, down_t, idx), exact_mlp(x, gate[idx], up[idx], down_t[idx])
         )
         assert_near(thinmat.gather_mlp(x, up, down_t, idx), exact_mlp(x, None, up[idx], down_t[idx], "relu"))
-    assert len(kernels) == 4
-    assert "dense" not in kernels
+    goes_dense = (device.type, dtype, batch) == ("cuda", torch.float32, 64)  # no tensor cores serve it
+    assert [name == "dense" for name in kernels] == [goes_dense] * 4
 
 
 def test_views_of_any_rank_and_strides(device):

@@ -115,9 +115,12 @@ void bulk_load(shared_address to, const void *from, int bytes, shared_address ba
   require_sm90("cp.async.bulk");
   if (bytes <= 0 || bytes % 16 != 0) fail("a bulk copy of %d bytes is not a multiple of 16", bytes);
   check_global(from, bytes, 16, access::early_read);
-  matrix_map one_row = {
-      MAP_MAGIC, static_cast<uint8_t *>(const_cast<void *>(from)), 1, bytes, bytes, 1, 1, bytes, false, {},
-      {}};
+  matrix_map one_row = {MAP_MAGIC, const_cast<uint8_t *>(static_cast<const uint8_t *>(from)),
+                        1,         bytes,
+                        bytes,     1,
+                        1,         bytes,
+                        false,     {},
+                        {}};
   issue_load({one_row, 0, 0, to}, barrier, blocks);
 }
 
