@@ -34,7 +34,7 @@ test-sim: $(if $(filter test test-c,$(MAKECMDGOALS)),test-c)
 # CI tests the wheel that users get. Installing the checkout instead rebuilds only what has changed.
 test-python: $(VENV)/clang-tidy $(if $(CI),dist)
 	$(VENV)/pip install --quiet "$$(echo $(if $(CI),dist/*.whl,.))[test]"
-	OMP_NUM_THREADS=2 $(VENV)/python -m pytest -m 'not gpu' -n $(JOBS) --maxprocesses 4 --dist loadfile
+	OMP_NUM_THREADS=1 $(VENV)/python -m pytest -m 'not gpu' -n $(JOBS) --maxprocesses 4 --dist loadfile
 
 # Offline: it needs nvcc, CMake, and a Python with PyTorch and pytest.
 test-gpu: GPU_PYTHON = $(shell command -v $(if $(wildcard $(VENV)/pytest),$(abspath $(VENV)/python),$(PYTHON)))

@@ -86,7 +86,8 @@ ALWAYS_INLINE vec vec_load_four(const float *from) { return _mm256_broadcast_ps(
 ALWAYS_INLINE vec vec_pick(vec four, uvec index) { return _mm256_permutevar_ps(four, (__m256i)index); }
 #else
 ALWAYS_INLINE vec vec_fma(vec a, vec b, vec c) { return a * b + c; }
-ALWAYS_INLINE vec vec_load_f16(const void *from) {
+/* Inlined into unrolled loops, this takes the compiler minutes. */
+static __attribute__((noinline, unused)) vec vec_load_f16(const void *from) {
   const uint16_t *bits = from;
   return (vec){f16_to_float(bits[0]), f16_to_float(bits[1]), f16_to_float(bits[2]), f16_to_float(bits[3])};
 }

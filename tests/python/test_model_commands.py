@@ -52,6 +52,19 @@ def pruning(inputs, out, *more, model="llama", device="cpu"):
     ]
 
 
+def interrupt(*_):
+    raise KeyboardInterrupt  # a real SIGINT is ignored when the tests run in the background
+
+
+@pytest.fixture
+def one_thread():
+    """As forked processes have. PyTorch's sums depend on the number."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(threads)
+
+
 def contents(folder):
     return {path.relative_to(folder): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
@@ -173,7 +186,7 @@ def test_convert_goes_both_ways_and_inspect_names_the_kernels(inputs, tmp_path, 
 
 def test_experts_are_reported_before_the_work(tmp_path, capsys, monkeypatch):
     save_tiny_model(tmp_path / "in", "mixtral")
-    monkeypatch.setattr("thinmat._pruning.model.Pruning.run", lambda *_: signal.raise_signal(signal.SIGINT))
+    monkeypatch.setattr("thinmat._pruning.model.Pruning.run", interrupt)
     assert (
         _cli.main(["prune", str(tmp_path / "in"), "--method", "magnitude", "--out", str(tmp_path / "out")])
         == 130
@@ -267,6 +280,7 @@ def die_after(owner, name, calls):
         (Path, "rename", 1, []),
     ],
 )
+@pytest.mark.usefixtures("one_thread")
 def test_a_killed_run_harms_nothing_and_resumes(
     inputs, tmp_path, capsys, monkeypatch, owner, name, calls, blocks_left
 ):
@@ -292,7 +306,7 @@ def test_a_killed_run_harms_nothing_and_resumes(
 
 def test_other_settings_do_not_resume(inputs, tmp_path, capsys, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(Destination, "staging", lambda _: signal.raise_signal(signal.SIGINT))
+        patch.setattr(Destination, "staging", interrupt)
         assert _cli.main(list(map(str, pruning(inputs, tmp_path / "out", "--method", "wanda")))) == 130
     assert len(list((tmp_path / ".out.thinmat").iterdir())) == 3
     flags = ["--method", "wanda", "--no-compare", "--samples", 9]

@@ -75,3 +75,13 @@ def test_a_forked_worker_can_compute():
     worker.start()
     worker.join(60)
     assert worker.exitcode == 0
+
+
+def test_pytorchs_threads_change_no_bit():
+    x, packed, threads = randn(70, 256), thinmat.pack(two_four(600, 256)), torch.get_num_threads()
+    expected = thinmat.linear(x, packed)
+    torch.set_num_threads(threads + 2)
+    try:
+        assert torch.equal(thinmat.linear(x, packed), expected)
+    finally:
+        torch.set_num_threads(threads)

@@ -139,8 +139,9 @@ def _summary(header: Row, rows: Sequence[Row], pictures: Sequence[str]) -> Itera
     yield (
         f"{header['dtype']}, beside {header['dense']}. "
         "Times are medians, and a suite's figure is its geometric mean.\n"
-        "The peer is the fastest other library, or a plain copy. The limit is the hardware's. Losses are bold.\n"
-        + (f"**{wrong} results were wrong.**\n" if wrong else "Every result was checked against fp64.\n")
+        "The peer is the fastest other library, or a plain copy. The limit is the hardware's.\n"
+        + (f"**{wrong} results were wrong.**" if wrong else "Every result was checked against fp64.")
+        + " Losses are bold.\n"
     )
     yield table_of_suites(rows)
     yield from (f"![{picture.removesuffix('.png')}]({picture})\n" for picture in pictures)
