@@ -11,8 +11,9 @@ extern const thin_context *context;
 bool on_gpu(void);
 bool on_simulator(void);
 
-/* Seeded afresh for each test. */
-extern _Thread_local uint64_t seed;
+/* Seeded afresh for each test. Under any other model the linker rewrites the instruction whose flags UBSan's
+ * null check reads, which then fails at random. */
+extern _Thread_local uint64_t seed __attribute__((tls_model("local-exec")));
 
 typedef enum {
   ON_CPU = 1,
