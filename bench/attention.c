@@ -1,6 +1,5 @@
 /* The attention suites: `out` queries and `in` keys in each of 16 heads, with a head size of `tokens`. The
  * dense baselines live in PyTorch, so only `thinmat bench` fills in those columns. */
-#include <fnmatch.h>
 #include <stdlib.h>
 
 #include "report.h"
@@ -141,20 +140,16 @@ static thin_status check_samples(timed_call *timed, double *error) {
   return THIN_OK;
 }
 
-static thin_status choose_kernels(bench *run, timed_call first, timed_call *timed, size_t *count) {
-  const char *name, *operation, *wanted = first.pass_count > 1 ? "attention_backward" : "attention";
-  timed[0] = first;
-  if (!run->kernel_pattern) return plan_passes(run, &timed[(*count)++], NULL);
-  set_error_message("no %s kernel matches '%s'; `thinmat info` lists them", wanted, run->kernel_pattern);
-  for (size_t at = 0; *count < MOST_KERNELS && (name = thin_kernel_name(run->context, at, &operation));
-       at++) {
-    if (strcmp(operation, wanted) != 0 || fnmatch(run->kernel_pattern, name, 0) != 0) continue;
-    timed[*count] = first;
-    const thin_status status = plan_passes(run, &timed[*count], name);
-    if (status != THIN_UNSUPPORTED) TRY(status);
-    *count += status == THIN_OK;
-  }
-  return *count > 0 ? THIN_OK : THIN_UNSUPPORTED;
+typedef struct {
+  bench *run;
+  timed_call unplanned;
+} attention_case;
+
+static thin_status plan_kernel(const void *operands, const char *kernel, void *plans, size_t at) {
+  const attention_case *c = operands;
+  timed_call *timed = (timed_call *)plans + at;
+  *timed = c->unplanned;
+  return plan_passes(c->run, timed, kernel);
 }
 
 /* The operands outgrow the cache, so they need no copies. */
@@ -166,7 +161,9 @@ static thin_status measure(bench *run, const bench_case *shape, attention_call *
   size_t count = 0;
   TRY(make_layout(run, shape, a));
   TRY(make_tensors(run, shape, a, with_backward ? DV : LSE));
-  TRY(choose_kernels(run, (timed_call){a, .pass_count = 1 + with_backward}, timed, &count));
+  const attention_case c = {run, {a, .pass_count = 1 + with_backward}};
+  TRY(choose_kernels(run, with_backward ? "attention_backward" : "attention", plan_kernel, &c, timed,
+                     MOST_KERNELS, &count));
   for (size_t at = 0; at < count; at++) {
     contenders[at] = (contender){.call = call_once, .state = &timed[at], .copies = 1};
     TRY(check_samples(&timed[at], &errors[at]));

@@ -84,6 +84,16 @@ thin_status case_random_matrix(bench *run, int64_t rows, int64_t columns, thin_t
 /* How many copies of an operand must take turns, so that none is still in the cache. */
 int64_t cold_copies(const bench *run, size_t bytes);
 
+/* ---- Kernels (kernel_choice.c) ---- */
+
+/* Fills in element `at` of `plans`. A null kernel means the automatic choice. */
+typedef thin_status (*kernel_planner)(const void *operands, const char *kernel, void *plans, size_t at);
+
+/* Plans the automatic choice, or else each of the operation's kernels that matches --kernel and takes the
+ * case. */
+thin_status choose_kernels(const bench *run, const char *operation, kernel_planner plan, const void *operands,
+                           void *plans, size_t most, size_t *count);
+
 /* ---- Timing (timing.c, limits.c) ---- */
 
 typedef struct {

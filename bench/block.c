@@ -1,7 +1,6 @@
 /* The block-sparse suites. The layout covers out x in. Each product stands beside the dense linear layer of
  * the same sizes, and each softmax beside the memory's bandwidth. */
 #include <float.h>
-#include <fnmatch.h>
 #include <stdlib.h>
 
 #include "report.h"
@@ -165,17 +164,8 @@ static thin_status make_call(const tensor_case *t, const char *kernel, tensor_ca
   return status == THIN_OK ? case_allocate(t->run, plan.workspace_bytes, &made->call.workspace) : status;
 }
 
-static thin_status choose_kernels(const tensor_case *t, tensor_call *calls, size_t *count) {
-  const char *pattern = t->run->kernel_pattern, *name;
-  if (!pattern) return make_call(t, NULL, &calls[(*count)++]);
-  for (size_t at = 0; *count < MAX_KERNELS && (name = thin_kernel_name(t->run->context, at, NULL)); at++) {
-    if (fnmatch(pattern, name, 0) != 0) continue;
-    const thin_status status = make_call(t, name, &calls[*count]);
-    if (status != THIN_UNSUPPORTED) TRY(status);
-    *count += status == THIN_OK;
-  }
-  if (*count > 0) return THIN_OK;
-  return FAIL(THIN_UNSUPPORTED, "no kernel for %s matches '%s'", t->operation->base.name, pattern);
+static thin_status plan_kernel(const void *operands, const char *kernel, void *plans, size_t at) {
+  return make_call(operands, kernel, (tensor_call *)plans + at);
 }
 
 /* At these sizes the operands outgrow the cache, so they need no copies. */
@@ -193,7 +183,8 @@ static thin_status measure(tensor_case *t, const bench_case *shape) {
   contender contenders[MAX_KERNELS + 1];
   double errors[MAX_KERNELS];
   size_t count = 0;
-  TRY(choose_kernels(t, calls, &count));
+  TRY(choose_kernels(run, kind == SOFTMAX || kind == SOFTMAX_BACKWARD ? "block_softmax" : "block_matmul",
+                     plan_kernel, t, calls, MAX_KERNELS, &count));
   for (size_t at = 0; at < count; at++) {
     contenders[at] = (contender){.call = call_once, .state = &calls[at], .copies = 1};
     TRY(check_samples(t, &calls[at], m, n, k, &errors[at]));

@@ -2,7 +2,6 @@
  * and up as one product, then down; dense is not charged for the activation between them. */
 #include "gather.h"
 
-#include <fnmatch.h>
 #include <stdlib.h>
 
 #include "report.h"
@@ -160,18 +159,8 @@ static thin_status make_sparse(const gather_case *c, const char *kernel, sparse_
   return case_allocate(c->run, plan.workspace_bytes, &product->call.workspace);
 }
 
-static thin_status choose_kernels(const gather_case *c, sparse_product *products, size_t *count) {
-  const char *pattern = c->run->kernel_pattern, *name, *operation;
-  if (!pattern) return make_sparse(c, NULL, &products[(*count)++]);
-  set_error_message("no gather kernel matches '%s'; `thinmat info` lists them", pattern);
-  for (size_t at = 0; *count < MAX_KERNELS && (name = thin_kernel_name(c->run->context, at, &operation));
-       at++) {
-    if (strcmp(operation, "gather") != 0 || fnmatch(pattern, name, 0) != 0) continue;
-    thin_status status = make_sparse(c, name, &products[*count]);
-    if (status != THIN_UNSUPPORTED) TRY(status);
-    *count += status == THIN_OK;
-  }
-  return *count > 0 ? THIN_OK : THIN_UNSUPPORTED;
+static thin_status plan_kernel(const void *operands, const char *kernel, void *plans, size_t at) {
+  return make_sparse(operands, kernel, (sparse_product *)plans + at);
 }
 
 static thin_status check(gather_case *c, sparse_product *product, double *error) {
@@ -190,7 +179,7 @@ static thin_status measure(gather_case *c, const bench_case *shape) {
   double errors[MAX_KERNELS];
   size_t count = 0;
   TRY(make_operands(c, shape->density));
-  TRY(choose_kernels(c, products, &count));
+  TRY(choose_kernels(run, "gather", plan_kernel, c, products, MAX_KERNELS, &count));
   int64_t rows = c->oracle.rows_needed * c->matrices;
   if (c->operation == THRESHOLD_MLP) rows += c->neurons - c->oracle.rows_needed;
   size_t bytes = bytes_of(c, rows * c->hidden + c->tokens * (c->host.x.shape[1] + c->host.y.shape[1]));

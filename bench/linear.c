@@ -1,8 +1,6 @@
 /* One case of a sparse linear layer, beside the dense product of the same numbers. */
 #include "linear.h"
 
-#include <fnmatch.h>
-
 #include "cuda/device.h"
 #include "product_check.h"
 #include "report.h"
@@ -139,19 +137,8 @@ static thin_status make_sparse(const linear_case *c, const char *kernel, sparse_
   return case_allocate(c->run, plan.workspace_bytes, &product->call.workspace);
 }
 
-static thin_status choose_kernels(const linear_case *c, sparse_product *products, size_t *count) {
-  const char *pattern = c->run->kernel_pattern, *name, *operation;
-  if (!pattern) return make_sparse(c, NULL, &products[(*count)++]);
-  set_error_message("no linear kernel matches '%s'; `thinmat info` lists them", pattern);
-  for (size_t at = 0; *count < MAX_KERNELS && (name = thin_kernel_name(c->run->context, at, &operation));
-       at++) {
-    if (strcmp(operation, operation_of(c->format)) != 0 || fnmatch(pattern, name, FNM_EXTMATCH) != 0)
-      continue;
-    thin_status status = make_sparse(c, name, &products[*count]);
-    if (status != THIN_UNSUPPORTED) TRY(status);
-    *count += status == THIN_OK;
-  }
-  return *count > 0 ? THIN_OK : THIN_UNSUPPORTED;
+static thin_status plan_kernel(const void *operands, const char *kernel, void *plans, size_t at) {
+  return make_sparse(operands, kernel, (sparse_product *)plans + at);
 }
 
 static thin_status measure(linear_case *c, const bench_case *shape) {
@@ -161,7 +148,7 @@ static thin_status measure(linear_case *c, const bench_case *shape) {
   double errors[MAX_KERNELS];
   size_t count = 0;
   TRY(make_operands(c, shape));
-  TRY(choose_kernels(c, products, &count));
+  TRY(choose_kernels(run, operation_of(c->format), plan_kernel, c, products, MAX_KERNELS, &count));
   for (size_t at = 0; at < count; at++) {
     contenders[at] = (contender){.call = multiply, .state = &products[at], .copies = c->copies};
     TRY(product_check_run(&c->check, &contenders[at], &c->y, &errors[at]));
