@@ -19,6 +19,11 @@ from thinmat._bench import command, program
 
 HEADER = Path(__file__).parents[2] / "include/thinmat.h"
 
+# Users get these from a function, so their constructors are free to change.
+RESULTS = {"BlockLayout", "LayerReport", "PackedWeight", "Report", "SparsityReport"}
+# Only PyTorch calls these.
+HOOKS = {"extra_repr"}
+
 
 def c_lines():
     """Prototypes, constants and the place of every field."""
@@ -62,11 +67,14 @@ def class_lines(name, kind):
     yield f"python class {name}"
     if dataclasses.is_dataclass(kind):
         yield from (f"python {name}.{field.name}" for field in dataclasses.fields(kind))
+    # A stand-in for another tool's class promises that tool's interface, and not what it is built on.
+    package = "thinmat.compat" if name.startswith("thinmat.compat") else "thinmat"
     members = {}
     for base in reversed(kind.__mro__):
-        members |= vars(base) if base.__module__.startswith("thinmat") else {}
+        members |= vars(base) if base.__module__.startswith(package) else {}
+    special = ["__call__"] if kind.__name__ in RESULTS else ["__call__", "__init__"]
     for key, member in sorted(members.items()):
-        if not key.startswith("_") or key in ("__init__", "__call__"):
+        if key in special or not (key.startswith("_") or key in HOOKS):
             function = getattr(member, "__func__", member)
             if inspect.isfunction(function):
                 yield from parameter_lines(f"{name}.{key}", function)
