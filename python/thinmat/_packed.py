@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, SupportsIndex
 
 import torch
+import torch._dynamo
 
 from thinmat import _kernel_form
 from thinmat._block_layout import mask_of_bsr
@@ -60,6 +61,16 @@ class PackedWeight(torch.Tensor):
     def nbytes(self) -> int:  # type: ignore[override]
         """The memory that it really takes."""
         return self._data.numel()
+
+    # The compiler can follow these three only in Python.
+    def size(self, dim: int | None = None) -> Any:  # type: ignore[override]
+        return self.shape if dim is None else self.shape[dim]
+
+    def dim(self) -> int:
+        return 2
+
+    def numel(self) -> int:
+        return self._descriptor[2] * self._descriptor[3]
 
     def unpack(self) -> torch.Tensor:
         """The dense weight, zeros included. 8-bit values are multiplied by their scales."""
@@ -142,6 +153,11 @@ class PackedWeight(torch.Tensor):
                 f"a PackedWeight does not support {func}; call .unpack() for a dense tensor{hint}"
             )
         return result
+
+
+# To torch.compile it is then an object that holds a plain tensor. A traced subclass would be checked in
+# Python before every call, which costs a decoding model a good part of what its sparsity saves.
+torch._dynamo.config.nontraceable_tensor_subclasses.add(PackedWeight)
 
 
 def pack(

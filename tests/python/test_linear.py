@@ -104,6 +104,53 @@ def test_compiles_whole_with_a_changing_token_count(device, layer):
     assert module.bfloat16().weight.dtype == torch.bfloat16  # compiling leaves weak references to the weight
 
 
+def replace_parameter(module, new):
+    module._parameters["weight"] = new.weight  # as accelerate does
+
+
+WEIGHT_CHANGES = {
+    "assign": lambda module, new: setattr(module, "weight", new.weight),
+    "parameters": replace_parameter,
+    "data": lambda module, new: setattr(module.weight, "data", new.weight),
+    "load": lambda module, new: module.load_state_dict(new.state_dict()),
+    "swap": lambda module, new: torch.utils.swap_tensors(module.weight, new.weight),
+}
+
+
+@pytest.mark.parametrize("change", WEIGHT_CHANGES)
+def test_a_compiled_layer_follows_its_weight(device, layer, change):
+    old, packed, _ = layer
+    new = old.flip(0)
+    model = torch.nn.Sequential(thinmat.SparseLinear.from_packed(packed.clone()))
+    torch.compiler.reset()
+    compiled, x = torch.compile(model, fullgraph=True, backend="aot_eager"), randn(4, 96, device=device)
+    with torch.no_grad():
+        for _ in range(3):  # later calls may take a short cut through the checks
+            assert_linear(compiled(x), x, old)
+        try:
+            WEIGHT_CHANGES[change](model[0], thinmat.SparseLinear.from_packed(thinmat.pack(new)))
+        except RuntimeError as refusal:  # some releases of PyTorch swap no tensor that they have compiled
+            assert change == "swap" and "weakref" in str(refusal)
+            new = old
+        assert_linear(compiled(x), x, new)
+
+
+def test_compiled_code_reads_a_weight_without_tracing_its_class(device, layer, monkeypatch):
+    weight, packed, _ = layer
+
+    def function(x):
+        sizes = (*packed.shape, *packed.size(), packed.size(-1), packed.dim(), packed.numel())
+        return torch.nn.functional.linear(x.to(packed.device, packed.dtype), packed), sizes
+
+    compiled, x = torch.compile(function, fullgraph=True, backend="aot_eager"), randn(4, 96, device=device)
+    compiled(x)
+    flattened = []
+    monkeypatch.setattr(thinmat.PackedWeight, "__tensor_flatten__", lambda self: flattened.append(self))
+    y, sizes = compiled(x)
+    assert_linear(y, x, weight)
+    assert sizes == (*weight.shape, *weight.shape, 96, 2, weight.numel()) and not flattened
+
+
 def test_compiles_with_gradients_and_pruning(device, layer):
     weight, packed, _ = layer
     function = torch.compile(
