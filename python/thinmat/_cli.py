@@ -50,8 +50,7 @@ def info(_: argparse.Namespace) -> int:
 
 def run_bench(options: argparse.Namespace) -> int:
     if options.model is not None:
-        if options.report is not None or options.save or options.sparsity != "semi-structured":
-            raise ValueError("--report, -save and --sparsity are for suites and shapes, not a MODEL")
+        bench.refuse_layer_flags(options)
         return runner("bench")(options)
     if options.random or options.measure:
         raise ValueError("--random and --measure need a MODEL")

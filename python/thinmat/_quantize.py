@@ -5,7 +5,7 @@ import torch
 from thinmat import _native
 from thinmat._runtime import BYTE_DTYPES, check_float_tensor, holding_its_values, run, view
 
-NAMES: dict[torch.dtype | None, str] = {torch.float8_e4m3fn: "fp8", torch.int8: "int8"}
+NAMES = {torch.float8_e4m3fn: "fp8", torch.int8: "int8"}
 LIMITS = {torch.float8_e4m3fn: (-448, 448), torch.int8: (-128, 127)}
 
 

@@ -49,9 +49,12 @@ class Report:
             result += f" {NAMES[layer.value_dtype]}" if layer.pattern and layer.value_dtype in NAMES else ""
             result += f", but {layer.warning}" if layer.warning else ""
             lines.append(f"{layer.name:{width}}  {shape:>14}  {layer.bytes / 1e6:8.2f}  {result}")
-        sparse = sum(layer.pattern is not None for layer in self.layers)
-        lines.append(
-            f"{sparse} of {len(self.layers)} linear layers are sparse; "
-            f"their weights take {self.bytes / 1e6:.1f} MB, and {self.dense_bytes / 1e6:.1f} MB when dense"
-        )
-        return "\n".join(lines)
+        return "\n".join([*lines, totals(self)])
+
+
+def totals(report: Report) -> str:
+    sparse = sum(layer.pattern is not None for layer in report.layers)
+    return (
+        f"{sparse} of {len(report.layers)} linear layers are sparse; "
+        f"their weights take {report.bytes / 1e6:.1f} MB, and {report.dense_bytes / 1e6:.1f} MB when dense"
+    )

@@ -19,7 +19,7 @@ from thinmat import _cli
 from tiny_models import command, prose, refusal, save_tiny_model, tiny_model, transformers
 
 from thinmat._checkpoint.destination import Destination  # isort: skip
-from thinmat._commands import bench, common, journal, quality, speed, text  # isort: skip
+from thinmat._commands import common, journal, quality, speed, text  # isort: skip
 from thinmat._pruning.calibration import Calibration  # isort: skip
 
 load = transformers.AutoModelForCausalLM.from_pretrained
@@ -184,6 +184,20 @@ def test_convert_goes_both_ways_and_inspect_names_the_kernels(inputs, tmp_path, 
     assert [each["decode_kernel"] for each in results["layers"]] == [*kernels, "dense"]
 
 
+def test_convert_changes_the_type_of_only_what_can_take_it(inputs, tmp_path, capsys):
+    flags = ["--method", "magnitude", "--no-compare", "--device", "cpu"]
+    for name, more, dtype, expected in (
+        ("blocks", ["--pattern", "block16", "--sparsity", 0.1], "fp8", ("block16", "fp32")),
+        ("fp8", ["--dtype", "fp8"], "int8", ("2:4", "int8")),
+        ("int8", ["--dtype", "int8"], "bf16", ("2:4", "bf16")),
+    ):
+        command(capsys, "prune", inputs / "gpt2", *flags, *more, "--out", tmp_path / name)
+        results = command(
+            capsys, "convert", tmp_path / name, "--dtype", dtype, "--out", tmp_path / name / "new"
+        )
+        assert {(each["pattern"], each["value_dtype"]) for each in results["layers"][:-1]} == {expected}
+
+
 def test_experts_are_reported_before_the_work(tmp_path, capsys, monkeypatch):
     save_tiny_model(tmp_path / "in", "mixtral")
     monkeypatch.setattr("thinmat._pruning.model.Pruning.run", interrupt)
@@ -206,7 +220,7 @@ def test_a_model_too_large_for_the_device_is_streamed(device, monkeypatch):
 
 @pytest.mark.parametrize("dtype", [[], ["--dtype", "fp8"]])
 def test_bench_from_a_config_alone(inputs, capsys, monkeypatch, device, dtype):
-    monkeypatch.setattr(bench, "MOST_COPIES", 2)
+    monkeypatch.setattr("thinmat._bench.case.MOST_COPIES", 2)
     monkeypatch.setattr(speed, "ROUNDS", 2)
     measures = [
         f"--measure={what}"
@@ -221,6 +235,13 @@ def test_bench_from_a_config_alone(inputs, capsys, monkeypatch, device, dtype):
     )
     assert results["logits_error"] < 0.01
     assert results["decode"]["sparse_ms"] > 0 < results["pruning"]["seconds"]
+
+
+@pytest.mark.parametrize(
+    "flags", ["--suite decode", "--no-peers", "--block-size 16", "-save", "--time-ms -1"]
+)
+def test_bench_refuses_the_flags_that_a_model_cannot_use(inputs, capsys, flags):
+    assert flags.split()[0] in refusal(capsys, "bench", inputs / "gpt2", *flags.split())
 
 
 @torch.no_grad()
@@ -394,6 +415,7 @@ def test_a_data_set(monkeypatch):
         ("a.jsonl", b'{"text": "a"}\n\n{"text": ', "line 3: expected one JSON object"),
         ("a.jsonl", b'{"body": "a"}', "its fields are body, and --field chooses one"),
         ("a.gz", b"plain", "Not a gzipped file"),
+        ("a.gz", gzip.compress(b"", mtime=0)[:10] + b"\xff" * 20, "while decompressing"),
     ],
 )
 def test_bad_text(inputs, tmp_path, capsys, name, content, words):
@@ -438,7 +460,7 @@ def test_the_output_cannot_replace_an_input_or_be_written_twice_at_once(inputs, 
         assert "holds the input" in refusal(capsys, *pruning(inputs, out, "--force"))
         assert "holds the input" in refusal(capsys, "convert", inputs / "llama", "--out", out, "--force")
     assert "--force" in refusal(capsys, *pruning(inputs, inputs / "gpt2"))
-    for victim in (inputs / "text.txt", inputs / "llama/config.json"):
+    for victim in (inputs / "text.txt", inputs / "llama/config.json", tmp_path / "config.json"):
         assert "--json" in refusal(capsys, *pruning(inputs, tmp_path / "out", "--json", victim))
     with Destination(tmp_path / "out", force=False):
         assert "another process is writing" in refusal(capsys, *pruning(inputs, tmp_path / "out"))

@@ -5,8 +5,8 @@ import json
 
 import pytest
 
-from thinmat._bench import command, report
-from thinmat._cli import main
+from thinmat._bench import command, report, torchao_flags
+from thinmat._cli import main, make_parser
 
 pytest.importorskip("matplotlib")
 
@@ -101,6 +101,19 @@ def test_the_flags_of_torchaos_benchmark(tmp_path, monkeypatch, flags, expected)
     (saved,) = tmp_path.iterdir()
     (row,) = csv.DictReader(saved.read_text().splitlines())
     assert (row["operation"], row["density"], row["dtype"]) == expected
+
+
+def test_an_8_bit_type_reaches_every_suite_of_a_list():
+    options = make_parser().parse_args(["bench", "--suite=decode,batch", "--mode=cpu", "--dtype=int8"])
+    torchao_flags.translate(options)
+    assert options.suite == ["decode-int8-int8", "batch-int8-int8", "cpu-int8-int8"]
+
+
+def test_a_case_that_a_peer_refuses_is_still_timed(capsys):
+    assert main(["bench", "--device=cpu", "--time-ms=1", "--shape=100x100x4", "--sparsity=block-sparse"]) == 0
+    printed = capsys.readouterr()
+    assert "BSR product cannot run this case" in printed.err
+    assert "block64_linear" in printed.out
 
 
 @pytest.mark.parametrize(

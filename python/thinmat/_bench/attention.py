@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import thinmat
-from thinmat._bench.case import Case, Contest
+from thinmat._bench.case import Case, Contest, ulp
 from thinmat._block_layout import BLOCK_SIZES
 
 HEADS = 16
@@ -74,9 +74,7 @@ def _error(
     """The last head against fp64, as a share of ulp(y) + (epsilon + 2^-18) * the terms' magnitudes."""
     q, k, v = (each[0, -1].double() for each in operands)
     numbers, block, scale = torch.finfo(results[0].dtype), len(q) // len(mask), q.shape[1] ** -0.5
-    sums = torch.zeros(
-        4, 2, *q.shape, dtype=torch.float64, device=q.device
-    )  # each result, and its magnitudes
+    sums = q.new_zeros(4, 2, *q.shape)  # each result, and its magnitudes
 
     def add(to: torch.Tensor, weights: torch.Tensor, tokens: torch.Tensor) -> None:
         to += torch.stack([weights @ tokens, (weights.abs() + numbers.tiny * (weights != 0)) @ tokens.abs()])
@@ -95,9 +93,9 @@ def _error(
             add(sums[2], slopes.T, scale * q[rows])
             add(sums[3], weights.T, d_o)
     expected, magnitudes = sums[: len(results)].unbind(1)
-    ulp = numbers.eps * expected.abs().clamp(min=numbers.tiny).log2().floor().exp2()
+    bounds = ulp(expected, results[0].dtype) + (numbers.eps / 2 + 2.0**-18) * magnitudes
     errors = (torch.stack([each[0, -1] for each in results]) - expected).abs()
-    return (errors / (ulp + (numbers.eps / 2 + 2.0**-18) * magnitudes)).max().item()
+    return (errors / bounds).max().item()
 
 
 def prepare(block: int, pattern: str, with_backward: bool, case: Case) -> Contest:

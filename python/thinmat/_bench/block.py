@@ -1,8 +1,6 @@
 """Block sparsity: linear layers beside F.linear and PyTorch's BSR, products beside the dense one of the same
 sizes, and softmax beside a copy of as many bytes."""
 
-import sys
-import warnings
 from collections.abc import Callable
 from functools import partial
 
@@ -10,41 +8,24 @@ import torch
 import torch.nn.functional as F
 
 import thinmat
-from thinmat._bench.case import Case, Contest, product_error
+from thinmat._bench.case import Case, Contest, product_error, trying_a_peer, ulp
+from thinmat._bench.linear import contest_of
 from thinmat._block_layout import BLOCK_SIZES
 
 SAMPLED_LINES = 4
 
 
-def _add_bsr(contest: Contest, case: Case, x: torch.Tensor, packed: thinmat.PackedWeight) -> None:
-    """It waits for the GPU, so no CUDA graph can hold it, and it is timed by the wall clock."""
-    try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
+def _prepare_linear(case: Case, block: int) -> Contest:
+    x, pattern = case.randn(case.tokens, case.inputs), f"block{block}"
+    weight = thinmat.prune(case.randn(case.out, case.inputs), pattern, sparsity=1 - case.density)
+    contest = contest_of(case, x, weight, pattern)
+    if case.with_peers:
+        # It waits for the GPU, so no CUDA graph can hold it, and it is timed by the wall clock.
+        with trying_a_peer("PyTorch's BSR product"):
+            packed = thinmat.pack(weight, pattern)
             calls = [partial(F.linear, x, packed.to_bsr()) for _ in contest.sparse]
             calls[0]()
-        contest.torch_sparse = calls
-    except RuntimeError as error:
-        print(f"PyTorch's BSR product cannot run: {str(error).splitlines()[0]}", file=sys.stderr)
-
-
-def _prepare_linear(case: Case, block: int) -> Contest:
-    x = case.randn(case.tokens, case.inputs)
-    weight = thinmat.prune(case.randn(case.out, case.inputs), f"block{block}", sparsity=1 - case.density)
-    packed = thinmat.pack(weight, f"block{block}")
-    with thinmat.record_kernels() as kernels:
-        y = thinmat.linear(x, packed, kernel=case.kernel)
-    copies = [thinmat.pack(weight, packed.pattern) for _ in case.cold_copies(packed.nbytes)]
-    contest = Contest(
-        kernel=kernels[-1],
-        error=product_error(y, x, weight),
-        bytes=packed.nbytes + x.nbytes + y.nbytes,
-        multiply_adds=case.tokens * weight.numel() * case.density,
-        sparse=[partial(thinmat.linear, x, copy, kernel=case.kernel) for copy in copies],
-        dense=[partial(F.linear, x, weight.clone()) for _ in case.cold_copies(weight.nbytes)],
-    )
-    if case.with_peers:
-        _add_bsr(contest, case, x, packed)
+            contest.torch_sparse = calls
     return contest
 
 
@@ -104,9 +85,7 @@ def _softmax_error(got: torch.Tensor, x: torch.Tensor, grad: torch.Tensor | None
         terms = x.double() * grad
         expected = terms - x * terms.sum(1, keepdim=True)
         magnitude = terms.abs() + x * terms.abs().sum(1, keepdim=True)
-    numbers = torch.finfo(got.dtype)
-    ulp = numbers.eps * expected.abs().clamp(min=numbers.tiny).log2().floor().exp2()
-    return ((got - expected).abs() / (ulp + 32 * 2.0**-24 * magnitude)).max()
+    return ((got - expected).abs() / (ulp(expected, got.dtype) + 32 * 2.0**-24 * magnitude)).max()
 
 
 def _prepare_softmax(case: Case, block: int, backward: bool) -> Contest:

@@ -1,6 +1,10 @@
 """What an operation's benchmark is given, and what it gives back."""
 
+import contextlib
 import math
+import sys
+import warnings
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 import torch
@@ -8,6 +12,11 @@ import torch
 from thinmat._bench.timing import Calls
 
 MOST_COPIES = 256
+
+
+def cold_copies(size: int, cache_bytes: int) -> range:
+    """How many copies of `size` bytes must take turns, so that none is still in the cache."""
+    return range(min(math.ceil(4 * cache_bytes / size), MOST_COPIES))
 
 
 @dataclass(frozen=True)
@@ -26,8 +35,7 @@ class Case:
         return torch.randn(shape, dtype=self.dtype, device=self.device)
 
     def cold_copies(self, size: int) -> range:
-        """How many copies of `size` bytes must take turns, so that none is still in the cache."""
-        return range(min(math.ceil(4 * self.cache_bytes / size), MOST_COPIES))
+        return cold_copies(size, self.cache_bytes)
 
 
 @dataclass
@@ -43,6 +51,22 @@ class Contest:
     dense_fp8: Calls = ()
 
 
+@contextlib.contextmanager
+def trying_a_peer(name: str) -> Iterator[None]:
+    """Peers refuse many shapes and types, and the case is then timed without them."""
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            yield
+    except (AttributeError, RuntimeError, ValueError) as error:
+        print(f"{name} cannot run this case:", *str(error).splitlines()[:1], file=sys.stderr)
+
+
+def ulp(expected: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    numbers = torch.finfo(dtype)
+    return numbers.eps * expected.abs().clamp(min=numbers.tiny).log2().floor().exp2()
+
+
 def product_error(y: torch.Tensor, x: torch.Tensor, weight: torch.Tensor, looseness: float = 1) -> float:
     """The worst error of y = x @ weight.T in fp64, as a share of ulp(y) + 32 * 2^-24 * sum |w * x|.
 
@@ -53,8 +77,8 @@ def product_error(y: torch.Tensor, x: torch.Tensor, weight: torch.Tensor, loosen
     rows = torch.randperm(len(weight), device=y.device)[: max(32, 2**30 // x.numel())]
     wide_x, sampled = x.double(), weight[rows].double()
     expected = wide_x @ sampled.T
-    ulp = numbers.eps * expected.abs().clamp(min=numbers.tiny).log2().floor().exp2()
-    errors = (y[:, rows] - expected).abs() / (ulp + allowance * (wide_x.abs() @ sampled.abs().T))
+    magnitudes = wide_x.abs() @ sampled.abs().T
+    errors = (y[:, rows] - expected).abs() / (ulp(expected, y.dtype) + allowance * magnitudes)
 
     signs = torch.randn(len(weight), dtype=torch.float64, device=y.device).sign()
     parts = (part @ block.double() for part, block in zip(signs.split(4096), weight.split(4096), strict=True))

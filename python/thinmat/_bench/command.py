@@ -21,14 +21,12 @@ from thinmat._bench import (
 )
 from thinmat._bench.case import Case, Contest
 from thinmat._bench.timing import side_by_side
+from thinmat._flags import DTYPES, add_device, at_least, choose_device
 
 # By the names that thinmat-bench gives its operations.
 OPERATIONS: dict[str, Callable[[Case], Contest]] = {
-    "linear": linear.prepare,
-    "prune_and_pack": training.prepare_pruning,
-    "training_forward": training.prepare_forward,
-    "training_step": training.prepare_step,
-    "activation_step": training.prepare_activation_step,
+    **linear.OPERATIONS,
+    **training.OPERATIONS,
     **eight_bit.OPERATIONS,
     **gather.OPERATIONS,
     **attention.OPERATIONS,
@@ -37,7 +35,15 @@ OPERATIONS: dict[str, Callable[[Case], Contest]] = {
 
 # These follow the columns of thinmat-bench.
 OWN_COLUMNS = ["peer", "peer_us", "peer_speedup", "eager_us", "dense_eager_us", "torch_eager_us"]
-DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16, "fp32": torch.float32}
+LAYER_FLAGS = (
+    "--suite",
+    "--shape",
+    "--kernel",
+    "--no-peers",
+    "--csv",
+    "--report",
+    *torchao_flags.LAYER_FLAGS,
+)
 EAGER_SHARE = 0.25  # of the time for each contender
 
 
@@ -49,14 +55,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--dtype",
         type=torchao_flags.our_dtype,
-        choices=[*DTYPES, "fp8", "int8"],
+        choices=DTYPES,
         help="default: fp16 on a GPU, fp32 on the CPU; 8 bits: a MODEL's weights, or both sides of a layer",
     )
-    parser.add_argument("--device", metavar="cpu|cuda[:N]", help="default: the first GPU, or else the CPU")
+    add_device(parser)
     parser.add_argument("--kernel", help="force a kernel")
     parser.add_argument("--threads", type=int, help="CPU threads; default: PyTorch's")
     parser.add_argument(
-        "--time-ms", type=int, help="time spent on each contender; default: 300 on a GPU, 2000 on the CPU"
+        "--time-ms",
+        type=at_least(1),
+        help="time for each contender; a suite's default: 300 on a GPU, 2000 on the CPU",
     )
     parser.add_argument(
         "--no-peers", action="store_true", help="compare only with dense, which starts faster"
@@ -69,6 +77,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="run every family, or the suites named, and write rows, a summary and plots; it resumes",
     )
     torchao_flags.add_arguments(parser)
+
+
+def refuse_layer_flags(options: argparse.Namespace) -> None:
+    for flag in LAYER_FLAGS:
+        if getattr(options, flag.lstrip("-").replace("-", "_")):
+            raise ValueError(f"{flag} is for suites and shapes, and does not go with a MODEL")
 
 
 def _measure(
@@ -121,11 +135,7 @@ def _select(options: argparse.Namespace) -> tuple[torch.device, dict[str, Any]]:
     ]
     listing = program.listing(flags)
     torch.set_num_threads(listing["threads"])
-    if name == "cpu":
-        return torch.device("cpu"), listing
-    device = torch.device("cuda", torch.device(name).index or 0)
-    torch.cuda.set_device(device)
-    return device, listing
+    return choose_device(name), listing
 
 
 def _introduce(header: output.Row, device: torch.device) -> str:

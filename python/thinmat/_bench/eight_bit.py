@@ -8,8 +8,8 @@ import torch.nn.functional as F
 
 import thinmat
 from thinmat import _native
-from thinmat._bench.case import Case, Contest, product_error
-from thinmat._bench.linear import cusparselt_calls, trying_a_peer
+from thinmat._bench.case import Case, Contest, product_error, trying_a_peer
+from thinmat._bench.linear import cusparselt_calls
 from thinmat._bench.timing import Calls
 from thinmat._kernel_form import packed_view
 from thinmat._quantize import NAMES, quantize
@@ -17,6 +17,11 @@ from thinmat._runtime import run, view
 
 FP8 = torch.float8_e4m3fn
 FP8_SUM_LOOSENESS = 512  # as in bench/support/numbers.h
+
+
+def looseness_of(weight: thinmat.PackedWeight) -> float:
+    """Only a GPU's product of two fp8 operands keeps fewer bits than fp32."""
+    return FP8_SUM_LOOSENESS if weight.quantizes_x and weight.value_dtype == FP8 and weight.is_cuda else 1
 
 
 def _linear_of_8_bit_x(
@@ -58,7 +63,7 @@ def prepare(dtype: torch.dtype, quantize_x: bool, is_x_ready: bool, case: Case) 
             y,
             x_values.float() * x_scale[:, None] if quantize_x else x,
             values.float().mul_(scale[:, None]),
-            FP8_SUM_LOOSENESS if quantize_x and dtype == FP8 and on_gpu else 1,
+            looseness_of(packed),
         ),
         bytes=packed.nbytes + (x_values if is_x_ready else x).nbytes + y.nbytes,
         multiply_adds=case.tokens * weight.numel() / (4 if quantize_x and on_gpu else 2),
@@ -66,10 +71,10 @@ def prepare(dtype: torch.dtype, quantize_x: bool, is_x_ready: bool, case: Case) 
         dense=[partial(F.linear, x, weight.clone()) for _ in case.cold_copies(weight.nbytes)],
     )
     if case.with_peers and on_gpu:
-        with trying_a_peer(case):
+        with trying_a_peer("Dense fp8"):
             contest.dense_fp8 = _dense_fp8_calls(case, x, weight)
         if quantize_x:  # cuSPARSELt is spared the scales, and the rounding of x
-            with trying_a_peer(case):
+            with trying_a_peer("cuSPARSELt"):
                 contest.peers = cusparselt_calls(x_values, values, len(contest.sparse), case.dtype)
     return contest
 
@@ -77,7 +82,6 @@ def prepare(dtype: torch.dtype, quantize_x: bool, is_x_ready: bool, case: Case) 
 OPERATIONS = {
     f"linear_{name}{suffix}": partial(prepare, dtype, quantize_x, is_x_ready)
     for dtype, name in NAMES.items()
-    if dtype is not None
     for suffix, quantize_x, is_x_ready in (
         ("", False, False),
         ("_dynamic", True, False),

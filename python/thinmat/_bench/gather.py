@@ -12,8 +12,6 @@ import thinmat
 from thinmat._bench.case import Case, Contest, product_error
 from thinmat._gather.dense import is_dropped
 
-MOST_TURNS = 256
-
 
 def _index_turns(case: Case, neurons: int, row_bytes: int) -> tuple[list[tuple[int, Tensor]], int]:
     """Pairs of a copy of the weights and random indices, which share no row, so that each call's are cold."""
@@ -21,7 +19,7 @@ def _index_turns(case: Case, neurons: int, row_bytes: int) -> tuple[list[tuple[i
     runs = torch.randperm(neurons, device=case.device).split(kept)[: neurons // kept]
     copies = case.cold_copies(neurons * row_bytes)
     turns = [(copy, idx) for idx in runs for copy in copies]
-    return turns[: min(math.ceil(4 * case.cache_bytes / (kept * row_bytes)), MOST_TURNS)], len(copies)
+    return turns[: len(case.cold_copies(kept * row_bytes))], len(copies)
 
 
 def _threshold_for(values: Tensor, density: float) -> float:
@@ -119,9 +117,8 @@ def _mlp_error(y: Tensor, x: Tensor, weights: Tensor, threshold: float) -> float
     gate, up, down = (each.double() for each in weights)
     active, opened = F.silu(x.double() @ gate.T), x.double() @ up.T
     hidden, eps = active * opened, max(torch.finfo(y.dtype).eps, 32 * 2.0**-24)
-    unsure = hidden.abs() * (
-        (active.abs() - threshold).abs() <= 4 * eps * threshold
-    )  # it may mask either way
+    is_borderline = (active.abs() - threshold).abs() <= 4 * eps * threshold  # it may mask either way
+    unsure = hidden.abs() * is_borderline
     hidden *= active.abs() > threshold
     expected = hidden @ down
     doubt = eps * (hidden.abs() + active.abs() + opened.abs())

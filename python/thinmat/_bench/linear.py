@@ -1,16 +1,12 @@
 """The 2:4 linear layer, beside F.linear, cuSPARSELt and PyTorch's own 2:4."""
 
-import contextlib
-import sys
-import warnings
-from collections.abc import Iterator
 from functools import partial
 
 import torch
 import torch.nn.functional as F
 
 import thinmat
-from thinmat._bench.case import Case, Contest, product_error
+from thinmat._bench.case import Case, Contest, product_error, trying_a_peer
 from thinmat._bench.timing import Calls
 
 
@@ -30,40 +26,32 @@ def cusparselt_calls(
     }
 
 
-@contextlib.contextmanager
-def trying_a_peer(case: Case) -> Iterator[None]:
-    try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            yield
-    except (AttributeError, RuntimeError) as error:
-        print(f"a peer cannot run {case.out} x {case.inputs}: {str(error).splitlines()[0]}", file=sys.stderr)
-
-
-def _add_peers(contest: Contest, x: torch.Tensor, weight: torch.Tensor) -> None:
-    contest.peers = cusparselt_calls(x, weight, len(contest.sparse))
-    theirs = [torch.sparse.to_sparse_semi_structured(weight) for _ in contest.sparse]
-    F.linear(x, theirs[0])
-    contest.torch_sparse = [partial(F.linear, x, copy) for copy in theirs]
+def contest_of(case: Case, x: torch.Tensor, weight: torch.Tensor, pattern: str) -> Contest:
+    """A weight that has the pattern, packed and dense."""
+    copies = [thinmat.pack(weight, pattern)]
+    copies += [thinmat.pack(weight, pattern) for _ in case.cold_copies(copies[0].nbytes)[1:]]
+    with thinmat.record_kernels() as kernels:
+        y = thinmat.linear(x, copies[0], kernel=case.kernel)
+    return Contest(
+        kernel=kernels[-1],
+        error=product_error(y, x, weight),
+        bytes=copies[0].nbytes + x.nbytes + y.nbytes,
+        multiply_adds=case.tokens * weight.numel() * case.density,
+        sparse=[partial(thinmat.linear, x, copy, kernel=case.kernel) for copy in copies],
+        dense=[partial(F.linear, x, weight.clone()) for _ in case.cold_copies(weight.nbytes)],
+    )
 
 
 def prepare(case: Case) -> Contest:
     x, weight = case.randn(case.tokens, case.inputs), thinmat.prune(case.randn(case.out, case.inputs))
-    packed = thinmat.pack(weight)
-    with thinmat.record_kernels() as kernels:
-        y = thinmat.linear(x, packed, kernel=case.kernel)
-    contest = Contest(
-        kernel=kernels[-1],
-        error=product_error(y, x, weight),
-        bytes=packed.nbytes + x.nbytes + y.nbytes,
-        multiply_adds=case.tokens * weight.numel() / 2,
-        sparse=[
-            partial(thinmat.linear, x, thinmat.pack(weight), kernel=case.kernel)
-            for _ in case.cold_copies(packed.nbytes)
-        ],
-        dense=[partial(F.linear, x, weight.clone()) for _ in case.cold_copies(weight.nbytes)],
-    )
+    contest = contest_of(case, x, weight, "2:4")
     if case.with_peers and case.device.type == "cuda":
-        with trying_a_peer(case):
-            _add_peers(contest, x, weight)
+        with trying_a_peer("cuSPARSELt"):
+            contest.peers = cusparselt_calls(x, weight, len(contest.sparse))
+            theirs = [torch.sparse.to_sparse_semi_structured(weight) for _ in contest.sparse]
+            F.linear(x, theirs[0])
+            contest.torch_sparse = [partial(F.linear, x, copy) for copy in theirs]
     return contest
+
+
+OPERATIONS = {"linear": prepare}

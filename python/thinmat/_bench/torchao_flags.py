@@ -5,6 +5,7 @@ import argparse
 from thinmat._bench.output import Row
 from thinmat._block_layout import BLOCK_SIZES
 
+LAYER_FLAGS = ("--sparsity", "--sparsity-level", "--block-size", "-save")
 _OUR_DTYPES = {"float16": "fp16", "bfloat16": "bf16", "float32": "fp32", "float8_e4m3fn": "fp8"}
 
 
@@ -15,7 +16,7 @@ def our_dtype(name: str) -> str:
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("the flags of torchao's benchmark")
     group.add_argument("--mode", action="append", dest="suite", help="the same as --suite")
-    group.add_argument("--sparsity", choices=["semi-structured", "block-sparse"], default="semi-structured")
+    group.add_argument("--sparsity", choices=["semi-structured", "block-sparse"])
     group.add_argument("--sparsity-level", type=float, help="the share of empty blocks; default: 0.8")
     group.add_argument("--block-size", type=int, choices=BLOCK_SIZES, help="default: 64")
     group.add_argument("--eval-fn", choices=["linear", "mm"], help="both time the product without a bias")
@@ -37,7 +38,7 @@ def translate(options: argparse.Namespace) -> None:
         if is_blocks or not (options.suite or options.shape):
             raise ValueError("an 8-bit --dtype needs a MODEL, or a 2:4 suite or shape")
         suffix, options.dtype = f"-{options.dtype}" * 2, None
-        options.suite = [name + suffix for name in options.suite]
+        options.suite = [name + suffix for names in options.suite for name in names.split(",")]
         options.shape = [shape + suffix for shape in options.shape]
 
 

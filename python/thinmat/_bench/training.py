@@ -1,7 +1,7 @@
 """2:4 training: pruning beside PyTorch's, and a layer's forward pass and whole step beside nn.Linear's."""
 
 import math
-import sys
+from collections.abc import Callable
 from functools import partial
 
 import torch
@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import thinmat
-from thinmat._bench.case import Case, Contest, product_error
+from thinmat._bench.case import Case, Contest, product_error, trying_a_peer
 from thinmat._transposable import prune_operand
 
 
@@ -51,12 +51,10 @@ def prepare_pruning(case: Case) -> Contest:
         dense=(),
     )
     if case.with_peers and case.device.type == "cuda":
-        try:
+        with trying_a_peer("PyTorch's pruning in tiles"):
             theirs = partial(torch._sparse_semi_structured_tile, algorithm="", use_cutlass=False)
             theirs(weights[0])
             contest.peers = {"PyTorch": [partial(theirs, weight) for weight in weights]}
-        except (AttributeError, RuntimeError) as error:
-            print(f"PyTorch cannot prune in tiles: {str(error).splitlines()[0]}", file=sys.stderr)
     return contest
 
 
@@ -101,3 +99,10 @@ def _prepare_layer(case: Case, backward: bool, sparse: str = "weight") -> Contes
 prepare_forward = partial(_prepare_layer, backward=False)
 prepare_step = partial(_prepare_layer, backward=True)
 prepare_activation_step = partial(_prepare_layer, backward=True, sparse="activations")
+
+OPERATIONS: dict[str, Callable[[Case], Contest]] = {
+    "prune_and_pack": prepare_pruning,
+    "training_forward": prepare_forward,
+    "training_step": prepare_step,
+    "activation_step": prepare_activation_step,
+}

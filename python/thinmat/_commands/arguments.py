@@ -6,9 +6,9 @@ import importlib.util
 from collections.abc import Callable
 from typing import Any
 
+from thinmat._flags import DTYPES, add_device, at_least
 from thinmat._pruning.solver import METHODS
 
-WEIGHT_TYPES = ("fp32", "fp16", "bf16", "fp8", "int8")
 MEASURES = ("layers", "prefill", "decode", "generate", "pruning")
 MODEL_HELP = "a folder, or a name on the Hugging Face hub"
 TEXT_HELP = "a plain or JSON Lines file, or hf:NAME[:CONFIG[:SPLIT]] for a data set"
@@ -17,21 +17,12 @@ TEXT_HELP = "a plain or JSON Lines file, or hf:NAME[:CONFIG[:SPLIT]] for a data 
 def runner(command: str) -> Callable[[argparse.Namespace], int]:
     def run(options: argparse.Namespace) -> int:
         if importlib.util.find_spec("transformers") is None:
-            raise RuntimeError("this command needs transformers; run: pip install transformers")
+            raise RuntimeError("this command needs transformers; run: pip install 'transformers>=5'")
         importlib.import_module("thinmat._commands.common").start(options)
         status: int = importlib.import_module(f"thinmat._commands.{command}").run(options)
         return status
 
     return run
-
-
-def _count(least: int) -> Callable[[str], int]:
-    def count(text: str) -> int:
-        if int(text) < least:
-            raise argparse.ArgumentTypeError(f"{text} is too few; expected at least {least}")
-        return int(text)
-
-    return count
 
 
 def _pattern(text: str) -> str | float:
@@ -51,8 +42,7 @@ def _add_command(commands: Any, name: str, summary: str) -> Any:
         metavar="FILE",
         help="also write the results there; alone, to standard output",
     )
-    parser.add_argument("--device", metavar="cpu|cuda[:N]", help="default: the first GPU, or else the CPU")
-    parser.add_argument("--threads", type=_count(1), help="CPU threads; default: PyTorch's")
+    parser.add_argument("--threads", type=at_least(1), help="CPU threads; default: PyTorch's")
     parser.set_defaults(run=runner(name))
     return parser
 
@@ -60,16 +50,16 @@ def _add_command(commands: Any, name: str, summary: str) -> Any:
 def _add_output(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--out", required=True, metavar="FOLDER", help="where the model is saved")
     parser.add_argument("--force", action="store_true", help="replace a model that is already there")
-    parser.add_argument("--dtype", choices=WEIGHT_TYPES, help="the saved weights' type; default: the model's")
+    parser.add_argument("--dtype", choices=DTYPES, help="the saved weights' type; default: the model's")
 
 
 def _add_text_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--field", default="text", help="which field of a JSON line or data set has the text")
     parser.add_argument(
-        "--window", type=_count(2), help="tokens in a window; default: 2048, or 512 on the CPU"
+        "--window", type=at_least(2), help="tokens in a window; default: 2048, or 512 on the CPU"
     )
     parser.add_argument(
-        "--eval-tokens", type=_count(2), help="tokens scored; default: 65536, or 8192 on the CPU"
+        "--eval-tokens", type=at_least(2), help="tokens scored; default: 65536, or 8192 on the CPU"
     )
 
 
@@ -77,15 +67,19 @@ def add_model_commands(commands: Any) -> None:
     prune = _add_command(
         commands, "prune", "prune, pack and save a model, then compare it with the dense one"
     )
+    add_device(prune)
     _add_output(prune)
     prune.add_argument(
-        "--pattern", type=_pattern, default="2:4", help="n:m, block16 to block128, or a share such as 0.5"
+        "--pattern",
+        type=_pattern,
+        default="2:4",
+        help="n:m, block16 to block128, or a share such as 0.5; default: 2:4",
     )
     prune.add_argument("--sparsity", type=float, help="for a block pattern, the share of blocks to zero")
     prune.add_argument("--method", choices=METHODS, help="default: refit, or magnitude for blocks")
     prune.add_argument("--calibration", metavar="TEXT", help=TEXT_HELP)
     prune.add_argument(
-        "--samples", type=_count(1), help="calibration windows; default: 128, or 32 on the CPU"
+        "--samples", type=at_least(1), help="calibration windows; default: 128, or 32 on the CPU"
     )
     prune.add_argument(
         "--eval", metavar="TEXT", help="held-out text; default: the end of the calibration text"
@@ -103,9 +97,13 @@ def add_model_commands(commands: Any) -> None:
     )
     prune.add_argument("--no-compare", action="store_true", help="stop once the model is saved")
 
-    _add_command(commands, "inspect", "list a model's layers, with their patterns, sizes and kernels")
+    inspect = _add_command(
+        commands, "inspect", "list a model's layers, with their patterns, sizes and kernels"
+    )
+    add_device(inspect)
 
     evaluate = _add_command(commands, "eval", "measure a model's perplexity, and its distance from another")
+    add_device(evaluate)
     evaluate.add_argument("--text", required=True, metavar="TEXT", help=TEXT_HELP)
     evaluate.add_argument(
         "--baseline", metavar="MODEL", help="the model to compare with, such as the dense one"

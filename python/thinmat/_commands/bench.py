@@ -3,7 +3,6 @@
 import argparse
 import contextlib
 import copy
-import math
 import time
 from collections import defaultdict
 from collections.abc import Mapping
@@ -14,8 +13,8 @@ import torch
 import torch.nn.functional as F
 
 from thinmat._bench import program
-from thinmat._bench.case import MOST_COPIES, product_error
-from thinmat._bench.eight_bit import FP8_SUM_LOOSENESS
+from thinmat._bench.case import cold_copies, product_error
+from thinmat._bench.eight_bit import looseness_of
 from thinmat._bench.timing import side_by_side
 from thinmat._checkpoint.quantizer import packed_layers
 from thinmat._checkpoint.source import Source
@@ -25,6 +24,7 @@ from thinmat._commands.arguments import MEASURES
 from thinmat._commands.convert import pack_as
 from thinmat._commands.prune import calibration_batches
 from thinmat._commands.text import choose_sizes
+from thinmat._flags import DTYPES, choose_device, name_of
 from thinmat._layer import SparseLinear
 from thinmat._linear import linear
 from thinmat._model import sparsify
@@ -43,7 +43,7 @@ def build_models(
     """The dense model and the packed one. They hold the same weights, so each checks the other."""
     dtype = common.working_dtype(source.dtype, device)
     is_eight_bit = dtype_name in ("fp8", "int8")
-    dtype = common.DTYPES[dtype_name] if dtype_name and not is_eight_bit else dtype
+    dtype = DTYPES[dtype_name] if dtype_name and not is_eight_bit else dtype
     if device.type == "cuda" and dtype == torch.float32:
         raise ValueError("a GPU has no 2:4 kernel for fp32; use --dtype fp16 or bf16, or --device cpu")
     torch.manual_seed(0)
@@ -52,7 +52,7 @@ def build_models(
         if not is_random:
             common.tell("this model is dense, so a copy is pruned to 2:4 by magnitude for timing")
         prune_model(sparse)
-    pack_as(sparse, common.DTYPES[dtype_name] if dtype_name else None)
+    pack_as(sparse, DTYPES[dtype_name] if dtype_name else None)
     shared = {id(layer.weight): layer.weight for layer in packed_layers(sparse).values()}
     dense = copy.deepcopy(sparse, shared)
     unpack_model(dense)
@@ -65,16 +65,13 @@ def _error_of(y: torch.Tensor, x: torch.Tensor, packed: PackedWeight) -> float:
     if not packed.quantizes_x:
         return product_error(y, x, weight.unpack())
     values, scale = quantize(x, packed.value_dtype)
-    return product_error(y, values.float() * scale[:, None], weight.unpack(), FP8_SUM_LOOSENESS)
+    return product_error(y, values.float() * scale[:, None], weight.unpack(), looseness_of(packed))
 
 
 def _time_layer(layer: SparseLinear, cache_bytes: int, milliseconds: float) -> list[dict[str, Any]]:
     packed, weight = layer.weight, layer.weight.unpack()
-
-    def cold_copies(each: torch.Tensor) -> list[Any]:
-        return [each.clone() for _ in range(min(math.ceil(4 * cache_bytes / each.nbytes), MOST_COPIES))]
-
-    packed_copies, dense_copies = cold_copies(packed), cold_copies(weight)
+    packed_copies: list[Any] = [packed.clone() for _ in cold_copies(packed.nbytes, cache_bytes)]
+    dense_copies = [weight.clone() for _ in cold_copies(weight.nbytes, cache_bytes)]
     rows = []
     for tokens in (1, speed.PREFILL_TOKENS[weight.device.type]):
         x = torch.randn(tokens, layer.in_features, dtype=weight.dtype, device=weight.device)
@@ -101,9 +98,7 @@ def _time_layer(layer: SparseLinear, cache_bytes: int, milliseconds: float) -> l
 def measure_layers(sparse: Any, device: torch.device, milliseconds: float) -> list[dict[str, Any]]:
     kinds = defaultdict(list)
     for layer in packed_layers(sparse).values():
-        kinds[(*layer.weight.shape, layer.weight.pattern, common.name_of(layer.weight.value_dtype))].append(
-            layer
-        )
+        kinds[(*layer.weight.shape, layer.weight.pattern, name_of(layer.weight.value_dtype))].append(layer)
     cache_bytes = program.listing([f"--device={device}", "--shape=64x64x1"])["cache_bytes"]
     return [
         dict(zip(("out", "in", "pattern", "value_dtype"), kind, strict=True)) | {"count": len(layers)} | row
@@ -126,12 +121,10 @@ class _Stopwatch(Journal):
             raise StopIteration
 
 
-def measure_pruning(
-    model: Any, source: Source, device: torch.device, method: str = "sparsegpt"
-) -> dict[str, Any]:
+def measure_pruning(model: Any, source: Source, device: torch.device) -> dict[str, Any]:
     """This spoils the model's weights."""
     sizes = choose_sizes(source, device, None, None, None)
-    pruning = Pruning(model, Recipe(parse_pattern("2:4"), method), (), 0.0)
+    pruning = Pruning(model, Recipe(parse_pattern("2:4"), "sparsegpt"), (), 0.0)
     for layers in pruning.layers_by_block[:2]:
         for layer in layers.values():
             weight_of(layer).normal_(std=0.02)  # zeros would save the sweep some work
@@ -184,15 +177,12 @@ def _as_text(results: dict[str, Any]) -> str:
 
 @torch.no_grad()
 def run(options: argparse.Namespace) -> int:
-    for flag in ("suite", "shape", "kernel", "csv", "report"):
-        if getattr(options, flag):
-            raise ValueError(f"--{flag} is for single layers, and does not go with a MODEL")
-    device = common.choose_device(options.device or ("cpu" if options.dtype == "fp32" else None))
+    device = choose_device(options.device or ("cpu" if options.dtype == "fp32" else None))
     source = Source(options.model, config_only=options.random)
     dense, sparse = build_models(source, options.random, options.dtype, device)
     results: dict[str, Any] = {
         "device": common.describe(device),
-        "compute_dtype": common.name_of(dense.dtype),
+        "compute_dtype": name_of(dense.dtype),
         "logits_error": speed.logits_error(sparse, dense),
     }
     for what in (what for what in MEASURES if what in (options.measure or MEASURES[:3])):

@@ -17,15 +17,8 @@ from torch import nn
 from thinmat import _native
 from thinmat._bench import output
 from thinmat._checkpoint.source import MODEL_FILES, Source
+from thinmat._flags import DTYPES, name_of
 from thinmat._runtime import FLOAT_DTYPES, context_of
-
-DTYPES = {
-    "fp32": torch.float32,
-    "fp16": torch.float16,
-    "bf16": torch.bfloat16,
-    "fp8": torch.float8_e4m3fn,
-    "int8": torch.int8,
-}
 
 # Of a GPU's free memory, what weights may take. The rest is for activations and logits.
 WEIGHTS_SHARE = 0.85
@@ -38,28 +31,15 @@ def start(options: argparse.Namespace) -> None:
         huggingface_hub.utils.enable_progress_bars()  # type: ignore[attr-defined]
     if options.threads is not None:
         torch.set_num_threads(options.threads)
-    if options.json not in (None, "-") and (target := Path(options.json)).exists():
+    if options.json not in (None, "-"):
+        target = Path(options.json)
         given = [vars(options).get(flag) for flag in ("model", "baseline", "calibration", "eval", "text")]
-        if (
-            target.name in MODEL_FILES
-            or target.suffix == ".safetensors"
-            or any(each and Path(each).exists() and target.samefile(each) for each in given)
-        ):
-            raise ValueError(f"--json would overwrite '{target}', which is an input or part of a model")
+        is_input = target.exists() and any(
+            target.samefile(each) for each in given if each and Path(each).exists()
+        )
+        if is_input or target.name in MODEL_FILES or target.suffix == ".safetensors":
+            raise ValueError(f"--json names '{target}', which is an input or part of a model")
     output.write(options.json, None)
-
-
-def choose_device(name: str | None) -> torch.device:
-    if name == "cpu" or (name is None and not torch.cuda.is_available()):
-        return torch.device("cpu")
-    kind, _, index = (name or "cuda").partition(":")
-    if kind != "cuda" or not (index or "0").isdecimal():
-        raise ValueError(f"--device is {name!r}; expected cpu, cuda or cuda:N")
-    if int(index or 0) >= torch.cuda.device_count():
-        raise ValueError(f"--device is {name}, and PyTorch sees {torch.cuda.device_count()} GPUs")
-    device = torch.device("cuda", int(index or 0))
-    torch.cuda.set_device(device)
-    return device
 
 
 def describe(device: torch.device) -> str:
@@ -87,10 +67,6 @@ def fit_on(device: torch.device, models: Sequence[nn.Module]) -> bool:
         weight.nbytes for model in models for weight in model.parameters() if weight.device != device
     )
     return needed <= WEIGHTS_SHARE * torch.cuda.mem_get_info(device)[0]
-
-
-def name_of(dtype: torch.dtype | None) -> str:
-    return next((name for name, each in DTYPES.items() if each == dtype), str(dtype))
 
 
 def tell(message: str) -> None:

@@ -13,9 +13,12 @@ from thinmat._checkpoint.quantizer import packed_layers
 from thinmat._checkpoint.source import Source
 from thinmat._checkpoint.writing import unpack_model, write_model
 from thinmat._commands import common
+from thinmat._flags import DTYPES
+from thinmat._layer import frozen
 from thinmat._model import _describe, sparsify
+from thinmat._packed import pack
 from thinmat._prune import PATTERN_CODES
-from thinmat._report import Report
+from thinmat._report import Report, totals
 from thinmat._runtime import BYTE_DTYPES
 
 
@@ -42,12 +45,12 @@ def save(model: Any, source: Source, destination: Destination) -> None:
 
 
 def summary(report: Report) -> str:
-    """The report's last line, and then each thing that it says about any layer, once."""
+    """The report's totals, and then each thing that it says about any layer, once."""
     remarks = defaultdict(list)
     for layer in report.layers:
         if layer.reason or layer.warning:
             remarks[f"dense: {layer.reason}" if layer.reason else layer.warning].append(layer.name)
-    lines = [str(report).rpartition("\n")[2]]
+    lines = [totals(report)]
     for remark, names in remarks.items():
         others = f" and {len(names) - 3} more" if len(names) > 3 else ""
         lines.append(f"  {', '.join(names[:3])}{others}: {remark}")
@@ -55,20 +58,21 @@ def summary(report: Report) -> str:
 
 
 def pack_as(model: Any, dtype: torch.dtype | None) -> Report:
-    """Packs each layer that has a pattern. A `dtype` replaces the type of those that were packed already."""
-    if dtype and any(layer.weight.value_dtype != dtype for layer in packed_layers(model).values()):
-        unpack_model(model)
+    """Packs each layer that has a pattern. A `dtype` also replaces the type of those that are 8-bit."""
+    for layer in packed_layers(model).values():
+        if dtype and layer.weight.value_dtype in BYTE_DTYPES and layer.weight.value_dtype != dtype:
+            layer.weight = frozen(pack(layer.weight.unpack()))
     report = sparsify(model)
     return sparsify(model, dtype=dtype) if dtype in BYTE_DTYPES else report
 
 
 def run(options: argparse.Namespace) -> int:
     source = Source(options.model)
-    if common.DTYPES.get(options.dtype) in BYTE_DTYPES and options.to == "dense":
+    if DTYPES.get(options.dtype) in BYTE_DTYPES and options.to == "dense":
         raise ValueError(f"--dtype {options.dtype} is only for packed weights")
     with Destination(options.out, options.force, [source.folder, *source.files]) as destination:
         model = source.load(common.float_dtype(options.dtype, source))
-        report = pack_as(model, common.DTYPES.get(options.dtype))
+        report = pack_as(model, DTYPES.get(options.dtype))
         if options.to == "dense":
             unpack_model(model)
             report = Report(

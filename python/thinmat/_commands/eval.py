@@ -6,10 +6,11 @@ from thinmat._checkpoint.source import Source
 from thinmat._commands import common
 from thinmat._commands.quality import measure_quality, quality_rows
 from thinmat._commands.text import choose_sizes, read_windows
+from thinmat._flags import choose_device, name_of
 
 
 def run(options: argparse.Namespace) -> int:
-    device, source = common.choose_device(options.device), Source(options.model)
+    device, source = choose_device(options.device), Source(options.model)
     baseline = None if options.baseline is None else Source(options.baseline)
     sizes = choose_sizes(source, device, options.window, None, options.eval_tokens)
     windows = read_windows(
@@ -30,8 +31,6 @@ def run(options: argparse.Namespace) -> int:
         text = f"perplexity {quality['perplexity']:.2f}"
     else:
         text = common.table([["", "baseline", "model", None], *quality_rows(quality)])
-    text += f"\non {quality['tokens']:,} tokens in windows of {sizes.window}, in {common.name_of(dtype)}"
-    common.publish(
-        options, text, {"baseline": options.baseline, "compute_dtype": common.name_of(dtype), **quality}
-    )
+    text += f"\non {quality['tokens']:,} tokens in windows of {sizes.window}, in {name_of(dtype)}"
+    common.publish(options, text, {"baseline": options.baseline, "compute_dtype": name_of(dtype), **quality})
     return 0

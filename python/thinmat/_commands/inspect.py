@@ -10,12 +10,13 @@ from thinmat._checkpoint.quantizer import packed_layers
 from thinmat._checkpoint.source import Source
 from thinmat._commands import common
 from thinmat._commands.speed import PREFILL_TOKENS
+from thinmat._flags import choose_device, name_of
 from thinmat._layer import SparseLinear
 from thinmat._linear import linear
 from thinmat._model import sparsify
 from thinmat._pruning.calibration import weight_of
 from thinmat._pruning.model import expert_weights
-from thinmat._report import Report
+from thinmat._report import Report, totals
 from thinmat._runtime import record_kernels
 
 
@@ -31,7 +32,7 @@ def _kernels(layer: SparseLinear, device: torch.device) -> list[str]:
 
 
 def run(options: argparse.Namespace) -> int:
-    device, source = common.choose_device(options.device), Source(options.model)
+    device, source = choose_device(options.device), Source(options.model)
     model = source.load(source.dtype)
     stored_packed = set(packed_layers(model))
     report = sparsify(model)
@@ -53,11 +54,7 @@ def run(options: argparse.Namespace) -> int:
             }
         )
     experts = expert_weights(model)
-    unknown = {
-        "zeros": None,
-        "decode_kernel": "dense",
-        "prefill_kernel": "dense",
-    }
+    unknown = {"zeros": None, "decode_kernel": "dense", "prefill_kernel": "dense"}
     layers += [dataclasses.asdict(each) | unknown for each in experts]
 
     rows: list[list[object]] = [
@@ -72,18 +69,14 @@ def run(options: argparse.Namespace) -> int:
             [
                 row["name"],
                 shape,
-                common.name_of(row["value_dtype"]),
+                name_of(row["value_dtype"]),
                 zeros,
                 f"{row['bytes'] / 1e6:.2f}",
                 row["pattern"] or "dense",
                 how,
             ]
         )
-    lines = [
-        common.table(rows, (0, 2, 5, 6)),
-        "",
-        str(Report(layers=(*report.layers, *experts))).rpartition("\n")[2],
-    ]
+    lines = [common.table(rows, (0, 2, 5, 6)), "", totals(Report(layers=(*report.layers, *experts)))]
     lines.append(
         f"Format: {source.kind}, {source.file_bytes / 1e6:.1f} MB. Kernels are for {common.describe(device)}."
     )

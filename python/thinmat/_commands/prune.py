@@ -23,6 +23,7 @@ from thinmat._commands.journal import FolderJournal
 from thinmat._commands.quality import measure_quality, quality_rows
 from thinmat._commands.speed import measure_speed, speed_row
 from thinmat._commands.text import Sizes, choose_sizes, read_windows, spread
+from thinmat._flags import DTYPES, choose_device, name_of
 from thinmat._pruning.model import Pruning, expert_weights
 from thinmat._pruning.pattern import parse_pattern
 from thinmat._pruning.solver import Recipe
@@ -74,10 +75,10 @@ def _fingerprint(options: argparse.Namespace, source: Source, *settings: object)
 def _processes(options: argparse.Namespace) -> Iterator[tuple[torch.device, int, int]]:
     """This process's device and rank, and the number of processes, which is more than one under torchrun."""
     if int(os.environ.get("WORLD_SIZE", "1")) == 1 or "RANK" not in os.environ:
-        yield common.choose_device(options.device), 0, 1
+        yield choose_device(options.device), 0, 1
         return
     has_gpu = options.device in (None, "cuda") and torch.cuda.is_available()
-    device = common.choose_device(f"cuda:{os.environ.get('LOCAL_RANK', 0)}" if has_gpu else options.device)
+    device = choose_device(f"cuda:{os.environ.get('LOCAL_RANK', 0)}" if has_gpu else options.device)
     dist.init_process_group("nccl" if has_gpu else "gloo")
     try:
         yield device, dist.get_rank(), dist.get_world_size()
@@ -92,7 +93,7 @@ def _compare(
     dtype = common.working_dtype(out.dtype, device)
     dense, sparse = source.load(dtype), out.load(dtype)
     unpack_model(dense)
-    results: dict[str, Any] = {"device": common.describe(device), "compute_dtype": common.name_of(dtype)}
+    results: dict[str, Any] = {"device": common.describe(device), "compute_dtype": name_of(dtype)}
     if held_out is not None:
         results["quality"] = measure_quality(sparse, dense, held_out, device)
     if common.fit_on(device, [dense, sparse]):
@@ -143,7 +144,7 @@ def _announce(pruning: Pruning) -> None:
 def run(options: argparse.Namespace) -> int:
     pattern = parse_pattern(options.pattern, options.sparsity)
     method = options.method or ("magnitude" if pattern.is_blocks else "refit")
-    recipe = Recipe(pattern, method, common.DTYPES.get(options.dtype))
+    recipe = Recipe(pattern, method, DTYPES.get(options.dtype))
     source = Source(options.model)
     with contextlib.ExitStack() as stack:
         device, rank, processes = stack.enter_context(_processes(options))
@@ -186,7 +187,7 @@ def run(options: argparse.Namespace) -> int:
         "out": options.out,
         "pattern": pattern.name,
         "method": method,
-        "dtype": common.name_of(recipe.dtype or saved_dtype),
+        "dtype": name_of(recipe.dtype or saved_dtype),
         "calibration": None if calibration is None else {"windows": len(calibration), "window": sizes.window},
         "dense_file_bytes": source.file_bytes,
         "file_bytes": out.file_bytes,

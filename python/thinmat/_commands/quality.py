@@ -31,10 +31,8 @@ def measure_quality(model: Any, baseline: Any, windows: torch.Tensor, device: to
     models = [model] if baseline is None else [model, baseline]
     fits = fit_on(device, models)
     batches = windows.split(1 if fits else STREAMED_WINDOWS)
-    progress, total = (
-        Progress("scored batch", len(batches)),
-        torch.zeros((), dtype=torch.float64, device=device),
-    )
+    progress = Progress("scored batch", len(batches))
+    total = torch.zeros((), dtype=torch.float64, device=device)
     with contextlib.ExitStack() as stack:
         for each in models:
             if fits:

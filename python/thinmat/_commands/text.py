@@ -5,6 +5,7 @@ import importlib
 import io
 import itertools
 import json
+import zlib
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -93,7 +94,7 @@ def _read_file(name: str, field: str, limit: int) -> str:
             return _joined(_json_rows(lines, field, name), limit)
     except UnicodeError:
         raise ValueError(f"'{name}' is not UTF-8 or UTF-16 text; save it as UTF-8") from None
-    except (EOFError, OSError) as error:
+    except (EOFError, OSError, zlib.error) as error:
         hint = (
             f" (a data set is written {DATA_SET_PREFIX}NAME)" if isinstance(error, FileNotFoundError) else ""
         )
