@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from thinmat._break_even import below_break_even, best_block_pattern
+from thinmat._checkpoint import teach_saving
 from thinmat._layer import SparseLinear, dense_weight_of, frozen
 from thinmat._packed import pack
 from thinmat._prune import pattern_code
@@ -52,7 +53,12 @@ def sparsify(
         layer = _describe(names[0], result, "2:4", why_not)
         stays_packed = layer.pattern and why_not and not reason
         layers.append(replace(layer, warning=f"it keeps its format: {why_not}") if stays_packed else layer)
+    teach_saving(model)
     return Report(layers=tuple(layers))
+
+
+def is_linear(module: nn.Module) -> bool:
+    return isinstance(module, SparseLinear) or dense_weight_of(module) is not None
 
 
 def linear_layers(model: nn.Module, skip: Iterable[str]) -> Iterator[tuple[list[str], nn.Module, str | None]]:
@@ -73,15 +79,8 @@ def linear_layers(model: nn.Module, skip: Iterable[str]) -> Iterator[tuple[list[
             yield names, module, "it was skipped"
         else:
             parent = model.get_submodule(names[0].rpartition(".")[0])
-            yield (
-                names,
-                module,
-                _obstacle(module, parent, [name for name in owners[_memory_of(module)] if name not in names]),
-            )
-
-
-def _memory_of(module: nn.Module) -> int:
-    return _address_of(module._parameters.get("weight"))
+            holders = owners[_address_of(module._parameters.get("weight"))]
+            yield names, module, _obstacle(module, parent, [name for name in holders if name not in names])
 
 
 def _address_of(tensor: torch.Tensor | None) -> int:
@@ -93,7 +92,7 @@ def _survey(model: nn.Module) -> tuple[list[list[str]], dict[int, list[str]]]:
     places: dict[int, list[str]] = defaultdict(list)
     owners: dict[int, list[str]] = defaultdict(list)
     for name, module in model.named_modules(remove_duplicate=False):
-        if isinstance(module, SparseLinear) or dense_weight_of(module) is not None:
+        if is_linear(module):
             places[id(module)].append(name)
         for parameter in module.parameters(recurse=False):
             if address := _address_of(parameter):
@@ -107,11 +106,12 @@ def _obstacle(module: nn.Module, parent: nn.Module, sharers: list[str]) -> str |
     weight = module._parameters.get("weight")
     if weight is None:
         return "its weight is computed; first remove its parametrization or pruning mask"
-    has_own_forward = "forward" in vars(module) or type(module).forward.__qualname__ not in (
-        "Linear.forward",
-        "Conv1D.forward",
+    forward = type(module).forward
+    has_own_forward = (
+        "forward" in vars(module)
+        or forward.__qualname__ not in ("Linear.forward", "Conv1D.forward")
+        or not forward.__module__.startswith(("torch.nn.modules.", "transformers."))
     )
-    has_own_forward |= not type(module).forward.__module__.startswith(("torch.nn.modules.", "transformers."))
     has_hooks = (
         module._forward_hooks
         or module._forward_pre_hooks

@@ -11,6 +11,7 @@ import pytest
 import torch
 
 import thinmat
+from thinmat.compat import torchao
 from tiny_models import command, refusal, tiny_model, tokens, transformers
 
 from safetensors.torch import load_file, save_file  # isort: skip
@@ -89,6 +90,23 @@ def test_a_half_packed_model_comes_back_whole_from_many_shards(
     assert_same(load(tmp_path / "second"), model)
 
 
+@pytest.mark.parametrize(("kind", "dtype"), [("gpt2", None), ("mixtral", None), ("llama", torch.int8)])
+def test_save_pretrained_knows_the_format_of_a_model_packed_here(tmp_path, kind, dtype):
+    thinmat.prune_model(model := tiny_model(kind), dtype=dtype)
+    if dtype is None:
+        thinmat.sparsify(model)
+    model.half().save_pretrained(tmp_path)
+    assert_same(load(tmp_path), model)
+
+
+def test_torchaos_packed_layers_are_refused_by_name(tmp_path):
+    torchao.apply_fake_sparsity(model := tiny_model())
+    torchao.sparsify_(model.model, torchao.semi_sparse_weight())
+    with pytest.raises(TypeError, match="q_proj.weight is packed, but not in a SparseLinear"):
+        thinmat.save_model(model, tmp_path / "out")
+    assert not list(tmp_path.iterdir())
+
+
 def test_loading_never_makes_a_dense_weight(saved):
     held = {}
 
@@ -107,6 +125,10 @@ def test_loading_takes_a_type_a_device_and_another_head(saved, device):
     body = transformers.AutoModel.from_pretrained(saved, dtype=torch.float16, device_map=str(device))
     assert body.layers[1].mlp.up_proj.weight.device == device
     assert_same(body, packed_model().half().model)
+
+
+def test_a_loaded_model_changes_its_type(saved):
+    assert_same(load(saved).half().float(), packed_model().half().float())
 
 
 def test_version_1_still_loads():
@@ -217,8 +239,10 @@ def test_saving_replaces_nothing_unasked(saved, tmp_path, monkeypatch):
     other = packed_model("gpt2")
     with pytest.raises(FileExistsError, match="force=True"):
         thinmat.save_model(other, saved)
+    (tmp_path / "config.json").write_text("{}")  # as many a project has
     with pytest.raises(FileExistsError, match="not a model"):
         thinmat.save_model(other, tmp_path, force=True)
+    (tmp_path / "config.json").unlink()
     with monkeypatch.context() as patch:
         patch.setattr(thinmat.PackedWeight, "stored", lambda _: 1 / 0)
         with pytest.raises(ZeroDivisionError):

@@ -15,6 +15,7 @@ from torch import nn
 from thinmat._checkpoint.destination import Destination
 
 _REGISTRY = "transformers.quantizers.auto"
+_QUANTIZER = "thinmat._checkpoint.quantizer"
 
 
 def save_model(model: nn.Module, folder: str | os.PathLike[str], *, force: bool = False) -> None:
@@ -28,9 +29,15 @@ def save_model(model: nn.Module, folder: str | os.PathLike[str], *, force: bool 
         write_model(model, staging)
 
 
+def teach_saving(model: nn.Module) -> None:
+    """Or `save_pretrained` would write packed layers that `from_pretrained` fills with random numbers."""
+    if quantizer := sys.modules.get(_QUANTIZER):  # it is there once any model of transformers is
+        quantizer.attach(model)
+
+
 def _register() -> None:
     try:
-        importlib.import_module("thinmat._checkpoint.quantizer")
+        importlib.import_module(_QUANTIZER)
     except (AttributeError, ImportError) as error:  # an old transformers must go on working for other models
         warnings.warn(f"from_pretrained cannot load thinmat checkpoints: {error}", stacklevel=1)
 

@@ -37,7 +37,8 @@ class Destination:
             raise FileExistsError(f"'{self.name}' exists, and is not a folder")
         if not any(self.path.iterdir()):
             return
-        if not (self.path / "config.json").is_file():
+        has_weights = any(each.suffix in (".safetensors", ".bin") for each in self.path.iterdir())
+        if not (has_weights and (self.path / "config.json").is_file()):
             raise FileExistsError(f"'{self.name}' holds files that are not a model; choose another folder")
         if not self.force:
             raise FileExistsError(f"'{self.name}' already holds a model; --force (force=True) replaces it")

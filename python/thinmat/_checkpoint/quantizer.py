@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import transformers
 from torch import nn
 from transformers.quantizers.auto import register_quantization_config, register_quantizer
 from transformers.quantizers.base import HfQuantizer
@@ -125,6 +126,7 @@ class ThinmatQuantizer(HfQuantizer):
                     )
                 model.set_submodule(name, SparseLinear.from_packed(self._read(vacancy), vacancy.bias).eval())
         del self._shards
+        model.is_quantized = False  # or it would refuse `half` and `float`, which packed layers take
         return model
 
     def _read(self, vacancy: _Vacancy) -> PackedWeight:
@@ -145,3 +147,12 @@ class ThinmatQuantizer(HfQuantizer):
             )
         assert isinstance(weight, PackedWeight)
         return weight
+
+
+def attach(model: nn.Module) -> None:
+    """Gives each model of transformers in `model` that has packed layers what a loaded checkpoint has."""
+    each: Any
+    for each in model.modules():
+        is_plain = isinstance(each, transformers.PreTrainedModel) and not getattr(each, "hf_quantizer", None)
+        if is_plain and packed_layers(each):
+            each.hf_quantizer = ThinmatQuantizer(ThinmatConfig())

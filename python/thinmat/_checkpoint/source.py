@@ -155,9 +155,7 @@ class Source:
         for name, (values, scale) in roundings.items():
             layer = model.get_submodule(name)
             if isinstance(layer, torch.nn.Linear):
-                with contextlib.suppress(
-                    ValueError
-                ):  # one that is not 2:4 stays dense, as the report will say
+                with contextlib.suppress(ValueError):  # one that is not 2:4 stays dense, as reports say
                     packed = pack(values, scale=scale, x_dtype=dtype)
                     model.set_submodule(name, SparseLinear.from_packed(packed, layer.bias))
         return model.eval().requires_grad_(False)

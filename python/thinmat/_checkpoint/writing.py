@@ -11,6 +11,7 @@ from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 from thinmat._checkpoint.quantizer import ThinmatConfig, ThinmatQuantizer, packed_layers
+from thinmat._packed import PackedWeight
 
 SHARD_SIZE = "5GB"
 
@@ -18,15 +19,20 @@ SHARD_SIZE = "5GB"
 def write_model(model: Any, folder: Path) -> None:
     if not isinstance(model, transformers.PreTrainedModel):
         raise TypeError(f"model is a {type(model).__name__}; expected a model of transformers")
+    layers = packed_layers(model)
+    for name, parameter in model.named_parameters():
+        if isinstance(parameter, PackedWeight) and name.removesuffix(".weight") not in layers:
+            raise TypeError(
+                f"{name} is packed, but not in a SparseLinear; pack the model with thinmat.sparsify"
+            )
     saved: Any = copy.copy(model)  # saving changes the config, and reads the quantizer
     saved.config = copy.deepcopy(model.config)
     for stale in ("quantization_config", "compression_config"):
         vars(saved.config).pop(stale, None)
-    is_packed = bool(packed_layers(model))
-    saved.hf_quantizer = ThinmatQuantizer(ThinmatConfig()) if is_packed else None
+    saved.hf_quantizer = ThinmatQuantizer(ThinmatConfig()) if layers else None
     try:
         # Packed layers are found by their modules' names, so those must not be turned into older ones.
-        saved.save_pretrained(folder, max_shard_size=SHARD_SIZE, save_original_format=not is_packed)
+        saved.save_pretrained(folder, max_shard_size=SHARD_SIZE, save_original_format=not layers)
     except SafetensorError as error:
         raise OSError(f"cannot write the weights: {error}") from None
 

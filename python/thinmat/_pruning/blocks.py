@@ -14,17 +14,13 @@ import torch
 from torch import nn
 from torch.utils._pytree import tree_map_only
 
-from thinmat._layer import SparseLinear, dense_weight_of
+from thinmat._model import is_linear
 
 Batch = torch.Tensor | Mapping[str, Any]
 
 
 class Enough(Exception):
     """Ends a forward pass that has shown all that was wanted of it."""
-
-
-def is_linear(module: nn.Module) -> bool:
-    return isinstance(module, SparseLinear) or dense_weight_of(module) is not None
 
 
 def find_blocks(model: nn.Module) -> dict[str, nn.Module]:
@@ -71,13 +67,20 @@ def intercepted(modules: Iterable[nn.Module], replacement: Callable[..., Any]) -
         yield
 
 
+def _run_on(
+    device: torch.device, module: nn.Module, forward: Callable[..., Any], args: Any, kwargs: Any
+) -> Any:
+    """The module and its result then go back to where it was."""
+    home = device_of(module)
+    with visiting(module, device):
+        return moved(forward(*moved(args, device), **moved(kwargs, device)), home)
+
+
 def streamed(modules: Sequence[nn.Module], device: torch.device) -> contextlib.AbstractContextManager[None]:
     """Each module is on the device only while it runs."""
 
     def visit(index: int, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        home = device_of(modules[index])
-        with visiting(modules[index], device):
-            return moved(forward(*moved(args, device), **moved(kwargs, device)), home)
+        return _run_on(device, modules[index], forward, args, kwargs)
 
     return intercepted(modules, visit)
 
@@ -148,9 +151,7 @@ class Replay:
         order: list[int] = []
 
         def observe(index: int, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-            home, device = device_of(self.blocks[index]), self.devices[index]
-            with visiting(self.blocks[index], device):
-                output = moved(forward(*moved(args, device), **moved(kwargs, device)), home)
+            output = _run_on(self.devices[index], self.blocks[index], forward, args, kwargs)
             order.append(index)
             outputs.append(tree_map_only(torch.Tensor, torch.clone, output))
             if index == len(self.blocks) - 1:

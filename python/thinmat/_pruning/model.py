@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
+from thinmat._checkpoint import teach_saving
 from thinmat._layer import SparseLinear
 from thinmat._model import _describe, linear_layers
 from thinmat._packed import pack
@@ -121,6 +122,7 @@ class Pruning:
         for layers in self.layers_by_block:
             for name in list(layers):
                 self._finish(name, layers.pop(name))
+        teach_saving(self.model)
         reports = (
             _describe(
                 name, self.model.get_submodule(name), self.recipe.pattern.name, self.outcomes[name].reason
