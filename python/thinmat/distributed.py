@@ -48,12 +48,11 @@ def prepare_for_ddp(model: nn.Module, process_group: dist.ProcessGroup | None = 
 
     Call it on the very module that you then wrap. It returns that module.
     """
-    for layer in model.modules():
-        if isinstance(layer, SparseLinear):
-            layer.weight = frozen(_broadcast(layer.weight, process_group, 0))
     parameters = model.named_parameters(remove_duplicate=False)
-    packed = {name for name, parameter in parameters if isinstance(parameter, PackedWeight)}
-    ignored = sorted(packed.union(getattr(model, "_ddp_params_and_buffers_to_ignore", ())))
+    packed = {name: parameter for name, parameter in parameters if isinstance(parameter, PackedWeight)}
+    for weight in packed.values():
+        weight.data = _broadcast(weight, process_group, 0)
+    ignored = sorted({*packed, *getattr(model, "_ddp_params_and_buffers_to_ignore", ())})
     nn.parallel.DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(model, ignored)  # type: ignore[no-untyped-call]
     return model
 

@@ -15,6 +15,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 import thinmat
 from reference import two_four
+from thinmat.compat import torchao
 from thinmat.distributed import ColwiseParallel, RowwiseParallel, prepare_for_ddp
 
 FORMATS = [{}, {"dtype": torch.float8_e4m3fn}, {"dtype": torch.int8}]
@@ -82,6 +83,18 @@ def check_ddp(rank, form):
         assert_same_gradients(shared, alone)
 
 
+def check_ddp_with_torchaos_layers(rank):
+    def packed(seed):
+        torch.manual_seed(seed)
+        torchao.apply_fake_sparsity(layer := nn.Linear(16, 8))
+        torchao.sparsify_(layer, torchao.semi_sparse_weight())
+        return layer
+
+    shared, x = DistributedDataParallel(prepare_for_ddp(packed(rank))), torch.ones(3, 16)
+    assert torch.equal(shared(x), packed(0)(x))
+    assert isinstance(shared.module.weight, torchao.SparseSemiStructuredTensor)
+
+
 def check_refusals(mesh):
     with pytest.raises(ValueError, match="40 inputs, and 2 ranks need a multiple of 16"):
         sharded(make_model(0, {}, hidden=40), mesh)
@@ -104,6 +117,7 @@ def worker(rank, folder):
         check_checkpoint(mesh, form, folder / str(number))
         check_ddp(rank, form)
     check_ddp(rank, {"dtype": torch.int8, "quantize_x": True})
+    check_ddp_with_torchaos_layers(rank)
     check_refusals(mesh)
     dist.barrier()
     dist.destroy_process_group()
