@@ -10,6 +10,7 @@ import argparse
 import copy
 import statistics
 import time
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -18,13 +19,7 @@ import transformers
 import thinmat
 
 PROMPT_TOKENS, NEW_TOKENS = 32, 128
-LLAMA_3_8B = {
-    "hidden_size": 4096,
-    "intermediate_size": 14336,
-    "num_attention_heads": 32,
-    "num_key_value_heads": 8,
-    "vocab_size": 128256,
-}
+CONFIG = Path(__file__).with_name("llama3_8b_shape.json")
 
 
 class Decoder:
@@ -82,7 +77,7 @@ def main() -> None:
         raise SystemExit("this example needs a GPU")
     torch.manual_seed(0)
     with torch.device("cuda"):
-        config = transformers.AutoConfig.for_model("llama", **LLAMA_3_8B, num_hidden_layers=options.layers)
+        config = transformers.AutoConfig.from_pretrained(CONFIG, num_hidden_layers=options.layers)
         dense = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
         calibration, ids = torch.randint(config.vocab_size, (5, PROMPT_TOKENS + NEW_TOKENS)).split([4, 1])
     sparse = copy.deepcopy(dense)

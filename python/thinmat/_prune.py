@@ -18,14 +18,6 @@ def pattern_code(pattern: str) -> int:
     return PATTERN_CODES[pattern]
 
 
-def check_sparsity(pattern: str, sparsity: float | None) -> None:
-    if pattern_code(pattern) == TWO_FOUR:
-        if sparsity not in (None, 0.5):
-            raise ValueError(f"sparsity is {sparsity}, and 2:4 always zeroes half")
-    elif sparsity is None or not 0 <= sparsity <= 1:
-        raise ValueError(f"sparsity is {sparsity}; {pattern} needs the share of blocks to zero, from 0 to 1")
-
-
 def check_weight(weight: torch.Tensor, others: tuple[torch.dtype, ...] = ()) -> None:
     check_float_tensor(weight, "weight", others)
     if weight.dim() != 2:

@@ -60,6 +60,7 @@ class Calibration:
         self.replay, self.recipe, self.group = replay, recipe, group
         self.hidden = replay.inputs
         self.dense_hidden = list(replay.inputs) if recipe.method == "refit" else []
+        self._calls: dict[str, int] = {}  # of each layer of the present block, in one pass
 
     def prune_block(self, index: int, layers: Layers) -> dict[str, Outcome]:
         """The block is on its device."""

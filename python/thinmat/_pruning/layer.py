@@ -54,7 +54,7 @@ def prune(
     "magnitude" keeps the largest; ties keep the earlier column, and gradients reach the non-zeros. "wanda",
     "sparsegpt" and "refit", from fastest to best, need the layer's `inputs` [..., in] and give no gradient.
 
-    `dtype` also rounds what is kept, and the last two methods make up for that. With float8_e4m3fn or int8
+    `dtype` also rounds what is kept. With float8_e4m3fn or int8 the last two methods make up for that, and
     the result has scales, so it is a PackedWeight.
     """
     check_weight(weight)

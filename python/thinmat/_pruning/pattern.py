@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass
 from numbers import Real
 
-from thinmat._prune import PATTERN_CODES, TWO_FOUR, check_sparsity
+from thinmat._prune import PATTERN_CODES, TWO_FOUR
 
 # The values of thin_pattern.
 N_M, UNSTRUCTURED = 2, 3
@@ -29,11 +29,16 @@ class Pattern:
 
 
 def parse_pattern(pattern: str | float, sparsity: float | None = None) -> Pattern:
+    if pattern == "2:4":
+        if sparsity not in (None, 0.5):
+            raise ValueError(f"sparsity is {sparsity}, and 2:4 always zeroes half")
+        return Pattern("2:4", TWO_FOUR, 2, 4)
     if isinstance(pattern, str) and pattern in PATTERN_CODES:
-        check_sparsity(pattern, sparsity)
-        if pattern == "2:4":
-            return Pattern(pattern, TWO_FOUR, 2, 4)
-        return Pattern(pattern, PATTERN_CODES[pattern], sparsity=sparsity or 0.0)
+        if sparsity is None or not 0 <= sparsity <= 1:
+            raise ValueError(
+                f"sparsity is {sparsity}; {pattern} needs the share of blocks to zero, from 0 to 1"
+            )
+        return Pattern(pattern, PATTERN_CODES[pattern], sparsity=sparsity)
     if isinstance(pattern, Real) and not isinstance(pattern, bool) and 0 <= float(pattern) <= 1:
         found = Pattern(f"{100 * float(pattern):.4g}% unstructured", UNSTRUCTURED, sparsity=float(pattern))
     elif isinstance(pattern, str) and (match := re.fullmatch(r"([1-9]\d?):([1-9]\d?)", pattern, re.ASCII)):

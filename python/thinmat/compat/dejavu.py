@@ -14,7 +14,6 @@ _ACTIVATIONS = {
     "relu": "relu",
     "gelu": "gelu",
     "gelu_approx": "gelu_tanh",
-    "silu": "silu",
     "squared_relu": "squared_relu",
 }
 
