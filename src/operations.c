@@ -7,11 +7,15 @@
 #include "two_four/two_four.h"
 
 static const kernel_table *const operations[] = {
-    &two_four_convert,     &two_four_quantize,       &two_four_linear,          &two_four_linear_w8,
-    &two_four_linear_w8a8, &two_four_prune_and_pack, &two_four_decay,           &gather_products,
-    &gather_select,        &block_layout_table,      &block_convert_table,      &block_matmul_table,
-    &block_softmax_table,  &attention_table,         &attention_backward_table, &prune_masks,
-    &prune_sweeps,
+    &two_four_convert_table,     &two_four_quantize_table,
+    &two_four_linear_table,      &two_four_linear_w8_table,
+    &two_four_linear_w8a8_table, &two_four_prune_and_pack_table,
+    &two_four_decay_table,       &gather_products_table,
+    &gather_select_table,        &block_layout_table,
+    &block_convert_table,        &block_matmul_table,
+    &block_softmax_table,        &attention_table,
+    &attention_backward_table,   &prune_mask_table,
+    &prune_sweep_table,
 };
 
 const char *thin_kernel_name(const thin_context *context, size_t index, const char **operation) {

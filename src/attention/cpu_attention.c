@@ -1,6 +1,5 @@
 /* Attention and its gradients on the CPU. */
 #include <float.h>
-#include <stdatomic.h>
 
 #include "attention/attention.h"
 #include "attention/cpu_tiles.h"
@@ -15,8 +14,6 @@ struct pass {
   layout_side side;
   int own_count;
   void (*run)(const pass *, token_range own);
-  int64_t tasks;
-  _Atomic int64_t next;
 };
 
 /* Goes through the streamed tokens that a task's own meet in one head of the layout. */
@@ -191,31 +188,27 @@ static void find_gradients(const pass *job, token_range own) {
 
 /* ---- Launching ---- */
 
-/* Lines differ in length, so threads ignore their ranges and take the next task, longest first. */
-static void take_tasks(int64_t begin, int64_t end, void *argument) {
-  (void)begin, (void)end;
-  pass *job = argument;
+static void run_task(const void *argument, int64_t task) {
+  const pass *job = argument;
   const attention_problem *p = job->p;
   const int parts = p->layout.block / job->own_count, per_plane = p->layout.lengths[job->side] * parts;
   const int heads = job->side == BY_ROW ? p->heads : p->key_heads;
-  for (int64_t task; (task = atomic_fetch_add(&job->next, 1)) < job->tasks;) {
-    const int plane = (int)(task / per_plane), number = (int)(task % per_plane);
-    token_range own = {plane / heads, plane % heads, 0, job->own_count};
-    const line_work line =
-        layout_work(&p->layout, job->side, own.batch, own.head * (p->heads / heads), number / parts);
-    own.first = line.index * p->layout.block + number % parts * own.count;
-    if (own.first < p->lengths[job->side]) job->run(job, own);
-  }
+  const int plane = (int)(task / per_plane), number = (int)(task % per_plane);
+  token_range own = {plane / heads, plane % heads, 0, job->own_count};
+  const line_work line =
+      layout_work(&p->layout, job->side, own.batch, own.head * (p->heads / heads), number / parts);
+  own.first = line.index * p->layout.block + number % parts * own.count;
+  if (own.first < p->lengths[job->side]) job->run(job, own);
 }
 
 static void run_pass(const kernel_job *call, layout_side side, int arrays,
                      void (*run)(const pass *, token_range)) {
   const attention_problem *p = call->problem;
   const int64_t planes = (int64_t)p->batch * (side == BY_ROW ? p->heads : p->key_heads);
-  pass job = {p, call->workspace, side, own_tokens(p, arrays), .run = run};
-  job.tasks = planes * p->layout.lengths[side] * (p->layout.block / job.own_count);
+  const pass job = {p, call->workspace, side, own_tokens(p, arrays), run};
+  const int64_t tasks = planes * p->layout.lengths[side] * (p->layout.block / job.own_count);
   const double least_work = (double)planes * p->lengths[side] * p->layout.block * p->size;
-  cpu_parallel_for(call->context, job.tasks, least_work, take_tasks, &job);
+  cpu_deal_items(call->context, tasks, least_work, run_task, &job);
 }
 
 static int64_t all_queries(const attention_problem *p) {

@@ -4,6 +4,7 @@
 #include "block/problems.h"
 #include "core/kernel.h"
 #include "core/layout.h"
+#include "core/view.h"
 
 extern const kernel_table block_layout_table, block_convert_table, block_matmul_table, block_softmax_table;
 
@@ -17,15 +18,6 @@ thin_status check_stack(const thin_tensor *tensor, const char *name, thin_dtype 
 /* That a tensor is packed by the layout, for this batch size and number of heads. */
 thin_status check_packed_blocks(const thin_tensor *tensor, const char *name, thin_dtype dtype,
                                 const layout_view *layout, int64_t batch, int64_t heads);
-
-/* The same view with its last two axes swapped. */
-static inline thin_tensor transposed(thin_tensor stack) {
-  return (thin_tensor){stack.data,
-                       stack.dtype,
-                       4,
-                       {stack.shape[0], stack.shape[1], stack.shape[3], stack.shape[2]},
-                       {stack.strides[0], stack.strides[1], stack.strides[3], stack.strides[2]}};
-}
 
 /* Whether `axis` is contiguous, and every run along it starts on a multiple of `bytes`. */
 bool runs_are_aligned(const thin_tensor *stack, int axis, int bytes);

@@ -51,10 +51,7 @@ static thin_status mark(const kernel_job *job, block_conversion *c) {
 }
 
 static thin_status mark_on_gpu_for_host(const kernel_job *job, block_conversion *c, uint8_t *host_mask) {
-  int capturing;
-  TRY(DRIVER(cuStreamIsCapturing, job->stream, &capturing));
-  if (capturing)
-    return FAIL(THIN_UNSUPPORTED, "packing waits for the GPU, so a CUDA graph cannot capture it");
+  TRY(cuda_check_may_wait(job));
   const size_t bytes = (size_t)blocks_in_mask(c);
   TRY(DRIVER(cuMemAlloc, &c->mask.data, bytes));
   thin_status status = mark(job, c);

@@ -2,9 +2,10 @@
 #pragma once
 
 #include <math.h>
-#include <string.h>
 
 #include "block/problems.h"
+#include "core/dtype.h"
+#include "core/view.h"
 
 /* A step takes a block an item, except MOVE_VALUES, which takes a run of one row. */
 typedef enum { SCORE_BLOCKS, MARK_HIGHEST, MARK_NON_ZERO, COPY_MASK, MOVE_VALUES } convert_step;
@@ -25,22 +26,7 @@ typedef struct {
 HOST_DEVICE int64_t blocks_in_mask(const block_conversion *c) { return c->mask.shape[0] * c->mask.shape[1]; }
 
 HOST_DEVICE uint8_t *mask_cell(const thin_tensor *mask, int64_t number) {
-  return (uint8_t *)mask->data + number / mask->shape[1] * mask->strides[0] +
-         number % mask->shape[1] * mask->strides[1];
-}
-
-/* Exact, and NaN for NaN. */
-HOST_DEVICE double magnitude_at(const thin_tensor *tensor, int64_t at) {
-  uint32_t bits = tensor->dtype == THIN_F32 ? ((const uint32_t *)tensor->data)[at] & 0x7FFFFFFF
-                                            : ((const uint16_t *)tensor->data)[at] & 0x7FFFU;
-  if (tensor->dtype == THIN_BF16) bits <<= 16;
-  if (tensor->dtype == THIN_F16) {
-    if (bits < 0x400) return bits * 0x1p-24;
-    bits = (bits << 13) + ((bits >= 0x7C00 ? 255U - 31 : 127U - 15) << 23);
-  }
-  float value;
-  memcpy(&value, &bits, sizeof value);
-  return value;
+  return (uint8_t *)mask->data + matrix_offset(mask, number / mask->shape[1], number % mask->shape[1]);
 }
 
 /* Squares are exact in fp64, so every device finds the same sum. It may stop at the first row with a
@@ -50,7 +36,7 @@ HOST_DEVICE double sum_of_squares(const block_conversion *c, int64_t number, boo
   double sum = 0;
   for (int64_t row = top; row < smaller(top + c->block, c->rows) && !(stops_early && sum != 0); row++) {
     for (int64_t column = left; column < smaller(left + c->block, c->columns); column++) {
-      double value = magnitude_at(&c->from, row * c->from.strides[0] + column * c->from.strides[1]);
+      double value = load_float(c->from.data, c->from.dtype, matrix_offset(&c->from, row, column));
       sum += value * value;
     }
   }
@@ -60,8 +46,7 @@ HOST_DEVICE double sum_of_squares(const block_conversion *c, int64_t number, boo
 /* The block's norm, and below it what breaks ties for the earlier block. So no two keys are equal. */
 HOST_DEVICE uint64_t key_of_block(const block_conversion *c, int64_t number) {
   float norm = (float)(sqrt(sum_of_squares(c, number, false)) / MAX_BLOCK);
-  uint32_t bits = 0x7FFFFFFF;
-  if (norm >= 0) memcpy(&bits, &norm, sizeof bits);
+  uint32_t bits = norm >= 0 ? float_to_bits(norm) : 0x7FFFFFFF;
   return (uint64_t)bits << 32 | (uint32_t)~number;
 }
 
@@ -78,7 +63,7 @@ HOST_DEVICE int64_t runs_along(const block_conversion *c) {
 
 HOST_DEVICE int64_t offset_of_run(const block_conversion *c, const thin_tensor *tensor, int64_t row,
                                   int64_t column) {
-  if (tensor->rank == 2) return row * tensor->strides[0] + column * tensor->strides[1];
+  if (tensor->rank == 2) return matrix_offset(tensor, row, column);
   return find_slot(&c->layout, 0, 0, (int)(row / c->block), (int)(column / c->block)) * tensor->strides[0] +
          row % c->block * tensor->strides[1] + column % c->block * tensor->strides[2];
 }

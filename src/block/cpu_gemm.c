@@ -209,8 +209,8 @@ static thin_status launch(const kernel_job *call) {
                 lines = (int64_t)p->batch * p->heads * p->layout.lengths[p->side];
   cpu_parallel_for(call->context, floats / job.width / LANES, (double)floats, widen_other, &job);
   if (p->is_sampled) zero_spare_slots(&p->layout, &p->out, p->heads);
-  deal_items(call, p->is_sampled ? lines : lines * job.tiles, product_work(p),
-             p->is_sampled ? multiply_sampled : multiply_listed, &job);
+  cpu_deal_items(call->context, p->is_sampled ? lines : lines * job.tiles, product_work(p),
+                 p->is_sampled ? multiply_sampled : multiply_listed, &job);
   return THIN_OK;
 }
 

@@ -90,8 +90,8 @@ static double cost(const kernel_job *call) { return (product_work(call->problem)
 
 static thin_status launch(const kernel_job *call) {
   const block_product *p = call->problem;
-  deal_items(call, (int64_t)p->batch * p->heads * p->layout.lengths[p->side], product_work(p), multiply_line,
-             p);
+  cpu_deal_items(call->context, (int64_t)p->batch * p->heads * p->layout.lengths[p->side], product_work(p),
+                 multiply_line, p);
   return THIN_OK;
 }
 

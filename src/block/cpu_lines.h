@@ -1,34 +1,9 @@
 /* What the block family's CPU kernels share. */
 #pragma once
 
-#include <stdatomic.h>
-
 #include "block/block.h"
 #include "cpu/activation.h"
 #include "cpu/cpu.h"
-
-/* Lines differ in length, so threads do not keep to the ranges that they are given. Each takes the next item
- * when it is free, and the layout's order puts the longest first. */
-typedef struct {
-  void (*run)(const void *job, int64_t item);
-  const void *job;
-  int64_t count;
-  atomic_llong next;
-} item_queue;
-
-static void drain_queue(int64_t begin, int64_t end, void *argument) {
-  (void)begin, (void)end;
-  item_queue *queue = argument;
-  for (int64_t item;
-       (item = atomic_fetch_add_explicit(&queue->next, 1, memory_order_relaxed)) < queue->count;)
-    queue->run(queue->job, item);
-}
-
-static inline void deal_items(const kernel_job *call, int64_t count, double work,
-                              void (*run)(const void *, int64_t), const void *job) {
-  item_queue queue = {run, job, count, 0};
-  cpu_parallel_for(call->context, count, work, drain_queue, &queue);
-}
 
 /* Roughly a product's multiply-adds. */
 static inline double product_work(const block_product *p) {

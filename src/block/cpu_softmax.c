@@ -95,9 +95,9 @@ static void normalise_line(const void *problem, int64_t item) {
 static thin_status launch(const kernel_job *call) {
   const softmax_problem *p = call->problem;
   zero_spare_slots(&p->layout, &p->out, p->heads);
-  deal_items(call, (int64_t)p->batch * p->heads * p->layout.lengths[BY_ROW],
-             16 * blocks_in_all(&p->layout, p->batch, p->heads) * p->layout.block * p->layout.block,
-             normalise_line, p);
+  cpu_deal_items(call->context, (int64_t)p->batch * p->heads * p->layout.lengths[BY_ROW],
+                 16 * blocks_in_all(&p->layout, p->batch, p->heads) * p->layout.block * p->layout.block,
+                 normalise_line, p);
   return THIN_OK;
 }
 

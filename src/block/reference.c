@@ -9,7 +9,7 @@ static float element(const thin_tensor *stack, int batch, int plane, int64_t row
 static void store(const block_product *p, int batch, int plane, int64_t i, int64_t j, float sum) {
   if (p->bias.data) sum += load_float(p->bias.data, p->bias.dtype, i * p->bias.strides[0]);
   store_float(p->out.data, p->out.dtype, offset_in(&p->out, batch, plane, i, j),
-              vec_activate(vec_splat(sum), p->activation)[0]);
+              activate(sum, p->activation));
 }
 
 static void listed_row(const block_product *p, int batch, int head, const line_work *line, int row) {
@@ -54,12 +54,11 @@ static thin_status launch(const kernel_job *job) {
   return THIN_OK;
 }
 
-static double cost(const kernel_job *job) {
-  (void)job;
-  return INFINITY;
-}
-
 const kernel block_matmul_reference[] = {
-    {.name = "reference", .target = TARGET_PLAIN, .dtypes = DTYPES_FLOAT, .cost = cost, .launch = launch},
+    {.name = "reference",
+     .target = TARGET_PLAIN,
+     .dtypes = DTYPES_FLOAT,
+     .cost = reference_cost,
+     .launch = launch},
     {0},
 };

@@ -37,3 +37,7 @@ static inline vec vec_activate(vec x, thin_activation activation) {
   }
   return x;
 }
+
+static inline float activate(float x, thin_activation activation) {
+  return vec_activate(vec_splat(x), activation)[0];
+}

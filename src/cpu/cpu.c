@@ -2,6 +2,7 @@
 
 #include <inttypes.h>
 #include <sched.h>
+#include <stdatomic.h>
 #include <stdio.h>
 #include <string.h>
 #ifdef __x86_64__
@@ -70,4 +71,23 @@ void cpu_parallel_for(const thin_context *context, int64_t count, double work, t
   } else if (count > 0) {
     task(0, count, argument);
   }
+}
+
+typedef struct {
+  void (*run)(const void *argument, int64_t item);
+  const void *argument;
+  int64_t count;
+  _Atomic int64_t next;
+} item_queue;
+
+static void drain_queue(int64_t begin, int64_t end, void *argument) {
+  (void)begin, (void)end;
+  item_queue *queue = argument;
+  for (int64_t item; (item = atomic_fetch_add(&queue->next, 1)) < queue->count;)
+    queue->run(queue->argument, item);
+}
+
+void cpu_deal_items(const thin_context *context, int64_t count, double work,
+                    void (*run)(const void *argument, int64_t item), const void *argument) {
+  cpu_parallel_for(context, count, work, drain_queue, &(item_queue){run, argument, count, 0});
 }

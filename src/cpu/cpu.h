@@ -23,3 +23,8 @@ int cpu_usable_cores(void);
  * on the calling thread. Results must not depend on how the range is cut. */
 void cpu_parallel_for(const thin_context *context, int64_t count, double work, thin_task task,
                       void *argument);
+
+/* The same for items that differ in length. Each thread takes the next when it is free, so put the longest
+ * first. */
+void cpu_deal_items(const thin_context *context, int64_t count, double work,
+                    void (*run)(const void *argument, int64_t item), const void *argument);

@@ -44,6 +44,13 @@ thin_status cuda_fence(const kernel_job *job) {
   return cuda_launch(job, &(cuda_grid){.entry = "sm80_fence", .blocks = 1, .threads = 32}, &unused);
 }
 
+thin_status cuda_check_may_wait(const kernel_job *job) {
+  int capturing;
+  TRY(DRIVER(cuStreamIsCapturing, job->stream, &capturing));
+  if (!capturing) return THIN_OK;
+  return FAIL(THIN_UNSUPPORTED, "packing waits for the GPU, so a CUDA graph cannot capture it");
+}
+
 static thin_status run_for_verdict(const kernel_job *job, const cuda_grid *grid, const void *parameters,
                                    uint64_t *first) {
   void *verdict = job->context->cuda->verdict;
@@ -55,10 +62,7 @@ static thin_status run_for_verdict(const kernel_job *job, const cuda_grid *grid,
 
 thin_status cuda_find_first(const kernel_job *job, const cuda_grid *grid, const void *parameters,
                             uint64_t **verdict_field, uint64_t *first) {
-  int capturing;
-  TRY(DRIVER(cuStreamIsCapturing, job->stream, &capturing));
-  if (capturing)
-    return FAIL(THIN_UNSUPPORTED, "packing waits for the GPU, so a CUDA graph cannot capture it");
+  TRY(cuda_check_may_wait(job));
   cuda_device *device = job->context->cuda;
   *verdict_field = device->verdict;
   pthread_mutex_lock(&device->verdict_lock);

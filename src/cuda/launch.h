@@ -29,6 +29,9 @@ cuda_grid cuda_striding_grid(const kernel_job *job, const char *entry, int64_t i
 /* An ordinary, empty launch. A dependent kernel can overlap it, but nothing that came before it. */
 thin_status cuda_fence(const kernel_job *job);
 
+/* That the stream is not being captured. */
+thin_status cuda_check_may_wait(const kernel_job *job);
+
 /* Runs a kernel that lowers the word at `*verdict_field`, which lies in `parameters`, from UINT64_MAX to the
  * number of the first bad item. Waits for it, so only set-up calls may use this. */
 thin_status cuda_find_first(const kernel_job *job, const cuda_grid *grid, const void *parameters,

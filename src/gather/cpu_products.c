@@ -32,8 +32,8 @@ static int64_t contiguous_columns(const thin_tensor *weight) {
 }
 
 static vec load_row_part(const thin_tensor *matrix, int64_t row, int64_t column) {
-  return vec_load_strided(matrix->data, matrix->dtype, row * matrix->strides[0] + column * matrix->strides[1],
-                          matrix->strides[1], matrix->shape[1] - column);
+  return vec_load_strided(matrix->data, matrix->dtype, matrix_offset(matrix, row, column), matrix->strides[1],
+                          matrix->shape[1] - column);
 }
 
 ALWAYS_INLINE const char *row_start(const thin_tensor *weight, thin_dtype dtype, int64_t row) {
@@ -283,7 +283,7 @@ static void finish(int64_t begin, int64_t end, void *argument) {
     for (int64_t share = 0; share < job->shares; share++) {
       sum += vec_load(job->scratch + share * job->p.tokens * job->pitch + item * LANES);
     }
-    vec_store_strided(y->data, y->dtype, token * y->strides[0] + column * y->strides[1], y->strides[1], left,
+    vec_store_strided(y->data, y->dtype, matrix_offset(y, token, column), y->strides[1], left,
                       vec_activate(sum, stage->activation));
   }
 }

@@ -6,8 +6,9 @@
 
 #include "core/dtype.h"
 #include "core/kernel.h"
+#include "core/view.h"
 
-extern const kernel_table gather_products, gather_select;
+extern const kernel_table gather_products_table, gather_select_table;
 
 /* Here and below, a tensor that is absent has rank zero. Without indices, entry i is neuron i. */
 typedef struct {
@@ -82,11 +83,11 @@ static inline int64_t neuron_of(const neuron_list *list, int64_t entry) {
 }
 
 static inline float matrix_at(const thin_tensor *matrix, int64_t row, int64_t column) {
-  return load_float(matrix->data, matrix->dtype, row * matrix->strides[0] + column * matrix->strides[1]);
+  return load_float(matrix->data, matrix->dtype, matrix_offset(matrix, row, column));
 }
 
 static inline void matrix_set(const thin_tensor *matrix, int64_t row, int64_t column, float value) {
-  store_float(matrix->data, matrix->dtype, row * matrix->strides[0] + column * matrix->strides[1], value);
+  store_float(matrix->data, matrix->dtype, matrix_offset(matrix, row, column), value);
 }
 
 static inline float bias_at(const thin_tensor *bias, int64_t at) {

@@ -12,7 +12,7 @@ extern const kernel gather_gpu_products[], gather_reference[];
 static const kernel *const files[] = {gather_gpu_products, VECTOR_VARIANTS(gather_products), gather_reference,
                                       NULL};
 
-const kernel_table gather_products = {"gather", files};
+const kernel_table gather_products_table = {"gather", files};
 
 /* Checks an input and copies it to `kept`. */
 static thin_status take_matrix(const thin_tensor *input, const char *name, int64_t rows, int64_t columns,
@@ -75,7 +75,7 @@ static thin_status run(const thin_context *context, const gather_problem *p, con
   TRY(READ_STRUCT(&how, call));
   /* A plan may be asked for before the indices have been written. */
   if (!context->cuda && !how.plan && p->list.indices.rank) TRY(check_host_list(&p->list, p->neurons));
-  return dispatch(&gather_products, context, p->dtype, tensor_is_empty(y) ? NULL : p, call);
+  return dispatch(&gather_products_table, context, p->dtype, tensor_is_empty(y) ? NULL : p, call);
 }
 
 static thin_status read_options(const thin_gather_options *options, thin_gather_options *settings) {
@@ -128,11 +128,7 @@ thin_status thin_threshold_linear(const thin_context *context, const thin_tensor
                                   const thin_gather_options *options, const thin_call *call) {
   TRY(check_tensor(weight, "weight", 2, DTYPES_FLOAT));
   TRY(check_threshold(threshold));
-  thin_tensor columns = {weight->data,
-                         weight->dtype,
-                         2,
-                         {weight->shape[1], weight->shape[0]},
-                         {weight->strides[1], weight->strides[0]}};
+  const thin_tensor columns = transposed(*weight);
   gather_problem p;
   TRY(start_problem(context, x, &columns, "weight", &p));
   TRY(take_combine_operands(&p, x, &columns, y, options));

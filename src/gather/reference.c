@@ -1,13 +1,7 @@
 /* The gathered products in the plainest C: what the tuned kernels compute. It runs only when forced. */
-#include <math.h>
-
 #include "cpu/activation.h"
 #include "gather/gather.h"
 #include "gather/ranking.h"
-
-static float activate(double x, thin_activation activation) {
-  return vec_activate(vec_splat((float)x), activation)[0];
-}
 
 static double dot(const thin_tensor *x, int64_t token, const thin_tensor *weight, const thin_tensor *bias,
                   int64_t neuron) {
@@ -22,7 +16,8 @@ static float projected(const gather_problem *p, int64_t token, int64_t entry) {
   const project_stage *stage = &p->project;
   if (entry >= entries_in_use(&p->list)) return 0;
   int64_t neuron = neuron_of(&p->list, entry);
-  float value = activate(dot(&stage->x, token, &stage->weight, &stage->bias, neuron), stage->activation);
+  float value =
+      activate((float)dot(&stage->x, token, &stage->weight, &stage->bias, neuron), stage->activation);
   if (stage->gate_first && masked(value, stage->threshold) == 0) return 0;
   return stage->up.rank ? value * (float)dot(&stage->x, token, &stage->up, &stage->up_bias, neuron) : value;
 }
@@ -35,7 +30,7 @@ static float combined(const gather_problem *p, int64_t token, int64_t column) {
     if (stage->masks_x && masked(scale, stage->threshold) == 0) continue;
     sum += (double)scale * matrix_at(&stage->weight, neuron_of(&p->list, entry), column);
   }
-  return activate(sum, stage->activation);
+  return activate((float)sum, stage->activation);
 }
 
 static thin_status launch(const kernel_job *job) {
@@ -51,14 +46,10 @@ static thin_status launch(const kernel_job *job) {
   return THIN_OK;
 }
 
-static double cost(const kernel_job *job) {
-  (void)job;
-  return INFINITY;
-}
-
 static size_t workspace(const kernel_job *job) { return between_stages_bytes(job->problem); }
 
 const kernel gather_reference[] = {
-    {"gather_reference", TARGET_PLAIN, DTYPES_FLOAT, .cost = cost, .workspace = workspace, .launch = launch},
+    {"reference", TARGET_PLAIN, DTYPES_FLOAT, .cost = reference_cost, .workspace = workspace,
+     .launch = launch},
     {0},
 };

@@ -72,13 +72,13 @@ static size_t key_bytes(const kernel_job *job) {
 }
 
 static const kernel on_cpu[] = {
-    {"radix_select", TARGET_PLAIN, DTYPES_FLOAT, .workspace = key_bytes, .launch = select_on_cpu},
+    {"plain_select", TARGET_PLAIN, DTYPES_FLOAT, .workspace = key_bytes, .launch = select_on_cpu},
     {0},
 };
 
 extern const kernel gather_gpu_select[];
 static const kernel *const files[] = {gather_gpu_select, on_cpu, NULL};
-const kernel_table gather_select = {"select", files};
+const kernel_table gather_select_table = {"select", files};
 
 static thin_status check_outputs(const neuron_list *list, const thin_tensor *scores) {
   TRY(check_writable(&list->indices, "indices"));
@@ -102,5 +102,5 @@ thin_status thin_select(const thin_context *context, const thin_tensor *scores,
     if (isnan(*settings.threshold)) return FAIL(THIN_INVALID, "threshold is NaN");
     p.least_key = score_key(*settings.threshold, true) + 1;
   }
-  return dispatch(&gather_select, context, scores->dtype, &p, call);
+  return dispatch(&gather_select_table, context, scores->dtype, &p, call);
 }

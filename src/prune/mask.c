@@ -7,7 +7,7 @@
 
 static const kernel *const files[] = {prune_sm80_masks, prune_plain_masks, NULL};
 
-const kernel_table prune_masks = {"prune_by_score", files};
+const kernel_table prune_mask_table = {"prune_by_score", files};
 
 bool needs_scores(const thin_prune_options *settings) {
   return settings->pattern == THIN_N_M || settings->pattern == THIN_UNSTRUCTURED || settings->column_scales ||
@@ -31,5 +31,5 @@ thin_status prune_by_score(const thin_context *context, const thin_tensor *weigh
     problem.ranks.scales = settings.column_scales->data;
     problem.ranks.scale_stride = settings.column_scales->strides[0];
   }
-  return dispatch(&prune_masks, context, weight->dtype, tensor_is_empty(weight) ? NULL : &problem, call);
+  return dispatch(&prune_mask_table, context, weight->dtype, tensor_is_empty(weight) ? NULL : &problem, call);
 }

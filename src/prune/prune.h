@@ -4,7 +4,7 @@
 #include "core/kernel.h"
 #include "core/weights.h"
 
-extern const kernel_table prune_masks, prune_sweeps;
+extern const kernel_table prune_mask_table, prune_sweep_table;
 
 /* Whether the options ask for more than the packable patterns' own pruning by magnitude. */
 bool needs_scores(const thin_prune_options *settings);

@@ -4,14 +4,11 @@
 #include <math.h>
 
 #include "core/dtype.h"
+#include "core/view.h"
 #include "prune/problems.h"
 
-HOST_DEVICE int64_t place_in(const thin_tensor *matrix, int64_t row, int64_t column) {
-  return row * matrix->strides[0] + column * matrix->strides[1];
-}
-
 HOST_DEVICE float *float_in(const thin_tensor *matrix, int64_t row, int64_t column) {
-  return (float *)matrix->data + place_in(matrix, row, column);
+  return (float *)matrix->data + matrix_offset(matrix, row, column);
 }
 
 /* ---- Scores ---- */
@@ -29,7 +26,8 @@ HOST_DEVICE uint64_t key_of(const ranking *ranks, float value, int64_t column, i
 HOST_DEVICE uint64_t key_at(const ranking *ranks, int64_t row, int64_t column) {
   const thin_tensor *weight = &ranks->weight;
   int64_t index = ranks->segments == 1 ? row * weight->shape[1] + column : column;
-  return key_of(ranks, load_float(weight->data, weight->dtype, place_in(weight, row, column)), column, index);
+  return key_of(ranks, load_float(weight->data, weight->dtype, matrix_offset(weight, row, column)), column,
+                index);
 }
 
 /* ---- The search for each segment's cutoff: a radix selection, one digit a pass ---- */
@@ -99,7 +97,8 @@ HOST_DEVICE void mask_piece(const mask_problem *p, int64_t row, int64_t piece) {
   for (int at = 0; ranks->group && at < length; at++) keys[at] = key_at(ranks, row, first + at);
   uint64_t chosen = ranks->group ? highest_keys(keys, length, ranks->kept) : passes_cutoff(ranks, row, first);
   for (int at = 0; at < length; at++) {
-    int64_t from = place_in(&ranks->weight, row, first + at), to = place_in(&p->pruned, row, first + at);
+    int64_t from = matrix_offset(&ranks->weight, row, first + at),
+            to = matrix_offset(&p->pruned, row, first + at);
     if (p->pruned.dtype == THIN_F32) {
       ((uint32_t *)p->pruned.data)[to] = chosen >> at & 1 ? ((const uint32_t *)ranks->weight.data)[from] : 0;
     } else {

@@ -9,7 +9,7 @@
 
 static const kernel *const files[] = {prune_sm80_sweeps, prune_plain_sweeps, NULL};
 
-const kernel_table prune_sweeps = {"sparsegpt_sweep", files};
+const kernel_table prune_sweep_table = {"sparsegpt_sweep", files};
 
 static const number_grid grids[] = {
     [THIN_F16] = {10, 0x1p-24F, 65504},
@@ -67,5 +67,5 @@ thin_status thin_sparsegpt_sweep(const thin_context *context, const thin_tensor 
   problem.ranks.scales = factor->data;
   problem.ranks.scale_stride = weight->shape[1] > 1 ? factor->strides[0] + factor->strides[1] : 0;
   problem.ranks.divides = true;
-  return dispatch(&prune_sweeps, context, THIN_F32, tensor_is_empty(weight) ? NULL : &problem, call);
+  return dispatch(&prune_sweep_table, context, THIN_F32, tensor_is_empty(weight) ? NULL : &problem, call);
 }

@@ -101,4 +101,4 @@ static const kernel kernels[] = {
 
 static const kernel *const files[] = {kernels, NULL};
 
-const kernel_table two_four_convert = {"convert", files};
+const kernel_table two_four_convert_table = {"convert", files};

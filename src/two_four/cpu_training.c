@@ -3,6 +3,7 @@
 #include <math.h>
 
 #include "core/kernel.h"
+#include "core/view.h"
 #include "cpu/cpu.h"
 #include "cpu/vector.h"
 #include "two_four/training.h"
@@ -140,10 +141,6 @@ static void pack_patches(int64_t begin, int64_t end, void *argument) {
   }
 }
 
-static int64_t offset_in(const thin_tensor *matrix, int64_t row, int64_t column) {
-  return row * matrix->strides[0] + column * matrix->strides[1];
-}
-
 static void decay_patches(int64_t begin, int64_t end, void *argument) {
   const training_problem *p = argument;
   const thin_tensor matrix = p->matrix, gradient = p->gradient;
@@ -157,8 +154,8 @@ static void decay_patches(int64_t begin, int64_t end, void *argument) {
       }
       for (dropped &= (UINT64_C(1) << pruned.columns) - 1; dropped; dropped &= dropped - 1) {
         int64_t column = pruned.left + __builtin_ctzll(dropped);
-        int64_t to = offset_in(&gradient, pruned.top + row, column);
-        float value = load_float(matrix.data, matrix.dtype, offset_in(&matrix, pruned.top + row, column));
+        int64_t to = matrix_offset(&gradient, pruned.top + row, column);
+        float value = load_float(matrix.data, matrix.dtype, matrix_offset(&matrix, pruned.top + row, column));
         store_float(gradient.data, matrix.dtype, to,
                     fmaf(p->strength, value, load_float(gradient.data, matrix.dtype, to)));
       }

@@ -14,7 +14,7 @@ extern const kernel two_four_reference[];
 #define LINEAR_TABLE(suffix, few_tokens)                                                    \
   extern const kernel two_four_sm90_linear##suffix[], two_four_##few_tokens##suffix[],      \
       two_four_sm80_linear##suffix[];                                                       \
-  const kernel_table two_four_linear##suffix = {                                            \
+  const kernel_table two_four_linear##suffix##_table = {                                    \
       "linear" #suffix,                                                                     \
       (const kernel *const[]){two_four_sm90_linear##suffix, two_four_##few_tokens##suffix,  \
                               two_four_sm80_linear##suffix, VECTOR_VARIANTS(two_four_gemv), \
@@ -47,7 +47,8 @@ thin_status two_four_linear_weight(const thin_context *context, const thin_tenso
   if (settings.bias) problem.bias = *settings.bias;
   if (settings.x_scale) problem.x_scale = *settings.x_scale;
   const linear_problem *work = tensor_is_empty(y) ? NULL : &problem;
-  if (packed.quantizes_x) return dispatch(&two_four_linear_w8a8, context, packed.value_dtype, work, call);
-  return dispatch(packed.value_dtype ? &two_four_linear_w8 : &two_four_linear, context, packed.dtype, work,
-                  call);
+  if (packed.quantizes_x)
+    return dispatch(&two_four_linear_w8a8_table, context, packed.value_dtype, work, call);
+  return dispatch(packed.value_dtype ? &two_four_linear_w8_table : &two_four_linear_table, context,
+                  packed.dtype, work, call);
 }

@@ -137,7 +137,8 @@ static thin_status convert(const thin_context *context, const thin_packed *shape
     job.padded_rows = round_up(job.rows, SLAB_ROWS);
     job.chunks_along = steps_along(to.form, job.columns) * (SLAB_COLUMNS_OF(to.form) / CHUNK_COLUMNS);
   }
-  return dispatch(&two_four_convert, context, job.dtype, job.rows && job.chunks_along ? &job : NULL, call);
+  return dispatch(&two_four_convert_table, context, job.dtype, job.rows && job.chunks_along ? &job : NULL,
+                  call);
 }
 
 static thin_status check_weight(const thin_context *context, const thin_tensor *weight, const char *name) {

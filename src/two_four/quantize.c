@@ -57,7 +57,7 @@ static const kernel kernels[] = {
 
 static const kernel *const files[] = {kernels, NULL};
 
-const kernel_table two_four_quantize = {"quantize", files};
+const kernel_table two_four_quantize_table = {"quantize", files};
 
 thin_status thin_quantize(const thin_context *context, const thin_tensor *matrix, const thin_tensor *values,
                           const thin_tensor *scale, const thin_call *call) {
@@ -72,7 +72,7 @@ thin_status thin_quantize(const thin_context *context, const thin_tensor *matrix
   TRY(check_apart(scale, "scale", matrix, "matrix"));
   TRY(check_apart(scale, "scale", values, "values"));
   quantize_problem problem = {.matrix = *matrix, .values = *values, .scale = *scale};
-  return dispatch(&two_four_quantize, context, values->dtype, matrix->shape[0] ? &problem : NULL, call);
+  return dispatch(&two_four_quantize_table, context, values->dtype, matrix->shape[0] ? &problem : NULL, call);
 }
 
 /* On a GPU, rows start on 128-byte lines, which the copy engine reads fastest. */
@@ -101,5 +101,5 @@ thin_status with_rounded_x(const kernel_job *job, linear_problem *rounded) {
   if (p->x.dtype != p->value_dtype) rounded->x_scale = thin_vector(job->workspace, THIN_F32, p->tokens);
   kernel_job pass = *job;
   pass.problem = &(quantize_problem){.matrix = p->x, .values = rounded->x, .scale = rounded->x_scale};
-  return kernel_at(&two_four_quantize, job->context, 0)->launch(&pass);
+  return kernel_at(&two_four_quantize_table, job->context, 0)->launch(&pass);
 }

@@ -1,22 +1,9 @@
 /* The 2:4 linear layer in the plainest C: what the tuned kernels compute. It runs only when forced. */
-#include <math.h>
-
 #include "core/status.h"
+#include "cpu/activation.h"
 #include "two_four/convert.h"
 #include "two_four/quantize.h"
 #include "two_four/two_four.h"
-
-static float activate(float x, thin_activation activation) {
-  switch (activation) {
-    case THIN_IDENTITY: break;
-    case THIN_RELU: return x < 0 ? 0 : x;
-    case THIN_GELU: return 0.5F * x * erfcf(-x * (float)M_SQRT1_2);
-    case THIN_GELU_TANH: return 0.5F * x * (1 + tanhf(sqrtf((float)M_2_PI) * (x + 0.044715F * x * x * x)));
-    case THIN_SILU: return x / (1 + expf(-x));
-    case THIN_SQUARED_RELU: return x < 0 ? 0 : x * x;
-  }
-  return x;
-}
 
 static float element(const void *data, thin_dtype dtype, int64_t at) {
   return DTYPES_8_BIT & DTYPE_BIT(dtype) ? byte_to_float(((const uint8_t *)data)[at], dtype)
@@ -59,16 +46,11 @@ static thin_status launch(const kernel_job *job) {
   return THIN_OK;
 }
 
-static double cost(const kernel_job *job) {
-  (void)job;
-  return INFINITY;
-}
-
 const kernel two_four_reference[] = {
     {.name = "reference",
      .target = TARGET_PLAIN,
      .dtypes = DTYPES_FLOAT | DTYPES_8_BIT,
-     .cost = cost,
+     .cost = reference_cost,
      .workspace = rounded_x_bytes,
      .launch = launch},
     {0},

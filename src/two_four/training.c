@@ -7,6 +7,7 @@
 #include "core/dtype.h"
 #include "core/status.h"
 #include "core/tensor.h"
+#include "core/view.h"
 #include "cpu/cpu.h"
 #include "two_four/two_four.h"
 
@@ -18,8 +19,8 @@ static const kernel *const pack_files[] = {two_four_sm80_prune_and_pack,
                                            VECTOR_VARIANTS(two_four_prune_and_pack), NULL};
 static const kernel *const decay_files[] = {two_four_sm80_decay, VECTOR_VARIANTS(two_four_decay), NULL};
 
-const kernel_table two_four_prune_and_pack = {"prune_and_pack", pack_files};
-const kernel_table two_four_decay = {"decay_pruned", decay_files};
+const kernel_table two_four_prune_and_pack_table = {"prune_and_pack", pack_files};
+const kernel_table two_four_decay_table = {"decay_pruned", decay_files};
 
 static thin_status start_problem(const thin_context *context, const thin_tensor *matrix,
                                  const thin_training_options *options, training_problem *problem) {
@@ -41,14 +42,6 @@ static thin_status start_problem(const thin_context *context, const thin_tensor 
   return THIN_OK;
 }
 
-static thin_tensor transpose_of(const thin_tensor *matrix) {
-  return (thin_tensor){matrix->data,
-                       matrix->dtype,
-                       2,
-                       {matrix->shape[1], matrix->shape[0]},
-                       {matrix->strides[1], matrix->strides[0]}};
-}
-
 /* Kernels read along rows. The mask turns with the matrix, so a column-major one is solved as its transpose.
  */
 static const training_problem *along_rows(training_problem *problem) {
@@ -56,8 +49,8 @@ static const training_problem *along_rows(training_problem *problem) {
   char *packed = problem->packed;
   problem->packed = problem->transposed;
   problem->transposed = packed;
-  problem->matrix = transpose_of(&problem->matrix);
-  problem->gradient = transpose_of(&problem->gradient);
+  problem->matrix = transposed(problem->matrix);
+  if (problem->gradient.rank) problem->gradient = transposed(problem->gradient);
   return problem;
 }
 
@@ -85,7 +78,7 @@ thin_status thin_prune_and_pack(const thin_context *context, const thin_tensor *
     TRY(two_four_check_apart(&turned_bytes, "transposed", &made));
     if (made.bytes > 0) problem.packed = made.data;
     if (turned.bytes > 0) problem.transposed = turned.data;
-    TRY(dispatch(&two_four_prune_and_pack, context, problem.dtype,
+    TRY(dispatch(&two_four_prune_and_pack_table, context, problem.dtype,
                  problem.packed || problem.transposed ? along_rows(&problem) : NULL, call));
   }
   WRITE_STRUCT(packed, &made);
@@ -104,6 +97,6 @@ thin_status thin_decay_pruned(const thin_context *context, const thin_tensor *ma
   TRY(check_apart(gradient, "gradient", matrix, "matrix"));
   problem.gradient = *gradient;
   problem.strength = strength;
-  return dispatch(&two_four_decay, context, problem.dtype,
+  return dispatch(&two_four_decay_table, context, problem.dtype,
                   tensor_is_empty(matrix) ? NULL : along_rows(&problem), call);
 }

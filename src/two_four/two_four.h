@@ -4,10 +4,11 @@
 #include "core/kernel.h"
 #include "two_four/form.h"
 
-extern const kernel_table two_four_convert, two_four_linear, two_four_prune_and_pack, two_four_decay;
+extern const kernel_table two_four_convert_table, two_four_linear_table, two_four_prune_and_pack_table,
+    two_four_decay_table;
 
 /* For 8-bit weights. A W8 kernel is listed by the type of x, and a W8A8 kernel by that of the values. */
-extern const kernel_table two_four_quantize, two_four_linear_w8, two_four_linear_w8a8;
+extern const kernel_table two_four_quantize_table, two_four_linear_w8_table, two_four_linear_w8a8_table;
 
 /* The descriptor of a weight on this device, without its data. */
 thin_packed two_four_describe(const thin_context *context, thin_dtype dtype, int64_t rows, int64_t columns);
