@@ -92,10 +92,12 @@ typedef struct {
   uintptr_t begin, end;
 } address_range;
 
-static address_range range_of(const thin_tensor *tensor) {
+/* With a `pitch` in bytes, it leaves out the axes that step by a multiple of that. */
+static address_range range_of(const thin_tensor *tensor, int64_t pitch) {
   int64_t bytes = dtype_bytes(tensor->dtype), below = 0, above = bytes;
   for (int axis = 0; axis < tensor->rank; axis++) {
-    int64_t reach = (tensor->shape[axis] - 1) * tensor->strides[axis] * bytes;
+    int64_t step = tensor->strides[axis] * bytes, reach = (tensor->shape[axis] - 1) * step;
+    if (pitch && step % pitch == 0) continue;
     below += larger(-reach, 0);
     above += larger(reach, 0);
   }
@@ -103,24 +105,25 @@ static address_range range_of(const thin_tensor *tensor) {
                          (uintptr_t)tensor->data + (uintptr_t)above};
 }
 
-/* Column slices of one buffer interleave in memory without touching. `first` starts at the lower address. */
+/* Slices of one buffer, such as q, k and v, interleave without touching: within the stride of some axis of
+ * `first`, each keeps to a part of its own. */
 static bool are_side_by_side(const thin_tensor *first, const thin_tensor *second) {
-  if (first->rank != 2 || second->rank != 2 || first->dtype != second->dtype) return false;
-  int64_t pitch = first->strides[0];
-  if (pitch <= 0 || second->strides[0] != pitch || first->strides[1] != 1 || second->strides[1] != 1) {
-    return false;
+  for (int axis = 0; axis < first->rank; axis++) {
+    int64_t pitch = llabs(first->strides[axis]) * dtype_bytes(first->dtype);
+    if (pitch == 0) continue;
+    address_range a = range_of(first, pitch), b = range_of(second, pitch);
+    uintptr_t gap = (uintptr_t)(((int64_t)(b.begin - a.begin) % pitch + pitch) % pitch);
+    if (gap >= a.end - a.begin && gap + (b.end - b.begin) <= (uintptr_t)pitch) return true;
   }
-  int64_t gap =
-      (int64_t)((uintptr_t)second->data - (uintptr_t)first->data) / dtype_bytes(first->dtype) % pitch;
-  return gap >= first->shape[1] && gap + second->shape[1] <= pitch;
+  return false;
 }
 
 thin_status check_apart(const thin_tensor *output, const char *output_name, const thin_tensor *other,
                         const char *other_name) {
   if (tensor_is_empty(output) || tensor_is_empty(other)) return THIN_OK;
-  address_range a = range_of(output), b = range_of(other);
+  address_range a = range_of(output, 0), b = range_of(other, 0);
   if (a.end <= b.begin || b.end <= a.begin) return THIN_OK;
-  if (a.begin < b.begin ? are_side_by_side(output, other) : are_side_by_side(other, output)) return THIN_OK;
+  if (are_side_by_side(output, other) || are_side_by_side(other, output)) return THIN_OK;
   return FAIL(THIN_INVALID, "%s overlaps %s", output_name, other_name);
 }
 
