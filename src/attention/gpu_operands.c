@@ -85,8 +85,15 @@ thin_status run_attention_on_gpu(const kernel_job *job, side_launcher launch, bo
   return copy_stacks(job, &ours, &theirs, ours.first_output, STACKS);
 }
 
-thin_status plan_attention_tasks(const kernel_job *job, attention_params *params, layout_side side,
-                                 int tokens) {
+const char *refuses_attention_tasks(const kernel_job *job) {
+  const attention_problem *p = job->problem;
+  const int64_t query_lines = (int64_t)p->heads * p->layout.lengths[BY_ROW];
+  const int64_t key_lines = p->dk.data ? (int64_t)p->key_heads * p->layout.lengths[BY_COLUMN] : 0;
+  const int64_t tasks = p->batch * larger(query_lines, key_lines) * divide_up(p->layout.block, 64);
+  return tasks > THIN_MAX_SIZE / 2 ? "there are too many tiles" : NULL;
+}
+
+void plan_attention_tasks(const kernel_job *job, attention_params *params, layout_side side, int tokens) {
   const attention_problem *p = &params->problem;
   const int64_t plane_bytes = (int64_t)sizeof(uint16_t[2]) * p->lengths[1 - side] * p->size;
   /* Each half of L2 keeps its own copy, and two sections overlap as one ends. */
@@ -97,9 +104,6 @@ thin_status plan_attention_tasks(const kernel_job *job, attention_params *params
   params->tasks_per_plane = (int32_t)divide_up((int64_t)p->layout.lengths[side] * p->layout.block, tokens);
   params->candidates =
       params->section_planes < params->planes ? (int32_t)divide_up(params->tasks_per_plane, 16) : 0;
-  if ((int64_t)params->planes * params->tasks_per_plane > THIN_MAX_SIZE / 2)
-    return FAIL(THIN_UNSUPPORTED, "the call has more than 2^29 tiles");
-  return THIN_OK;
 }
 
 void name_attention_entry(char entry[ENTRY_BYTES], const char *prefix, const attention_problem *p,

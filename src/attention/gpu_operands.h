@@ -14,9 +14,11 @@ size_t attention_workspace(const kernel_job *job);
 typedef thin_status (*side_launcher)(const kernel_job *job, attention_params *params, layout_side side);
 thin_status run_attention_on_gpu(const kernel_job *job, side_launcher launch, bool dq_finds_statistics);
 
+/* Why the tasks could not be numbered, for a kernel that takes at least 64 tokens or a block at a time. */
+const char *refuses_attention_tasks(const kernel_job *job);
+
 /* Orders the tasks of a kernel that takes `tokens` own tokens at a time. */
-thin_status plan_attention_tasks(const kernel_job *job, attention_params *params, layout_side side,
-                                 int tokens);
+void plan_attention_tasks(const kernel_job *job, attention_params *params, layout_side side, int tokens);
 
 /* The head size of the kernel instance that serves a call. */
 static inline int padded_head_size(const attention_problem *p) {

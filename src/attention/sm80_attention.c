@@ -2,14 +2,13 @@
 #include "attention/attention.h"
 #include "attention/gpu_operands.h"
 #include "core/dtype.h"
-#include "core/status.h"
 
 static thin_status launch_side(const kernel_job *job, attention_params *params, layout_side side) {
   const attention_problem *p = &params->problem;
   const bool is_backward = p->d_o.data;
   const int size = padded_head_size(p);
   const int tokens = (int)smaller(p->layout.block, 64);
-  TRY(plan_attention_tasks(job, params, side, tokens));
+  plan_attention_tasks(job, params, side, tokens);
   char entry[ENTRY_BYTES];
   name_attention_entry(entry, "sm80", p, side);
   const cuda_grid grid = {
@@ -24,6 +23,7 @@ static thin_status launch_side(const kernel_job *job, attention_params *params, 
 static thin_status launch(const kernel_job *job) { return run_attention_on_gpu(job, launch_side, false); }
 
 const kernel sm80_attention[] = {
-    {"sm80_mma_attention", TARGET_SM80, DTYPES_16_BIT, .workspace = attention_workspace, .launch = launch},
+    {"sm80_mma_attention", TARGET_SM80, DTYPES_16_BIT, refuses_attention_tasks,
+     .workspace = attention_workspace, .launch = launch},
     {0},
 };

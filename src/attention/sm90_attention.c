@@ -8,15 +8,15 @@
 
 static const char *refuses(const kernel_job *job) {
   const attention_problem *p = job->problem;
-  return p->size > 128 || p->layout.block < 64 ? "it takes blocks of 64 and 128, and head sizes up to 128"
-                                               : NULL;
+  if (p->size > 128 || p->layout.block < 64) return "it takes blocks of 64 and 128, and head sizes up to 128";
+  return refuses_attention_tasks(job);
 }
 
 static thin_status launch_side(const kernel_job *job, attention_params *common, layout_side side) {
   const attention_problem *p = &common->problem;
   const bool is_backward = p->d_o.data;
   const int tile = is_backward ? SM90_BACKWARD_TILE : p->layout.block;
-  TRY(plan_attention_tasks(job, common, side, tile * SM90_TEAMS(tile, is_backward)));
+  plan_attention_tasks(job, common, side, tile * SM90_TEAMS(tile, is_backward));
   sm90_attention_params params = {.common = *common, .tickets = (int *)job->workspace + side};
   for (int which = 0; which < (!is_backward ? 1 : side == BY_ROW ? 3 : 2); which++)
     TRY(cuda_map_stack(&params.own[which], attention_operand(p, side, which), tile, 64));

@@ -52,9 +52,10 @@ static thin_status find_forced(const kernel_table *op, const char *name, thin_dt
 static thin_status find_cheapest(const kernel_table *op, thin_dtype dtype, kernel_job *job,
                                  const kernel **chosen) {
   double lowest = 0;
+  const char *reason = NULL; /* of the last kernel for this type, since the most general ones come last */
   *chosen = NULL;
   FOR_EACH_KERNEL(row, op, job->context) {
-    if (refusal(row, dtype, job)) continue;
+    if (!(row->dtypes & DTYPE_BIT(dtype)) || (reason = refusal(row, dtype, job))) continue;
     double cost = row->cost && job->problem ? row->cost(job) : 0;
     if (!*chosen || cost < lowest) {
       *chosen = row;
@@ -62,6 +63,7 @@ static thin_status find_cheapest(const kernel_table *op, thin_dtype dtype, kerne
     }
   }
   if (*chosen) return THIN_OK;
+  if (reason) return FAIL(THIN_UNSUPPORTED, "no %s kernel can serve this call: %s", op->name, reason);
   return FAIL(THIN_UNSUPPORTED, "%s has no %s kernel for %s", op->name, dtype_name(dtype),
               job->context->description);
 }
