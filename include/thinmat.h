@@ -232,7 +232,8 @@ typedef struct thin_packed {
  * pattern gives THIN_INVALID and a message that names the first bad row and columns.
  *
  * Call it twice. With `packed->data` null it only fills in the descriptor, `bytes` included. Point `data` at
- * that many bytes, and the second call packs. The bytes of a block pattern depend on the values. */
+ * that many bytes, and the second call packs. The bytes of a block pattern depend on the values, so a call
+ * that only plans leaves its descriptor alone. */
 THIN_API thin_status thin_pack(const thin_context *context, const thin_tensor *weight, thin_packed *packed,
                                const thin_call *call);
 
@@ -283,8 +284,8 @@ typedef struct thin_linear_options {
  * The result is rounded once, after the activation. Pruned positions are skipped, so an Inf or NaN in x need
  * not spread as it would through a dense zero.
  *
- * The CPU may need a workspace. A GPU needs none when the rows of x are contiguous, 16-byte aligned and a
- * non-zero multiple of 8 long. */
+ * The CPU may need a workspace. A GPU needs none when the rows of x are contiguous, 16-byte aligned, a
+ * non-zero multiple of 8 long, and in rising order. */
 THIN_API thin_status thin_linear(const thin_context *context, const thin_tensor *x, const thin_packed *weight,
                                  const thin_tensor *y, const thin_linear_options *options,
                                  const thin_call *call);
@@ -308,8 +309,8 @@ THIN_API thin_status thin_quantize(const thin_context *context, const thin_tenso
  *
  * `quantizes_x` is zero to multiply by x as it is. With 1, thin_linear rounds x to the values' type as
  * thin_quantize does, which needs a workspace, and multiplies 8 bits by 8 bits. It then also takes an x of
- * that type with `x_scale`, and a GPU needs no workspace for one whose rows are contiguous, 16-byte aligned
- * and a non-zero multiple of 16 long. int8 sums are exact, which limits `in` to 262,140. fp8 needs Hopper or
+ * that type with `x_scale`, and a GPU needs no workspace for one whose rows are as thin_linear says, and a
+ * multiple of 16 long. int8 sums are exact, which limits `in` to 262,140. fp8 needs Hopper or
  * the CPU; Hopper's tensor cores keep about 14 bits of a running sum (docs/eight-bit.md). */
 THIN_API thin_status thin_pack_quantized(const thin_context *context, const thin_tensor *values,
                                          const thin_tensor *scale, thin_packed *packed,

@@ -1,7 +1,8 @@
-/* The calls on sparse weights. Each goes to the family that owns its pattern, which checks the rest. */
+/* The calls on sparse weights. Each reads its structs, and goes to the family that owns its pattern. */
 #include "block/weights.h"
-#include "core/common.h"
+#include "core/dtype.h"
 #include "core/status.h"
+#include "core/tensor.h"
 #include "prune/prune.h"
 #include "two_four/weights.h"
 
@@ -10,42 +11,66 @@ static bool is_block_pattern(thin_pattern pattern) {
          pattern == THIN_BLOCK128;
 }
 
-static bool has_blocks(const thin_packed *packed) {
-  thin_packed given;
-  return READ_STRUCT(&given, packed) == THIN_OK && is_block_pattern(given.pattern);
+#define OF_FAMILY(pattern, verb) \
+  (is_block_pattern(pattern) ? block_##verb##_weight : two_four_##verb##_weight)
+
+static thin_status read_stored(const thin_stored *stored, thin_stored *own) {
+  return stored ? READ_STRUCT(own, stored) : FAIL(THIN_INVALID, "stored is null");
 }
 
 thin_status thin_prune(const thin_context *context, const thin_tensor *weight, const thin_tensor *pruned,
                        const thin_prune_options *options, const thin_call *call) {
   thin_prune_options settings;
   TRY(READ_STRUCT(&settings, options));
-  if (needs_scores(&settings)) return prune_by_score(context, weight, pruned, options, call);
-  return (is_block_pattern(settings.pattern) ? block_prune_weight : two_four_prune_weight)(
-      context, weight, pruned, options, call);
+  TRY(check_context(context));
+  TRY(check_tensor(weight, "weight", 2, DTYPES_FLOAT));
+  TRY(check_matrix(pruned, "pruned", weight->dtype, weight->shape[0], weight->shape[1]));
+  TRY(check_writable(pruned, "pruned"));
+  if (!tensors_are_the_same(weight, pruned)) TRY(check_apart(pruned, "pruned", weight, "weight"));
+  if (needs_scores(&settings)) return prune_by_score(context, weight, pruned, &settings, call);
+  return OF_FAMILY(settings.pattern, prune)(context, weight, pruned, &settings, call);
 }
 
 thin_status thin_pack(const thin_context *context, const thin_tensor *weight, thin_packed *packed,
                       const thin_call *call) {
-  return (has_blocks(packed) ? block_pack_weight : two_four_pack_weight)(context, weight, packed, call);
+  thin_packed own;
+  TRY(read_descriptor(context, packed, "packed", &own));
+  TRY(check_tensor(weight, "weight", 2, DTYPES_FLOAT));
+  TRY(OF_FAMILY(own.pattern, pack)(context, weight, &own, call));
+  WRITE_STRUCT(packed, &own);
+  return THIN_OK;
 }
 
 thin_status thin_unpack(const thin_context *context, const thin_packed *packed, const thin_tensor *weight,
                         const thin_call *call) {
-  return (has_blocks(packed) ? block_unpack_weight : two_four_unpack_weight)(context, packed, weight, call);
+  thin_packed own;
+  TRY(read_descriptor(context, packed, "packed", &own));
+  return OF_FAMILY(own.pattern, unpack)(context, &own, weight, call);
 }
 
 thin_status thin_export(const thin_context *context, const thin_packed *packed, const thin_stored *stored,
                         const thin_call *call) {
-  return (has_blocks(packed) ? block_export_weight : two_four_export_weight)(context, packed, stored, call);
+  thin_packed own;
+  thin_stored to;
+  TRY(read_descriptor(context, packed, "packed", &own));
+  TRY(read_stored(stored, &to));
+  return OF_FAMILY(own.pattern, export)(context, &own, &to, call);
 }
 
 thin_status thin_import(const thin_context *context, const thin_stored *stored, thin_packed *packed,
                         const thin_call *call) {
-  return (has_blocks(packed) ? block_import_weight : two_four_import_weight)(context, stored, packed, call);
+  thin_packed own;
+  thin_stored from;
+  TRY(read_descriptor(context, packed, "packed", &own));
+  TRY(read_stored(stored, &from));
+  TRY(OF_FAMILY(own.pattern, import)(context, &from, &own, call));
+  WRITE_STRUCT(packed, &own);
+  return THIN_OK;
 }
 
 thin_status thin_linear(const thin_context *context, const thin_tensor *x, const thin_packed *weight,
                         const thin_tensor *y, const thin_linear_options *options, const thin_call *call) {
-  return (has_blocks(weight) ? block_linear_weight : two_four_linear_weight)(context, x, weight, y, options,
-                                                                             call);
+  thin_packed own;
+  TRY(read_descriptor(context, weight, "weight", &own));
+  return OF_FAMILY(own.pattern, linear)(context, x, &own, y, options, call);
 }

@@ -74,8 +74,8 @@ thin_status thin_layout_build(const thin_context *context, const thin_tensor *ma
     thin_tensor bytes;
     TRY(check_layout(&made, &problem.layout, &bytes));
     TRY(check_apart(&bytes, "the layout", mask, "mask"));
-    TRY(dispatch(&block_layout_table, context, THIN_U8, &problem, call));
   }
+  TRY(dispatch(&block_layout_table, context, THIN_U8, made.data ? &problem : NULL, call));
   made.bytes = view_layout(&made, &problem.layout);
   WRITE_STRUCT(layout, &made);
   return THIN_OK;

@@ -10,8 +10,13 @@
 #include "core/tensor.h"
 #include "cuda/launch.h"
 
-/* The value of thin_packed.form. Change it when these bytes, or a layout's, change. */
-enum { FORM_BLOCKS = 0xB001 };
+/* Values of thin_packed.form. Change them when these bytes, or a layout's, change. Both devices have the same
+ * bytes, but neither can read the other's memory. */
+enum { FORM_CPU_BLOCKS = 0xB001, FORM_GPU_BLOCKS = 0xB002 };
+
+static int64_t form_for(const thin_context *context) {
+  return context->cuda ? FORM_GPU_BLOCKS : FORM_CPU_BLOCKS;
+}
 
 typedef struct {
   thin_packed packed;
@@ -38,20 +43,17 @@ static thin_status describe(block_weight *w) {
   w->mask = thin_matrix((void *)((uintptr_t)layout.data + layout_bytes), THIN_U8, rows, columns);
 
   const size_t needed = value_bytes + layout_bytes + (size_t)(rows * columns);
-  if (packed->data && (packed->bytes < needed || !is_aligned(packed->data, 16)))
-    return FAIL(THIN_INVALID, "the packed weight needs %zu bytes, aligned to 16, and has %zu", needed,
-                packed->bytes);
+  if (packed->data) TRY(check_storage(packed, needed));
   packed->bytes = needed;
-  packed->form = FORM_BLOCKS;
   return THIN_OK;
 }
 
 static thin_status open_weight(const thin_context *context, const thin_packed *packed, block_weight *w) {
-  TRY(check_context(context));
-  TRY(READ_STRUCT(&w->packed, packed));
-  const thin_dtype dtype = w->packed.dtype;
-  if (w->packed.form != FORM_BLOCKS || !w->packed.data || dtype < THIN_F32 || dtype > THIN_BF16)
+  if (!packed->data || packed->dtype < THIN_F32 || packed->dtype > THIN_BF16)
     return FAIL(THIN_INVALID, "the packed weight's descriptor was not filled in by thin_pack or thin_import");
+  TRY(check_form(packed, form_for(context)));
+  TRY(check_unquantized(packed, NULL));
+  w->packed = *packed;
   return describe(w);
 }
 
@@ -74,70 +76,53 @@ static thin_status outline(block_weight *w, thin_pattern pattern, thin_dtype dty
 }
 
 thin_status block_prune_weight(const thin_context *context, const thin_tensor *weight,
-                               const thin_tensor *pruned, const thin_prune_options *options,
+                               const thin_tensor *pruned, const thin_prune_options *settings,
                                const thin_call *call) {
-  thin_prune_options settings;
-  TRY(READ_STRUCT(&settings, options));
-  if (!(settings.sparsity >= 0 && settings.sparsity <= 1))
-    return FAIL(THIN_INVALID, "sparsity is %g; expected 0 to 1", settings.sparsity);
-  TRY(check_context(context));
-  TRY(check_tensor(weight, "weight", 2, DTYPES_FLOAT));
-  TRY(check_matrix(pruned, "pruned", weight->dtype, weight->shape[0], weight->shape[1]));
-  TRY(check_writable(pruned, "pruned"));
-  if (!tensors_are_the_same(weight, pruned)) TRY(check_apart(pruned, "pruned", weight, "weight"));
+  TRY(check_sparsity(settings->sparsity));
   block_weight w;
-  TRY(outline(&w, settings.pattern, weight->dtype, weight->shape[0], weight->shape[1]));
+  TRY(outline(&w, settings->pattern, weight->dtype, weight->shape[0], weight->shape[1]));
   convert_problem problem = conversion_of(&w, PRUNE_BLOCKS, weight, pruned);
   const int64_t blocks = blocks_in_mask(&problem.steps);
   if (blocks > THIN_MAX_SIZE) return FAIL(THIN_UNSUPPORTED, "weight has more than 2^30 blocks");
-  problem.steps.kept = blocks - llround(settings.sparsity * (double)blocks);
+  problem.steps.kept = blocks - llround(settings->sparsity * (double)blocks);
   return dispatch(&block_convert_table, context, weight->dtype, &problem, call);
 }
 
-/* From a dense weight, or from kept blocks and their mask. Even a plan needs the count, so that always runs.
- */
+/* From a dense weight, or from kept blocks and their mask. */
 static thin_status pack_from(const thin_context *context, block_weight *w, const thin_tensor *from,
                              const thin_tensor *mask, thin_packed *packed, const thin_call *call) {
-  thin_packed given;
   thin_call how;
-  TRY(READ_STRUCT(&given, packed));
   TRY(READ_STRUCT(&how, call));
   convert_problem problem = conversion_of(w, COUNT_KEPT, from, from);
   if (mask) problem.steps.from_mask = *mask;
   problem.count = &w->packed.blocks;
-  TRY(dispatch(&block_convert_table, context, from->dtype, &problem,
-               &(thin_call){sizeof how, .stream = how.stream}));
+  TRY(dispatch(&block_convert_table, context, from->dtype, &problem, call));
+  if (how.plan) return THIN_OK; /* the rest depends on the count */
   if (mask && from->shape[0] != w->packed.blocks) {
     return FAIL(THIN_INVALID, "the mask keeps %" PRId64 " blocks, and the values hold %" PRId64,
                 w->packed.blocks, from->shape[0]);
   }
-  w->packed.data = given.data;
-  w->packed.bytes = given.bytes;
+  w->packed.form = form_for(context);
+  w->packed.data = packed->data;
+  w->packed.bytes = packed->bytes;
   TRY(describe(w));
-  if (given.data) {
+  if (packed->data) {
     TRY(check_outside_weight(from, mask ? "values" : "weight", &w->packed));
     if (mask) TRY(check_outside_weight(mask, "mask", &w->packed));
     problem = conversion_of(w, PACK_BLOCKS, from, &w->values);
     if (mask) problem.steps.from_mask = *mask;
     TRY(dispatch(&block_convert_table, context, from->dtype, &problem, call));
   }
-  WRITE_STRUCT(packed, &w->packed);
+  *packed = w->packed;
   return THIN_OK;
 }
 
 thin_status block_pack_weight(const thin_context *context, const thin_tensor *weight, thin_packed *packed,
                               const thin_call *call) {
-  TRY(check_context(context));
-  TRY(check_tensor(weight, "weight", 2, DTYPES_FLOAT));
+  TRY(check_unquantized(packed, NULL));
   block_weight w;
   TRY(outline(&w, packed->pattern, weight->dtype, weight->shape[0], weight->shape[1]));
   return pack_from(context, &w, weight, NULL, packed, call);
-}
-
-static thin_status read_stored(const thin_stored *stored, thin_stored *own) {
-  if (!stored) return FAIL(THIN_INVALID, "stored is null");
-  TRY(READ_STRUCT(own, stored));
-  return check_tensor(&own->values, "values", 3, DTYPES_FLOAT);
 }
 
 static thin_status check_stored(const thin_stored *stored, const block_weight *w, int64_t blocks) {
@@ -150,20 +135,14 @@ static thin_status check_stored(const thin_stored *stored, const block_weight *w
   return check_matrix(&stored->mask, "mask", THIN_U8, w->mask.shape[0], w->mask.shape[1]);
 }
 
-thin_status block_import_weight(const thin_context *context, const thin_stored *stored, thin_packed *packed,
+thin_status block_import_weight(const thin_context *context, const thin_stored *from, thin_packed *packed,
                                 const thin_call *call) {
-  TRY(check_context(context));
-  thin_stored from;
-  TRY(read_stored(stored, &from));
+  TRY(check_tensor(&from->values, "values", 3, DTYPES_FLOAT));
+  TRY(check_unquantized(packed, from));
   block_weight w;
-  TRY(outline(&w, packed->pattern, from.values.dtype, from.rows, from.columns));
-  TRY(check_stored(&from, &w, from.values.shape[0]));
-  return pack_from(context, &w, &from.values, &from.mask, packed, call);
-}
-
-static thin_status check_destination(const thin_tensor *output, const char *name, const block_weight *w) {
-  TRY(check_writable(output, name));
-  return check_outside_weight(output, name, &w->packed);
+  TRY(outline(&w, packed->pattern, from->values.dtype, from->rows, from->columns));
+  TRY(check_stored(from, &w, from->values.shape[0]));
+  return pack_from(context, &w, &from->values, &from->mask, packed, call);
 }
 
 thin_status block_unpack_weight(const thin_context *context, const thin_packed *packed,
@@ -171,27 +150,27 @@ thin_status block_unpack_weight(const thin_context *context, const thin_packed *
   block_weight w;
   TRY(open_weight(context, packed, &w));
   TRY(check_matrix(weight, "weight", w.packed.dtype, w.packed.rows, w.packed.columns));
-  TRY(check_destination(weight, "weight", &w));
+  TRY(check_destination(weight, "weight", &w.packed));
   const convert_problem problem = conversion_of(&w, UNPACK_BLOCKS, &w.values, weight);
   return dispatch(&block_convert_table, context, w.packed.dtype, &problem, call);
 }
 
-thin_status block_export_weight(const thin_context *context, const thin_packed *packed,
-                                const thin_stored *stored, const thin_call *call) {
+thin_status block_export_weight(const thin_context *context, const thin_packed *packed, const thin_stored *to,
+                                const thin_call *call) {
   block_weight w;
   TRY(open_weight(context, packed, &w));
-  thin_stored to;
-  TRY(read_stored(stored, &to));
-  if (to.rows != w.packed.rows || to.columns != w.packed.columns)
+  TRY(check_tensor(&to->values, "values", 3, DTYPES_FLOAT));
+  TRY(check_unquantized(packed, to));
+  if (to->rows != w.packed.rows || to->columns != w.packed.columns)
     return FAIL(THIN_INVALID, "rows and columns must be the weight's: %" PRId64 " and %" PRId64,
                 w.packed.rows, w.packed.columns);
-  TRY(check_stored(&to, &w, w.packed.blocks));
-  TRY(check_destination(&to.values, "values", &w));
-  TRY(check_destination(&to.mask, "mask", &w));
-  TRY(check_apart(&to.values, "values", &to.mask, "mask"));
-  convert_problem problem = conversion_of(&w, UNPACK_BLOCKS, &w.values, &to.values);
+  TRY(check_stored(to, &w, w.packed.blocks));
+  TRY(check_destination(&to->values, "values", &w.packed));
+  TRY(check_destination(&to->mask, "mask", &w.packed));
+  TRY(check_apart(&to->values, "values", &to->mask, "mask"));
+  convert_problem problem = conversion_of(&w, UNPACK_BLOCKS, &w.values, &to->values);
   problem.steps.from_mask = w.mask;
-  problem.steps.mask = to.mask;
+  problem.steps.mask = to->mask;
   return dispatch(&block_convert_table, context, w.packed.dtype, &problem, call);
 }
 

@@ -1,8 +1,11 @@
-/* What a family of sparse weights provides: the public calls of the same names, for its own patterns. */
+/* What a family of sparse weights provides, and the checks that all share. */
 #pragma once
 
-#include "thinmat.h"
+#include "core/context.h"
 
+/* The public calls of the same names, for the family's own patterns. The context has been checked, and so
+ * have the tensors of thin_prune and thin_pack. Descriptors and pruning options are copies in this release's
+ * layout. */
 typedef thin_status prune_function(const thin_context *, const thin_tensor *weight, const thin_tensor *pruned,
                                    const thin_prune_options *, const thin_call *);
 typedef thin_status pack_function(const thin_context *, const thin_tensor *, thin_packed *,
@@ -16,10 +19,24 @@ typedef thin_status import_function(const thin_context *, const thin_stored *, t
 typedef thin_status linear_function(const thin_context *, const thin_tensor *x, const thin_packed *,
                                     const thin_tensor *y, const thin_linear_options *, const thin_call *);
 
+/* Checks the context, and copies a caller's descriptor to `own`. */
+thin_status read_descriptor(const thin_context *context, const thin_packed *packed, const char *name,
+                            thin_packed *own);
+
+thin_status check_sparsity(double sparsity);
+
+/* That a descriptor's form is this one, and that its memory holds the bytes that are needed. */
+thin_status check_form(const thin_packed *packed, int64_t form);
+thin_status check_storage(const thin_packed *packed, size_t needed);
+
+/* That the fields for 8-bit weights are unset. `stored` may be null. */
+thin_status check_unquantized(const thin_packed *packed, const thin_stored *stored);
+
+/* That a checked view lies outside the packed bytes, and for a destination, that it can be written. */
+thin_status check_outside_weight(const thin_tensor *tensor, const char *name, const thin_packed *weight);
+thin_status check_destination(const thin_tensor *output, const char *name, const thin_packed *source);
+
 /* Checks the other arguments of thin_linear against a checked weight, and reads the options into `settings`.
  */
 thin_status check_linear(const thin_tensor *x, const thin_packed *weight, const thin_tensor *y,
                          const thin_linear_options *options, thin_linear_options *settings);
-
-/* That a checked view lies outside the packed bytes. */
-thin_status check_outside_weight(const thin_tensor *tensor, const char *name, const thin_packed *weight);

@@ -15,21 +15,14 @@ bool needs_scores(const thin_prune_options *settings) {
 }
 
 thin_status prune_by_score(const thin_context *context, const thin_tensor *weight, const thin_tensor *pruned,
-                           const thin_prune_options *options, const thin_call *call) {
-  thin_prune_options settings;
-  TRY(READ_STRUCT(&settings, options));
-  TRY(check_context(context));
-  TRY(check_tensor(weight, "weight", 2, DTYPES_FLOAT));
-  TRY(check_matrix(pruned, "pruned", weight->dtype, weight->shape[0], weight->shape[1]));
-  TRY(check_writable(pruned, "pruned"));
-  if (!tensors_are_the_same(weight, pruned)) TRY(check_apart(pruned, "pruned", weight, "weight"));
+                           const thin_prune_options *settings, const thin_call *call) {
   mask_problem problem = {.pruned = *pruned};
-  TRY(describe_ranking(weight, &settings, &problem.ranks));
-  if (settings.column_scales) {
-    TRY(check_vector(settings.column_scales, "column_scales", THIN_F32, weight->shape[1]));
-    TRY(check_apart(pruned, "pruned", settings.column_scales, "column_scales"));
-    problem.ranks.scales = settings.column_scales->data;
-    problem.ranks.scale_stride = settings.column_scales->strides[0];
+  TRY(describe_ranking(weight, settings, &problem.ranks));
+  if (settings->column_scales) {
+    TRY(check_vector(settings->column_scales, "column_scales", THIN_F32, weight->shape[1]));
+    TRY(check_apart(pruned, "pruned", settings->column_scales, "column_scales"));
+    problem.ranks.scales = settings->column_scales->data;
+    problem.ranks.scale_stride = settings->column_scales->strides[0];
   }
   return dispatch(&prune_mask_table, context, weight->dtype, tensor_is_empty(weight) ? NULL : &problem, call);
 }

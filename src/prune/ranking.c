@@ -4,12 +4,12 @@
 #include <math.h>
 
 #include "core/status.h"
+#include "core/weights.h"
 
 enum { CHUNK_LENGTH = 8192, MAX_CHUNKS = 512 };
 
 static thin_status describe_unstructured(const thin_prune_options *settings, ranking *ranks) {
-  if (!(settings->sparsity >= 0 && settings->sparsity <= 1))
-    return FAIL(THIN_INVALID, "sparsity is %g; expected 0 to 1", settings->sparsity);
+  TRY(check_sparsity(settings->sparsity));
   int64_t rows = ranks->weight.shape[0], columns = ranks->weight.shape[1];
   ranks->segments = settings->is_per_row ? rows : 1;
   ranks->segment_length = settings->is_per_row ? columns : rows * columns;

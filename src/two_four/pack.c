@@ -9,10 +9,7 @@
 #include "two_four/two_four.h"
 #include "two_four/weights.h"
 
-enum {
-  PACKED_ALIGNMENT = 16,
-  MAX_EXACT_COLUMNS = INT32_MAX / (128 * 128) / 2 * 4, /* no int32 sum of this many can overflow */
-};
+enum { MAX_EXACT_COLUMNS = INT32_MAX / (128 * 128) / 2 * 4 }; /* no int32 sum of this many can overflow */
 
 static thin_status check_pattern(thin_pattern pattern) {
   return pattern == THIN_2_4 ? THIN_OK : FAIL(THIN_INVALID, "%d is not a pattern", (int)pattern);
@@ -48,42 +45,21 @@ float *two_four_scales(const thin_packed *packed) {
   return packed->value_dtype && packed->data ? (float *)((char *)packed->data + scales_offset(packed)) : NULL;
 }
 
-static thin_status check_storage(const thin_packed *packed, size_t needed) {
-  if (needed == 0) return THIN_OK;
-  if (!packed->data) return FAIL(THIN_INVALID, "the packed weight has no data");
-  if (packed->bytes < needed) {
-    return FAIL(THIN_INVALID, "the packed weight needs %zu bytes, and has %zu", needed, packed->bytes);
-  }
-  if (!is_aligned(packed->data, PACKED_ALIGNMENT)) {
-    return FAIL(THIN_INVALID, "the packed weight is not aligned to %d bytes", PACKED_ALIGNMENT);
-  }
-  return THIN_OK;
-}
-
 static bool is_size(int64_t size) { return size >= 0 && size <= THIN_MAX_SIZE; }
 
 thin_status two_four_check_packed(const thin_context *context, const thin_packed *packed,
                                   thin_packed *weight) {
-  TRY(check_context(context));
-  if (!packed) return FAIL(THIN_INVALID, "the packed weight is null");
-  TRY(READ_STRUCT(weight, packed));
+  *weight = *packed;
   if (weight->pattern != THIN_2_4 || !is_size(weight->rows) || !is_size(weight->columns) ||
       !is_one_of(weight->dtype, DTYPES_FLOAT) ||
       ((weight->value_dtype || weight->quantizes_x) && !is_one_of(weight->value_dtype, DTYPES_8_BIT))) {
     return FAIL(THIN_INVALID, "the packed weight's descriptor was not filled in by thin_pack or thin_import");
   }
   thin_packed expected = with_form(context, *weight);
-  if (weight->form != expected.form) {
-    return FAIL(THIN_INVALID, "the weight was packed for another kind of device, or by another release");
-  }
+  TRY(check_form(weight, expected.form));
   TRY(check_storage(weight, expected.bytes));
   weight->bytes = expected.bytes;
   return THIN_OK;
-}
-
-thin_status two_four_check_apart(const thin_tensor *output, const char *name, const thin_packed *weight) {
-  thin_tensor bytes = thin_vector(weight->data, THIN_U8, (int64_t)weight->bytes);
-  return check_apart(output, name, &bytes, "the packed weight");
 }
 
 static weight_view dense_view(const thin_tensor *dense) {
@@ -141,44 +117,38 @@ static thin_status convert(const thin_context *context, const thin_packed *shape
                   call);
 }
 
-static thin_status check_weight(const thin_context *context, const thin_tensor *weight, const char *name) {
-  TRY(check_context(context));
-  TRY(check_tensor(weight, name, 2, DTYPES_FLOAT));
-  if (context->cuda && weight->dtype == THIN_F32) {
-    return FAIL(THIN_UNSUPPORTED, "%s is fp32, and a GPU takes 2:4 weights in fp16 or bf16", name);
-  }
-  return THIN_OK;
+static thin_status check_device_takes(const thin_context *context, const thin_tensor *weight,
+                                      const char *name) {
+  if (!context->cuda || weight->dtype != THIN_F32) return THIN_OK;
+  return FAIL(THIN_UNSUPPORTED, "%s is fp32, and a GPU takes 2:4 weights in fp16 or bf16", name);
 }
 
-/* The descriptor of an 8-bit weight, with the choices that the caller made in `packed`. */
+/* The descriptor of an 8-bit weight, with the choices that the caller made in `given`. */
 static thin_status describe_quantized(const thin_context *context, const thin_tensor *values, int64_t columns,
-                                      const thin_packed *packed, thin_packed *made) {
-  if (!packed) return FAIL(THIN_INVALID, "packed is null");
-  thin_packed given;
-  TRY(READ_STRUCT(&given, packed));
-  if (given.pattern != THIN_2_4) return FAIL(THIN_UNSUPPORTED, "an 8-bit weight must have the 2:4 pattern");
-  if (!is_one_of(given.dtype, DTYPES_FLOAT)) {
+                                      const thin_packed *given, thin_packed *made) {
+  if (given->pattern != THIN_2_4) return FAIL(THIN_UNSUPPORTED, "an 8-bit weight must have the 2:4 pattern");
+  if (!is_one_of(given->dtype, DTYPES_FLOAT)) {
     return FAIL(THIN_INVALID, "the dtype of an 8-bit weight's x and y is %s; expected fp32, fp16 or bf16",
-                dtype_name(given.dtype));
+                dtype_name(given->dtype));
   }
-  if (given.quantizes_x != 0 && given.quantizes_x != 1)
-    return FAIL(THIN_INVALID, "quantizes_x is %d; expected 0 or 1", given.quantizes_x);
-  if (context->cuda && given.dtype == THIN_F32) {
+  if (given->quantizes_x != 0 && given->quantizes_x != 1)
+    return FAIL(THIN_INVALID, "quantizes_x is %d; expected 0 or 1", given->quantizes_x);
+  if (context->cuda && given->dtype == THIN_F32) {
     return FAIL(THIN_UNSUPPORTED, "x and y would be fp32, and a GPU takes them in fp16 or bf16");
   }
-  if (given.quantizes_x && values->dtype == THIN_I8 && columns > MAX_EXACT_COLUMNS) {
+  if (given->quantizes_x && values->dtype == THIN_I8 && columns > MAX_EXACT_COLUMNS) {
     return FAIL(THIN_UNSUPPORTED, "an int8 sum over %" PRId64 " columns could overflow; the limit is %d",
                 columns, MAX_EXACT_COLUMNS);
   }
-  if (given.quantizes_x && values->dtype == THIN_F8_E4M3 && context->cuda &&
+  if (given->quantizes_x && values->dtype == THIN_F8_E4M3 && context->cuda &&
       !context_runs(context, TARGET_SM90)) {
     return FAIL(THIN_UNSUPPORTED,
                 "fp8 activations need a Hopper GPU; %s takes int8, or fp8 for the weights alone",
                 context->description);
   }
-  *made = two_four_describe(context, given.dtype, values->shape[0], columns);
+  *made = two_four_describe(context, given->dtype, values->shape[0], columns);
   made->value_dtype = values->dtype;
-  made->quantizes_x = given.quantizes_x;
+  made->quantizes_x = given->quantizes_x;
   *made = with_form(context, *made);
   return THIN_OK;
 }
@@ -186,98 +156,81 @@ static thin_status describe_quantized(const thin_context *context, const thin_te
 static thin_status check_stored(const thin_stored *stored, const thin_packed *shape) {
   TRY(check_matrix(&stored->values, "values", two_four_value_dtype(shape), shape->rows,
                    2 * divide_up(shape->columns, 4)));
-  if (shape->value_dtype) {
-    TRY(check_vector(&stored->scale, "scale", THIN_F32, shape->rows));
-  } else if (stored->scale.data) {
-    return FAIL(THIN_INVALID, "a scale goes with 8-bit values, and these are %s", dtype_name(shape->dtype));
-  }
+  TRY(shape->value_dtype ? check_vector(&stored->scale, "scale", THIN_F32, shape->rows)
+                         : check_unquantized(shape, stored));
   return check_matrix(&stored->mask, "mask", THIN_U8, shape->rows, divide_up(shape->columns, 8));
 }
 
-thin_status two_four_adopt_storage(const thin_packed *packed, thin_packed *made) {
-  if (!packed) return FAIL(THIN_INVALID, "packed is null");
-  thin_packed given;
-  TRY(READ_STRUCT(&given, packed));
-  TRY(check_pattern(given.pattern));
-  if (given.quantizes_x && !made->value_dtype) return FAIL(THIN_INVALID, "quantizes_x needs an 8-bit weight");
-  if (given.data) TRY(check_storage(&given, made->bytes));
-  made->data = given.data;
+thin_status two_four_adopt_storage(const thin_packed *given, thin_packed *made) {
+  TRY(check_pattern(given->pattern));
+  if (!made->value_dtype) TRY(check_unquantized(given, NULL));
+  if (given->data) TRY(check_storage(given, made->bytes));
+  made->data = given->data;
   return THIN_OK;
 }
 
+/* Without memory there is nothing to compute, but a plan is still filled in. */
 static thin_status pack_from(const thin_context *context, weight_view from, const thin_packed *made,
-                             thin_packed *packed, const thin_call *call) {
-  if (made->data) TRY(convert(context, made, from, packed_view(made), call));
-  WRITE_STRUCT(packed, made);
-  return THIN_OK;
+                             const thin_call *call) {
+  if (made->data) return convert(context, made, from, packed_view(made), call);
+  return dispatch(&two_four_convert_table, context, two_four_value_dtype(made), NULL, call);
 }
 
 thin_status two_four_prune_weight(const thin_context *context, const thin_tensor *weight,
-                                  const thin_tensor *pruned, const thin_prune_options *options,
+                                  const thin_tensor *pruned, const thin_prune_options *settings,
                                   const thin_call *call) {
-  thin_prune_options settings;
-  TRY(READ_STRUCT(&settings, options));
-  if (settings.pattern) TRY(check_pattern(settings.pattern));
-  if (settings.sparsity != 0) return FAIL(THIN_INVALID, "2:4 takes no sparsity, since it always zeroes half");
-  TRY(check_context(context));
-  TRY(check_tensor(weight, "weight", 2, DTYPES_FLOAT));
+  if (settings->pattern) TRY(check_pattern(settings->pattern));
+  if (settings->sparsity != 0)
+    return FAIL(THIN_INVALID, "2:4 takes no sparsity, since it always zeroes half");
   thin_packed shape = two_four_describe(context, weight->dtype, weight->shape[0], weight->shape[1]);
-  TRY(check_matrix(pruned, "pruned", shape.dtype, shape.rows, shape.columns));
-  TRY(check_writable(pruned, "pruned"));
-  if (!tensors_are_the_same(weight, pruned)) TRY(check_apart(pruned, "pruned", weight, "weight"));
   return convert(context, &shape, dense_view(weight), dense_view(pruned), call);
 }
 
 thin_status two_four_pack_weight(const thin_context *context, const thin_tensor *weight, thin_packed *packed,
                                  const thin_call *call) {
-  TRY(check_weight(context, weight, "weight"));
+  TRY(check_device_takes(context, weight, "weight"));
   thin_packed made = two_four_describe(context, weight->dtype, weight->shape[0], weight->shape[1]);
   TRY(two_four_adopt_storage(packed, &made));
-  if (made.data) TRY(two_four_check_apart(weight, "weight", &made));
-  return pack_from(context, dense_view(weight), &made, packed, call);
+  if (made.data) TRY(check_outside_weight(weight, "weight", &made));
+  *packed = made;
+  return pack_from(context, dense_view(weight), &made, call);
 }
 
 thin_status thin_pack_quantized(const thin_context *context, const thin_tensor *values,
                                 const thin_tensor *scale, thin_packed *packed, const thin_call *call) {
-  TRY(check_context(context));
+  thin_packed given, made;
+  TRY(read_descriptor(context, packed, "packed", &given));
   TRY(check_tensor(values, "values", 2, DTYPES_8_BIT));
   TRY(check_vector(scale, "scale", THIN_F32, values->shape[0]));
-  thin_packed made;
-  TRY(describe_quantized(context, values, values->shape[1], packed, &made));
-  TRY(two_four_adopt_storage(packed, &made));
+  TRY(describe_quantized(context, values, values->shape[1], &given, &made));
+  TRY(two_four_adopt_storage(&given, &made));
   if (made.data) {
-    TRY(two_four_check_apart(values, "values", &made));
-    TRY(two_four_check_apart(scale, "scale", &made));
+    TRY(check_outside_weight(values, "values", &made));
+    TRY(check_outside_weight(scale, "scale", &made));
   }
-  return pack_from(context, scaled_view(values, scale), &made, packed, call);
+  TRY(pack_from(context, scaled_view(values, scale), &made, call));
+  WRITE_STRUCT(packed, &made);
+  return THIN_OK;
 }
 
-thin_status two_four_import_weight(const thin_context *context, const thin_stored *stored,
-                                   thin_packed *packed, const thin_call *call) {
-  if (!stored) return FAIL(THIN_INVALID, "stored is null");
-  thin_stored from;
-  TRY(READ_STRUCT(&from, stored));
-  TRY(check_context(context));
-  TRY(check_tensor(&from.values, "values", 2, DTYPES_FLOAT | DTYPES_8_BIT));
-  if (!is_size(from.columns))
-    return FAIL(THIN_INVALID, "columns is %" PRId64 "; expected 0 to 2^30", from.columns);
-  thin_packed made = two_four_describe(context, from.values.dtype, from.values.shape[0], from.columns);
-  TRY(is_one_of(from.values.dtype, DTYPES_8_BIT)
-          ? describe_quantized(context, &from.values, from.columns, packed, &made)
-          : check_weight(context, &from.values, "values"));
-  TRY(check_stored(&from, &made));
+thin_status two_four_import_weight(const thin_context *context, const thin_stored *from, thin_packed *packed,
+                                   const thin_call *call) {
+  TRY(check_tensor(&from->values, "values", 2, DTYPES_FLOAT | DTYPES_8_BIT));
+  if (!is_size(from->columns))
+    return FAIL(THIN_INVALID, "columns is %" PRId64 "; expected 0 to 2^30", from->columns);
+  thin_packed made = two_four_describe(context, from->values.dtype, from->values.shape[0], from->columns);
+  TRY(is_one_of(from->values.dtype, DTYPES_8_BIT)
+          ? describe_quantized(context, &from->values, from->columns, packed, &made)
+          : check_device_takes(context, &from->values, "values"));
+  TRY(check_stored(from, &made));
   TRY(two_four_adopt_storage(packed, &made));
   if (made.data) {
-    TRY(two_four_check_apart(&from.values, "values", &made));
-    TRY(two_four_check_apart(&from.mask, "mask", &made));
-    if (made.value_dtype) TRY(two_four_check_apart(&from.scale, "scale", &made));
+    TRY(check_outside_weight(&from->values, "values", &made));
+    TRY(check_outside_weight(&from->mask, "mask", &made));
+    if (made.value_dtype) TRY(check_outside_weight(&from->scale, "scale", &made));
   }
-  return pack_from(context, stored_view(&from), &made, packed, call);
-}
-
-static thin_status check_destination(const thin_tensor *output, const char *name, const thin_packed *source) {
-  TRY(check_writable(output, name));
-  return two_four_check_apart(output, name, source);
+  *packed = made;
+  return pack_from(context, stored_view(from), &made, call);
 }
 
 thin_status two_four_unpack_weight(const thin_context *context, const thin_packed *packed,
@@ -291,23 +244,20 @@ thin_status two_four_unpack_weight(const thin_context *context, const thin_packe
 }
 
 thin_status two_four_export_weight(const thin_context *context, const thin_packed *packed,
-                                   const thin_stored *stored, const thin_call *call) {
+                                   const thin_stored *to, const thin_call *call) {
   thin_packed from;
   TRY(two_four_check_packed(context, packed, &from));
-  if (!stored) return FAIL(THIN_INVALID, "stored is null");
-  thin_stored to;
-  TRY(READ_STRUCT(&to, stored));
-  if (to.columns != from.columns) {
-    return FAIL(THIN_INVALID, "columns is %" PRId64 "; the weight has %" PRId64, to.columns, from.columns);
+  if (to->columns != from.columns) {
+    return FAIL(THIN_INVALID, "columns is %" PRId64 "; the weight has %" PRId64, to->columns, from.columns);
   }
-  TRY(check_stored(&to, &from));
-  TRY(check_destination(&to.values, "values", &from));
-  TRY(check_destination(&to.mask, "mask", &from));
-  TRY(check_apart(&to.values, "values", &to.mask, "mask"));
+  TRY(check_stored(to, &from));
+  TRY(check_destination(&to->values, "values", &from));
+  TRY(check_destination(&to->mask, "mask", &from));
+  TRY(check_apart(&to->values, "values", &to->mask, "mask"));
   if (from.value_dtype) {
-    TRY(check_destination(&to.scale, "scale", &from));
-    TRY(check_apart(&to.scale, "scale", &to.values, "values"));
-    TRY(check_apart(&to.scale, "scale", &to.mask, "mask"));
+    TRY(check_destination(&to->scale, "scale", &from));
+    TRY(check_apart(&to->scale, "scale", &to->values, "values"));
+    TRY(check_apart(&to->scale, "scale", &to->mask, "mask"));
   }
-  return convert(context, &from, packed_view(&from), stored_view(&to), call);
+  return convert(context, &from, packed_view(&from), stored_view(to), call);
 }

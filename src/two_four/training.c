@@ -54,9 +54,18 @@ static const training_problem *along_rows(training_problem *problem) {
   return problem;
 }
 
-static thin_status check_destination(const thin_packed *made, const char *name, const thin_tensor *matrix) {
+/* `made` receives the descriptor of such a weight, with the memory that `packed` has. */
+static thin_status describe_output(const thin_context *context, thin_dtype dtype, int64_t rows,
+                                   int64_t columns, const thin_packed *packed, thin_packed *made) {
+  thin_packed given;
+  TRY(read_descriptor(context, packed, "packed", &given));
+  *made = two_four_describe(context, dtype, rows, columns);
+  return two_four_adopt_storage(&given, made);
+}
+
+static thin_status check_output(const thin_packed *made, const char *name, const thin_tensor *matrix) {
   if (made->bytes > 0 && !made->data) return FAIL(THIN_INVALID, "%s has no data", name);
-  return two_four_check_apart(matrix, "matrix", made);
+  return check_outside_weight(matrix, "matrix", made);
 }
 
 thin_status thin_prune_and_pack(const thin_context *context, const thin_tensor *matrix, thin_packed *packed,
@@ -64,23 +73,20 @@ thin_status thin_prune_and_pack(const thin_context *context, const thin_tensor *
                                 const thin_call *call) {
   training_problem problem;
   TRY(start_problem(context, matrix, options, &problem));
-  thin_packed made = two_four_describe(context, problem.dtype, matrix->shape[0], matrix->shape[1]);
-  thin_packed turned = {0};
-  TRY(two_four_adopt_storage(packed, &made));
-  if (transposed) {
-    turned = two_four_describe(context, problem.dtype, matrix->shape[1], matrix->shape[0]);
-    TRY(two_four_adopt_storage(transposed, &turned));
-  }
+  thin_packed made, turned = {0};
+  const int64_t rows = matrix->shape[0], columns = matrix->shape[1];
+  TRY(describe_output(context, problem.dtype, rows, columns, packed, &made));
+  if (transposed) TRY(describe_output(context, problem.dtype, columns, rows, transposed, &turned));
   if (made.data || turned.data) {
-    TRY(check_destination(&made, "packed", matrix));
-    TRY(check_destination(&turned, "transposed", matrix));
+    TRY(check_output(&made, "packed", matrix));
+    TRY(check_output(&turned, "transposed", matrix));
     thin_tensor turned_bytes = thin_vector(turned.data, THIN_U8, (int64_t)turned.bytes);
-    TRY(two_four_check_apart(&turned_bytes, "transposed", &made));
+    TRY(check_outside_weight(&turned_bytes, "transposed", &made));
     if (made.bytes > 0) problem.packed = made.data;
     if (turned.bytes > 0) problem.transposed = turned.data;
-    TRY(dispatch(&two_four_prune_and_pack_table, context, problem.dtype,
-                 problem.packed || problem.transposed ? along_rows(&problem) : NULL, call));
   }
+  TRY(dispatch(&two_four_prune_and_pack_table, context, problem.dtype,
+               problem.packed || problem.transposed ? along_rows(&problem) : NULL, call));
   WRITE_STRUCT(packed, &made);
   if (transposed) WRITE_STRUCT(transposed, &turned);
   return THIN_OK;

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "core/kernel.h"
+#include "core/weights.h"
 #include "two_four/form.h"
 
 extern const kernel_table two_four_convert_table, two_four_linear_table, two_four_prune_and_pack_table,
@@ -13,8 +14,8 @@ extern const kernel_table two_four_quantize_table, two_four_linear_w8_table, two
 /* The descriptor of a weight on this device, without its data. */
 thin_packed two_four_describe(const thin_context *context, thin_dtype dtype, int64_t rows, int64_t columns);
 
-/* Gives `made` the caller's memory, if there is any yet. */
-thin_status two_four_adopt_storage(const thin_packed *packed, thin_packed *made);
+/* Gives `made` the memory of the caller's descriptor, if there is any yet. */
+thin_status two_four_adopt_storage(const thin_packed *given, thin_packed *made);
 
 /* That a descriptor is one that packing made for this device. Copies it to `weight`. */
 thin_status two_four_check_packed(const thin_context *context, const thin_packed *packed,
@@ -27,9 +28,6 @@ static inline thin_dtype two_four_value_dtype(const thin_packed *packed) {
 
 /* The scales inside an 8-bit weight, or null for another. */
 float *two_four_scales(const thin_packed *packed);
-
-/* That a checked output lies outside the packed bytes. */
-thin_status two_four_check_apart(const thin_tensor *output, const char *name, const thin_packed *weight);
 
 typedef struct {
   thin_tensor x, y;
