@@ -277,3 +277,17 @@ TEST(attention_refuses_bad_calls, ANYWHERE) {
   check_untouched(&t.tensors[O]);
   check_untouched(&t.tensors[DQ]);
 }
+
+TEST(attention_with_too_many_tiles_is_refused_by_its_plan, ON_GPU) {
+  const test_tensor mask = make_tensor(THIN_U8, 4, (int64_t[]){1, 1, 1, 1}, PLAIN);
+  thin_layout layout = {sizeof layout, 16, .capacity = 1};
+  CHECK_OK(thin_layout_build(context, &mask.view, &layout, NULL));
+  layout.data = device_memory(layout.bytes);
+  CHECK_OK(thin_layout_build(context, &mask.view, &layout, NULL));
+  const thin_tensor q = {device_memory(16), THIN_F16, 4, {1 << 15, 1 << 15, 1, 8}, {0, 0, 0, 1}};
+  const thin_tensor o = {
+      (void *)(UINT64_C(1) << 60), THIN_F16, 4, {1 << 15, 1 << 15, 1, 8}, {1 << 18, 8, 8, 1}};
+  const thin_call call = {sizeof call, .plan = &(thin_plan){.size = sizeof(thin_plan)}};
+  CHECK_REFUSED(thin_attention(context, &layout, &q, &q, &q, &o, NULL, NULL, &call), THIN_UNSUPPORTED,
+                "too many tiles");
+}

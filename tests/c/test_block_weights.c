@@ -92,6 +92,30 @@ TEST(block_weights_survive_the_stored_form, ANYWHERE) {
   }
 }
 
+TEST(block_weights_refuse_the_fields_of_8_bit_ones, ANYWHERE) {
+  const test_tensor weight = random_blocks(THIN_F16, 16, 16, THIN_BLOCK16, PLAIN);
+  const test_tensor values = make_tensor(THIN_F16, 3, (int64_t[]){1, 16, 16}, PLAIN);
+  const test_tensor mask = make_matrix(THIN_U8, 1, 1, PLAIN), scale = make_vector(THIN_F32, 16, PLAIN);
+  const thin_stored stored = {sizeof stored, 16, values.view, mask.view, 16, scale.view};
+  thin_packed packed = pack_blocks(&weight, THIN_BLOCK16);
+  CHECK_REFUSED(thin_import(context, &stored, &packed, NULL), THIN_INVALID, "a scale goes with 8-bit");
+  CHECK_REFUSED(thin_export(context, &packed, &stored, NULL), THIN_INVALID, "a scale goes with 8-bit");
+  packed.quantizes_x = 1;
+  CHECK_REFUSED(thin_pack(context, &weight.view, &packed, NULL), THIN_INVALID, "needs an 8-bit weight");
+  check_untouched(&values);
+}
+
+TEST(block_weights_of_a_gpu_are_refused_by_the_cpu, ON_GPU) {
+  const test_tensor weight = random_blocks(THIN_F16, 16, 16, THIN_BLOCK16, PLAIN);
+  const thin_packed packed = pack_blocks(&weight, THIN_BLOCK16);
+  const thin_tensor on_host = thin_matrix(host_memory(sizeof(uint16_t[16][16])), THIN_F16, 16, 16);
+  thin_context *cpu;
+  CHECK_OK(thin_context_create(&(thin_context_options){sizeof(thin_context_options), .threads = 1}, &cpu));
+  const thin_status status = thin_unpack(cpu, &packed, &on_host, NULL);
+  thin_context_destroy(cpu);
+  CHECK_REFUSED(status, THIN_INVALID, "another kind of device");
+}
+
 static bool check_layer(const char *kernel, int turn, int64_t rows, int64_t columns, int64_t tokens) {
   const thin_pattern pattern = (thin_pattern)(16 << turn % 4);
   const thin_dtype dtype = strstr(kernel, "fp32") ? THIN_F32 : tested_dtype(turn % (on_gpu() ? 2 : 3));

@@ -3,6 +3,7 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
+#include "core/tensor.h"
 #include "cpu/cpu.h"
 #include "two_four_weights.h"
 
@@ -59,6 +60,69 @@ TEST(reserved_fields_must_be_zero, ON_CPU) {
   CHECK_REFUSED(thin_threshold_linear(context, &x.view, &weight.view, 0, &y.view, &gather, NULL),
                 THIN_INVALID, "reserved");
   check_untouched(&y);
+}
+
+static uint16_t buffer[1024];
+
+/* Gives whether it met a marked element. */
+static bool mark_elements(const thin_tensor *view, bool *marks, bool value) {
+  bool met = false;
+  for (int64_t at = 0; at < view->shape[0] * view->shape[1] * view->shape[2]; at++) {
+    int64_t place = (uint16_t *)view->data - buffer;
+    for (int64_t axis = 0, rest = at; axis < 3; rest /= view->shape[axis++])
+      place += rest % view->shape[axis] * view->strides[axis];
+    met |= marks[place];
+    marks[place] |= value;
+  }
+  return met;
+}
+
+TEST(views_that_share_an_element_are_never_apart, ON_CPU) {
+  for (int turn = 0; turn < 20000; turn++) {
+    thin_tensor views[2];
+    for (int which = 0; which < 2; which++) {
+      views[which] = (thin_tensor){buffer + 500 + random_below(&seed, 12), THIN_F16, .rank = 3};
+      for (int axis = 0; axis < 3; axis++) {
+        views[which].shape[axis] = 1 + random_below(&seed, 3);
+        views[which].strides[axis] = (random_below(&seed, 5) - 2) * (axis == 2 ? 1 : 6 + turn % 3 * axis);
+      }
+    }
+    bool marks[COUNT_OF(buffer)] = {0};
+    mark_elements(&views[0], marks, true);
+    if (mark_elements(&views[1], marks, false))
+      CHECK_REFUSED(check_apart(&views[0], "a", &views[1], "b"), THIN_INVALID, "a overlaps b");
+  }
+}
+
+TEST(slices_of_one_buffer_are_apart, ON_CPU) {
+  const thin_tensor q = {buffer, THIN_F16, 4, {2, 2, 5, 8}, {240, 8, 48, 1}}; /* of [2, 5, 3, 2, 8] */
+  const thin_tensor top = {buffer, THIN_F16, 2, {3, 4}, {1, 7}};              /* of a column-major [7, 4] */
+  thin_tensor v = q, bottom = top;
+  v.data = buffer + 32, bottom.data = buffer + 3;
+  CHECK_OK(check_apart(&q, "q", &v, "v"));
+  CHECK_OK(check_apart(&v, "v", &q, "q"));
+  CHECK_OK(check_apart(&top, "top", &bottom, "bottom"));
+  v.data = buffer + 33;
+  CHECK_REFUSED(check_apart(&v, "v", &q, "q"), THIN_INVALID, "v overlaps q");
+}
+
+#define CHECK_PLANS(function, ...)                                                            \
+  do {                                                                                        \
+    thin_plan plan = {sizeof plan, NULL, 77};                                                 \
+    CHECK_OK(function(context, __VA_ARGS__, &(thin_call){sizeof(thin_call), .plan = &plan})); \
+    CHECK(plan.kernel &&plan.workspace_bytes == 0);                                           \
+  } while (0)
+
+TEST(calls_that_only_size_fill_in_a_plan, ANYWHERE) {
+  const test_tensor weight = random_two_four(THIN_F16, 4, 8, PLAIN);
+  const test_tensor mask = make_tensor(THIN_U8, 4, (int64_t[]){1, 1, 2, 2}, PLAIN);
+  thin_packed packed = {sizeof packed, .pattern = THIN_2_4},
+              blocks = {sizeof blocks, .pattern = THIN_BLOCK16};
+  CHECK_PLANS(thin_pack, &weight.view, &packed);
+  CHECK_PLANS(thin_prune_and_pack, &weight.view, &packed, NULL, NULL);
+  CHECK_PLANS(thin_layout_build, &mask.view, &(thin_layout){sizeof(thin_layout), .block = 16});
+  CHECK_PLANS(thin_pack, &weight.view, &blocks);
+  CHECK(blocks.blocks == 0); /* counting them would be running */
 }
 
 TEST(context_refuses_bad_options, ANYWHERE) {
