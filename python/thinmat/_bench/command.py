@@ -74,7 +74,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--report",
         metavar="FOLDER",
-        help="run every family, or the suites named, and write rows, a summary and plots; it resumes",
+        help="run the main suites, or those named, and write rows, a summary and plots; it resumes",
     )
     torchao_flags.add_arguments(parser)
 
