@@ -21,8 +21,8 @@ HEADER = Path(__file__).parents[2] / "include/thinmat.h"
 
 # Users get these from a function, so their constructors are free to change.
 RESULTS = {"BlockLayout", "LayerReport", "PackedWeight", "Report", "SparsityReport"}
-# Only PyTorch calls these.
-HOOKS = {"extra_repr"}
+# These belong to PyTorch's interface, whether or not a class overrides them.
+OVERRIDES = {"dim", "extra_repr", "numel", "size"}
 
 
 def c_lines():
@@ -74,7 +74,7 @@ def class_lines(name, kind):
         members |= vars(base) if base.__module__.startswith(package) else {}
     special = ["__call__"] if kind.__name__ in RESULTS else ["__call__", "__init__"]
     for key, member in sorted(members.items()):
-        if key in special or not (key.startswith("_") or key in HOOKS):
+        if key in special or not (key.startswith("_") or key in OVERRIDES):
             function = getattr(member, "__func__", member)
             if inspect.isfunction(function):
                 yield from parameter_lines(f"{name}.{key}", function)
