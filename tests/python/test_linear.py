@@ -130,7 +130,8 @@ def test_a_compiled_layer_follows_its_weight(device, layer, change):
         try:
             WEIGHT_CHANGES[change](model[0], thinmat.SparseLinear.from_packed(thinmat.pack(new)))
         except RuntimeError as refusal:  # some releases of PyTorch swap no tensor that they have compiled
-            assert change == "swap" and "weakref" in str(refusal)
+            if change != "swap" or "weakref" not in str(refusal):
+                raise
             new = old
         assert_linear(compiled(x), x, new)
 
@@ -148,7 +149,8 @@ def test_compiled_code_reads_a_weight_without_tracing_its_class(device, layer, m
     monkeypatch.setattr(thinmat.PackedWeight, "__tensor_flatten__", lambda self: flattened.append(self))
     y, sizes = compiled(x)
     assert_linear(y, x, weight)
-    assert sizes == (*weight.shape, *weight.shape, 96, 2, weight.numel()) and not flattened
+    assert sizes == (*weight.shape, *weight.shape, 96, 2, weight.numel())
+    assert not flattened
 
 
 def test_compiles_with_gradients_and_pruning(device, layer):
