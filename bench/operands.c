@@ -39,7 +39,9 @@ thin_status case_grid_matrix(bench *run, int64_t rows, int64_t columns, thin_dty
   int64_t drawn = smaller(rows * columns, POOL_ELEMENTS);
   for (int64_t at = 0; at < drawn; at++) {
     float value = random_normal(&seed);
-    if (value_dtype) value = on_8_bit_grid(at % smaller(columns, 512) == 0 ? INFINITY : value, value_dtype);
+    /* The largest numbers of x and a weight can meet. With one sign, they would swamp Hopper's fp8 sums. */
+    if (value_dtype && at % smaller(columns, 512) == 0) value = copysignf(INFINITY, value);
+    if (value_dtype) value = on_8_bit_grid(value, value_dtype);
     store_float(pool, run->dtype, at, value);
   }
   TRY(device_copy(run->context, matrix->data, pool, (size_t)drawn * element));
