@@ -15,20 +15,21 @@ typedef struct {
   int64_t diagonal;
 } attention_operands;
 
-static bool read_operands(PyObject *const *arguments, Py_ssize_t count, int tensors,
+static bool read_operands(python_call *call, PyObject *const *operands, int tensors,
                           attention_operands *given) {
-  PyObject *const *own = arguments + CALL_ARGUMENTS;
-  if (!expect_arguments(count, CALL_ARGUMENTS + 3 + tensors) || !read_layout(own[0], &given->layout))
-    return false;
+  static const char *const names[] = {
+      "key_padding_mask", "q", "k", "v", "o", "lse", "d_o", "d_lse", "dq", "dk", "dv"};
+  if (!read_layout(call, operands[0], &given->layout)) return false;
   for (int at = 0; at < tensors; at++) {
-    if (!read_optional_tensor(own[3 + at], &given->storage[at], &given->tensors[at])) return false;
+    if (!read_optional_tensor(call, operands[3 + at], names[at], &given->storage[at], &given->tensors[at]))
+      return false;
   }
-  const bool has_scale = own[1] != Py_None, is_causal = own[2] != Py_None;
+  const bool has_scale = operands[1] != Py_None, is_causal = operands[2] != Py_None;
   given->options = (thin_attention_options){sizeof given->options, has_scale ? &given->scale : NULL,
                                             given->tensors[KEY_PADDING_MASK], is_causal,
                                             .diagonal = is_causal ? &given->diagonal : NULL};
-  if (has_scale) given->scale = (float)PyFloat_AsDouble(own[1]);
-  return !PyErr_Occurred() && (!is_causal || read_integer(own[2], &given->diagonal));
+  return (!has_scale || read_float(operands[1], &given->scale)) &&
+         (!is_causal || read_integer(operands[2], &given->diagonal));
 }
 
 static thin_status call_forward(const thin_context *context, void *operands, const thin_call *call) {
@@ -45,22 +46,16 @@ static thin_status call_backward(const thin_context *context, void *operands, co
                                  &given->options, call);
 }
 
-BINDING(attention) {
+OPERATION(attention, 3 + FORWARD_TENSORS) {
   attention_operands given;
-  return read_operands(arguments, count, FORWARD_TENSORS, &given)
-             ? run_operation(arguments, call_forward, &given)
-             : NULL;
+  bool read = read_operands(call, operands, FORWARD_TENSORS, &given);
+  return read ? run_operation(call, call_forward, &given) : NULL;
 }
 
-BINDING(attention_backward) {
+OPERATION(attention_backward, 3 + BACKWARD_TENSORS) {
   attention_operands given;
-  return read_operands(arguments, count, BACKWARD_TENSORS, &given)
-             ? run_operation(arguments, call_backward, &given)
-             : NULL;
+  bool read = read_operands(call, operands, BACKWARD_TENSORS, &given);
+  return read ? run_operation(call, call_backward, &given) : NULL;
 }
 
-PyMethodDef attention_methods[] = {
-    METHOD("attention", attention),
-    METHOD("attention_backward", attention_backward),
-    {0},
-};
+PyMethodDef attention_methods[] = {METHOD(attention), METHOD(attention_backward), {0}};

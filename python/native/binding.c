@@ -17,59 +17,88 @@ bool read_integer(PyObject *object, int64_t *value) {
   return *value != -1 || !PyErr_Occurred();
 }
 
-bool read_address(PyObject *object, void **address) {
+bool read_double(PyObject *object, double *value) {
+  *value = PyFloat_AsDouble(object);
+  return *value != -1 || !PyErr_Occurred();
+}
+
+bool read_float(PyObject *object, float *value) {
+  double wide;
+  if (!read_double(object, &wide)) return false;
+  *value = (float)wide;
+  return true;
+}
+
+static bool read_address(PyObject *object, void **address) {
   *address = PyLong_AsVoidPtr(object);
   return *address || !PyErr_Occurred();
 }
 
-static bool expect_tuple(PyObject *tuple, Py_ssize_t count) {
-  Py_ssize_t size = PyTuple_Size(tuple);
-  return size >= 0 && expect_arguments(size, count);
+bool read_context(PyObject *object, const python_context **context) {
+  *context = PyCapsule_GetPointer(object, NULL);
+  return *context != NULL;
 }
 
-bool read_integers(PyObject *tuple, int64_t *values, Py_ssize_t count) {
-  if (!expect_tuple(tuple, count)) return false;
-  for (Py_ssize_t at = 0; at < count; at++) {
-    if (!read_integer(PyTuple_GetItem(tuple, at), &values[at])) return false;
-  }
-  return true;
+bool read_integers(PyObject *sequence, int64_t *values, Py_ssize_t least, Py_ssize_t most) {
+  PyObject *tuple = PySequence_Tuple(sequence);
+  if (!tuple) return false;
+  Py_ssize_t count = PyTuple_Size(tuple);
+  bool read = expect_arguments(count, count < least ? least : count > most ? most : count);
+  for (Py_ssize_t at = 0; read && at < count; at++)
+    read = read_integer(PyTuple_GetItem(tuple, at), &values[at]);
+  Py_DECREF(tuple);
+  return read;
 }
 
-bool read_tensor(PyObject *object, thin_tensor *tensor) {
-  int64_t dtype;
-  if (!PyTuple_GetItem(object, 3) || !read_integer(PyTuple_GetItem(object, 1), &dtype)) return false;
-  Py_ssize_t rank = PyTuple_Size(PyTuple_GetItem(object, 2));
-  if (rank < 0) return false;
-  *tensor = (thin_tensor){.dtype = (thin_dtype)dtype, .rank = (int32_t)rank};
-  /* The library refuses a higher rank by name, without reading the sizes. */
-  return read_address(PyTuple_GetItem(object, 0), &tensor->data) &&
-         (rank > THIN_MAX_RANK || (read_integers(PyTuple_GetItem(object, 2), tensor->shape, rank) &&
-                                   read_integers(PyTuple_GetItem(object, 3), tensor->strides, rank)));
-}
-
-bool read_optional_tensor(PyObject *object, thin_tensor *storage, const thin_tensor **given) {
-  *given = object == Py_None ? NULL : storage;
-  return object == Py_None || read_tensor(object, storage);
-}
-
-PyObject *run_operation(PyObject *const *arguments, operation_call operation, void *operands) {
-  thin_plan plan = {.size = sizeof plan, .kernel = "none"};
-  thin_call call = {.size = sizeof call, .plan = &plan};
-  void *context;
-  int64_t workspace_bytes;
-  if (!read_address(arguments[0], &context) || !read_address(arguments[1], &call.stream) ||
-      (arguments[2] != Py_None && !(call.kernel = PyUnicode_AsUTF8AndSize(arguments[2], NULL))) ||
-      !read_address(arguments[3], &call.workspace) || !read_integer(arguments[4], &workspace_bytes) ||
-      !raise_unless_ok(operation(context, operands, &call))) {
+PyObject *call_binding(PyObject *const *arguments, Py_ssize_t count, operation_binding binding,
+                       Py_ssize_t operands) {
+  python_call call = {0};
+  if (!expect_arguments(count, 2 + operands) || !read_context(arguments[0], &call.on) ||
+      (arguments[1] != Py_None && !(call.kernel = PyUnicode_AsUTF8AndSize(arguments[1], NULL)))) {
     return NULL;
   }
-  call.workspace_bytes = (size_t)workspace_bytes;
-  if (plan.workspace_bytes > call.workspace_bytes) return PyLong_FromSize_t(plan.workspace_bytes);
+  PyObject *result = binding(&call, arguments + 2);
+  Py_XDECREF(call.copies);
+  return result;
+}
 
-  call.plan = NULL;
-  if (strcmp(plan.kernel, "none") != 0) call.kernel = plan.kernel; /* saves choosing again */
+static thin_status launch(const python_context *on, library_call operation, void *operands,
+                          const thin_call *how) {
   PyThreadState *thread = PyEval_SaveThread();
-  thin_status status = operation(context, operands, &call);
+  thin_status status = operation(on->context, operands, how);
   PyEval_RestoreThread(thread);
-  return raise_unless_ok(status) ? PyUnicode_FromString(plan.kernel) : NULL;
+  return status;
+}
+
+static bool launch_with_workspace(const python_context *on, library_call operation, void *operands,
+                                  thin_call *how, PyObject *stream) {
+  PyObject *address = PyObject_CallFunction(on->allocate, "nO", (Py_ssize_t)how->workspace_bytes, stream);
+  if (!address || !read_address(address, &how->workspace)) {
+    Py_XDECREF(address);
+    return false;
+  }
+  thin_status status = launch(on, operation, operands, how);
+  PyObject *released = PyObject_CallFunctionObjArgs(on->release, address, NULL);
+  Py_DECREF(address);
+  if (!released) return false;
+  Py_DECREF(released);
+  return raise_unless_ok(status);
+}
+
+PyObject *run_operation(const python_call *call, library_call operation, void *operands) {
+  const python_context *on = call->on;
+  thin_plan plan = {.size = sizeof plan, .kernel = "none"};
+  thin_call how = {.size = sizeof how, .kernel = call->kernel, .plan = &plan};
+  PyObject *stream = PyObject_CallNoArgs(on->current_stream);
+  if (!stream) return NULL;
+  bool ran = read_address(stream, &how.stream) && raise_unless_ok(operation(on->context, operands, &how));
+  if (ran) {
+    how.plan = NULL;
+    how.workspace_bytes = plan.workspace_bytes;
+    if (strcmp(plan.kernel, "none") != 0) how.kernel = plan.kernel; /* saves choosing again */
+    ran = plan.workspace_bytes ? launch_with_workspace(on, operation, operands, &how, stream)
+                               : raise_unless_ok(launch(on, operation, operands, &how));
+  }
+  Py_DECREF(stream);
+  return ran ? PyUnicode_FromString(plan.kernel) : NULL;
 }

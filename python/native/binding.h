@@ -1,5 +1,5 @@
-/* What the files of the Python module share. It takes plain addresses, shapes and strides, and does not link
- * PyTorch. Functions that return bool have set a Python exception when they return false. */
+/* What the files of the Python module share. It does not link PyTorch. Functions that return bool have set a
+ * Python exception when they return false. */
 #pragma once
 
 #include <Python.h>
@@ -8,46 +8,71 @@
 
 #include "thinmat.h"
 
-/* An operation's function takes (context, stream, kernel, workspace, workspace bytes) and then its operands.
- */
-enum { CALL_ARGUMENTS = 5 };
+/* A device, as Python holds it. It lasts as long as the process. */
+typedef struct {
+  thin_context *context;
+  thin_device kind;
+  int32_t index;
+  PyObject *torch_device;
+  PyObject *current_stream, *allocate, *release; /* the functions that _runtime.py describes */
+} python_context;
 
-#define BINDING(name)                                                                         \
+typedef struct {
+  const python_context *on;
+  const char *kernel;
+  PyObject *copies; /* a list of the tensors that stand in for operands, or null */
+} python_call;
+
+typedef PyObject *(*operation_binding)(python_call *call, PyObject *const *operands);
+PyObject *call_binding(PyObject *const *arguments, Py_ssize_t count, operation_binding binding,
+                       Py_ssize_t operands);
+
+#define FUNCTION(name)                                                                        \
   static PyObject *name(PyObject *module __attribute__((unused)), PyObject *const *arguments, \
                         Py_ssize_t count)
-#define METHOD(python_name, function) \
-  { python_name, (PyCFunction)(void (*)(void))(function), METH_FASTCALL, NULL }
 
-/* Each family's functions. */
-extern PyMethodDef attention_methods[];
-extern PyMethodDef block_methods[];
-extern PyMethodDef prune_methods[];
-extern PyMethodDef weight_methods[];
-extern PyMethodDef training_methods[];
-extern PyMethodDef gather_methods[];
+/* A function that takes a context, a kernel's name or None, and then so many operands. */
+#define OPERATION(name, operand_count)                                                  \
+  static PyObject *bind_##name(python_call *call, PyObject *const *operands);           \
+  FUNCTION(name) { return call_binding(arguments, count, bind_##name, operand_count); } \
+  static PyObject *bind_##name(python_call *call, PyObject *const *operands)
+
+#define METHOD(name) \
+  { #name, (PyCFunction)(void (*)(void))(name), METH_FASTCALL, NULL }
+
+/* Each file's functions. */
+extern PyMethodDef attention_methods[], block_methods[], gather_methods[], prune_methods[], tensor_methods[],
+    training_methods[], weight_methods[];
 
 bool expect_arguments(Py_ssize_t count, Py_ssize_t expected);
 bool raise_unless_ok(thin_status status);
 bool read_integer(PyObject *object, int64_t *value);
-bool read_address(PyObject *object, void **address);
+bool read_double(PyObject *object, double *value);
+bool read_float(PyObject *object, float *value);
+bool read_context(PyObject *object, const python_context **context);
 
-/* From a tuple of exactly `count` integers. */
-bool read_integers(PyObject *tuple, int64_t *values, Py_ssize_t count);
+/* From a sequence of `least` to `most` integers. */
+bool read_integers(PyObject *sequence, int64_t *values, Py_ssize_t least, Py_ssize_t most);
 
-/* From a tuple that starts (address, type, shape, strides). */
-bool read_tensor(PyObject *object, thin_tensor *tensor);
+/* From a PyTorch tensor on the call's device. Errors call it `name`. */
+bool read_tensor(python_call *call, PyObject *object, const char *name, thin_tensor *tensor);
 
 /* The same, or None, which makes `*given` null. */
-bool read_optional_tensor(PyObject *object, thin_tensor *storage, const thin_tensor **given);
+bool read_optional_tensor(python_call *call, PyObject *object, const char *name, thin_tensor *storage,
+                          const thin_tensor **given);
 
-/* From the tuple that block.c describes. */
-bool read_layout(PyObject *object, thin_layout *layout);
+/* As read_tensor, with all axes but the last folded into one. */
+bool read_rows(python_call *call, PyObject *object, const char *name, thin_tensor *matrix);
 
-/* From the tuple that weights.c describes. */
-bool read_packed(PyObject *object, thin_packed *packed);
+/* From a pair: a vector of bytes or None, and `*descriptor`, which is borrowed. */
+bool read_described_bytes(python_call *call, PyObject *pair, const char *name, void **data, size_t *bytes,
+                          PyObject **descriptor);
 
-typedef thin_status (*operation_call)(const thin_context *context, void *operands, const thin_call *call);
+/* From such pairs. _block_layout.py and _kernel_form.py describe their descriptors. */
+bool read_layout(python_call *call, PyObject *pair, thin_layout *layout);
+bool read_packed(python_call *call, PyObject *pair, thin_packed *packed);
 
-/* Runs an operation without the GIL, and returns the name of its kernel. If the workspace is too small, it
- * runs nothing and returns the number of bytes needed. */
-PyObject *run_operation(PyObject *const *arguments, operation_call operation, void *operands);
+typedef thin_status (*library_call)(const thin_context *context, void *operands, const thin_call *call);
+
+/* Runs it on the current stream, with a workspace and without the GIL. Returns the name of its kernel. */
+PyObject *run_operation(const python_call *call, library_call operation, void *operands);

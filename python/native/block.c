@@ -1,5 +1,4 @@
-/* Bindings for block-sparse tensors. A layout is (address, bytes, block, capacity, batch, heads, rows,
- * columns). */
+/* Bindings for block-sparse tensors. */
 #include "binding.h"
 
 typedef struct {
@@ -10,33 +9,33 @@ typedef struct {
   float scale;
 } block_operands;
 
-bool read_layout(PyObject *object, thin_layout *layout) {
-  int64_t fields[8];
-  if (!read_integers(object, fields, 8)) return false;
-  *layout = (thin_layout){sizeof *layout,
-                          fields[2],
-                          fields[3],
-                          {fields[4], fields[5], fields[6], fields[7]},
-                          .bytes = (size_t)fields[1]};
-  return read_address(PyTuple_GetItem(object, 0), &layout->data);
+bool read_layout(python_call *call, PyObject *pair, thin_layout *layout) {
+  PyObject *descriptor;
+  int64_t fields[6];
+  void *data;
+  size_t bytes;
+  if (!read_described_bytes(call, pair, "layout", &data, &bytes, &descriptor) ||
+      !read_integers(descriptor, fields, 6, 6)) {
+    return false;
+  }
+  *layout = (thin_layout){sizeof *layout, fields[0], fields[1], {fields[2], fields[3], fields[4], fields[5]},
+                          data,           bytes};
+  return true;
 }
 
-/* Reads a layout and then `tensors` tensors, which are followed by `others` more arguments. */
-static bool read_operands(PyObject *const *arguments, Py_ssize_t count, int tensors, int others,
+/* Reads a layout, and then a tensor for each name before the first null. */
+static bool read_operands(python_call *call, PyObject *const *operands, const char *const names[3],
                           block_operands *given) {
-  PyObject *const *own = arguments + CALL_ARGUMENTS;
-  if (!expect_arguments(count, CALL_ARGUMENTS + 1 + tensors + others) || !read_layout(own[0], &given->layout))
-    return false;
-  for (int at = 0; at < tensors; at++) {
-    if (!read_tensor(own[1 + at], &given->tensors[at])) return false;
+  if (!read_layout(call, operands[0], &given->layout)) return false;
+  for (int at = 0; at < 3 && names[at]; at++) {
+    if (!read_tensor(call, operands[1 + at], names[at], &given->tensors[at])) return false;
   }
   return true;
 }
 
 static bool read_scale(PyObject *object, block_operands *given) {
-  given->scale = (float)PyFloat_AsDouble(object);
   given->softmax = (thin_block_softmax_options){sizeof given->softmax, .scale = &given->scale};
-  return !PyErr_Occurred();
+  return read_float(object, &given->scale);
 }
 
 static thin_status call_build(const thin_context *context, void *operands, const thin_call *call) {
@@ -64,51 +63,50 @@ static thin_status call_softmax_backward(const thin_context *context, void *oper
   return thin_block_softmax_backward(context, &given->layout, t, t + 1, t + 2, &given->softmax, call);
 }
 
-/* (layout, mask). Building into a null address only gives the number of bytes, in a tuple. */
-BINDING(build_layout) {
+/* (layout, mask). Building into None only gives the number of bytes. */
+OPERATION(build_layout, 2) {
   block_operands given;
-  PyObject *kernel =
-      read_operands(arguments, count, 1, 0, &given) ? run_operation(arguments, call_build, &given) : NULL;
+  if (!read_operands(call, operands, (const char *[3]){"mask"}, &given)) return NULL;
+  PyObject *kernel = run_operation(call, call_build, &given);
   if (!kernel || given.layout.data) return kernel;
   Py_DECREF(kernel);
-  return Py_BuildValue("(L)", (long long)given.layout.bytes);
+  return PyLong_FromSize_t(given.layout.bytes);
 }
 
 /* (layout, a, b, c, (mode, transpose a, transpose b)) */
-BINDING(block_matmul) {
+OPERATION(block_matmul, 5) {
   block_operands given;
-  bool read =
-      read_operands(arguments, count, 3, 1, &given) && read_integers(arguments[count - 1], given.form, 3);
-  return read ? run_operation(arguments, call_matmul, &given) : NULL;
+  bool read = read_operands(call, operands, (const char *[3]){"a", "b", "c"}, &given) &&
+              read_integers(operands[4], given.form, 3, 3);
+  return read ? run_operation(call, call_matmul, &given) : NULL;
 }
 
 /* (layout, x, y, scale, bias, key padding mask, attention mask, causal). A mask may be None. */
-BINDING(block_softmax) {
-  PyObject *const *rest = arguments + CALL_ARGUMENTS + 3;
+OPERATION(block_softmax, 8) {
   block_operands given;
+  thin_block_softmax_options *options = &given.softmax;
   int64_t is_causal;
-  if (!read_operands(arguments, count, 2, 5, &given) || !read_scale(rest[0], &given) ||
-      !read_optional_tensor(rest[1], &given.masks[0], &given.softmax.bias) ||
-      !read_optional_tensor(rest[2], &given.masks[1], &given.softmax.key_padding_mask) ||
-      !read_optional_tensor(rest[3], &given.masks[2], &given.softmax.attention_mask) ||
-      !read_integer(rest[4], &is_causal)) {
+  if (!read_operands(call, operands, (const char *[3]){"x", "y"}, &given) ||
+      !read_scale(operands[3], &given) ||
+      !read_optional_tensor(call, operands[4], "bias", &given.masks[0], &options->bias) ||
+      !read_optional_tensor(call, operands[5], "key_padding_mask", &given.masks[1],
+                            &options->key_padding_mask) ||
+      !read_optional_tensor(call, operands[6], "attention_mask", &given.masks[2], &options->attention_mask) ||
+      !read_integer(operands[7], &is_causal)) {
     return NULL;
   }
-  given.softmax.is_causal = is_causal != 0;
-  return run_operation(arguments, call_softmax, &given);
+  options->is_causal = is_causal != 0;
+  return run_operation(call, call_softmax, &given);
 }
 
 /* (layout, y, dy, dx, scale) */
-BINDING(block_softmax_backward) {
+OPERATION(block_softmax_backward, 5) {
   block_operands given;
-  bool read = read_operands(arguments, count, 3, 1, &given) && read_scale(arguments[count - 1], &given);
-  return read ? run_operation(arguments, call_softmax_backward, &given) : NULL;
+  bool read = read_operands(call, operands, (const char *[3]){"y", "the gradient", "dx"}, &given) &&
+              read_scale(operands[4], &given);
+  return read ? run_operation(call, call_softmax_backward, &given) : NULL;
 }
 
 PyMethodDef block_methods[] = {
-    METHOD("build_layout", build_layout),
-    METHOD("block_matmul", block_matmul),
-    METHOD("block_softmax", block_softmax),
-    METHOD("block_softmax_backward", block_softmax_backward),
-    {0},
+    METHOD(build_layout), METHOD(block_matmul), METHOD(block_softmax), METHOD(block_softmax_backward), {0},
 };

@@ -1,8 +1,8 @@
-/* Activation sparsity. */
+/* Bindings for activation sparsity. */
 #include "binding.h"
 
-/* Every product takes the same operands, with None for those that it has no use for: these tensors, then the
- * threshold and the activation. */
+/* Every product takes (x, y, the other tensors in a tuple, threshold, activation), with None for the tensors
+ * that it has no use for. */
 enum { X, Y, GATE, UP, DOWN, INDICES, COUNT, GATE_BIAS, UP_BIAS, DOWN_BIAS, TENSORS };
 
 typedef struct {
@@ -14,24 +14,26 @@ typedef struct {
   thin_select_options select;
 } gather_operands;
 
-static bool read_float(PyObject *object, float *value) {
-  *value = (float)PyFloat_AsDouble(object);
-  return *value != -1 || !PyErr_Occurred();
-}
-
-static PyObject *run_product(PyObject *const *arguments, Py_ssize_t count, operation_call operation) {
-  PyObject *const *own = arguments + CALL_ARGUMENTS;
+static PyObject *run_product(python_call *call, PyObject *const *operands, library_call operation) {
+  static const char *const names[] = {"x",   "y",     "gate",      "up",      "down_t",
+                                      "idx", "count", "gate_bias", "up_bias", "down_bias"};
   gather_operands given;
   int64_t activation;
-  if (!expect_arguments(count, CALL_ARGUMENTS + TENSORS + 2)) return NULL;
-  for (int tensor = 0; tensor < TENSORS; tensor++) {
-    if (!read_optional_tensor(own[tensor], &given.storage[tensor], &given.at[tensor])) return NULL;
+  for (int at = X; at <= Y; at++) {
+    given.at[at] = &given.storage[at];
+    if (!read_rows(call, operands[at], names[at], &given.storage[at])) return NULL;
   }
-  if (!read_float(own[TENSORS], &given.threshold) || !read_integer(own[TENSORS + 1], &activation))
-    return NULL;
+  for (int at = GATE; at < TENSORS; at++) {
+    PyObject *tensor = PyTuple_GetItem(operands[2], at - GATE);
+    if (!tensor || !read_optional_tensor(call, tensor, names[at], &given.storage[at], &given.at[at]))
+      return NULL;
+  }
+  if (!read_float(operands[3], &given.threshold) || !read_integer(operands[4], &activation)) return NULL;
+  thin_tensor *count = &given.storage[COUNT];
+  if (given.at[COUNT] && count->rank == 0) *count = thin_vector(count->data, count->dtype, 1);
   given.activation = (thin_activation)activation;
   given.selection = (thin_selection){sizeof given.selection, given.at[INDICES], given.at[COUNT]};
-  return run_operation(arguments, operation, &given);
+  return run_operation(call, operation, &given);
 }
 
 static thin_gather_options options_of(const gather_operands *given, int bias) {
@@ -77,11 +79,11 @@ static thin_status call_threshold_mlp(const thin_context *context, void *operand
   return thin_threshold_mlp(context, given->at[X], &mlp, given->threshold, given->at[Y], call);
 }
 
-BINDING(gather_gemv) { return run_product(arguments, count, call_gemv); }
-BINDING(gather_transposed_gemv) { return run_product(arguments, count, call_transposed_gemv); }
-BINDING(gather_mlp) { return run_product(arguments, count, call_mlp); }
-BINDING(threshold_linear) { return run_product(arguments, count, call_threshold_linear); }
-BINDING(threshold_mlp) { return run_product(arguments, count, call_threshold_mlp); }
+OPERATION(gather_gemv, 5) { return run_product(call, operands, call_gemv); }
+OPERATION(gather_transposed_gemv, 5) { return run_product(call, operands, call_transposed_gemv); }
+OPERATION(gather_mlp, 5) { return run_product(call, operands, call_mlp); }
+OPERATION(threshold_linear, 5) { return run_product(call, operands, call_threshold_linear); }
+OPERATION(threshold_mlp, 5) { return run_product(call, operands, call_threshold_mlp); }
 
 static thin_status call_select(const thin_context *context, void *operands, const thin_call *call) {
   const gather_operands *given = operands;
@@ -89,26 +91,26 @@ static thin_status call_select(const thin_context *context, void *operands, cons
 }
 
 /* (scores, indices, count, threshold or None, signed) */
-BINDING(select_neurons) {
-  PyObject *const *own = arguments + CALL_ARGUMENTS;
+OPERATION(select_neurons, 5) {
   gather_operands given;
-  if (!expect_arguments(count, CALL_ARGUMENTS + 5) || !read_tensor(own[0], &given.storage[X]) ||
-      !read_tensor(own[1], &given.storage[INDICES]) || !read_tensor(own[2], &given.storage[COUNT]) ||
-      (own[3] != Py_None && !read_float(own[3], &given.threshold))) {
+  if (!read_rows(call, operands[0], "scores", &given.storage[X]) ||
+      !read_tensor(call, operands[1], "idx", &given.storage[INDICES]) ||
+      !read_tensor(call, operands[2], "count", &given.storage[COUNT]) ||
+      (operands[3] != Py_None && !read_float(operands[3], &given.threshold))) {
     return NULL;
   }
   given.selection = (thin_selection){sizeof given.selection, &given.storage[INDICES], &given.storage[COUNT]};
-  given.select = (thin_select_options){sizeof given.select, own[3] == Py_None ? NULL : &given.threshold,
-                                       .is_signed = own[4] == Py_True};
-  return run_operation(arguments, call_select, &given);
+  given.select = (thin_select_options){sizeof given.select, operands[3] == Py_None ? NULL : &given.threshold,
+                                       .is_signed = operands[4] == Py_True};
+  return run_operation(call, call_select, &given);
 }
 
 PyMethodDef gather_methods[] = {
-    METHOD("gather_gemv", gather_gemv),
-    METHOD("gather_transposed_gemv", gather_transposed_gemv),
-    METHOD("gather_mlp", gather_mlp),
-    METHOD("threshold_linear", threshold_linear),
-    METHOD("threshold_mlp", threshold_mlp),
-    METHOD("select_neurons", select_neurons),
+    METHOD(gather_gemv),
+    METHOD(gather_transposed_gemv),
+    METHOD(gather_mlp),
+    METHOD(threshold_linear),
+    METHOD(threshold_mlp),
+    METHOD(select_neurons),
     {0},
 };

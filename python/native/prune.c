@@ -7,22 +7,25 @@ typedef struct {
   thin_sweep_options sweep;
 } prune_operands;
 
-/* From the five arguments that both start with: weight, output, (pattern, kept, group), sparsity, and scales
+/* From the five operands that both start with: weight, output, (pattern, kept, group), sparsity, and scales
  * or None. */
-static bool read_operands(PyObject *const *own, prune_operands *given) {
+static bool read_operands(python_call *call, PyObject *const *operands, prune_operands *given) {
   int64_t pattern[3];
+  double sparsity;
   const thin_tensor *scales;
-  if (!read_tensor(own[0], &given->weight) || !read_tensor(own[1], &given->output) ||
-      !read_integers(own[2], pattern, 3) || !read_optional_tensor(own[4], &given->scales, &scales)) {
+  if (!read_tensor(call, operands[0], "weight", &given->weight) ||
+      !read_tensor(call, operands[1], "output", &given->output) ||
+      !read_integers(operands[2], pattern, 3, 3) || !read_double(operands[3], &sparsity) ||
+      !read_optional_tensor(call, operands[4], "scales", &given->scales, &scales)) {
     return false;
   }
   given->mask = (thin_prune_options){.size = sizeof given->mask,
                                      .pattern = (thin_pattern)pattern[0],
                                      .kept = (int32_t)pattern[1],
                                      .group = (int32_t)pattern[2],
-                                     .sparsity = PyFloat_AsDouble(own[3]),
+                                     .sparsity = sparsity,
                                      .column_scales = scales};
-  return !PyErr_Occurred();
+  return true;
 }
 
 static thin_status call_prune(const thin_context *context, void *operands, const thin_call *call) {
@@ -36,25 +39,20 @@ static thin_status call_sweep(const thin_context *context, void *operands, const
 }
 
 /* (the five, whether each row is ranked alone) */
-BINDING(prune_by_score) {
-  PyObject *const *own = arguments + CALL_ARGUMENTS;
+OPERATION(prune_by_score, 6) {
   prune_operands given;
   int64_t is_per_row;
-  if (!expect_arguments(count, CALL_ARGUMENTS + 6) || !read_operands(own, &given) ||
-      !read_integer(own[5], &is_per_row)) {
-    return NULL;
-  }
+  if (!read_operands(call, operands, &given) || !read_integer(operands[5], &is_per_row)) return NULL;
   given.mask.is_per_row = is_per_row != 0;
-  return run_operation(arguments, call_prune, &given);
+  return run_operation(call, call_prune, &given);
 }
 
 /* (the five, factor, type to round to) */
-BINDING(sparsegpt_sweep) {
-  PyObject *const *own = arguments + CALL_ARGUMENTS;
+OPERATION(sparsegpt_sweep, 7) {
   prune_operands given;
   int64_t dtype;
-  if (!expect_arguments(count, CALL_ARGUMENTS + 7) || !read_operands(own, &given) ||
-      !read_tensor(own[5], &given.factor) || !read_integer(own[6], &dtype)) {
+  if (!read_operands(call, operands, &given) || !read_tensor(call, operands[5], "factor", &given.factor) ||
+      !read_integer(operands[6], &dtype)) {
     return NULL;
   }
   given.sweep = (thin_sweep_options){.size = sizeof given.sweep,
@@ -64,11 +62,7 @@ BINDING(sparsegpt_sweep) {
                                      .kept = given.mask.kept,
                                      .group = given.mask.group,
                                      .scale = given.mask.column_scales};
-  return run_operation(arguments, call_sweep, &given);
+  return run_operation(call, call_sweep, &given);
 }
 
-PyMethodDef prune_methods[] = {
-    METHOD("prune_by_score", prune_by_score),
-    METHOD("sparsegpt_sweep", sparsegpt_sweep),
-    {0},
-};
+PyMethodDef prune_methods[] = {METHOD(prune_by_score), METHOD(sparsegpt_sweep), {0}};

@@ -9,10 +9,11 @@ typedef struct {
   thin_training_options options;
 } training_operands;
 
-/* From two arguments: the matrix, and the type that it is rounded to. */
-static bool read_matrix(PyObject *const *arguments, training_operands *given) {
+/* From two operands: the matrix, and the type that it is rounded to. */
+static bool read_matrix(python_call *call, PyObject *const *operands, training_operands *given) {
   int64_t dtype;
-  if (!read_tensor(arguments[0], &given->matrix) || !read_integer(arguments[1], &dtype)) return false;
+  if (!read_tensor(call, operands[0], "matrix", &given->matrix) || !read_integer(operands[1], &dtype))
+    return false;
   given->options = (thin_training_options){.size = sizeof given->options, .dtype = (thin_dtype)dtype};
   return true;
 }
@@ -29,32 +30,31 @@ static thin_status call_decay_pruned(const thin_context *context, void *operands
 }
 
 /* (matrix, type, packed, transposed or None) */
-BINDING(prune_and_pack) {
-  PyObject *const *own = arguments + CALL_ARGUMENTS;
+OPERATION(prune_and_pack, 4) {
   training_operands given;
-  if (!expect_arguments(count, CALL_ARGUMENTS + 4) || !read_matrix(own, &given) ||
-      !read_packed(own[2], &given.packed)) {
-    return NULL;
-  }
-  given.has_transposed = own[3] != Py_None;
-  if (given.has_transposed && !read_packed(own[3], &given.transposed)) return NULL;
-  return run_operation(arguments, call_prune_and_pack, &given);
+  given.has_transposed = operands[3] != Py_None;
+  bool read = read_matrix(call, operands, &given) && read_packed(call, operands[2], &given.packed) &&
+              (!given.has_transposed || read_packed(call, operands[3], &given.transposed));
+  return read ? run_operation(call, call_prune_and_pack, &given) : NULL;
 }
 
 /* (matrix, type, strength, gradient) */
-BINDING(decay_pruned) {
-  PyObject *const *own = arguments + CALL_ARGUMENTS;
+OPERATION(decay_pruned, 4) {
   training_operands given;
-  if (!expect_arguments(count, CALL_ARGUMENTS + 4) || !read_matrix(own, &given) ||
-      !read_tensor(own[3], &given.gradient)) {
-    return NULL;
-  }
-  given.strength = (float)PyFloat_AsDouble(own[2]);
-  return PyErr_Occurred() ? NULL : run_operation(arguments, call_decay_pruned, &given);
+  bool read = read_matrix(call, operands, &given) && read_float(operands[2], &given.strength) &&
+              read_tensor(call, operands[3], "gradient", &given.gradient);
+  return read ? run_operation(call, call_decay_pruned, &given) : NULL;
 }
 
-PyMethodDef training_methods[] = {
-    METHOD("prune_and_pack", prune_and_pack),
-    METHOD("decay_pruned", decay_pruned),
-    {0},
-};
+/* (side, type). Gives the bytes that a 2:4 square takes, and the device's form. It needs no tensor, since
+ * none can be made while PyTorch traces. */
+OPERATION(size_square, 2) {
+  int64_t side, dtype;
+  if (!read_integer(operands[0], &side) || !read_integer(operands[1], &dtype)) return NULL;
+  thin_tensor unread = thin_matrix(&side, (thin_dtype)dtype, side, side);
+  thin_packed packed = {.size = sizeof packed, .pattern = THIN_2_4};
+  if (!raise_unless_ok(thin_pack(call->on->context, &unread, &packed, NULL))) return NULL;
+  return Py_BuildValue("LL", (long long)packed.bytes, (long long)packed.form);
+}
+
+PyMethodDef training_methods[] = {METHOD(prune_and_pack), METHOD(decay_pruned), METHOD(size_square), {0}};

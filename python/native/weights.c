@@ -1,5 +1,4 @@
-/* Bindings for sparse weights. A packed weight is (address, bytes, pattern, type, rows, columns, form), and
- * then, as far as it has them, (blocks, the type of its 8-bit values, whether it quantises x). */
+/* Bindings for sparse weights. */
 #include "binding.h"
 
 typedef struct {
@@ -10,65 +9,62 @@ typedef struct {
   thin_prune_options prune;
 } weight_operands;
 
-bool read_packed(PyObject *object, thin_packed *packed) {
-  int64_t fields[10] = {0};
-  Py_ssize_t count = PyTuple_Check(object) ? PyTuple_Size(object) : 0;
-  if (!read_integers(object, fields, count == 8 || count == 10 ? count : 7)) return false;
-  *packed = (thin_packed){sizeof *packed,
-                          (thin_pattern)fields[2],
-                          (thin_dtype)fields[3],
-                          fields[4],
-                          fields[5],
-                          fields[6],
-                          NULL,
-                          (size_t)fields[1],
-                          fields[7],
-                          (thin_dtype)fields[8],
-                          (int32_t)fields[9]};
-  return read_address(PyTuple_GetItem(object, 0), &packed->data);
+bool read_packed(python_call *call, PyObject *pair, thin_packed *packed) {
+  PyObject *descriptor;
+  int64_t fields[8] = {0};
+  void *data;
+  size_t bytes;
+  if (!read_described_bytes(call, pair, "weight", &data, &bytes, &descriptor) ||
+      !read_integers(descriptor, fields, 5, 8)) {
+    return false;
+  }
+  *packed = (thin_packed){.size = sizeof *packed,
+                          .pattern = (thin_pattern)fields[0],
+                          .dtype = (thin_dtype)fields[1],
+                          .rows = fields[2],
+                          .columns = fields[3],
+                          .form = fields[4],
+                          .data = data,
+                          .bytes = bytes,
+                          .blocks = fields[5],
+                          .value_dtype = (thin_dtype)fields[6],
+                          .quantizes_x = (int32_t)fields[7]};
+  return true;
 }
 
-/* From four arguments: values, mask, (rows, columns), and the scale or None. */
-static bool read_stored(PyObject *const *arguments, thin_stored *stored) {
-  int64_t shape[2];
-  if (!read_integers(arguments[2], shape, 2)) return false;
-  *stored = (thin_stored){.size = sizeof *stored, .rows = shape[0], .columns = shape[1]};
-  return read_tensor(arguments[0], &stored->values) && read_tensor(arguments[1], &stored->mask) &&
-         (arguments[3] == Py_None || read_tensor(arguments[3], &stored->scale));
-}
-
-#define OPERATION(name, function, ...)                                                          \
+#define CALL(name, function, ...)                                                               \
   static thin_status name(const thin_context *context, void *operands, const thin_call *call) { \
     weight_operands *given = operands;                                                          \
     return function(context, __VA_ARGS__, call);                                                \
   }
 
-OPERATION(call_prune, thin_prune, &given->dense, &given->result, &given->prune)
-OPERATION(call_pack, thin_pack, &given->dense, &given->packed)
-OPERATION(call_quantize, thin_quantize, &given->dense, &given->result, &given->scale)
-OPERATION(call_pack_quantized, thin_pack_quantized, &given->dense, &given->scale, &given->packed)
-OPERATION(call_unpack, thin_unpack, &given->packed, &given->result)
-OPERATION(call_import, thin_import, &given->stored, &given->packed)
-OPERATION(call_export, thin_export, &given->packed, &given->stored)
-OPERATION(call_linear, thin_linear, &given->dense, &given->packed, &given->result, &given->linear)
+CALL(call_prune, thin_prune, &given->dense, &given->result, &given->prune)
+CALL(call_pack, thin_pack, &given->dense, &given->packed)
+CALL(call_quantize, thin_quantize, &given->dense, &given->result, &given->scale)
+CALL(call_pack_quantized, thin_pack_quantized, &given->dense, &given->scale, &given->packed)
+CALL(call_unpack, thin_unpack, &given->packed, &given->result)
+CALL(call_import, thin_import, &given->stored, &given->packed)
+CALL(call_export, thin_export, &given->packed, &given->stored)
+CALL(call_linear, thin_linear, &given->dense, &given->packed, &given->result, &given->linear)
 
 /* (weight, pruned, pattern, sparsity) */
-BINDING(prune) {
-  PyObject *const *own = arguments + CALL_ARGUMENTS;
+OPERATION(prune, 4) {
   weight_operands given;
   int64_t pattern;
-  if (!expect_arguments(count, CALL_ARGUMENTS + 4) || !read_tensor(own[0], &given.dense) ||
-      !read_tensor(own[1], &given.result) || !read_integer(own[2], &pattern)) {
+  double sparsity;
+  if (!read_tensor(call, operands[0], "weight", &given.dense) ||
+      !read_tensor(call, operands[1], "pruned", &given.result) || !read_integer(operands[2], &pattern) ||
+      !read_double(operands[3], &sparsity)) {
     return NULL;
   }
   given.prune = (thin_prune_options){
-      .size = sizeof given.prune, .pattern = (thin_pattern)pattern, .sparsity = PyFloat_AsDouble(own[3])};
-  return PyErr_Occurred() ? NULL : run_operation(arguments, call_prune, &given);
+      .size = sizeof given.prune, .pattern = (thin_pattern)pattern, .sparsity = sparsity};
+  return run_operation(call, call_prune, &given);
 }
 
-/* Packing into a null address only sizes the weight, and gives (bytes, rows, columns, form, blocks). */
-static PyObject *run_packing(PyObject *const *arguments, operation_call operation, weight_operands *given) {
-  PyObject *kernel = run_operation(arguments, operation, given);
+/* Packing into None only sizes the weight, and gives (bytes, rows, columns, form, blocks). */
+static PyObject *run_packing(const python_call *call, library_call operation, weight_operands *given) {
+  PyObject *kernel = run_operation(call, operation, given);
   if (!kernel || given->packed.data) return kernel;
   Py_DECREF(kernel);
   const thin_packed *sized = &given->packed;
@@ -77,84 +73,79 @@ static PyObject *run_packing(PyObject *const *arguments, operation_call operatio
 }
 
 /* (packed, weight) */
-BINDING(pack) {
-  PyObject *const *own = arguments + CALL_ARGUMENTS;
+OPERATION(pack, 2) {
   weight_operands given;
-  bool read = expect_arguments(count, CALL_ARGUMENTS + 2) && read_packed(own[0], &given.packed) &&
-              read_tensor(own[1], &given.dense);
-  return read ? run_packing(arguments, call_pack, &given) : NULL;
+  bool read =
+      read_packed(call, operands[0], &given.packed) && read_tensor(call, operands[1], "weight", &given.dense);
+  return read ? run_packing(call, call_pack, &given) : NULL;
 }
 
-/* (matrix, values, scale) */
-BINDING(quantize) {
-  PyObject *const *own = arguments + CALL_ARGUMENTS;
+/* (weight, values, scale) */
+OPERATION(quantize, 3) {
   weight_operands given;
-  bool read = expect_arguments(count, CALL_ARGUMENTS + 3) && read_tensor(own[0], &given.dense) &&
-              read_tensor(own[1], &given.result) && read_tensor(own[2], &given.scale);
-  return read ? run_operation(arguments, call_quantize, &given) : NULL;
+  bool read = read_tensor(call, operands[0], "weight", &given.dense) &&
+              read_tensor(call, operands[1], "values", &given.result) &&
+              read_tensor(call, operands[2], "scale", &given.scale);
+  return read ? run_operation(call, call_quantize, &given) : NULL;
 }
 
-/* (packed, values, scale) */
-BINDING(pack_quantized) {
-  PyObject *const *own = arguments + CALL_ARGUMENTS;
+/* (packed, weight, scale) */
+OPERATION(pack_quantized, 3) {
   weight_operands given;
-  bool read = expect_arguments(count, CALL_ARGUMENTS + 3) && read_packed(own[0], &given.packed) &&
-              read_tensor(own[1], &given.dense) && read_tensor(own[2], &given.scale);
-  return read ? run_packing(arguments, call_pack_quantized, &given) : NULL;
+  bool read = read_packed(call, operands[0], &given.packed) &&
+              read_tensor(call, operands[1], "weight", &given.dense) &&
+              read_tensor(call, operands[2], "scale", &given.scale);
+  return read ? run_packing(call, call_pack_quantized, &given) : NULL;
 }
 
-/* (packed, weight) */
-BINDING(unpack) {
-  PyObject *const *own = arguments + CALL_ARGUMENTS;
+/* (packed, dense) */
+OPERATION(unpack, 2) {
   weight_operands given;
-  bool read = expect_arguments(count, CALL_ARGUMENTS + 2) && read_packed(own[0], &given.packed) &&
-              read_tensor(own[1], &given.result);
-  return read ? run_operation(arguments, call_unpack, &given) : NULL;
+  bool read =
+      read_packed(call, operands[0], &given.packed) && read_tensor(call, operands[1], "dense", &given.result);
+  return read ? run_operation(call, call_unpack, &given) : NULL;
 }
 
-static bool read_packed_and_stored(PyObject *const *arguments, Py_ssize_t count, weight_operands *given) {
-  PyObject *const *own = arguments + CALL_ARGUMENTS;
-  return expect_arguments(count, CALL_ARGUMENTS + 5) && read_packed(own[0], &given->packed) &&
-         read_stored(own + 1, &given->stored);
+/* From (packed, values, mask, (rows, columns), scale or None). */
+static bool read_packed_and_stored(python_call *call, PyObject *const *operands, weight_operands *given) {
+  int64_t shape[2];
+  if (!read_packed(call, operands[0], &given->packed) || !read_integers(operands[3], shape, 2, 2))
+    return false;
+  thin_stored *stored = &given->stored;
+  *stored = (thin_stored){.size = sizeof *stored, .rows = shape[0], .columns = shape[1]};
+  return read_tensor(call, operands[1], "values", &stored->values) &&
+         read_tensor(call, operands[2], "mask", &stored->mask) &&
+         (operands[4] == Py_None || read_tensor(call, operands[4], "scale", &stored->scale));
 }
 
-/* Both take (packed, values, mask, shape, scale or None). */
-BINDING(import_stored) {
+OPERATION(import_stored, 5) {
   weight_operands given;
-  return read_packed_and_stored(arguments, count, &given) ? run_packing(arguments, call_import, &given)
-                                                          : NULL;
+  return read_packed_and_stored(call, operands, &given) ? run_packing(call, call_import, &given) : NULL;
 }
 
-BINDING(export_stored) {
+OPERATION(export_stored, 5) {
   weight_operands given;
-  return read_packed_and_stored(arguments, count, &given) ? run_operation(arguments, call_export, &given)
-                                                          : NULL;
+  return read_packed_and_stored(call, operands, &given) ? run_operation(call, call_export, &given) : NULL;
 }
 
 /* (x, packed, y, bias or None, activation, the scale of x or None) */
-BINDING(linear) {
-  PyObject *const *own = arguments + CALL_ARGUMENTS;
+OPERATION(linear, 6) {
   weight_operands given;
   given.linear = (thin_linear_options){.size = sizeof given.linear};
   int64_t activation;
-  if (!expect_arguments(count, CALL_ARGUMENTS + 6) || !read_tensor(own[0], &given.dense) ||
-      !read_packed(own[1], &given.packed) || !read_tensor(own[2], &given.result) ||
-      !read_optional_tensor(own[3], &given.bias, &given.linear.bias) || !read_integer(own[4], &activation) ||
-      !read_optional_tensor(own[5], &given.scale, &given.linear.x_scale)) {
+  if (!read_rows(call, operands[0], "x", &given.dense) || !read_packed(call, operands[1], &given.packed) ||
+      !read_rows(call, operands[2], "y", &given.result) ||
+      !read_optional_tensor(call, operands[3], "bias", &given.bias, &given.linear.bias) ||
+      !read_integer(operands[4], &activation) ||
+      !read_optional_tensor(call, operands[5], "x_scale", &given.scale, &given.linear.x_scale)) {
     return NULL;
   }
   given.linear.activation = (thin_activation)activation;
-  return run_operation(arguments, call_linear, &given);
+  return run_operation(call, call_linear, &given);
 }
 
 PyMethodDef weight_methods[] = {
-    METHOD("prune", prune),
-    METHOD("pack", pack),
-    METHOD("quantize", quantize),
-    METHOD("pack_quantized", pack_quantized),
-    METHOD("unpack", unpack),
-    METHOD("import_stored", import_stored),
-    METHOD("export_stored", export_stored),
-    METHOD("linear", linear),
-    {0},
+    METHOD(prune),          METHOD(pack),   METHOD(quantize),
+    METHOD(pack_quantized), METHOD(unpack), METHOD(import_stored),
+    METHOD(export_stored),  METHOD(linear), {0},
 };

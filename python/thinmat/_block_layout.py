@@ -7,7 +7,7 @@ from typing import Any, SupportsIndex
 import torch
 
 from thinmat import _native
-from thinmat._runtime import holding_its_values, run, view
+from thinmat._runtime import holding_its_values, run
 
 BLOCK_SIZES = (16, 32, 64, 128)
 PICKLE_VERSION = 1
@@ -19,10 +19,6 @@ LayoutDescriptor = Sequence[int]
 def check_block(block: int) -> None:
     if block not in BLOCK_SIZES:
         raise ValueError(f"the block size is {block!r}; expected 16, 32, 64 or 128")
-
-
-def layout_view(data: torch.Tensor, descriptor: LayoutDescriptor) -> tuple[int, ...]:
-    return (data.data_ptr(), data.numel(), *descriptor)
 
 
 def mask_of_bsr(crow_indices: torch.Tensor, col_indices: torch.Tensor, columns: int) -> torch.Tensor:
@@ -76,10 +72,9 @@ class BlockLayout:
             layout._mask = kept = holding_its_values(mask, "mask")[(None,) * (4 - mask.dim())] != 0
             capacity = int(kept.sum((1, 2, 3)).max()) if capacity is None else operator.index(capacity)
             layout._descriptor = (int(block), capacity, *kept.shape)
-            source = view(kept.view(torch.uint8), device, "mask")
-            (size,) = run(_native.build_layout, device, (0, 0, *layout._descriptor), source)
+            size = run(_native.build_layout, device, (None, layout._descriptor), kept)
             layout._data = torch.empty(size, dtype=torch.uint8, device=device)
-        run(_native.build_layout, device, layout_view(layout._data, layout._descriptor), source)
+        run(_native.build_layout, device, (layout._data, layout._descriptor), kept)
         return layout
 
     @classmethod

@@ -5,8 +5,8 @@ from typing import Any
 import torch
 
 from thinmat import _native
-from thinmat._block_layout import BlockLayout, LayoutDescriptor, heads_of, layout_view, slots_of
-from thinmat._runtime import check_float_tensor, is_plain_call, library, run, view
+from thinmat._block_layout import BlockLayout, LayoutDescriptor, heads_of, slots_of
+from thinmat._runtime import autocast_dtype, cast, check_float_tensor, is_plain_call, library, run
 
 # The values of thin_block_mode.
 MODE_CODES = {"sdd": 1, "dsd": 2, "dds": 3}
@@ -52,9 +52,8 @@ def block_matmul(
     """
     check_mode(mode)
     left, right = _as_rank_4(a, "a", layout), _as_rank_4(b, "b", layout)
-    if torch.is_autocast_enabled(a.device.type):
-        dtype = torch.get_autocast_dtype(a.device.type)
-        left, right = left.to(dtype), right.to(dtype)
+    if autocast := autocast_dtype(a):
+        left, right = cast(left, autocast), cast(right, autocast)
     if left.shape[0] != right.shape[0] and 1 in (left.shape[0], right.shape[0]):
         batch = left.shape[0] * right.shape[0]
         left, right = left.expand(batch, -1, -1, -1), right.expand(batch, -1, -1, -1)
@@ -93,16 +92,9 @@ def _matmul(
     trans_b: bool,
     kernel: str | None,
 ) -> torch.Tensor:
-    c, device = _allocate_product(a, b, data, layout, mode, trans_a, trans_b, kernel), data.device
-    operands = view(a, device, "a"), view(b, device, "b"), view(c, device, "c")
-    run(
-        _native.block_matmul,
-        device,
-        layout_view(data, layout),
-        *operands,
-        (MODE_CODES[mode], trans_a, trans_b),
-        kernel=kernel,
-    )
+    c = _allocate_product(a, b, data, layout, mode, trans_a, trans_b, kernel)
+    form = MODE_CODES[mode], trans_a, trans_b
+    run(_native.block_matmul, data.device, (data, layout), a, b, c, form, kernel=kernel)
     return c
 
 
@@ -195,33 +187,16 @@ def _softmax(
     attention_mask: torch.Tensor | None,
     causal: bool,
 ) -> torch.Tensor:
-    y, device = _allocate_like(x), data.device
-    named = {"bias": bias, "key_padding_mask": key_padding_mask, "attention_mask": attention_mask}
-    masks = [
-        None
-        if mask is None
-        else view(mask.view(torch.uint8) if mask.dtype == torch.bool else mask, device, name)
-        for name, mask in named.items()
-    ]
-    run(
-        _native.block_softmax,
-        device,
-        layout_view(data, layout),
-        view(x, device, "x"),
-        view(y, device, "y"),
-        scale,
-        *masks,
-        causal,
-    )
+    y, masks = _allocate_like(x), (bias, key_padding_mask, attention_mask)
+    run(_native.block_softmax, data.device, (data, layout), x, y, scale, *masks, causal)
     return y
 
 
 def _softmax_gradient(
     y: torch.Tensor, grad: torch.Tensor, data: torch.Tensor, layout: LayoutDescriptor, scale: float
 ) -> torch.Tensor:
-    dx, device = _allocate_like(y), data.device
-    operands = view(y, device, "y"), view(grad, device, "the gradient"), view(dx, device, "dx")
-    run(_native.block_softmax_backward, device, layout_view(data, layout), *operands, scale)
+    dx = _allocate_like(y)
+    run(_native.block_softmax_backward, data.device, (data, layout), y, grad, dx, scale)
     return dx
 
 

@@ -13,7 +13,7 @@ import torch
 
 from thinmat import _native
 from thinmat._prune import TWO_FOUR
-from thinmat._runtime import BYTE_DTYPES, DTYPE_CODES, library, run, view
+from thinmat._runtime import BYTE_DTYPES, DTYPE_CODES, library, run
 
 Descriptor = Sequence[int]
 PARKED = 0
@@ -75,20 +75,20 @@ def _describe(pattern: int, dtype: torch.dtype, rows: int, columns: int, form: i
     return (pattern, DTYPE_CODES[dtype], rows, columns, form, *more)
 
 
-def packed_view(data: torch.Tensor, descriptor: Descriptor) -> tuple[int, ...]:
+def packed_view(data: torch.Tensor, descriptor: Descriptor) -> tuple[torch.Tensor, Descriptor]:
     if descriptor[4] == PARKED:
         raise TypeError(
             f"no kernel takes a {dtype_of(descriptor)} weight on {data.device}; "
             "use the CPU, or CUDA with .half() or .bfloat16()"
         )
-    return (data.data_ptr(), data.numel(), *descriptor)
+    return data, descriptor
 
 
 def _make(
     operation: Callable[..., Any], device: torch.device, blank: Descriptor, *source: object
 ) -> tuple[torch.Tensor, Descriptor]:
     """`blank` has the pattern and the types, and packing fills in the rest."""
-    size, *fields, blocks = run(operation, device, (0, 0, *blank), *source)
+    size, *fields, blocks = run(operation, device, (None, blank), *source)
     data = torch.empty(size, dtype=torch.uint8, device=device)
     descriptor = (*blank[:2], *fields, *(blank[5:] if blank[0] == TWO_FOUR else [blocks]))
     run(operation, device, packed_view(data, descriptor), *source)
@@ -101,22 +101,18 @@ def _byte_fields(values: torch.Tensor, quantizes_x: bool) -> tuple[int, ...]:
 
 def from_dense(weight: torch.Tensor, pattern: int) -> tuple[torch.Tensor, Descriptor]:
     blank = _describe(pattern, weight.dtype, 0, 0, 0)
-    return _make(_native.pack, weight.device, blank, view(weight, weight.device, "weight"))
+    return _make(_native.pack, weight.device, blank, weight)
 
 
 def from_quantized(
     values: torch.Tensor, scale: torch.Tensor, dtype: torch.dtype, quantizes_x: bool
 ) -> tuple[torch.Tensor, Descriptor]:
-    blank, device = _describe(TWO_FOUR, dtype, 0, 0, 0, *_byte_fields(values, quantizes_x)), values.device
-    return _make(
-        _native.pack_quantized, device, blank, view(values, device, "weight"), view(scale, device, "scale")
-    )
+    blank = _describe(TWO_FOUR, dtype, 0, 0, 0, *_byte_fields(values, quantizes_x))
+    return _make(_native.pack_quantized, values.device, blank, values, scale)
 
 
-def _stored_views(parts: Parts) -> tuple[object, ...]:
-    device = parts.values.device
-    scale = None if parts.scale is None else view(parts.scale, device, "scale")
-    return view(parts.values, device, "values"), view(parts.mask, device, "mask"), tuple(parts.shape), scale
+def _operands(parts: Parts) -> tuple[object, ...]:
+    return parts.values, parts.mask, parts.shape, parts.scale
 
 
 def from_stored(parts: Parts, pattern: int) -> tuple[torch.Tensor, Descriptor]:
@@ -124,7 +120,7 @@ def from_stored(parts: Parts, pattern: int) -> tuple[torch.Tensor, Descriptor]:
     more = _byte_fields(values, parts.quantizes_x) if pattern == TWO_FOUR else (len(values),)
     parked = _describe(pattern, parts.dtype, parts.shape[0], parts.shape[1], PARKED, *more)
     if has_kernels(values.device, parts.dtype, pattern):
-        return _make(_native.import_stored, values.device, parked, *_stored_views(parts))
+        return _make(_native.import_stored, values.device, parked, *_operands(parts))
     return torch.cat([tensor.contiguous().view(-1).view(torch.uint8) for tensor in parts.tensors()]), parked
 
 
@@ -133,7 +129,7 @@ def overwrite(data: torch.Tensor, descriptor: Descriptor, parts: Parts) -> None:
     if descriptor[4] == PARKED:
         data.copy_(from_stored(parts, descriptor[0])[0])
         return
-    run(_native.import_stored, data.device, packed_view(data, descriptor), *_stored_views(parts))
+    run(_native.import_stored, data.device, packed_view(data, descriptor), *_operands(parts))
     torch.autograd.graph.increment_version(data)
 
 
@@ -160,7 +156,7 @@ def to_stored(data: torch.Tensor, descriptor: Descriptor) -> Parts:
         for tensor, source in zip(tensors, data.split([each.nbytes for each in tensors]), strict=True):
             tensor.view(-1).view(torch.uint8).copy_(source)
     else:
-        run(_native.export_stored, data.device, packed_view(data, descriptor), *_stored_views(parts))
+        run(_native.export_stored, data.device, packed_view(data, descriptor), *_operands(parts))
     return parts
 
 
@@ -172,7 +168,7 @@ def _unpack(data: torch.Tensor, descriptor: Descriptor) -> torch.Tensor:
     if descriptor[4] == PARKED:
         return _unpack(*from_stored(to_stored(data.cpu(), descriptor), descriptor[0])).to(data.device)
     weight = _allocate_dense(data, descriptor)
-    run(_native.unpack, data.device, packed_view(data, descriptor), view(weight, data.device, "weight"))
+    run(_native.unpack, data.device, packed_view(data, descriptor), weight)
     return weight
 
 

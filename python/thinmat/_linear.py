@@ -8,7 +8,7 @@ from thinmat import _native
 from thinmat._activations import activation_backward, activation_code
 from thinmat._kernel_form import Descriptor, dtype_of, packed_view
 from thinmat._packed import FUNCTIONS, PackedWeight
-from thinmat._runtime import FLOAT_DTYPES, aligned, is_plain_call, library, note_kernel, run, view
+from thinmat._runtime import autocast_dtype, cast, is_plain_call, library, note_kernel, run, without_autocast
 
 
 def linear(
@@ -31,35 +31,35 @@ def linear(
     if bias is not None and not isinstance(bias, torch.Tensor):
         raise TypeError(f"bias is a {type(bias).__name__}; expected a tensor or None")
     data, descriptor = weight._data, weight._descriptor
-    device_type = "cuda" if x.is_cuda else "cpu"
-    autocast = torch.is_autocast_enabled(device_type) and x.dtype in FLOAT_DTYPES
+    autocast = autocast_dtype(x)
     if autocast:
         dtype = dtype_of(descriptor)
-        x, bias = x.to(dtype), None if bias is None else bias.to(dtype)
+        x, bias = cast(x, dtype), None if bias is None else cast(bias, dtype)
     if is_plain_call(x, bias):
         y = _linear(x, data, bias, descriptor, activation, kernel)
     elif torch.is_grad_enabled() and weight.requires_grad:
         raise RuntimeError("a packed weight is frozen and gets no gradient; call requires_grad_(False) on it")
     else:
         y = torch.ops.thinmat.linear.default(x, data, bias, descriptor, activation, kernel)
-    return y.to(torch.get_autocast_dtype(device_type)) if autocast else y
+    return cast(y, autocast) if autocast else y
 
 
 def _allocate(
     x: torch.Tensor, data: torch.Tensor, bias: torch.Tensor | None, descriptor: Descriptor, *_: object
 ) -> torch.Tensor:
-    shape, dtype = x.shape, dtype_of(descriptor)
+    shape, dtype, device = list(x.shape), dtype_of(descriptor), data.device
     if x.dtype != dtype:
         raise TypeError(f"x is {x.dtype}, and the weight is {dtype}")
     if bias is not None and bias.dtype != dtype:
         raise TypeError(f"bias is {bias.dtype}, and the weight is {dtype}")
-    if x.device != data.device:
-        raise ValueError(f"x is on {x.device}, and the weight is on {data.device}")
-    if bias is not None and bias.device != data.device:
-        raise ValueError(f"bias is on {bias.device}, and the weight is on {data.device}")
+    if x.device != device:
+        raise ValueError(f"x is on {x.device}, and the weight is on {device}")
+    if bias is not None and bias.device != device:
+        raise ValueError(f"bias is on {bias.device}, and the weight is on {device}")
     if not shape or shape[-1] != descriptor[3]:
-        raise ValueError(f"x is {list(shape)}; expected [..., {descriptor[3]}]")
-    return x.new_empty(*shape[:-1], descriptor[2])
+        raise ValueError(f"x is {shape}; expected [..., {descriptor[3]}]")
+    shape[-1] = descriptor[2]
+    return x.new_empty(*shape)
 
 
 def _linear(
@@ -70,26 +70,8 @@ def _linear(
     activation: str | None,
     kernel: str | None,
 ) -> torch.Tensor:
-    y, device = _allocate(x, data, bias, descriptor), data.device
-    dtype, rows, columns = descriptor[1:4]
-    tokens = y.numel() // rows if rows else 0
-    x = aligned(x)
-    if x.is_contiguous() or not rows:
-        strides: tuple[int, ...] = (columns, 1)  # saves making a view
-    else:
-        x = x.reshape(tokens, columns)
-        strides = x.stride()
-    run(
-        _native.linear,
-        device,
-        (x.data_ptr(), dtype, (tokens, columns), strides),
-        packed_view(data, descriptor),
-        (y.data_ptr(), dtype, (tokens, rows), (rows, 1)),
-        None if bias is None else view(bias, device, "bias"),
-        activation_code(activation),
-        None,
-        kernel=kernel,
-    )
+    y, weight = _allocate(x, data, bias, descriptor), packed_view(data, descriptor)
+    run(_native.linear, data.device, x, weight, y, bias, activation_code(activation), None, kernel=kernel)
     return y
 
 
@@ -105,7 +87,7 @@ def _backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         before = torch.ops.thinmat.linear(operands[0], data, operands[1], ctx.descriptor, None, None)
         grad = activation_backward(grad, before, ctx.activation)
     if ctx.needs_input_grad[0]:  # no kernel reads a packed weight transposed
-        with torch.autocast(grad.device.type, enabled=False):
+        with without_autocast(grad):
             grad_x = grad @ torch.ops.thinmat.unpack(data, ctx.descriptor)
         note_kernel("dense")
     if ctx.needs_input_grad[2]:

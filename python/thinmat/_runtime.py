@@ -1,12 +1,21 @@
 """Hands PyTorch's tensors, streams and threads to the C library."""
 
 import contextlib
+import functools
 import os
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
+from torch._C import (
+    _are_functorch_transforms_active,
+    _is_any_autocast_enabled,
+    _is_tracing,
+    _len_torch_dispatch_stack,
+    is_grad_enabled,
+)
 from torch.autograd import forward_ad
+from torch.compiler import is_compiling
 
 from thinmat import _native
 
@@ -16,6 +25,8 @@ DTYPE_CODES = {
     torch.float16: 2,
     torch.bfloat16: 3,
     torch.uint8: 4,
+    torch.int32: 5,
+    torch.int64: 6,
     torch.int8: 7,
     torch.float8_e4m3fn: 8,
 }
@@ -24,26 +35,44 @@ BYTE_DTYPES = (torch.float8_e4m3fn, torch.int8)
 
 library = torch.library.Library("thinmat", "DEF")
 
-# (address, type, shape, strides), and perhaps the tensor, to keep it alive.
-View = tuple[Any, ...]
-
-_PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
-_contexts: dict[torch.device, int] = {}
+_contexts: dict[torch.device, object] = {}
 _recordings: dict[int, list[str]] = {}
 
 
-def context_of(device: torch.device) -> int:
-    """The address of the device's context, which is made on first use."""
-    context = _contexts.get(device)
-    if context is not None:
-        return context
-    if device.type == "cpu":
-        context = _native.open_cpu(os.fsencode(torch._C.__file__))
-    elif device.type == "cuda":
-        context = _native.open_cuda(device.index)
-    else:
-        raise RuntimeError(f"thinmat runs on the CPU and on CUDA, not on {device}")
-    return _contexts.setdefault(device, context)
+def context_of(device: torch.device) -> object:
+    """Made on first use. Its functions give the current stream, and allocate and release a workspace."""
+    if device not in _contexts:
+        if device.type not in ("cpu", "cuda"):
+            raise RuntimeError(f"thinmat runs on the CPU and on CUDA, not on {device}")
+        _contexts.setdefault(device, _open_cpu(device) if device.type == "cpu" else _open_cuda(device))
+    return _contexts[device]
+
+
+def _open_cpu(device: torch.device) -> object:
+    workspaces: dict[int, torch.Tensor] = {}
+
+    def allocate(size: int, stream: int) -> int:
+        workspace = torch.empty(size, dtype=torch.uint8, device=device)
+        workspaces[address := workspace.data_ptr()] = workspace
+        return address
+
+    return _native.open_cpu(os.fsencode(torch._C.__file__), device, lambda: 0, allocate, workspaces.pop)
+
+
+def _open_cuda(device: torch.device) -> object:
+    index = device.index
+
+    def allocate(size: int, stream: int) -> int:
+        """From PyTorch's allocator, without the microseconds that making a tensor takes."""
+        if index == torch._C._cuda_getDevice():
+            return torch._C._cuda_cudaCachingAllocator_raw_alloc(size, stream)
+        with torch.cuda.device(index):
+            return torch._C._cuda_cudaCachingAllocator_raw_alloc(size, stream)
+
+    current_stream = functools.partial(torch._C._cuda_getCurrentRawStream, index)
+    return _native.open_cuda(
+        index, device, current_stream, allocate, torch._C._cuda_cudaCachingAllocator_raw_delete
+    )
 
 
 def aligned(tensor: torch.Tensor) -> torch.Tensor:
@@ -51,35 +80,25 @@ def aligned(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.clone() if tensor.data_ptr() % tensor.element_size() else tensor
 
 
-def view(tensor: torch.Tensor, device: torch.device, name: str) -> View:
-    """Describes an input, or an output that PyTorch allocated, which must be on `device`."""
+def view(tensor: torch.Tensor, device: torch.device, name: str) -> torch.Tensor:
+    """The C module calls this for a tensor that it cannot read as it is."""
     if tensor.device != device:
         raise ValueError(f"{name} is on {tensor.device}; expected {device}")
-    code = DTYPE_CODES.get(tensor.dtype)
-    if code is None:
+    if tensor.dtype == torch.bool:
+        return tensor.view(torch.uint8)
+    if tensor.dtype not in DTYPE_CODES:
         raise TypeError(f"{name} is {tensor.dtype}, which thinmat does not take")
-    tensor = aligned(tensor)
-    return tensor.data_ptr(), code, tensor.shape, tensor.stride(), tensor
+    return aligned(tensor)
+
+
+_native.connect(torch.Tensor, torch.nn.Parameter, view)
 
 
 def run(
     operation: Callable[..., Any], device: torch.device, *operands: object, kernel: str | None = None
 ) -> Any:
-    """Calls an operation of the C module on the current stream, with a workspace if it needs one."""
-    context = context_of(device)
-    index = device.index
-    stream = 0 if index is None else torch._C._cuda_getCurrentRawStream(index)
-    result = operation(context, stream, kernel, 0, 0, *operands)
-    if type(result) is int and index is not None and index == torch._C._cuda_getDevice():
-        # The same allocator, without the microseconds that making a tensor takes.
-        address = torch._C._cuda_cudaCachingAllocator_raw_alloc(result, stream)
-        try:
-            result = operation(context, stream, kernel, address, result, *operands)
-        finally:
-            torch._C._cuda_cudaCachingAllocator_raw_delete(address)
-    elif type(result) is int:
-        workspace = torch.empty(result, dtype=torch.uint8, device=device)
-        result = operation(context, stream, kernel, workspace.data_ptr(), result, *operands)
+    """Calls an operation of the C module, whose tensors must be on `device`."""
+    result = operation(_contexts.get(device) or context_of(device), kernel, *operands)
     if _recordings and type(result) is str:
         note_kernel(result)
     return result
@@ -87,25 +106,33 @@ def run(
 
 def is_plain_call(*tensors: torch.Tensor | None) -> bool:
     """Whether the dispatcher would do nothing but call the kernel, so that its microseconds can be saved."""
-    if torch.compiler.is_compiling():
+    if is_compiling():
         return False
     if forward_ad._current_level >= 0:
         raise NotImplementedError("thinmat has no forward-mode derivatives")
-    if (
-        torch._C._len_torch_dispatch_stack()
-        or torch._C._are_functorch_transforms_active()
-        or torch._C._is_tracing()
-    ):
+    if _len_torch_dispatch_stack() or _are_functorch_transforms_active() or _is_tracing():
         return False
-    for tensor in tensors:
-        if tensor is not None and (
-            type(tensor) not in _PLAIN_TYPES
-            or (tensor.requires_grad and torch.is_grad_enabled())
-            or tensor.is_neg()
-            or tensor.is_meta
-        ):
-            return False
-    return True
+    return _native.are_plain(tensors, is_grad_enabled())
+
+
+def autocast_dtype(tensor: torch.Tensor) -> torch.dtype | None:
+    """The type to which autocast would now convert the tensor, if any."""
+    if not _is_any_autocast_enabled() or tensor.dtype not in FLOAT_DTYPES:
+        return None
+    device_type = "cuda" if tensor.is_cuda else "cpu"
+    return torch.get_autocast_dtype(device_type) if torch.is_autocast_enabled(device_type) else None
+
+
+def without_autocast(tensor: torch.Tensor) -> contextlib.AbstractContextManager[object]:
+    """For the tensor's device. Switching it off takes microseconds, so that is skipped where it is off."""
+    if is_compiling() or _is_any_autocast_enabled():
+        return torch.autocast("cuda" if tensor.is_cuda else "cpu", enabled=False)
+    return contextlib.nullcontext()
+
+
+def cast(tensor: torch.Tensor, dtype: torch.dtype | None) -> torch.Tensor:
+    """`Tensor.to` takes a microsecond to find that it has nothing to do."""
+    return tensor if dtype is None or tensor.dtype == dtype else tensor.to(dtype)
 
 
 def check_float_tensor(tensor: torch.Tensor, name: str, others: tuple[torch.dtype, ...] = ()) -> None:

@@ -9,7 +9,7 @@ from torch import nn
 
 from thinmat._layer import SparseLinear
 from thinmat._packed import PackedWeight, pack
-from thinmat._runtime import FLOAT_DTYPES, check_float_tensor, holding_its_values, note_kernel
+from thinmat._runtime import FLOAT_DTYPES, cast, check_float_tensor, holding_its_values, note_kernel
 from thinmat._transposable import Operand, as_matrix, compute_dtype, product, prune_operand
 
 SPARSE_CHOICES = ("weight", "activations", None)
@@ -80,17 +80,18 @@ class TrainingLinear(nn.Linear):
     def forward(self, input: torch.Tensor) -> torch.Tensor:
         check_settings(self.sparse, self.decay)
         x, weight = input, self.weight
+        bias: torch.Tensor | None = self.bias
         if self.sparse is None:
             if not torch.compiler.is_compiling():
                 note_kernel("dense")
-            return F.linear(x, weight, self.bias)
-        dtype = common_dtype(x, weight, self.bias)
-        bias = None if self.bias is None else self.bias.to(dtype)
+            return F.linear(x, weight, bias)
+        dtype = common_dtype(x, weight, bias)
+        bias = None if bias is None else cast(bias, dtype)
         if self.sparse == "weight":
             pruned = prune_operand(weight, dtype, x.requires_grad and torch.is_grad_enabled())
-            return product(x.to(dtype), pruned, bias, float(self.decay))
+            return product(cast(x, dtype), pruned, bias, float(self.decay))
         pruned = prune_operand(as_matrix(x), dtype, weight.requires_grad and torch.is_grad_enabled())
-        return sparse_activation_product(pruned, weight.to(dtype), bias).view(*x.shape[:-1], len(weight))
+        return sparse_activation_product(pruned, cast(weight, dtype), bias).view(*x.shape[:-1], len(weight))
 
     def freeze(self, dtype: torch.dtype | None = None) -> SparseLinear:
         """A SparseLinear that computes what this layer does now. This layer is left as it is.

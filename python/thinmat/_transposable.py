@@ -6,10 +6,19 @@ from typing import Any, NamedTuple
 import torch
 
 from thinmat import _native
-from thinmat._kernel_form import Descriptor, dtype_of, packed_view
+from thinmat._kernel_form import Descriptor, dtype_of
 from thinmat._linear import _linear
 from thinmat._prune import PATTERN_CODES
-from thinmat._runtime import DTYPE_CODES, FLOAT_DTYPES, is_plain_call, library, note_kernel, run, view
+from thinmat._runtime import (
+    DTYPE_CODES,
+    autocast_dtype,
+    cast,
+    is_plain_call,
+    library,
+    note_kernel,
+    run,
+    without_autocast,
+)
 
 _PATTERN = PATTERN_CODES["2:4"]
 
@@ -33,10 +42,7 @@ class Operand(NamedTuple):
 
 def compute_dtype(tensor: torch.Tensor) -> torch.dtype:
     """The type in which F.linear would use the tensor."""
-    device_type = "cuda" if tensor.is_cuda else "cpu"
-    if torch.is_autocast_enabled(device_type) and tensor.dtype in FLOAT_DTYPES:
-        return torch.get_autocast_dtype(device_type)
-    return tensor.dtype
+    return autocast_dtype(tensor) or tensor.dtype
 
 
 def prune_operand(matrix: torch.Tensor, dtype: torch.dtype, with_transpose: bool) -> Operand:
@@ -47,7 +53,7 @@ def prune_operand(matrix: torch.Tensor, dtype: torch.dtype, with_transpose: bool
             "torch.autocast('cuda', dtype=torch.bfloat16), or convert the model with .bfloat16() or .half()"
         )
     if matrix.dtype != torch.float32:
-        matrix = matrix.to(dtype)
+        matrix = cast(matrix, dtype)
     values = matrix.detach()
     operation = _prune_and_pack if is_plain_call(values) else torch.ops.thinmat.prune_and_pack.default
     data, transposed = operation(values, dtype, with_transpose)
@@ -80,7 +86,8 @@ def _multiply(
 
 def as_matrix(tensor: torch.Tensor) -> torch.Tensor:
     """Folds all leading axes into one, even if there are none or the last is empty."""
-    return tensor.unsqueeze(0) if tensor.dim() == 1 else tensor.flatten(0, -2)
+    rank = tensor.dim()
+    return tensor if rank == 2 else tensor.unsqueeze(0) if rank == 1 else tensor.flatten(0, -2)
 
 
 class _Product(torch.autograd.Function):
@@ -110,17 +117,20 @@ class _Product(torch.autograd.Function):
             raise NotImplementedError("2:4 training has no second derivatives, so create_graph must be False")
         dense, source, data, transposed = ctx.saved_tensors
         grad_dense = grad_bias = grad_source = None
-        with torch.autocast(grad.device.type, enabled=False):
+        with without_autocast(grad):
             if ctx.needs_input_grad[0] and transposed is not None:
                 grad_dense = _multiply(grad, transposed, None, _turned(ctx.descriptor))
             elif ctx.needs_input_grad[0]:
                 grad_dense = _dense_product(grad, torch.ops.thinmat.unpack(data, ctx.descriptor), grad.dtype)
+            rows = as_matrix(grad)
             if ctx.needs_input_grad[1]:
-                grad_bias = as_matrix(grad).sum(0)
+                grad_bias = rows.sum(0)
             if ctx.needs_input_grad[2]:
-                grad_source = _dense_product(as_matrix(grad).t(), as_matrix(dense), ctx.source_dtype)
+                grad_source = _dense_product(rows.t(), as_matrix(dense), ctx.source_dtype)
                 if ctx.decay:
-                    torch.ops.thinmat.decay_pruned_(grad_source, source, dtype_of(ctx.descriptor), ctx.decay)
+                    plain = is_plain_call(grad_source, source)
+                    decay = _decay_pruned if plain else torch.ops.thinmat.decay_pruned_.default
+                    decay(grad_source, source, dtype_of(ctx.descriptor), ctx.decay)
         return grad_dense, grad_bias, grad_source, None, None, None, None
 
 
@@ -129,15 +139,14 @@ def _dense_product(a: torch.Tensor, b: torch.Tensor, dtype: torch.dtype) -> torc
         note_kernel("dense")
     if a.is_cuda and a.dtype != dtype:  # cuBLAS can keep its fp32 sums, which saves a pass
         return torch.mm(a, b, out_dtype=dtype)
-    return (a @ b).to(dtype)
+    return cast(a @ b, dtype)
 
 
 @functools.cache
 def _square_on(device: torch.device, dtype: torch.dtype) -> tuple[int, int]:
     """The bytes that a square takes, and the device's form."""
     device = torch.device("cpu") if device.type == "meta" else device
-    unread = (_SQUARE, DTYPE_CODES[dtype], (_SQUARE, _SQUARE), (_SQUARE, 1))
-    size, _, _, form, *_ = run(_native.pack, device, (0, 0, _PATTERN, 0, 0, 0, 0), unread)
+    size, form = run(_native.size_square, device, _SQUARE, DTYPE_CODES[dtype])
     return size, form
 
 
@@ -160,28 +169,14 @@ def _prune_and_pack(
     matrix: torch.Tensor, dtype: torch.dtype, with_transpose: bool
 ) -> tuple[torch.Tensor, torch.Tensor]:
     data, transposed = _allocate(matrix, dtype, with_transpose)
-    blank = (_PATTERN, 0, 0, 0, _form_on(matrix.device, dtype))
-    destinations = packed_view(data, blank), packed_view(transposed, blank) if with_transpose else None
-    run(
-        _native.prune_and_pack,
-        matrix.device,
-        view(matrix, matrix.device, "matrix"),
-        DTYPE_CODES[dtype],
-        *destinations,
-    )
+    blank = (_PATTERN, 0, 0, 0, 0)
+    destinations = (data, blank), (transposed, blank) if with_transpose else None
+    run(_native.prune_and_pack, matrix.device, matrix, DTYPE_CODES[dtype], *destinations)
     return data, transposed
 
 
 def _decay_pruned(gradient: torch.Tensor, matrix: torch.Tensor, dtype: torch.dtype, strength: float) -> None:
-    device = matrix.device
-    run(
-        _native.decay_pruned,
-        device,
-        view(matrix, device, "matrix"),
-        DTYPE_CODES[dtype],
-        strength,
-        view(gradient, device, "gradient"),
-    )
+    run(_native.decay_pruned, matrix.device, matrix, DTYPE_CODES[dtype], strength, gradient)
 
 
 library.define("prune_and_pack(Tensor matrix, ScalarType dtype, bool with_transpose) -> (Tensor, Tensor)")

@@ -22,6 +22,8 @@ VIEWS = {
     "odd start": lambda big: big.flatten()[1 : 1 + 5 * 96].view(5, 96),
     "rank 4, permuted": lambda big: big[:24, :96].unflatten(0, (2, 3, 4)).permute(2, 0, 1, 3),
     "expanded": lambda big: big[0, :96].expand(7, 96),
+    "rank 5, evenly spaced": lambda big: big[:24:2, :96].unflatten(0, (3, 1, 2, 2)),
+    "rank 3, unevenly spaced": lambda big: big[:24, :96].unflatten(0, (4, 6))[:, :5],
     "lazily negated": lambda big: torch._neg_view(big[:3, :96]),
 }
 

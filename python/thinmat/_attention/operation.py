@@ -7,8 +7,8 @@ from typing import Any, Literal, overload
 import torch
 
 from thinmat import _native
-from thinmat._block_layout import BlockLayout, LayoutDescriptor, layout_view
-from thinmat._runtime import View, check_float_tensor, is_plain_call, library, run, view
+from thinmat._block_layout import BlockLayout, LayoutDescriptor
+from thinmat._runtime import autocast_dtype, cast, check_float_tensor, is_plain_call, library, run
 
 MAX_HEAD_SIZE = 256
 
@@ -74,8 +74,8 @@ def attention(
             raise ValueError(f"{name} is {list(tensor.shape)}; expected [batch, heads, tokens, size]")
         if tensor.device != layout.device:
             raise ValueError(f"{name} is on {tensor.device}, and the layout is on {layout.device}")
-    if torch.is_autocast_enabled(q.device.type):
-        q, k, v = (each.to(torch.get_autocast_dtype(q.device.type)) for each in (q, k, v))
+    if autocast := autocast_dtype(q):
+        q, k, v = (cast(each, autocast) for each in (q, k, v))
     if not q.dtype == k.dtype == v.dtype:
         raise TypeError(f"q, k and v are {q.dtype}, {k.dtype} and {v.dtype}; expected one type")
     check_key_padding_mask(key_padding_mask)
@@ -113,15 +113,6 @@ def _allocate_results(q: torch.Tensor, *_: object) -> tuple[torch.Tensor, torch.
     return _allocate_like(q), q.new_empty(q.shape[:3], dtype=torch.float32)
 
 
-def _views(device: torch.device, **tensors: torch.Tensor | None) -> list[View | None]:
-    return [
-        None
-        if each is None
-        else view(each.view(torch.uint8) if each.dtype == torch.bool else each, device, name)
-        for name, each in tensors.items()
-    ]
-
-
 def _forward(
     q: torch.Tensor,
     k: torch.Tensor,
@@ -134,8 +125,8 @@ def _forward(
     kernel: str | None,
 ) -> tuple[torch.Tensor, torch.Tensor]:
     o, lse = _allocate_results(q)
-    views = _views(data.device, key_padding_mask=key_padding_mask, q=q, k=k, v=v, o=o, lse=lse)
-    run(_native.attention, data.device, layout_view(data, layout), scale, diagonal, *views, kernel=kernel)
+    tensors = key_padding_mask, q, k, v, o, lse
+    run(_native.attention, data.device, (data, layout), scale, diagonal, *tensors, kernel=kernel)
     return o, lse
 
 
@@ -164,9 +155,8 @@ def _gradients(
 ) -> tuple[torch.Tensor, ...]:
     gradients = _allocate_gradients(wanted, q, k, v)
     dq, dk, dv = (each if each.dim() == 4 else None for each in gradients)
-    views = _views(data.device, key_padding_mask=key_padding_mask, q=q, k=k, v=v, o=o, lse=lse)
-    views += _views(data.device, d_o=d_o, d_lse=d_lse, dq=dq, dk=dk, dv=dv)
-    run(_native.attention_backward, data.device, layout_view(data, layout), scale, diagonal, *views)
+    tensors = key_padding_mask, q, k, v, o, lse, d_o, d_lse, dq, dk, dv
+    run(_native.attention_backward, data.device, (data, layout), scale, diagonal, *tensors)
     return gradients
 
 

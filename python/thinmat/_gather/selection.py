@@ -6,8 +6,7 @@ import torch
 from torch import Tensor
 
 from thinmat import _native
-from thinmat._gather.operation import INDEX_CODES
-from thinmat._runtime import check_float_tensor, is_plain_call, library, run, view
+from thinmat._runtime import check_float_tensor, is_plain_call, library, run
 
 
 def select_neurons(
@@ -39,9 +38,7 @@ def _allocate(scores: Tensor, length: int, *_: object) -> tuple[Tensor, Tensor]:
 
 def _select(scores: Tensor, length: int, threshold: float | None, signed: bool) -> tuple[Tensor, Tensor]:
     idx, count = _allocate(scores, length)
-    matrix, device = scores.reshape(scores.shape[:-1].numel(), scores.shape[-1]), scores.device
-    outputs = ((each.data_ptr(), INDEX_CODES[each.dtype], each.shape, (1,)) for each in (idx, count))
-    run(_native.select_neurons, device, view(matrix, device, "scores"), *outputs, threshold, signed)
+    run(_native.select_neurons, scores.device, scores, idx, count, threshold, signed)
     return idx, count
 
 
