@@ -1,26 +1,31 @@
 """The activations that kernels can fuse."""
 
+from collections.abc import Callable
+
 import torch
 import torch.nn.functional as F
 
-# The values of thin_activation.
-ACTIVATION_CODES = {None: 0, "relu": 1, "gelu": 2, "gelu_tanh": 3, "silu": 4, "squared_relu": 5}
+# In the order of thin_activation.
+ACTIVATIONS: dict[str | None, Callable[[torch.Tensor], torch.Tensor]] = {
+    None: lambda x: x,
+    "relu": F.relu,
+    "gelu": F.gelu,
+    "gelu_tanh": lambda x: F.gelu(x, approximate="tanh"),
+    "silu": F.silu,
+    "squared_relu": lambda x: F.relu(x).square(),
+}
+_CODES = {name: code for code, name in enumerate(ACTIVATIONS)}
 
 
 def activation_code(activation: str | None) -> int:
-    if activation not in ACTIVATION_CODES:
-        raise ValueError(f"activation is {activation!r}; expected one of {list(ACTIVATION_CODES)}")
-    return ACTIVATION_CODES[activation]
+    if activation not in _CODES:
+        raise ValueError(f"activation is {activation!r}; expected one of {list(_CODES)}")
+    return _CODES[activation]
 
 
 def activate(x: torch.Tensor, activation: str | None) -> torch.Tensor:
     """For sums that no kernel sees whole."""
-    if activation in ("gelu", "gelu_tanh"):
-        result: torch.Tensor = F.gelu(x, approximate="none" if activation == "gelu" else "tanh")
-        return result
-    if activation == "squared_relu":
-        return x.relu().square()
-    return x if activation is None else F.silu(x) if activation == "silu" else x.relu()
+    return ACTIVATIONS[activation](x)
 
 
 def activation_backward(grad: torch.Tensor, before: torch.Tensor, activation: str) -> torch.Tensor:

@@ -7,7 +7,7 @@ from typing import Any, SupportsIndex
 import torch
 
 from thinmat import _native
-from thinmat._runtime import holding_its_values, run
+from thinmat._runtime import check_float_tensor, holding_its_values, run
 
 BLOCK_SIZES = (16, 32, 64, 128)
 PICKLE_VERSION = 1
@@ -168,6 +168,18 @@ class BlockLayout:
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[Any, ...]:
         return restore, (PICKLE_VERSION, self._mask, self.block, self.capacity)
+
+
+def check_on_device_of(layout: BlockLayout, tensor: torch.Tensor, name: str) -> None:
+    if tensor.device != layout.device:
+        raise ValueError(f"{name} is on {tensor.device}, and the layout is on {layout.device}")
+
+
+def check_operand(tensor: torch.Tensor, name: str, layout: BlockLayout) -> None:
+    if not isinstance(layout, BlockLayout):
+        raise TypeError(f"layout is a {type(layout).__name__}; expected a BlockLayout")
+    check_float_tensor(tensor, name)
+    check_on_device_of(layout, tensor, name)
 
 
 def slots_of(descriptor: LayoutDescriptor, heads: int) -> int:

@@ -5,7 +5,14 @@ from typing import Any
 import torch
 
 from thinmat import _native
-from thinmat._block_layout import BlockLayout, LayoutDescriptor, heads_of, slots_of
+from thinmat._block_layout import (
+    BlockLayout,
+    LayoutDescriptor,
+    check_on_device_of,
+    check_operand,
+    heads_of,
+    slots_of,
+)
 from thinmat._runtime import autocast_dtype, cast, check_float_tensor, is_plain_call, library, run
 
 # The values of thin_block_mode.
@@ -18,13 +25,9 @@ def check_mode(mode: str) -> None:
 
 
 def _as_rank_4(tensor: torch.Tensor, name: str, layout: BlockLayout) -> torch.Tensor:
-    if not isinstance(layout, BlockLayout):
-        raise TypeError(f"layout is a {type(layout).__name__}; expected a BlockLayout")
-    check_float_tensor(tensor, name)
+    check_operand(tensor, name, layout)
     if not 2 <= tensor.dim() <= 4:
         raise ValueError(f"{name} is {list(tensor.shape)}; expected 2 to 4 axes")
-    if tensor.device != layout.device:
-        raise ValueError(f"{name} is on {tensor.device}, and the layout is on {layout.device}")
     return tensor if tensor.dim() == 4 else tensor[(None,) * (4 - tensor.dim())]
 
 
@@ -129,11 +132,14 @@ def _matmul_backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None,
     return grad_a, grad_b, *[None] * 6
 
 
-def _as_mask(mask: torch.Tensor | None, name: str, shape: tuple[int, ...]) -> torch.Tensor | None:
+def _as_mask(
+    mask: torch.Tensor | None, name: str, shape: tuple[int, ...], layout: BlockLayout
+) -> torch.Tensor | None:
     if mask is None:
         return None
     if not isinstance(mask, torch.Tensor) or mask.dtype != torch.bool:
         check_float_tensor(mask, f"{name}, which is not bool,")
+    check_on_device_of(layout, mask, name)
     if mask.requires_grad and torch.is_grad_enabled():
         raise NotImplementedError(f"{name} gets no gradient; detach it, or add layout.pack({name}) to x")
     if mask.dim() > len(shape) or any(
@@ -163,9 +169,9 @@ def block_softmax(
     descriptor = layout._descriptor
     batch, rows, columns = scores.shape[0], layout.block * descriptor[4], layout.block * descriptor[5]
     masks = (
-        _as_mask(bias, "bias", (batch, heads_of(descriptor, scores.shape[1]), rows, columns)),
-        _as_mask(key_padding_mask, "key_padding_mask", (batch, columns)),
-        _as_mask(attention_mask, "attention_mask", (rows, columns)),
+        _as_mask(bias, "bias", (batch, heads_of(descriptor, scores.shape[1]), rows, columns), layout),
+        _as_mask(key_padding_mask, "key_padding_mask", (batch, columns), layout),
+        _as_mask(attention_mask, "attention_mask", (rows, columns), layout),
     )
     operation = _softmax if is_plain_call(scores, *masks) else torch.ops.thinmat.block_softmax.default
     return _without_leading_ones(

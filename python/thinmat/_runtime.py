@@ -75,11 +75,6 @@ def _open_cuda(device: torch.device) -> object:
     )
 
 
-def aligned(tensor: torch.Tensor) -> torch.Tensor:
-    """A tensor that is mapped from a safetensors file can start at any byte, as GPT-2's weights do."""
-    return tensor.clone() if tensor.data_ptr() % tensor.element_size() else tensor
-
-
 def view(tensor: torch.Tensor, device: torch.device, name: str) -> torch.Tensor:
     """The C module calls this for a tensor that it cannot read as it is."""
     if tensor.device != device:
@@ -88,7 +83,8 @@ def view(tensor: torch.Tensor, device: torch.device, name: str) -> torch.Tensor:
         return tensor.view(torch.uint8)
     if tensor.dtype not in DTYPE_CODES:
         raise TypeError(f"{name} is {tensor.dtype}, which thinmat does not take")
-    return aligned(tensor)
+    # One that is mapped from a safetensors file can start at any byte, as GPT-2's weights do.
+    return tensor.clone() if tensor.data_ptr() % tensor.element_size() else tensor
 
 
 _native.connect(torch.Tensor, torch.nn.Parameter, view)
@@ -154,9 +150,16 @@ def holding_its_values(tensor: torch.Tensor, name: str) -> torch.Tensor:
     return tensor
 
 
+def has_hooks(module: torch.nn.Module) -> bool:
+    """They stay behind when a module is swapped for another."""
+    forward = module._forward_hooks or module._forward_pre_hooks
+    return bool(forward or module._backward_hooks or module._backward_pre_hooks)
+
+
 def note_kernel(name: str) -> None:
-    for names in list(_recordings.values()):
-        names.append(name)
+    if not is_compiling():
+        for names in list(_recordings.values()):
+            names.append(name)
 
 
 @contextlib.contextmanager

@@ -73,17 +73,18 @@ class TrainingLinear(nn.Linear):
         self.sparse, self.decay = sparse, decay
 
     @classmethod
-    def from_dense(cls: type[Linear], module: nn.Linear, **settings: Any) -> Linear:
+    def from_dense(
+        cls: type[Linear], module: nn.Linear, *, sparse: str | None = "weight", decay: float = 0.0
+    ) -> Linear:
         """Shares the very same parameters, so an optimiser that holds them still works."""
-        return share_parameters(module, cls, **settings)
+        return share_parameters(module, cls, sparse=sparse, decay=decay)
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
         check_settings(self.sparse, self.decay)
         x, weight = input, self.weight
         bias: torch.Tensor | None = self.bias
         if self.sparse is None:
-            if not torch.compiler.is_compiling():
-                note_kernel("dense")
+            note_kernel("dense")
             return F.linear(x, weight, bias)
         dtype = common_dtype(x, weight, bias)
         bias = None if bias is None else cast(bias, dtype)
@@ -108,9 +109,8 @@ class TrainingLinear(nn.Linear):
                 f"cannot freeze as {dtype} on {weight.device}; pass dtype=torch.bfloat16 or torch.float16"
             )
         pruned = prune_operand(weight.to(dtype), dtype, with_transpose=False)
-        packed = pack(
-            PackedWeight(pruned.data, pruned.descriptor).unpack()
-        )  # takes no more bytes than it needs
+        # Packed again, it takes no more bytes than it needs.
+        packed = pack(PackedWeight(pruned.data, pruned.descriptor).unpack())
         bias = (
             None
             if self.bias is None

@@ -7,6 +7,7 @@ from torch import nn
 
 from thinmat._model import _describe, linear_layers
 from thinmat._report import Report
+from thinmat._runtime import has_hooks
 from thinmat._training_layer import TrainingLinear, check_settings
 
 
@@ -50,16 +51,23 @@ def freeze(model: nn.Module, dtype: torch.dtype | None = None) -> Report:
     if isinstance(model, TrainingLinear):
         raise TypeError("a single layer cannot be swapped in place; use its freeze method")
     layers = _training_layers(model)
-    frozen = {layer: layer.freeze(dtype) for layer in set(layers.values()) if layer.sparse == "weight"}
+    frozen = {layer: layer.freeze(dtype) for layer in set(layers.values()) if not _why_not_frozen(layer)}
     for name, layer in layers.items():
         model.set_submodule(name, frozen.get(layer, layer))
     found = linear_layers(model, ())
     return Report(
         layers=tuple(
-            _describe(names[0], module, "2:4", "it was not training a sparse weight")
-            for names, module, _ in found
+            _describe(names[0], module, "2:4", _why_not_frozen(module)) for names, module, _ in found
         )
     )
+
+
+def _why_not_frozen(module: nn.Module) -> str | None:
+    if not isinstance(module, TrainingLinear) or module.sparse != "weight":
+        return "it was not training a sparse weight"
+    if "forward" in vars(module) or type(module).forward is not TrainingLinear.forward:
+        return "it has a forward method of its own"
+    return "it has hooks, which a new layer would lose" if has_hooks(module) else None
 
 
 def leave_fused_paths(model: nn.Module) -> None:

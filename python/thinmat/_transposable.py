@@ -135,8 +135,7 @@ class _Product(torch.autograd.Function):
 
 
 def _dense_product(a: torch.Tensor, b: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-    if not torch.compiler.is_compiling():
-        note_kernel("dense")
+    note_kernel("dense")
     if a.is_cuda and a.dtype != dtype:  # cuBLAS can keep its fp32 sums, which saves a pass
         return torch.mm(a, b, out_dtype=dtype)
     return cast(a @ b, dtype)

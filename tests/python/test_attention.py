@@ -231,6 +231,7 @@ def test_bad_calls_name_their_cause(device):
         (TypeError, "q is torch.float64", {"q": q.double()}),
         (TypeError, "expected a BlockLayout", {"layout": layout.mask}),
         (ValueError, "v is on meta", {"v": v.to("meta")}),
+        (ValueError, "key_padding_mask is on meta", {"key_padding_mask": (q[:, 0, :, 0] > 0).to("meta")}),
         (TypeError, "expected a bool tensor", {"key_padding_mask": torch.zeros(2, 40)}),
         (ValueError, "key_padding_mask has 1 batch", {"key_padding_mask": q[0, :1, :, 0] > 0}),
         (ValueError, "not causal", {"diagonal": 0}),

@@ -198,6 +198,11 @@ def test_refusals():
         (ValueError, r"x is \[1, 3, 16, 16\]", lambda: block_softmax(packed[:, :3], layout)),
         (ValueError, "broadcasts to", lambda: block_softmax(packed, layout, key_padding_mask=randn(1, 31))),
         (
+            ValueError,
+            "bias is on meta",
+            lambda: block_softmax(packed.requires_grad_(), layout, bias=randn(32).to("meta")),
+        ),
+        (
             NotImplementedError,
             "no gradient",
             lambda: block_softmax(packed, layout, bias=randn(32).requires_grad_()),

@@ -201,7 +201,7 @@ def small_model():
 def test_train_switch_and_freeze(device):
     model, x = small_model().to(device), randn(6, 16, device=device, dtype=torch.float32)
     parameters, keys, calls = list(model.parameters()), list(model.state_dict()), []
-    model[0].register_forward_hook(lambda *_: calls.append(1))
+    hook = model[0].register_forward_hook(lambda *_: calls.append(1))
     with torch.autocast(device.type, dtype=torch.bfloat16), torch.no_grad():
         dense = model(x)
         report = thinmat.train_sparse(model, decay=1e-4, skip=["4"])
@@ -220,6 +220,10 @@ def test_train_switch_and_freeze(device):
         assert [layer.pattern for layer in thinmat.freeze(model).layers] == [None] * 3
 
         thinmat.train_sparse(model, skip=["4"])
+        assert "it has hooks" in thinmat.freeze(model, torch.bfloat16).layers[0].reason
+        assert torch.equal(model(x), sparse)
+        assert len(calls) == 4
+        hook.remove()
         assert [layer.pattern for layer in thinmat.freeze(model, torch.bfloat16).layers] == [
             "2:4",
             "2:4",

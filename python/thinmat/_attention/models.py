@@ -119,12 +119,11 @@ def _attend_densely(
 ) -> tuple[torch.Tensor, None]:
     from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
-    if not torch.compiler.is_compiling():
-        note_kernel("dense")
-        if query.shape[2] > 1:
-            warnings.warn(
-                "a layer has its own token-by-token mask, such as a sliding window or packed sequences, "
-                "so it attends densely and ignores the pattern",
-                stacklevel=1,
-            )
+    note_kernel("dense")
+    if not torch.compiler.is_compiling() and query.shape[2] > 1:
+        warnings.warn(
+            "a layer has its own token-by-token mask, such as a sliding window or packed sequences, "
+            "so it attends densely and ignores the pattern",
+            stacklevel=1,
+        )
     return sdpa_attention_forward(module, query, *operands, **options)

@@ -7,8 +7,8 @@ from typing import Any, Literal, overload
 import torch
 
 from thinmat import _native
-from thinmat._block_layout import BlockLayout, LayoutDescriptor
-from thinmat._runtime import autocast_dtype, cast, check_float_tensor, is_plain_call, library, run
+from thinmat._block_layout import BlockLayout, LayoutDescriptor, check_on_device_of, check_operand
+from thinmat._runtime import autocast_dtype, cast, is_plain_call, library, run
 
 MAX_HEAD_SIZE = 256
 
@@ -66,19 +66,17 @@ def attention(
     `return_lse` adds each query's log-sum-exp, in fp32. Gradients reach q, k and v, from both results.
     `kernel` forces the forward pass's.
     """
-    if not isinstance(layout, BlockLayout):
-        raise TypeError(f"layout is a {type(layout).__name__}; expected a BlockLayout")
     for name, tensor in ("q", q), ("k", k), ("v", v):
-        check_float_tensor(tensor, name)
+        check_operand(tensor, name, layout)
         if tensor.dim() != 4:
             raise ValueError(f"{name} is {list(tensor.shape)}; expected [batch, heads, tokens, size]")
-        if tensor.device != layout.device:
-            raise ValueError(f"{name} is on {tensor.device}, and the layout is on {layout.device}")
     if autocast := autocast_dtype(q):
         q, k, v = (cast(each, autocast) for each in (q, k, v))
     if not q.dtype == k.dtype == v.dtype:
         raise TypeError(f"q, k and v are {q.dtype}, {k.dtype} and {v.dtype}; expected one type")
-    check_key_padding_mask(key_padding_mask)
+    if key_padding_mask is not None:
+        check_key_padding_mask(key_padding_mask)
+        check_on_device_of(layout, key_padding_mask, "key_padding_mask")
     diagonal = diagonal_of(causal, diagonal, q.shape[2], k.shape[2])
     operation = _forward if is_plain_call(q, k, v, key_padding_mask) else torch.ops.thinmat.attention.default
     scale = None if scale is None else float(scale)
@@ -86,8 +84,8 @@ def attention(
     return (o, lse) if return_lse else o
 
 
-def check_key_padding_mask(mask: torch.Tensor | None) -> None:
-    if mask is not None and getattr(mask, "dtype", None) != torch.bool:
+def check_key_padding_mask(mask: torch.Tensor) -> None:
+    if getattr(mask, "dtype", None) != torch.bool:
         kind = getattr(mask, "dtype", type(mask).__name__)
         raise TypeError(f"key_padding_mask is {kind}; expected a bool tensor in which False hides a key")
 

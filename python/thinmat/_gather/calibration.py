@@ -1,7 +1,7 @@
 """Finding the thresholds that give a wanted sparsity, and measuring what they reach."""
 
 import contextlib
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -9,7 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from thinmat._gather.dense import ACTIVATIONS, is_dropped
+from thinmat._activations import activate
+from thinmat._gather.dense import is_dropped
 from thinmat._gather.layers import ThresholdLinear, ThresholdMLP, activation_of
 from thinmat._gather.model import candidates
 from thinmat._gather.thresholds import Thresholds, check_method
@@ -98,9 +99,9 @@ def _mask_input(run: _Pass, quantile: _Quantile, _: nn.Module, inputs: tuple[Ten
     return inputs[0].masked_fill(is_dropped(inputs[0], quantile.add(run.real_tokens(inputs[0]))), 0)
 
 
-def _mask_gate(run: _Pass, quantile: _Quantile, activate: Callable[[Tensor], Tensor], *call: Any) -> Tensor:
+def _mask_gate(run: _Pass, quantile: _Quantile, activation: str | None, *call: Any) -> Tensor:
     gate: Tensor = call[-1]  # every activation takes zero to zero
-    active = activate(gate)
+    active = activate(gate, activation)
     return gate.masked_fill(is_dropped(active, quantile.add(run.real_tokens(active))), 0)
 
 
@@ -135,7 +136,7 @@ def calibrate_thresholds(
         if method == "teal":
             hook = module.register_forward_pre_hook(partial(_mask_input, run, quantiles[name]))
         else:
-            mask = partial(_mask_gate, run, quantiles[name], ACTIVATIONS[activation_of(module)])
+            mask = partial(_mask_gate, run, quantiles[name], activation_of(module))
             hook = module.get_submodule("gate_proj").register_forward_hook(mask)
         run.hooks.enter_context(hook)
     run.run(calibration)
@@ -166,7 +167,7 @@ class SparsityReport:
 
 
 def _count_dropped(run: _Pass, tally: list[int], module: Any, inputs: tuple[Tensor, ...]) -> None:
-    dropped = module.dropped(run.real_tokens(inputs[0]))
+    dropped = module._dropped(run.real_tokens(inputs[0]))
     tally[0] += int(dropped.sum())
     tally[1] += dropped.numel()
 

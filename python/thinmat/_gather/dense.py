@@ -2,20 +2,12 @@
 
 import math
 import struct
-from collections.abc import Callable
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-ACTIVATIONS: dict[str | None, Callable[[Tensor], Tensor]] = {
-    None: lambda z: z,
-    "relu": F.relu,
-    "gelu": F.gelu,
-    "gelu_tanh": lambda z: F.gelu(z, approximate="tanh"),
-    "silu": F.silu,
-    "squared_relu": lambda z: F.relu(z).square(),
-}
+from thinmat._activations import activate
 
 
 def _rounded_down(threshold: float, dtype: torch.dtype) -> float:
@@ -67,7 +59,7 @@ def dense_product(
     threshold: float,
     activation: str | None,
 ) -> Tensor:
-    activate, weight = ACTIVATIONS[activation], up if down is None else down
+    weight = up if down is None else down
     assert weight is not None
     selection = None if idx is None else _Selection(idx, count, weight.shape[0])
 
@@ -78,7 +70,7 @@ def dense_product(
 
     active = x
     if up is not None:
-        active = activate(project(up, up_bias) if gate is None else project(gate, gate_bias))
+        active = activate(project(up, up_bias) if gate is None else project(gate, gate_bias), activation)
     hidden = active if gate is None or up is None else active * project(up, up_bias)
     hidden = (
         hidden.masked_fill(is_dropped(active, threshold), 0)
@@ -90,4 +82,4 @@ def dense_product(
     if name != "threshold_linear":
         down = (down if selection is None else selection.take(down)).t()
     y = F.linear(hidden, down, down_bias)
-    return activate(y) if up is None else y
+    return activate(y, activation) if up is None else y

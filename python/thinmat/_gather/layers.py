@@ -9,7 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from thinmat._gather.dense import ACTIVATIONS, is_dropped
+from thinmat._activations import ACTIVATIONS, activate
+from thinmat._gather.dense import is_dropped
 from thinmat._gather.functions import threshold_linear, threshold_mlp
 from thinmat._layer import dense_weight_of
 
@@ -62,7 +63,7 @@ class ThresholdLinear(nn.Module):
     def _arrange_weights(self) -> None:
         _arrange(self, None if self.is_transposed else self.weight)
 
-    def dropped(self, x: Tensor) -> Tensor:
+    def _dropped(self, x: Tensor) -> Tensor:
         """Which inputs `forward` skips."""
         return is_dropped(x, self.threshold)
 
@@ -134,9 +135,9 @@ class ThresholdMLP(nn.Module):
     def _arrange_weights(self) -> None:
         _arrange(self, self.down_proj.weight)
 
-    def dropped(self, x: Tensor) -> Tensor:
+    def _dropped(self, x: Tensor) -> Tensor:
         """Which neurons `forward` skips."""
-        return is_dropped(ACTIVATIONS[self.activation](self.gate_proj(x)), self.threshold)
+        return is_dropped(activate(self.gate_proj(x), self.activation), self.threshold)
 
     def forward(self, x: Tensor) -> Tensor:
         gate, up, down = self.gate_proj, self.up_proj, self.down_proj

@@ -9,6 +9,7 @@ from thinmat._gather.layers import PROJECTIONS, ThresholdLinear, ThresholdMLP, a
 from thinmat._gather.thresholds import Thresholds, from_stored, to_stored
 from thinmat._layer import SparseLinear
 from thinmat._model import linear_layers
+from thinmat._runtime import has_hooks
 
 CONFIG_KEY = "thinmat_thresholds"
 
@@ -38,7 +39,7 @@ def _mlp_obstacle(name: str, mlp: nn.Module, layers: dict[str, tuple[nn.Module, 
     for projection in PROJECTIONS:
         if reason := layers.get(f"{name}.{projection}", (None, "it appears under several names"))[1]:
             return f"{projection}: {reason}"
-    if mlp._forward_hooks or mlp._forward_pre_hooks:
+    if has_hooks(mlp):
         return "it has hooks, which a new module would lose"
     return None if activation_of(mlp) else "it is not a plain gated MLP with an activation that thinmat has"
 

@@ -113,7 +113,7 @@ def _prefers_dense(name: str, tokens: int, tensors: Tensors) -> bool:
             stacklevel=5,
         )
         return True
-    most = MOST_THRESHOLD_TOKENS if name[0] == "t" else MOST_GATHER_TOKENS
+    most = MOST_THRESHOLD_TOKENS if name.startswith("threshold") else MOST_GATHER_TOKENS
     if MOST_FP32_GPU_TOKENS < tokens <= most and weight.is_cuda and weight.dtype is torch.float32:
         return weight.numel() > 0
     return tokens > most and weight.numel() > 0
