@@ -47,6 +47,7 @@ typedef struct {
   size_t count;
 } case_list;
 
+bench_case random_case(uint64_t *seed, int64_t multiple); /* a 2:4 layer whose sides are such multiples */
 void add_case(case_list *list, bench_case one);
 thin_status add_suite(case_list *list, const char *name, bool on_gpu);
 const char *suite_name(size_t index); /* null past the last */
@@ -65,6 +66,7 @@ void gather_cpu_suite(case_list *list);
 thin_status run_linear_case(bench *run, const bench_case *shape, thin_pattern pattern);
 void add_block_suite(case_list *list);
 void add_block_80_suite(case_list *list);
+void add_block_random_suite(case_list *list);
 void add_block_tensor_suite(case_list *list);
 void add_block_cpu_suite(case_list *list);
 

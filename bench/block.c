@@ -244,6 +244,17 @@ void add_block_80_suite(case_list *list) {
   add_each_size(list, LINEAR, SIZE, 1, 0.2);
 }
 
+void add_block_random_suite(case_list *list) {
+  uint64_t seed = 6;
+  for (size_t at = 0; at < 100; at++) {
+    const block_operation *linear = &operations[at % COUNT_OF(operations)][LINEAR];
+    bench_case one = random_case(&seed, linear->block);
+    one.operation = &linear->base;
+    one.density = (double)(1 + random_below(&seed, 10)) / 20;
+    add_case(list, one);
+  }
+}
+
 void add_block_tensor_suite(case_list *list) {
   for (block_kind kind = SDD; kind < KINDS; kind++)
     add_each_size(list, kind, kind < SOFTMAX ? SIZE : 4 * SIZE, kind < SOFTMAX ? TOKENS : 1,

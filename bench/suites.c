@@ -4,6 +4,7 @@
 #include <string.h>
 
 #include "linear.h"
+#include "support/numbers.h"
 
 void add_case(case_list *list, bench_case one) {
   bench_case *grown = realloc(list->cases, (list->count + 1) * sizeof one);
@@ -90,6 +91,26 @@ static void nvidia_fixed_mn(case_list *list) {
   for (int64_t in = 2560; in <= 20480; in += 1280) add(list, 10240, in, 10240);
 }
 
+static int64_t draw_by_logarithm(uint64_t *seed, double least, double most) {
+  return (int64_t)(least * pow(most / least, (double)random_below(seed, 1000) / 1000));
+}
+
+bench_case random_case(uint64_t *seed, int64_t multiple) {
+  for (;;) {
+    bench_case one = {NULL, &linear_operation, .density = 0.5};
+    one.out = round_up(draw_by_logarithm(seed, 512, 32768), multiple);
+    one.in = round_up(draw_by_logarithm(seed, 512, 16384), multiple);
+    one.tokens = draw_by_logarithm(seed, 1, 8192);
+    if (one.out * one.in <= 1L << 27 && one.out * one.in * one.tokens <= 1L << 37) return one;
+  }
+}
+
+/* Shapes that nobody chose, which show where a kernel or its estimate falls off a cliff. */
+static void random_shapes(case_list *list) {
+  uint64_t seed = 5;
+  for (int at = 0; at < 200; at++) add_case(list, random_case(&seed, at % 2 ? 8 : 128));
+}
+
 /* A step is a forward and a backward pass. */
 static void add_llama_steps(case_list *list, const bench_operation *step) {
   size_t first = list->count;
@@ -131,6 +152,7 @@ static const struct {
     {"batch", batch, DEFAULT_ON_GPU},
     {"prefill", prefill, DEFAULT_ON_GPU},
     {"awkward", awkward, 0},
+    {"random", random_shapes, 0},
     {"llama3-8b-a", llama3_activations, 0},
     {"llama3-8b-w", llama3_weights, 0},
     {"opt-175b", opt_175b, 0},
@@ -146,6 +168,7 @@ static const struct {
     {"gather-cpu", gather_cpu_suite, 0},
     {"block", add_block_suite, 0},
     {"block-80", add_block_80_suite, 0},
+    {"block-random", add_block_random_suite, 0},
     {"block-tensors", add_block_tensor_suite, 0},
     {"block-cpu", add_block_cpu_suite, 0},
     {"attention", add_attention_suite, 0},

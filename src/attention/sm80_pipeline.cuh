@@ -90,7 +90,7 @@ struct sm80_pipeline {
   template <class Visit>
   DEVICE void for_each_step(int head, Visit visit) const {
     const entry_span line = entries_in_sight(&p, SIDE, own.batch, head, own_first, own_count);
-    const int shift = lowest_lane(p.layout.block / 16), slices = line.count << shift;
+    const int shift = lowest_bit(p.layout.block / 16), slices = line.count << shift;
     auto look_up = [&](int number) {
       pipeline_step found = {{}, number / SLICES % 2};
       UNROLL for (int slice = 0; slice < SLICES; slice++, number++) {

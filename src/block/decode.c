@@ -14,14 +14,17 @@ static const char *refuses(const kernel_job *job) {
   return refuses_tasks(job, shape);
 }
 
-/* Each DECODE_TOKENS take their own pass over the blocks, through L2. */
+/* Each DECODE_TOKENS take their own pass over the blocks: the first from memory, and the others through L2.
+ */
 static double cost(const kernel_job *job) {
   const block_product *p = job->problem;
   const tile_load load = estimate_tiles(p, DECODE_TOKENS);
-  const double bytes = load.tiles * load.depth * p->layout.block * dtype_bytes(p->own.dtype);
-  const double passes = bytes / (p->own.dtype == THIN_F32 ? 20e3 : 39e3) / job->context->cuda->sm_count;
+  const double later_tiles =
+      load.tiles * (1 - 1 / fmax(1, (double)divide_up(p->other.shape[2], DECODE_TOKENS)));
+  const double bytes = later_tiles * load.depth * p->layout.block * dtype_bytes(p->own.dtype);
+  const double passes = bytes / (p->own.dtype == THIN_F32 ? 20e3 : 32e3) / job->context->cuda->sm_count;
   const double tasks = load.tiles * p->layout.block / DECODE_ROWS / job->context->cuda->sm_count;
-  return (is_dependent(job) ? 1.5 : 3) + memory_cost(job) + fmax(passes, 0.4 * tasks);
+  return (is_dependent(job) ? 1.9 : 3.4) + fmax(memory_cost(job) + passes, 0.48 * tasks);
 }
 
 static thin_status launch(const kernel_job *job) {

@@ -44,6 +44,7 @@ enum {
   SWEEP_WIDTH = 256,
   SWEEP_DEPTH = 64,
   SWEEP_STAGES = 4,
+  SWEEP_PEERS = 2,
   SWEEP_STAGE_BYTES = 2 * SWEEP_DEPTH * (SWEEP_WIDTH + SWEEP_HEIGHT),
   SWEEP_EXTRA_BYTES = 2048, /* for barriers, and what the loaders tell the consumers */
   SWEEP_LOADERS = 4,

@@ -66,14 +66,13 @@ static double lines_cost(const kernel_job *job) {
   const tile_load load = estimate_tiles(p, config->width * config->peers);
   const double block = p->layout.block, width = config->width;
   const double loaded = p->is_sampled ? width : fmin(width, (double)p->other.shape[2]);
-  const double narrowness = block == 16 ? 1.8 : 1; /* L2 is slow to serve rows of 32 bytes */
-  const double each_k =
-      fmax(34.4e-6 * narrowness * (loaded + block / config->peers), 0.37e-6 * block * width);
-  const double each_end = (1 + block / 64) * (p->is_sampled ? 1 : width / 256);
+  const double narrowness = block == 16 ? 1.9 : 1; /* L2 is slow to serve rows of 32 bytes */
+  const double each_k = fmax(35e-6 * narrowness * (loaded + block / config->peers), 0.37e-6 * block * width);
+  const double each_end = (1 + block / 64) * (p->is_sampled ? 1 : 0.65 * width / 256);
   const double all_tiles = load.tiles / slots_for(job) * (load.depth * each_k + each_end);
   const double longest_tile =
-      load.depth * (block == 16 ? 27e-3 : 12e-3) * (width > CONSUMER_WIDTH ? 1.15 : 1);
-  return 2.5 + 0.5 * config->peers + fmax(memory_cost(job), fmax(all_tiles, longest_tile));
+      load.depth * (block == 16 ? 20e-3 : 12e-3) * (width > CONSUMER_WIDTH ? 1.15 : 1);
+  return 3.1 + 0.5 * config->peers + fmax(memory_cost(job), fmax(all_tiles, longest_tile));
 }
 
 static thin_status launch_lines(const kernel_job *job) {
@@ -119,7 +118,8 @@ static task_shape sweep_shape(const kernel_job *job) {
 
 static const char *refuses_sweep(const kernel_job *job) {
   const block_product *p = job->problem;
-  if (p->is_sampled || p->layout.block > 32) return "it needs a packed input with blocks of 16 or 32";
+  if (p->is_sampled || p->layout.block > SWEEP_DEPTH)
+    return "it needs a packed input with blocks of up to 64";
   return refuses_operands(job, sweep_shape(job));
 }
 
@@ -130,7 +130,10 @@ static double waves_of(const kernel_job *job) {
 static double sweep_cost(const kernel_job *job) {
   const block_product *p = job->problem;
   const double block = p->layout.block, kept = estimate_tiles(p, SWEEP_WIDTH).depth;
-  return 3 + waves_of(job) * (2 + (double)p->other.shape[3] * (3.7e-3 + 35e-3 / block) + kept * 0.25 / block);
+  const double depth = (double)p->other.shape[3], lines = sweep_shape(job).lines;
+  const double swept = block == SWEEP_DEPTH ? depth * (1 - pow(fmax(0, 1 - kept / depth), lines)) : depth;
+  const double each_block = block == SWEEP_DEPTH ? 0.52 : 0.27;
+  return 3 + waves_of(job) * (3.2 + swept * (2.1e-3 + 39e-3 / block) + kept / block * each_block);
 }
 
 /* For sweeps and patches. */
@@ -172,7 +175,7 @@ static double patches_cost(const kernel_job *job) {
 
 static thin_status launch_patches(const kernel_job *job) {
   const block_product *p = job->problem;
-  sm90_product_params params = {.peers = 2};
+  sm90_product_params params = {.peers = SWEEP_PEERS};
   TRY(prepare_tasks(job, sweep_shape(job), &params.common));
   TRY(map_panels(&params.own_map, &p->own, SWEEP_HEIGHT, SWEEP_DEPTH));
   TRY(map_panels(&params.other_map, &p->other, CONSUMER_WIDTH, SWEEP_DEPTH));
@@ -188,8 +191,8 @@ const kernel block_sm90_matmul[] = {
     ROW("sm90_lines_256", lines, 256, 1)
     ROW("sm90_lines_256_pair", lines, 256, 2)
     ROW("sm90_lines_128", lines, 128, 1)
-    ROW("sm90_sweep_pair", sweep, SWEEP_WIDTH, 2)
-    ROW("sm90_patches_pair", patches, SWEEP_WIDTH, 2)
+    ROW("sm90_sweep_pair", sweep, SWEEP_WIDTH, SWEEP_PEERS)
+    ROW("sm90_patches_pair", patches, SWEEP_WIDTH, SWEEP_PEERS)
     {0},
 };
 // clang-format on

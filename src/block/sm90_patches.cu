@@ -11,11 +11,7 @@ struct alignas(16) line_note {
   uint32_t kept;  // a bit for each place
 
   DEVICE int slot_at(int place) const {
-    if (!(kept >> place & 1)) return -1;
-    uint32_t earlier = kept & ((1U << place) - 1);
-    earlier -= earlier >> 1 & 0x5555;
-    earlier = (earlier & 0x3333) + (earlier >> 2 & 0x3333);
-    return first_slot + int(((earlier + (earlier >> 4)) & 0x0F0F) * 0x101 >> 8 & 31);
+    return kept >> place & 1 ? first_slot + count_bits(kept & ((1U << place) - 1)) : -1;
   }
 };
 
@@ -69,11 +65,14 @@ struct patches_kernel {
     return {task.batch, layout_slot_base(&p.layout, task.head) + first, kept};
   }
 
-  // Lanes hold the lines of both blocks.
+  // Lanes hold the lines of both blocks. The lane that will fill the stage writes them all, so that its
+  // arrival alone publishes them.
   DEVICE void leave_notes(const line_note &note) {
-    const int line = thread_index() % WARP - peer * lines;
-    if (line >= 0 && line < lines) store_shared(note_at(line), note);
-    sync_warp();
+    KEEP_ROLLED for (int line = 0; line < lines; line++) {
+      const int lane = peer * lines + line;
+      const line_note own = {note.batch, shuffle(note.first_slot, lane), shuffle(note.kept, lane)};
+      if (elect_one()) store_shared(note_at(line), own);
+    }
     patches++;
   }
 

@@ -32,7 +32,17 @@ static const char *refuses(const kernel_job *job) {
   return tile_count(p, config) > THIN_MAX_SIZE ? "there are too many tiles" : NULL;
 }
 
-/* The constants are microseconds, fitted to `thinmat-bench --kernel 'sm90_*'` on an H200. */
+/* How many times the usual a step of x takes to pass through L2. Rows that do not start on its lines of 128
+ * bytes are slower, and most of all those that split its sectors of 32. */
+static double straddling(const kernel_job *job) {
+  const linear_problem *p = job->problem;
+  const int64_t pitch = p->x.strides[0] * dtype_bytes(p->x.dtype);
+  const bool is_copied = gpu_linear_workspace(job) > 0;
+  return is_copied || p->tokens == 1 || pitch % 128 == 0 ? 1 : pitch % 32 == 0 ? 1.6 : 2.4;
+}
+
+/* The constants are microseconds, fitted to `thinmat-bench --suite random --kernel 'sm90_*'` on an H100 and
+ * an H200. */
 static double cost(const kernel_job *job) {
   const linear_problem *p = job->problem;
   const sm90_config *config = job->config;
@@ -42,8 +52,9 @@ static double cost(const kernel_job *job) {
   double full_waves = (double)(tiles * cluster_of(config)) / job->context->cuda->sm_count;
   double tokens = (double)smaller(config->tokens, p->tokens), outputs = config->rows * tokens;
   double shared_bytes = stage_bytes(p->form, config->rows, config->tokens);
-  double l2_bytes = stage_bytes(p->form, config->rows, 0) + tokens * X_STEP_BYTES / config->peers;
-  double widening_step = 0.11 + 350e-6 * config->rows + 800e-6 * config->tokens;
+  double x_bytes = tokens * X_STEP_BYTES / config->peers,
+         l2_bytes = stage_bytes(p->form, config->rows, 0) + x_bytes;
+  double widening_step = 0.14 + 370e-6 * config->rows + 890e-6 * config->tokens;
   double least_step = p->form == FORM_W8_SLABS ? widening_step : 0.125;
 
   /* Large products run at the card's power limit, so idle SMs in the last wave give some of their time back.
@@ -52,7 +63,7 @@ static double cost(const kernel_job *job) {
   double bounds[] = {
       gpu_linear_memory_cost(job),
       waves * steps * fmax(least_step, 8.6e-6 * shared_bytes), /* one SM's pace */
-      full_waves * steps * 10.4e-6 * l2_bytes,
+      full_waves * steps * 10.4e-6 * (l2_bytes + (straddling(job) - 1) * x_bytes),
       powered_waves * steps * (13e-6 * config->rows * config->tokens + 1.2e-6 * (shared_bytes + l2_bytes)),
   };
   double tile_end = 70e-6 * outputs + (config->splits > 1 ? 0.9 + 107e-6 * outputs : 0);

@@ -23,7 +23,7 @@ KERNEL(probe_increment_shared, probe_params, 128, 1) {
 KERNEL(probe_vote, probe_params, 64, 1) {
   uint32_t lanes = lanes_where(load_global(params.in + thread_index()) % 3 == 0);
   store_global(params.out + thread_index(), lanes);
-  store_global(params.out + 64 + thread_index(), uint32_t(lowest_lane(~0U << thread_index() % WARP)));
+  store_global(params.out + 64 + thread_index(), uint32_t(lowest_bit(~0U << thread_index() % WARP)));
 }
 
 KERNEL(probe_load_matrices_transposed, probe_params, 32, 1) {

@@ -168,6 +168,18 @@ static int check_many_lines(const char *kernel) {
 
 TEST(block_matmul_kernels_on_many_lines, ANYWHERE) { for_each_kernel("block_matmul", check_many_lines); }
 
+/* A sweep leaves out the steps where none of a cluster's lines has a block of 64: all of them, or some. */
+static int check_skipped_steps(const char *kernel) {
+  if (!strstr(kernel, "sweep")) return 1;
+  return check_case((layout_case){64, 1, 1, 5, 2, 1, 1, 0, 1}, 4, 8, THIN_F16, PLAIN, PLAIN, kernel) &&
+         check_case((layout_case){64, 1, 1, 9, 7, 1, 1, 15, 0}, 10, 5, THIN_BF16, PLAIN, PLAIN, kernel) &&
+         check_case((layout_case){64, 1, 1, 2, 50, 1, 1, 75, 0}, 4, 8, THIN_F16, PLAIN, PLAIN, kernel);
+}
+
+TEST(block_matmul_kernels_skip_empty_steps, ANYWHERE) {
+  for_each_kernel("block_matmul", check_skipped_steps);
+}
+
 static int check_arrangements(const char *kernel) {
   int accepted = 0;
   for (int turn = 0; turn < 2 * ARRANGEMENTS; turn++) {
