@@ -1,7 +1,7 @@
 /* Random layouts, and packed tensors seen as dense ones without the library's index. */
 #pragma once
 
-#include "support/device_memory.h"
+#include "draws.h"
 #include "tensors.h"
 
 typedef struct {
@@ -18,9 +18,13 @@ typedef struct {
   int64_t slots;
 } test_layout;
 
+static inline int64_t dense_count(const layout_case *s) {
+  return s->batch * s->heads * s->rows * s->columns * s->block * s->block;
+}
+
 static inline bool keeps(const test_layout *l, int64_t batch, int64_t block_number) {
   int64_t each = l->mask.count / l->shape.layout_batch;
-  return *(uint8_t *)element_at(&l->mask, batch % l->shape.layout_batch * each + block_number % each);
+  return *byte_at(&l->mask, batch % l->shape.layout_batch * each + block_number % each);
 }
 
 /* From a mask whose mirror is filled in. */
@@ -36,9 +40,24 @@ static inline thin_status build_layout(test_layout *l) {
   l->slots = capacity * s->heads / s->layout_heads;
   l->layout = (thin_layout){.size = sizeof l->layout, .block = s->block, .capacity = capacity};
   CHECK_OK(thin_layout_build(context, &l->mask.view, &l->layout, NULL));
-  l->layout.data = device_memory(l->layout.bytes);
-  CHECK_OK(device_fill(context, l->layout.data, 0xFF, l->layout.bytes));
+  l->layout.data = descriptor_memory(l->layout.bytes);
   return thin_layout_build(context, &l->mask.view, &l->layout, NULL);
+}
+
+/* It has at most this many elements when dense. */
+static inline layout_case draw_layout_case(int64_t most_elements) {
+  layout_case s = {.block = 16 << larger(0, draw_between(-1, 3))};
+  do {
+    s.batch = draw_between(1, 3);
+    s.heads = draw_between(1, 4);
+    s.rows = draw_size(1, 20);
+    s.columns = draw_size(1, 40);
+  } while (dense_count(&s) > most_elements);
+  s.layout_batch = one_in(2) ? 1 : s.batch;
+  s.layout_heads = one_in(2) ? 1 : s.heads;
+  s.percent = (int)draw_between(30, 110);
+  s.spare = one_in(2) ? 0 : draw_between(1, 2);
+  return s;
 }
 
 /* Where there is room, block row 1 and head 2 are empty. */
@@ -49,7 +68,7 @@ static inline test_layout random_mask(layout_case s) {
   for (int64_t at = 0; at < l.mask.count; at++) {
     bool is_empty =
         (s.rows > 2 && at / s.columns % s.rows == 1) || at / s.columns / s.rows % s.layout_heads == 2;
-    *(uint8_t *)element_at(&l.mask, at) = !is_empty && random_below(&seed, 100) < s.percent ? 1 + at % 2 : 0;
+    *byte_at(&l.mask, at) = !is_empty && random_below(&seed, 100) < s.percent ? 1 + at % 2 : 0;
   }
   return l;
 }
@@ -62,10 +81,6 @@ static inline test_layout random_layout(layout_case shape) {
 
 static inline test_tensor make_packed(const test_layout *l, thin_dtype dtype, arrangement how) {
   return make_tensor(dtype, 4, (int64_t[]){l->shape.batch, l->slots, l->shape.block, l->shape.block}, how);
-}
-
-static inline int64_t dense_count(const layout_case *s) {
-  return s->batch * s->heads * s->rows * s->columns * s->block * s->block;
 }
 
 /* For each element of the dense [batch, heads, M, N] tensor, its number in the packed one, or -1. */

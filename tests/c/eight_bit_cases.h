@@ -1,11 +1,9 @@
 /* 8-bit tensors for tests, made and read without the library's conversions. */
 #pragma once
 
-#include "tensors.h"
+#include "weights.h"
 
 static const thin_dtype value_dtypes[] = {THIN_I8, THIN_F8_E4M3};
-
-static inline uint8_t *byte_at(const test_tensor *tensor, int64_t index) { return element_at(tensor, index); }
 
 static inline double value_of(uint8_t bits, thin_dtype dtype) {
   if (dtype == THIN_I8) return (int8_t)bits;
@@ -21,18 +19,17 @@ static inline uint8_t random_byte(thin_dtype dtype) {
   return dtype == THIN_F8_E4M3 && (bits & 0x7F) == 0x7F ? 0x80 : bits;
 }
 
-/* Some groups have one non-zero or none, row 2 of every seven is all zero, and half of fp8's zeros are 0x80.
- */
+/* 2:4. Row 2 of every seven is all zero, and half of fp8's zeros are 0x80. */
 static inline test_tensor random_values(thin_dtype dtype, int64_t rows, int64_t columns, arrangement layout) {
-  static const uint8_t masks[16] = {3, 5, 6, 9, 10, 12, 3, 5, 6, 9, 10, 12, 1, 4, 8, 0};
   test_tensor values = make_matrix(dtype, rows, columns, layout);
   unsigned mask = 0;
   for (int64_t at = 0; at < values.count; at++) {
-    mask = at % columns % 4 == 0 ? masks[random_below(&seed, 16)] : mask >> 1;
+    mask = next_two_four_mask(mask, at % columns);
     uint8_t zero = dtype == THIN_F8_E4M3 && at % 2 ? 0x80 : 0;
     *byte_at(&values, at) = mask & 1 && at / columns % 7 != 2 ? random_byte(dtype) : zero;
   }
   upload(&values);
+  draw_broadcast(&values, 1);
   return values;
 }
 
@@ -43,6 +40,7 @@ static inline test_tensor random_scales(int64_t count, float typical, arrangemen
     set(&scale, at, typical * (1 + (float)random_below(&seed, 1000) / 1000) * (at % 3 == 1 ? 1e-5F : 1));
   }
   upload(&scale);
+  draw_broadcast(&scale, 1);
   return scale;
 }
 
@@ -50,9 +48,7 @@ static inline thin_packed pack_quantized(const test_tensor *values, const test_t
                                          thin_dtype dtype, bool quantizes_x) {
   thin_packed packed = {
       .size = sizeof packed, .pattern = THIN_2_4, .dtype = dtype, .quantizes_x = quantizes_x};
-  CHECK_OK(thin_pack_quantized(context, &values->view, &scale->view, &packed, NULL));
-  packed.data = device_memory(packed.bytes);
-  CHECK_OK(thin_pack_quantized(context, &values->view, &scale->view, &packed, NULL));
+  CHECK_OK(PACK_WITH(thin_pack_quantized, &packed, &values->view, &scale->view));
   return packed;
 }
 

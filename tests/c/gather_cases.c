@@ -1,5 +1,7 @@
 #include "gather_cases.h"
 
+#include "planned_call.h"
+
 void set_index(const test_tensor *tensor, int64_t at, int64_t value) {
   store_index(element_at(tensor, at), tensor->view.dtype, 0, value);
 }
@@ -9,9 +11,7 @@ int64_t get_index(const test_tensor *tensor, int64_t at) {
 }
 
 static thin_tensor view_of(const test_tensor *tensor, bool on_host) {
-  thin_tensor view = tensor->view;
-  if (on_host && view.rank) view.data = tensor->host + tensor->start * dtype_bytes(view.dtype);
-  return view;
+  return on_host ? mirror_of(tensor) : tensor->view;
 }
 
 static gather_call operands_of(const gather_case *c, bool on_host) {
@@ -59,6 +59,7 @@ static void make_x(gather_case *c, bool *needed) {
     if (r->operation == THRESHOLD_LINEAR) needed[column] |= fabsf(get(&c->x, at)) > c->threshold;
   }
   upload(&c->x);
+  draw_broadcast(&c->x, 1);
 }
 
 /* In a thresholded MLP, every third neuron's activation is zero, and its other rows are never needed. */
@@ -101,18 +102,9 @@ gather_case make_gather_case(gather_recipe recipe) {
 
 thin_status run_gather_case(const gather_case *c, const char *kernel) {
   gather_call operands = operands_on_device(c);
-  thin_plan plan = {.size = sizeof plan};
-  thin_status status =
-      gather_call_run(context, &operands, &(thin_call){sizeof(thin_call), .kernel = kernel, .plan = &plan});
-  if (status != THIN_OK) return status;
-  test_tensor workspace;
-  thin_call call = call_for_plan(&plan, &workspace);
-  call.kernel = kernel;
-  status = gather_call_run(context, &operands, &call);
-  if (status != THIN_OK) return status;
-  download(&workspace);
-  download(&c->y);
-  return THIN_OK;
+  thin_status status = PLAN_AND_RUN(kernel, gather_call_run, context, &operands);
+  if (status == THIN_OK) download(&c->y);
+  return status;
 }
 
 void check_gather_case(const gather_case *c) {

@@ -1,6 +1,7 @@
 #include "harness.h"
 
 #include <fnmatch.h>
+#include <inttypes.h>
 #include <pthread.h>
 #include <setjmp.h>
 #include <stdarg.h>
@@ -34,7 +35,8 @@ static _Thread_local struct {
 static _Thread_local size_t allocation_count;
 
 static _Thread_local jmp_buf test_end;
-static _Thread_local char current_case[256];
+static _Thread_local char current_case[256], case_details[2048];
+static _Thread_local uint64_t drawn_seed; /* zero outside property tests */
 static const char *only = "*", *skip = "", *kernel_pattern = "*";
 static long copies = 1;
 
@@ -42,6 +44,14 @@ extern const cuda_image *const test_images[];
 
 bool on_gpu(void) { return context->cuda != NULL; }
 bool on_simulator(void) { return strncmp(thin_context_describe(context), "Simulated", 9) == 0; }
+bool on_real_gpu(void) { return on_gpu() && !on_simulator(); }
+
+int tested_dtypes(void) { return on_gpu() ? 2 : 3; }
+
+thin_dtype tested_dtype(int index) {
+  static const thin_dtype dtypes[] = {THIN_F16, THIN_BF16, THIN_F32};
+  return index < tested_dtypes() ? dtypes[index] : 0;
+}
 
 void register_test(const char *name, places where, kernel_target needs, void (*body)(void)) {
   if (test_count == MAX_TESTS) abort();
@@ -58,13 +68,31 @@ void describe_case(const char *format, ...) {
   va_end(arguments);
 }
 
+void add_to_case(const char *format, ...) {
+  size_t used = strlen(case_details);
+  if (used + 4 > sizeof case_details) return;
+  used += (size_t)sprintf(case_details + used, "\n  ");
+  va_list arguments;
+  va_start(arguments, format);
+  vsnprintf(case_details + used, sizeof case_details - used, format, arguments);
+  va_end(arguments);
+}
+
+void begin_drawn_case(uint64_t case_seed) {
+  seed = drawn_seed = case_seed;
+  *current_case = '\0';
+}
+
+bool is_drawing(void) { return drawn_seed != 0; }
+
 void fail_test(const char *file, int line, const char *format, ...) {
   printf("%s:%d: %s%s", file, line, current_case, *current_case ? ": " : "");
   va_list arguments;
   va_start(arguments, format);
   vprintf(format, arguments);
   va_end(arguments);
-  putchar('\n');
+  puts(case_details);
+  if (is_drawing()) printf("  to repeat it: THIN_TEST_SEED=%" PRIu64 " THIN_TEST_CASES=1\n", drawn_seed);
   longjmp(test_end, 1);
 }
 
@@ -94,6 +122,7 @@ void *device_memory(size_t bytes) {
 }
 
 void free_test_memory(void) {
+  *case_details = '\0';
   while (allocation_count > 0) {
     allocation_count--;
     if (allocations[allocation_count].on_device) {
@@ -104,13 +133,15 @@ void free_test_memory(void) {
   }
 }
 
+bool is_kernel_wanted(const char *kernel) { return fnmatch(kernel_pattern, kernel, FNM_EXTMATCH) == 0; }
+
 void for_each_kernel(const char *operation, int (*check)(const char *kernel)) {
   const char *name, *serves;
   int kernels = 0;
   for (size_t at = 0; (name = thin_kernel_name(context, at, &serves)); at++) {
     if (strcmp(serves, operation) != 0) continue;
     kernels++;
-    if (fnmatch(kernel_pattern, name, FNM_EXTMATCH) != 0) continue;
+    if (!is_kernel_wanted(name)) continue;
     if (check(name) == 0) FAIL_TEST("no case reaches the listed kernel %s", name);
     free_test_memory();
   }
@@ -135,6 +166,7 @@ typedef struct {
 static void *run_copy(void *argument) {
   test_copy *copy = argument;
   seed = 1;
+  drawn_seed = 0;
   *current_case = '\0';
   if (setjmp(test_end) == 0) {
     tests[copy->test].body();

@@ -10,6 +10,11 @@ extern const thin_context *context;
 
 bool on_gpu(void);
 bool on_simulator(void);
+bool on_real_gpu(void);
+
+/* The types that the device's tuned kernels take: how many, and each by its number. */
+int tested_dtypes(void);
+thin_dtype tested_dtype(int index); /* zero past the last */
 
 /* Seeded afresh for each test. Under any other model the linker rewrites the instruction whose flags UBSan's
  * null check reads, which then fails at random. */
@@ -42,6 +47,13 @@ __attribute__((noreturn, format(printf, 3, 4))) void fail_test(const char *file,
 /* Words that a failure will show, to say which case of a loop it was. */
 __attribute__((format(printf, 1, 2))) void describe_case(const char *format, ...);
 
+/* A further line for it, which lasts until free_test_memory. */
+__attribute__((format(printf, 1, 2))) void add_to_case(const char *format, ...);
+
+/* Starts a case of a property test from its own seed, which a failure will show. */
+void begin_drawn_case(uint64_t case_seed);
+bool is_drawing(void);
+
 void check_status(const char *file, int line, thin_status got, thin_status expected, const char *words);
 
 #define FAIL_TEST(...) fail_test(__FILE__, __LINE__, __VA_ARGS__)
@@ -54,6 +66,9 @@ void *host_memory(size_t bytes);
 void *device_memory(size_t bytes);
 void free_test_memory(void);
 
-/* Calls `check` for each kernel of an operation that the device runs, unless --kernel leaves it out. `check`
+/* Whether --kernel leaves it in. */
+bool is_kernel_wanted(const char *kernel);
+
+/* Calls `check` for each kernel of an operation that the device runs, if it is wanted. `check`
  * returns how many cases the kernel accepted, and none at all fails the test. */
 void for_each_kernel(const char *operation, int (*check)(const char *kernel));

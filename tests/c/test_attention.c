@@ -1,6 +1,7 @@
 /* thin_attention and its backward pass, element by element against fp64. */
 #include "block_layouts.h"
 #include "cuda/device.h"
+#include "planned_call.h"
 #include "support/attention_call.h"
 
 enum {
@@ -25,24 +26,19 @@ typedef struct {
   attention_call call;
 } test_call;
 
-static thin_tensor mirror_of(const test_tensor *tensor) {
-  thin_tensor mirror = tensor->view;
-  mirror.data = element_at(tensor, 0);
-  return mirror;
-}
-
 static void fill_inputs(test_call *t, const attention_case *c, int block) {
   const test_tensor *k = &t->tensors[K], *padding = &t->tensors[KEY_MASK];
   const int64_t keys = k->view.shape[2];
   for (attention_tensor which = Q; which <= D_LSE; which++) {
-    if (which != O && which != LSE && t->tensors[which].host) fill_normal(&t->tensors[which], 1);
+    if (which == O || which == LSE || !t->tensors[which].host) continue;
+    fill_normal(&t->tensors[which], 1);
+    draw_broadcast(&t->tensors[which], t->tensors[which].view.rank);
   }
   for (int64_t at = 0; c->options & STEEP && at < k->count; at++)
     set(k, at, get(k, at) * (1 + 60 * (float)(at / c->size % keys) / (float)keys));
   upload(k);
   for (int64_t at = 0; at < padding->count; at++)
-    *(uint8_t *)element_at(padding, at) =
-        at >= 3 * block / 2 && (at >= keys || random_below(&seed, 4)) ? 3 : 0;
+    *byte_at(padding, at) = at >= 3 * block / 2 && (at >= keys || random_below(&seed, 4)) ? 3 : 0;
   if (padding->host) upload(padding);
 }
 
@@ -67,37 +63,29 @@ static test_call make_call(const attention_case *c, int block, thin_dtype dtype)
     t.tensors[which] = which == KEY_MASK
                            ? make_matrix(THIN_U8, c->batch, keys, c->how)
                            : make_tensor(is_lse ? THIN_F32 : dtype, is_lse ? 3 : 4, shape, c->how);
+  }
+  fill_inputs(&t, c, block);
+  for (attention_tensor which = Q; which < ATTENTION_TENSORS; which++) {
     t.call.tensors[which] = t.tensors[which].view;
     t.call.mirrors[which] = mirror_of(&t.tensors[which]);
   }
-  fill_inputs(&t, c, block);
   return t;
 }
 
 /* False if the kernel does not take the call. */
 static bool run_pass(const test_call *t, bool is_backward, const char *kernel) {
-  thin_plan plan = {.size = sizeof plan};
-  const thin_status status = call_attention(
-      &t->call, is_backward, &(thin_call){.size = sizeof(thin_call), .kernel = kernel, .plan = &plan});
-  if (kernel && status == THIN_UNSUPPORTED) return false;
-  CHECK_OK(status);
-  test_tensor workspace;
-  thin_call call = call_for_plan(&plan, &workspace);
-  call.kernel = kernel;
-  CHECK_OK(call_attention(&t->call, is_backward, &call));
-  download(&workspace);
+  if (!was_accepted(kernel, PLAN_AND_RUN(kernel, call_attention, &t->call, is_backward))) return false;
   for (attention_tensor which = is_backward ? DQ : O; which <= (is_backward ? DV : LSE); which++)
     download(&t->tensors[which]);
   return true;
 }
 
-static bool on_real_gpu(void) { return on_gpu() && !on_simulator(); }
-
-/* The reference is slow, so without a real GPU large blocks are checked at an odd stride from their end. */
+/* The reference is slow, so without a real GPU the fixed cases of large blocks are checked at an odd stride.
+ */
 static void check_tokens(const test_call *t, attention_tensor which, const char *name,
                          double (*error_of)(const attention_call *, int, int, int)) {
   const int64_t *shape = t->tensors[which].view.shape;
-  const int stride = on_real_gpu() ? 1 : (int)t->call.layout.block / 32 * 2 + 1;
+  const int stride = on_real_gpu() || is_drawing() ? 1 : (int)t->call.layout.block / 32 * 2 + 1;
   for (int64_t at = 0; at < t->tensors[which].count; at += 8) CHECK(isfinite(get(&t->tensors[which], at)));
   for (int plane = 0; plane < shape[0] * shape[1]; plane++) {
     for (int token = (int)shape[2] - 1; token >= 0; token -= stride) {
@@ -108,10 +96,16 @@ static void check_tokens(const test_call *t, attention_tensor which, const char 
   }
 }
 
+static void check_both_passes(const test_call *t) {
+  check_tokens(t, O, "o or lse", attention_output_error);
+  check_tokens(t, DQ, "dq", attention_query_gradient_error);
+  check_tokens(t, DK, "dk or dv", attention_key_gradients_error);
+}
+
 static bool check_case(const attention_case *c, int block, thin_dtype dtype, bool is_backward,
                        const char *kernel) {
-  describe_case("%s, %s, block %d, size %d, %g by %g blocks", kernel, dtype_name(dtype), block, c->size,
-                c->rows, c->columns);
+  describe_case("%s, block %d, size %d, %g by %g blocks", dtype_name(dtype), block, c->size, c->rows,
+                c->columns);
   const test_call t = make_call(c, block, dtype);
   const bool ran = (is_backward ? run_pass(&t, false, NULL) : true) && run_pass(&t, is_backward, kernel);
   if (ran && !is_backward) check_tokens(&t, O, "o or lse", attention_output_error);
@@ -137,8 +131,8 @@ static const attention_case cases[] = {
 /* A real GPU runs every case at every block size. Elsewhere the largest blocks take only some. */
 static int check_cases(const char *kernel, bool is_backward) {
   const bool needs_large_blocks = strncmp(kernel, "sm90", 4) == 0;
-  int count = 0, types = 0;
-  while (tested_dtype(types)) types++;
+  const int types = tested_dtypes();
+  int count = 0;
   for (int shift = 0; shift < 4; shift++) {
     for (int at = 0; at < (int)COUNT_OF(cases); at++) {
       const bool is_due =
@@ -161,8 +155,27 @@ TEST(attention_backward_kernels_with_every_option, ANYWHERE) {
   for_each_kernel("attention_backward", check_backward);
 }
 
-static char *copy_of(const test_tensor *tensor) {
-  return memcpy(host_memory(tensor->bytes), tensor->host, tensor->bytes);
+PROPERTY_TEST(attention_and_backward_property, 3) {
+  const int block = 16 << random_below(&seed, 4);
+  attention_case c = {
+      .percent = (int)draw_between(60, 110), .options = (int)random_below(&seed, STEEP), .how = DRAWN};
+  int64_t queries, keys;
+  do {
+    c.batch = (int)draw_between(1, 2);
+    c.key_heads = (int)draw_between(1, 2);
+    c.heads = c.key_heads * (int)draw_between(1, 3);
+    c.size = one_in(3) ? 64 << one_in(2) : 8 * (int)draw_between(1, 32);
+    queries = draw_size(1, 270);
+    keys = draw_size(1, 270);
+  } while (c.batch * c.heads * (queries + 8) * (keys + 8) * (c.size + 8) > 1 << 19);
+  c.rows = (double)queries / block;
+  c.columns = (double)keys / block;
+  if (keys < 2 * block && c.batch == 1) c.options &= ~PADDED; /* it would hide nearly every key */
+  test_call t = make_call(&c, block, draw_tested_dtype());
+  if (one_in(3)) t.call.diagonal = draw_between(-queries / 2, keys);
+  describe_case("block %d, options %d, diagonal %ld", block, c.options, t.call.diagonal);
+  CHECK(run_pass(&t, false, NULL) && run_pass(&t, true, NULL));
+  check_both_passes(&t);
 }
 
 static void spoil(const test_tensor *tensor) {
@@ -184,7 +197,7 @@ TEST(attention_repeats_its_bits, ON_CPU | ON_REAL_GPU) {
     static const attention_tensor outputs[] = {O, DQ, DK, DV};
     char *first[COUNT_OF(outputs)];
     for (size_t at = 0; at < COUNT_OF(outputs); at++) {
-      first[at] = copy_of(&t.tensors[outputs[at]]);
+      first[at] = copy_of_mirror(&t.tensors[outputs[at]]);
       spoil(&t.tensors[outputs[at]]);
     }
     CHECK(run_pass(&t, false, NULL) && run_pass(&t, true, NULL));
@@ -215,17 +228,14 @@ TEST(attention_with_global_rows_and_columns, ON_GPU) {
   for (int block = 16; block <= (on_simulator() ? 64 : 128); block *= on_simulator() ? 4 : 2) {
     test_call t = make_call(&(attention_case){1, 2, 2, 8, 6.5, 6.5, 100, 0, PLAIN}, block, THIN_BF16);
     for (int at = 0; at < 2 * 49; at++)
-      *(uint8_t *)element_at(&t.layout.mask, at) =
-          at % 7 == at / 7 % 7 || (at >= 49 && (at % 7 == 3 || at / 7 == 10));
+      *byte_at(&t.layout.mask, at) = at % 7 == at / 7 % 7 || (at >= 49 && (at % 7 == 3 || at / 7 == 10));
     CHECK_OK(build_layout(&t.layout));
     t.call.layout = t.layout.layout;
     cuda_device small = *context->cuda;
     thin_context with_small = *context;
     small.l2_bytes = 1, with_small.cuda = &small, t.call.context = &with_small;
     CHECK(run_pass(&t, false, NULL) && run_pass(&t, true, NULL));
-    check_tokens(&t, O, "o or lse", attention_output_error);
-    check_tokens(&t, DQ, "dq", attention_query_gradient_error);
-    check_tokens(&t, DK, "dk or dv", attention_key_gradients_error);
+    check_both_passes(&t);
   }
 }
 

@@ -1,8 +1,8 @@
-/* thin_layout_build and thin_block_matmul, element by element against fp64. */
+/* thin_block_matmul, element by element against fp64. */
 #include <inttypes.h>
 
 #include "block_layouts.h"
-#include "core/layout.h"
+#include "planned_call.h"
 
 enum { FORMS = 12 };
 
@@ -40,6 +40,8 @@ static product make_product(test_layout layout, int form, int64_t free, thin_dty
   p.c = make_operand(&p, p.mode == THIN_SDD, false, p.m, p.n, dtype, out);
   fill_normal(&p.a, 1);
   fill_normal(&p.b, 1);
+  draw_broadcast(&p.a, 4);
+  draw_broadcast(&p.b, 4);
   return p;
 }
 
@@ -50,21 +52,10 @@ static thin_status call_product(const product *p, const thin_call *call) {
 
 /* False if the kernel refuses the case. */
 static bool run_product(const product *p, const char *kernel) {
-  thin_plan plan = {.size = sizeof plan};
-  thin_status status =
-      call_product(p, &(thin_call){.size = sizeof(thin_call), .kernel = kernel, .plan = &plan});
-  if (kernel && status == THIN_UNSUPPORTED) return false;
-  CHECK_OK(status);
-  describe_case("%s, %s, block %" PRId64 ", mode %d, transposed %d and %d, %" PRId64 " x %" PRId64
-                " x %" PRId64,
-                plan.kernel, dtype_name(p->a.view.dtype), p->layout.shape.block, p->mode,
-                p->options.transpose_a, p->options.transpose_b, p->m, p->n, p->k);
-  CHECK(kernel || strcmp(plan.kernel, "reference") != 0);
-  test_tensor workspace;
-  thin_call call = call_for_plan(&plan, &workspace);
-  call.kernel = kernel;
-  CHECK_OK(call_product(p, &call));
-  download(&workspace);
+  describe_case("%s, block %" PRId64 ", mode %d, transposed %d and %d, %" PRId64 " x %" PRId64 " x %" PRId64,
+                dtype_name(p->a.view.dtype), p->layout.shape.block, p->mode, p->options.transpose_a,
+                p->options.transpose_b, p->m, p->n, p->k);
+  if (!was_accepted(kernel, PLAN_AND_RUN(kernel, call_product, p))) return false;
   download(&p->c);
   return true;
 }
@@ -78,15 +69,6 @@ static const double *dense_values(const product *p, const test_tensor *tensor, b
   return values;
 }
 
-/* Most of the tests' time goes here, in memory that they own. */
-__attribute__((no_sanitize("address", "undefined"))) static double strided_dot(
-    const double *a, int64_t a_step, const double *b, int64_t b_step, int64_t count, double *magnitude) {
-  double sum = 0, size = 0;
-  for (; count > 0; count--, a += a_step, b += b_step) sum += *a * *b, size += fabs(*a * *b);
-  *magnitude = size;
-  return sum;
-}
-
 static void check_result(const product *p) {
   const int64_t *numbers = packed_numbers(&p->layout), m = p->m, n = p->n, k = p->k;
   const double *a = dense_values(p, &p->a, p->mode == THIN_DSD, numbers),
@@ -96,8 +78,8 @@ static void check_result(const product *p) {
     if (p->mode == THIN_SDD && numbers[at] < 0) continue;
     const int64_t plane = at / n / m, row = at / n % m, column = at % n;
     double magnitude, got = get(&p->c, p->mode == THIN_SDD ? numbers[at] : at);
-    double sum = strided_dot(a + plane * m * k + row * (flip_a ? 1 : k), flip_a ? m : 1,
-                             b + plane * k * n + column * (flip_b ? k : 1), flip_b ? 1 : n, k, &magnitude);
+    double sum = exact_dot(a + plane * m * k + row * (flip_a ? 1 : k), flip_a ? m : 1,
+                           b + plane * k * n + column * (flip_b ? k : 1), flip_b ? 1 : n, k, &magnitude);
     if (error_share(got, sum, magnitude, THIN_IDENTITY, p->c.view.dtype) <= 1) continue;
     FAIL_TEST("c[%" PRId64 ", %" PRId64 ", %" PRId64 "] is %.9g; expected %.9g", plane, row, column, got,
               sum);
@@ -114,13 +96,20 @@ static bool check_case(layout_case shape, int form, int64_t free, thin_dtype dty
   return ran;
 }
 
+PROPERTY_TEST(block_matmul_property, 6) {
+  const layout_case shape = draw_layout_case(1 << 15);
+  const int form = (int)random_below(&seed, FORMS);
+  const int64_t free = draw_size(0, smaller(300, (1 << 21) / dense_count(&shape)));
+  check_case(shape, form, free, draw_float_dtype(), DRAWN, DRAWN, NULL);
+}
+
 static thin_dtype dtype_for(const char *kernel, int turn) {
   return strstr(kernel, "fp32") ? THIN_F32 : dtypes[turn % (on_gpu() && !strstr(kernel, "decode") ? 2 : 3)];
 }
 
 /* A real card takes every form at every block size. Elsewhere the larger blocks share the forms out. */
 static int check_forms(const char *kernel) {
-  const bool is_quick = on_gpu() && !on_simulator();
+  const bool is_quick = on_real_gpu();
   int accepted = 0;
   for (int size = 0; size < 4; size++) {
     const layout_case shape = {16 << size,          1, 1, size < 2 || is_quick ? 3 : 1, 2, 1, 1,
@@ -157,7 +146,7 @@ static int check_many_lines(const char *kernel) {
                             PLAIN, kernel);
   accepted += check_case((layout_case){16, 1, 1, 34, 18, 1, 1, 3, 1}, 2, 8, dtype_for(kernel, 2), PLAIN,
                          PLAIN, kernel);
-  for (int size = 0; size < 4 && on_gpu() && !on_simulator(); size++) {
+  for (int size = 0; size < 4 && on_real_gpu(); size++) {
     const layout_case shape = {16 << size, 2, 2, 24 >> size, 24 >> size, 2, 2, 40, 0};
     accepted += check_case(shape, size, 136, dtype_for(kernel, size), PLAIN, PLAIN, kernel);
     accepted += check_case(shape, size % 2 ? 10 : 5, size < 2 ? 88 : 328, dtype_for(kernel, size), PLAIN,
@@ -215,25 +204,6 @@ TEST(block_matmul_broadcasts_by_zero_strides, ANYWHERE) {
   p.a.view.strides[1] = p.b.view.strides[0] = 0;
   run_product(&p, NULL);
   check_result(&p);
-}
-
-TEST(block_layout_queues_the_longest_lines_first, ANYWHERE) {
-  test_layout l = random_layout((layout_case){16, 2, 3, 9, 14, 2, 3, 40, 0});
-  thin_layout copy = l.layout;
-  copy.data = host_memory(copy.bytes);
-  CHECK_OK(device_copy(context, copy.data, l.layout.data, copy.bytes));
-  layout_view view;
-  view_layout(&copy, &view);
-  for (int at = 0; at < 2 * 6; at++) {
-    unsigned seen = 0;
-    for (int side = at % 2, rank = 0, longest = 14; rank < view.lengths[side]; rank++) {
-      line_work line = layout_work(&view, side, at / 6, at / 2 % 3, rank);
-      CHECK(line.count <= longest);
-      longest = line.count;
-      seen |= 1U << line.index;
-    }
-    CHECK(seen + 1 == 1U << view.lengths[at % 2]);
-  }
 }
 
 TEST(block_layout_past_its_capacity_is_never_silent, ANYWHERE) {

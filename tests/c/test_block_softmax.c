@@ -2,6 +2,7 @@
 #include <inttypes.h>
 
 #include "block_layouts.h"
+#include "planned_call.h"
 
 typedef struct {
   layout_case layout;
@@ -18,19 +19,20 @@ static test_tensor random_score_mask(thin_dtype dtype, int rank, const int64_t *
   for (int64_t at = 0; at < mask.count; at++) {
     bool hidden = random_below(&seed, 4) == 0 || at / shape[rank - 1] == 5;
     if (dtype == THIN_U8) {
-      *(uint8_t *)element_at(&mask, at) = hidden ? 0 : 7;
+      *byte_at(&mask, at) = hidden ? 0 : 7;
     } else {
       set(&mask, at, hidden ? -INFINITY : random_normal(&seed));
     }
   }
   upload(&mask);
+  draw_broadcast(&mask, rank);
   return mask;
 }
 
 static double mask_term(const test_tensor *mask, int64_t at) {
   if (!mask->host) return 0;
   if (mask->view.dtype != THIN_U8) return get(mask, at);
-  return *(uint8_t *)element_at(mask, at) ? 0 : -INFINITY;
+  return *byte_at(mask, at) ? 0 : -INFINITY;
 }
 
 static void check_close(const test_tensor *tensor, int64_t at, double expected, double magnitude) {
@@ -39,8 +41,7 @@ static void check_close(const test_tensor *tensor, int64_t at, double expected, 
 }
 
 static void check_case(softmax_case c, thin_dtype dtype, const char *kernel) {
-  describe_case("%s, %s, block %" PRId64 ", arrangement %d", kernel, dtype_name(dtype), c.layout.block,
-                c.how);
+  describe_case("%s, block %" PRId64 ", arrangement %d", dtype_name(dtype), c.layout.block, c.how);
   const layout_case *s = &c.layout;
   const test_layout l = random_layout(*s);
   const int64_t m = s->rows * s->block, n = s->columns * s->block, *numbers = packed_numbers(&l);
@@ -59,9 +60,9 @@ static void check_case(softmax_case c, thin_dtype dtype, const char *kernel) {
   const double *logits = as_doubles(&x), *gradients = as_doubles(&dy);
   const thin_block_softmax_options options = {sizeof options, &scale,      views[0], views[1],
                                               views[2],       c.is_causal, 0};
-  const thin_call call = {.size = sizeof call, .kernel = kernel};
-  CHECK_OK(thin_block_softmax(context, &l.layout, &x.view, &y.view, &options, &call));
-  CHECK_OK(thin_block_softmax_backward(context, &l.layout, &y.view, &dy.view, &dx.view, &options, &call));
+  CHECK_OK(PLAN_AND_RUN(kernel, thin_block_softmax, context, &l.layout, &x.view, &y.view, &options));
+  CHECK_OK(PLAN_AND_RUN(kernel, thin_block_softmax_backward, context, &l.layout, &y.view, &dy.view, &dx.view,
+                        &options));
   download(&y);
   download(&dx);
 
@@ -107,6 +108,12 @@ static int check_cases(const char *kernel) {
 }
 
 TEST(block_softmax_kernels_with_every_option, ANYWHERE) { for_each_kernel("block_softmax", check_cases); }
+
+PROPERTY_TEST(block_softmax_and_backward_property, 3) {
+  softmax_case c = {draw_layout_case(1 << 14), .is_causal = one_in(3), .in_place = one_in(3), .how = DRAWN};
+  for (int at = 0; at < 3; at++) c.masks[at] = one_in(2) ? 0 : (thin_dtype)draw_between(THIN_F32, THIN_U8);
+  check_case(c, draw_float_dtype(), NULL);
+}
 
 TEST(block_softmax_refuses_bad_calls, ANYWHERE) {
   const test_layout l = random_layout((layout_case){16, 2, 2, 2, 3, 1, 2, 100, 0});

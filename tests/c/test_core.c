@@ -5,7 +5,7 @@
 
 #include "core/tensor.h"
 #include "cpu/cpu.h"
-#include "two_four_weights.h"
+#include "weights.h"
 
 static double value_of(uint32_t bits, int fraction_bits) {
   int bias = fraction_bits == 10 ? 15 : 127, exponent = (int)(bits >> fraction_bits);
@@ -53,7 +53,7 @@ TEST(structs_of_other_releases, ON_CPU) {
 TEST(reserved_fields_must_be_zero, ON_CPU) {
   test_tensor weight = random_two_four(THIN_F32, 4, 8, PLAIN), x = make_matrix(THIN_F32, 1, 8, PLAIN);
   test_tensor y = make_matrix(THIN_F32, 1, 4, PLAIN);
-  thin_packed packed = pack(&weight);
+  thin_packed packed = pack(&weight, THIN_2_4);
   thin_linear_options linear = {.size = sizeof linear, .reserved = 1};
   CHECK_REFUSED(thin_linear(context, &x.view, &packed, &y.view, &linear, NULL), THIN_INVALID, "reserved");
   thin_gather_options gather = {.size = sizeof gather, .reserved = 1};
@@ -171,8 +171,8 @@ TEST(callers_threads_are_used_and_change_no_bit, ON_CPU) {
   test_tensor weight = random_two_four(THIN_F32, 600, 256, PLAIN), x = make_matrix(THIN_F32, 70, 256, PLAIN);
   test_tensor y = make_matrix(THIN_F32, 70, 600, PLAIN), again = make_matrix(THIN_F32, 70, 600, PLAIN);
   fill_normal(&x, 1);
-  thin_packed packed = pack(&weight);
-  thin_call call = {.size = sizeof call, .workspace = host_memory(1 << 20), .workspace_bytes = 1 << 20};
+  thin_packed packed = pack(&weight, THIN_2_4);
+  thin_call call = call_with_workspace(1 << 20);
   int calls = 0;
   thin_context *borrowing;
   thin_context_options options = {.size = sizeof options, .parallel_for = run_backwards, .pool = &calls};

@@ -1,25 +1,7 @@
-/* thin_linear with 8-bit weights, element by element against fp64 on the dequantised operands. */
-#include <inttypes.h>
-
+/* thin_linear with 8-bit weights. */
+#include "draws.h"
 #include "eight_bit_cases.h"
-#include "linear_checks.h"
-#include "support/device_memory.h"
-
-typedef enum { WIDE_X, ROUNDED_X, READY_X } x_mode;
-
-typedef struct {
-  int64_t rows, columns, tokens;
-  arrangement x_layout, y_layout;
-  bool has_bias;
-  thin_activation activation;
-} linear_case;
-
-typedef struct {
-  linear_case shape;
-  x_mode mode;
-  test_tensor values, scale, x, x_scale, bias, y;
-  thin_packed packed;
-} layer;
+#include "linear_layers.h"
 
 /* Results are near 1, where activations curve, but for the small rows and tokens. Token 2 of every five is
  * zero. */
@@ -27,7 +9,7 @@ static layer make_layer(linear_case shape, thin_dtype value_dtype, thin_dtype dt
   layer made = {
       .shape = shape,
       .mode = mode,
-      .values = random_values(value_dtype, shape.rows, shape.columns, PLAIN),
+      .weight = random_values(value_dtype, shape.rows, shape.columns, PLAIN),
       .scale = random_scales(shape.rows, 0.01F / sqrtf((float)shape.columns + 1), PLAIN),
       .x = make_matrix(mode == READY_X ? value_dtype : dtype, shape.tokens, shape.columns, shape.x_layout),
       .x_scale = random_scales(shape.tokens, 0.01F, shape.x_layout),
@@ -42,84 +24,22 @@ static layer make_layer(linear_case shape, thin_dtype value_dtype, thin_dtype dt
     }
   }
   upload(&made.x);
+  draw_broadcast(&made.x, 1);
   fill_normal(&made.bias, 1);
-  made.packed = pack_quantized(&made.values, &made.scale, dtype, mode != WIDE_X);
+  made.packed = pack_quantized(&made.weight, &made.scale, dtype, mode != WIDE_X);
   return made;
-}
-
-static thin_status call_layer(const layer *l, const thin_call *call) {
-  thin_linear_options options = {sizeof options, l->shape.has_bias ? &l->bias.view : NULL,
-                                 l->shape.activation,
-                                 .x_scale = l->mode == READY_X ? &l->x_scale.view : NULL};
-  return thin_linear(context, &l->x.view, &l->packed, &l->y.view, &options, call);
-}
-
-/* False if the kernel refuses the case. */
-static bool run_layer(const layer *l, const char *kernel) {
-  thin_plan plan = {.size = sizeof plan};
-  thin_status status =
-      call_layer(l, &(thin_call){.size = sizeof(thin_call), .kernel = kernel, .plan = &plan});
-  if (kernel && status == THIN_UNSUPPORTED) return false;
-  CHECK_OK(status);
-  describe_case("%s, %s to %s in mode %d, %" PRId64 " x %" PRId64 ", %" PRId64 " tokens, layouts %d and %d",
-                plan.kernel, dtype_name(l->packed.value_dtype), dtype_name(l->packed.dtype), l->mode,
-                l->shape.rows, l->shape.columns, l->shape.tokens, l->shape.x_layout, l->shape.y_layout);
-  CHECK(kernel || strcmp(plan.kernel, "reference") != 0);
-  test_tensor workspace;
-  thin_call call = call_for_plan(&plan, &workspace);
-  call.kernel = kernel;
-  CHECK_OK(device_fill(context, l->y.device, 0xFF, l->y.bytes));
-  CHECK_OK(call_layer(l, &call));
-  download(&workspace);
-  download(&l->y);
-  return true;
-}
-
-static double *dequantised(const test_tensor *values, const test_tensor *scale) {
-  double *numbers = host_memory((size_t)values->count * sizeof *numbers);
-  for (int64_t row = 0, at = 0; row < scale->count; row++) {
-    double factor = get(scale, row);
-    for (int64_t end = at + values->view.shape[1]; at < end; at++)
-      numbers[at] = factor * value_of(*byte_at(values, at), values->view.dtype);
-  }
-  return numbers;
-}
-
-static double *x_as_multiplied(const layer *l) {
-  if (l->mode == READY_X) return dequantised(&l->x, &l->x_scale);
-  double *x = as_doubles(&l->x);
-  for (int64_t token = 0; l->mode == ROUNDED_X && token < l->shape.tokens; token++) {
-    double *row = x + token * l->shape.columns,
-           scale = quantize_row(row, l->shape.columns, l->packed.value_dtype);
-    for (int64_t at = 0; at < l->shape.columns; at++) row[at] *= scale;
-  }
-  return x;
-}
-
-static void check_result(const layer *l) {
-  const double *weight = dequantised(&l->values, &l->scale), *x = x_as_multiplied(l),
-               *bias = as_doubles(&l->bias);
-  bool is_loose = l->mode != WIDE_X && l->packed.value_dtype == THIN_F8_E4M3 && on_gpu() && !on_simulator();
-  int64_t rows = l->shape.rows, columns = l->shape.columns;
-  for (int64_t at = 0; at < l->y.count; at++) {
-    double sum = l->shape.has_bias ? bias[at % rows] : 0, magnitude, got = get(&l->y, at);
-    exact_dot(weight + at % rows * columns, x + at / rows * columns, columns, &sum, &magnitude);
-    double share = error_share(got, sum, magnitude * (is_loose ? FP8_SUM_LOOSENESS : 1), l->shape.activation,
-                               l->packed.dtype);
-    if (share <= 1) continue;
-    FAIL_TEST("y[%" PRId64 ", %" PRId64 "] is %.9g; expected %.9g, %.3g bounds away", at / rows, at % rows,
-              got, exact_activation(sum, l->shape.activation), share);
-  }
 }
 
 static bool check_case(linear_case shape, thin_dtype value_dtype, thin_dtype dtype, x_mode mode,
                        const char *kernel) {
   if (mode != WIDE_X && !has_products_of(value_dtype)) return false;
-  layer l = make_layer(shape, value_dtype, dtype, mode);
-  bool ran = run_layer(&l, kernel);
-  if (ran) check_result(&l);
-  free_test_memory();
-  return ran;
+  return check_layer(make_layer(shape, value_dtype, dtype, mode), kernel);
+}
+
+PROPERTY_TEST(eight_bit_linear_property, 6) {
+  const thin_dtype value_dtype = value_dtypes[one_in(2)];
+  const x_mode mode = has_products_of(value_dtype) ? (x_mode)draw_between(WIDE_X, READY_X) : WIDE_X;
+  CHECK(check_case(draw_linear_case(), value_dtype, draw_tested_dtype(), mode, NULL));
 }
 
 static int check_seams(const char *kernel, bool quantizes_x) {
@@ -136,7 +56,7 @@ static int check_seams(const char *kernel, bool quantizes_x) {
       /* More tiles than a small GPU has blocks. */
       {4 * rows + 8, splits * step + 8, tokens + 9, SLICED, PLAIN, true, THIN_IDENTITY},
   };
-  int reached = 0, types = on_gpu() ? 2 : 3;
+  int reached = 0, types = tested_dtypes();
   for (int at = 0; at < (int)COUNT_OF(cases); at++) {
     for (int turn = 0; turn < 2 * types; turn++) {
       if (on_simulator() && turn != at % 4) continue; /* the types share nearly all their logic */
@@ -160,19 +80,19 @@ TEST(w8_widens_every_value_exactly, ANYWHERE) {
     thin_dtype value_dtype = value_dtypes[turn % 2];
     layer l = make_layer((linear_case){.rows = 256, .columns = 64, .tokens = 1}, value_dtype,
                          tested_dtype(turn / 2), WIDE_X);
-    for (int64_t at = 0; at < l.values.count; at++) {
+    for (int64_t at = 0; at < l.weight.count; at++) {
       uint8_t bits = (uint8_t)(at / 64);
-      *byte_at(&l.values, at) = at % 64 == bits * 5 % 64 && !isnan(value_of(bits, value_dtype)) ? bits : 0;
+      *byte_at(&l.weight, at) = at % 64 == bits * 5 % 64 && !isnan(value_of(bits, value_dtype)) ? bits : 0;
       set(&l.scale, at / 64, 1);
       set(&l.x, at % 64, 1);
     }
-    upload(&l.values);
+    upload(&l.weight);
     upload(&l.scale);
     upload(&l.x);
-    l.packed = pack_quantized(&l.values, &l.scale, l.packed.dtype, false);
+    l.packed = pack_quantized(&l.weight, &l.scale, l.packed.dtype, false);
     CHECK(run_layer(&l, NULL));
     for (int row = 0; row < 256; row++)
-      CHECK(get(&l.y, row) == value_of(*byte_at(&l.values, row * 64 + row * 5 % 64), value_dtype));
+      CHECK(get(&l.y, row) == value_of(*byte_at(&l.weight, row * 64 + row * 5 % 64), value_dtype));
   }
 }
 
@@ -181,17 +101,17 @@ static int check_exact_sum(const char *kernel) {
   enum { HALF = 4352 };
   layer l = make_layer((linear_case){.rows = 1, .columns = 2L * HALF + 16, .tokens = 1}, THIN_I8, THIN_F16,
                        READY_X);
-  for (int64_t at = 0; at < l.values.count; at++) {
+  for (int64_t at = 0; at < l.weight.count; at++) {
     int value = at < HALF ? 127 : -127;
-    *byte_at(&l.values, at) = (uint8_t)(at % 2 == 0 && at < 2L * HALF ? value : 0);
+    *byte_at(&l.weight, at) = (uint8_t)(at % 2 == 0 && at < 2L * HALF ? value : 0);
     *byte_at(&l.x, at) = (uint8_t)(121 + at % HALF % 7);
   }
-  *byte_at(&l.values, 2L * HALF) = *byte_at(&l.x, 2L * HALF) = 1;
+  *byte_at(&l.weight, 2L * HALF) = *byte_at(&l.x, 2L * HALF) = 1;
   set(&l.scale, 0, 1);
   set(&l.x_scale, 0, 1);
-  const test_tensor *changed[] = {&l.values, &l.scale, &l.x, &l.x_scale};
+  const test_tensor *changed[] = {&l.weight, &l.scale, &l.x, &l.x_scale};
   for (size_t at = 0; at < COUNT_OF(changed); at++) upload(changed[at]);
-  l.packed = pack_quantized(&l.values, &l.scale, THIN_F16, true);
+  l.packed = pack_quantized(&l.weight, &l.scale, THIN_F16, true);
   if (on_simulator() && strstr(kernel, "_pair")) return 1; /* slow there, and it adds as a lone block does */
   CHECK(run_layer(&l, kernel));
   CHECK(get(&l.y, 0) == 1);
@@ -210,8 +130,8 @@ TEST(eight_bit_kernels_on_a_full_gpu, ON_REAL_GPU) {
     layer l = make_layer((linear_case){4168, 1168, 1500, PLAIN, PLAIN, true, THIN_IDENTITY}, value_dtype,
                          THIN_BF16, mode);
     const uint8_t small[2][4] = {{1, 2, 0xFF, 0xFE}, {0x38, 0x40, 0xB8, 0xC0}};
-    for (int64_t at = 0; at < l.values.count; at++) {
-      uint8_t *bits = byte_at(&l.values, at);
+    for (int64_t at = 0; at < l.weight.count; at++) {
+      uint8_t *bits = byte_at(&l.weight, at);
       if (*bits & 0x7F || value_dtype == THIN_I8) *bits = *bits ? small[turn % 2][*bits % 4] : 0;
     }
     for (int64_t at = 0; at < l.x.count; at++) {
@@ -221,29 +141,11 @@ TEST(eight_bit_kernels_on_a_full_gpu, ON_REAL_GPU) {
     for (int64_t at = 0; at < l.scale.count; at++) set(&l.scale, at, (float)(1 + at % 3));
     for (int64_t at = 0; at < l.x_scale.count; at++) set(&l.x_scale, at, (float)(1 + at % 5));
     for (int64_t at = 0; at < l.bias.count; at++) set(&l.bias, at, roundf(get(&l.bias, at)));
-    const test_tensor *changed[] = {&l.values, &l.scale, &l.x, &l.x_scale, &l.bias};
+    const test_tensor *changed[] = {&l.weight, &l.scale, &l.x, &l.x_scale, &l.bias};
     for (size_t at = 0; at < COUNT_OF(changed); at++) upload(changed[at]);
-    l.packed = pack_quantized(&l.values, &l.scale, THIN_BF16, mode == READY_X);
-    const double *weight = dequantised(&l.values, &l.scale), *x = x_as_multiplied(&l);
-    CHECK(run_layer(&l, NULL));
-    for (int64_t at = 0; at < l.y.count; at += 1 + random_below(&seed, 128)) {
-      double sum = get(&l.bias, at % l.shape.rows), magnitude;
-      exact_dot(weight + at % l.shape.rows * l.shape.columns, x + at / l.shape.rows * l.shape.columns,
-                l.shape.columns, &sum, &magnitude);
-      CHECK(get(&l.y, at) == bf16_to_float(float_to_bf16((float)sum)));
-    }
-    char *other = host_memory(l.y.bytes);
-    const char *kernel, *operation;
-    for (size_t at = 0; (kernel = thin_kernel_name(context, at, &operation)); at++) {
-      if (strcmp(operation, mode == WIDE_X ? "linear_w8" : "linear_w8a8") != 0) continue;
-      if (mode == READY_X && value_dtype == THIN_F8_E4M3 && !strstr(kernel, "wgmma")) continue;
-      describe_case("%s, %s in mode %d", kernel, dtype_name(value_dtype), mode);
-      CHECK_OK(device_fill(context, l.y.device, 0xFF, l.y.bytes));
-      for (int repeat = 0; repeat < 3; repeat++)
-        CHECK_OK(call_layer(&l, &(thin_call){.size = sizeof(thin_call), .kernel = kernel}));
-      CHECK_OK(device_copy(context, other, l.y.device, l.y.bytes));
-      CHECK(memcmp(other, l.y.host, l.y.bytes) == 0);
-    }
+    l.packed = pack_quantized(&l.weight, &l.scale, THIN_BF16, mode == READY_X);
+    const bool needs_wgmma = mode == READY_X && value_dtype == THIN_F8_E4M3;
+    check_kernels_agree(&l, mode == WIDE_X ? "linear_w8" : "linear_w8a8", needs_wgmma ? "wgmma" : "");
     free_test_memory();
   }
 }
@@ -257,8 +159,8 @@ TEST(eight_bit_linear_on_random_shapes_and_layouts, ANYWHERE) {
     shape.y_layout = (arrangement)random_below(&seed, ARRANGEMENTS);
     shape.has_bias = random_below(&seed, 2);
     shape.activation = (thin_activation)random_below(&seed, THIN_SQUARED_RELU + 1);
-    check_case(shape, value_dtypes[round % 2], tested_dtype(round / 6 % (on_gpu() ? 2 : 3)),
-               (x_mode)(round % 3), NULL);
+    check_case(shape, value_dtypes[round % 2], tested_dtype(round / 6 % tested_dtypes()), (x_mode)(round % 3),
+               NULL);
   }
 }
 
@@ -282,22 +184,15 @@ TEST(a_token_that_is_not_finite_spoils_only_its_own_results, ANYWHERE) {
   }
 }
 
-/* Each call reuses the workspace that the one before may still be reading. */
 TEST(rounding_linear_feeding_rounding_linear, ANYWHERE) {
-  const int64_t width = on_gpu() && !on_simulator() ? 1024 : 64, token_counts[] = {1, 24, 130};
+  const int64_t width = on_real_gpu() ? 1024 : 64, token_counts[] = {1, 24, 130};
   for (size_t at = 0; at < COUNT_OF(token_counts); at++) {
     layer chain[3];
-    thin_call call = {.size = sizeof call, .workspace = device_memory(1 << 20), .workspace_bytes = 1 << 20};
     for (size_t link = 0; link < COUNT_OF(chain); link++) {
       chain[link] = make_layer((linear_case){width, width, token_counts[at], PLAIN, PLAIN, true, THIN_RELU},
                                THIN_I8, THIN_BF16, ROUNDED_X);
-      if (link > 0) chain[link].x = chain[link - 1].y;
     }
-    for (size_t link = 0; link < COUNT_OF(chain); link++) CHECK_OK(call_layer(&chain[link], &call));
-    for (size_t link = 0; link < COUNT_OF(chain); link++) {
-      download(&chain[link].y);
-      check_result(&chain[link]);
-    }
+    check_chain(chain, COUNT_OF(chain));
   }
 }
 

@@ -1,16 +1,16 @@
 /* thin_quantize, and moving 8-bit weights between their forms. */
 #include <inttypes.h>
 
+#include "draws.h"
 #include "eight_bit_cases.h"
+#include "planned_call.h"
 
 static void check_quantized(const test_tensor *matrix, thin_dtype dtype, arrangement layout,
                             const char *kernel) {
   int64_t rows = matrix->view.shape[0], columns = matrix->view.shape[1];
   test_tensor values = make_matrix(dtype, rows, columns, layout), scale = make_vector(THIN_F32, rows, layout);
-  describe_case("%s, %s to %s, %" PRId64 " columns", kernel, dtype_name(matrix->view.dtype),
-                dtype_name(dtype), columns);
-  CHECK_OK(thin_quantize(context, &matrix->view, &values.view, &scale.view,
-                         &(thin_call){.size = sizeof(thin_call), .kernel = kernel}));
+  describe_case("%s to %s, %" PRId64 " columns", dtype_name(matrix->view.dtype), dtype_name(dtype), columns);
+  CHECK_OK(PLAN_AND_RUN(kernel, thin_quantize, context, &matrix->view, &values.view, &scale.view));
   download(&values);
   download(&scale);
   double *expected = as_doubles(matrix);
@@ -57,6 +57,15 @@ static int check_quantizing(const char *kernel) {
 
 TEST(quantize_kernels_match_a_search, ANYWHERE) { for_each_kernel("quantize", check_quantizing); }
 
+PROPERTY_TEST(quantize_property, 4) {
+  const thin_dtype dtype = draw_float_dtype();
+  const int64_t rows = draw_size(0, 12), columns = draw_size(0, 2100);
+  test_tensor matrix = make_matrix(dtype, rows, columns, DRAWN);
+  fill_normal(&matrix, ldexpf(1, (int)draw_between(-20, 15)));
+  draw_broadcast(&matrix, 2);
+  check_quantized(&matrix, value_dtypes[one_in(2)], DRAWN, NULL);
+}
+
 /* With the limit in the row, nothing is scaled, so every midpoint is a true tie. */
 static int check_ties(const char *kernel) {
   for (int type = 0; type < 2; type++) {
@@ -77,7 +86,8 @@ static int check_ties(const char *kernel) {
 
 TEST(quantize_kernels_round_ties_to_even, ANYWHERE) { for_each_kernel("quantize", check_ties); }
 
-static void check_unpacks_to(const thin_packed *packed, const test_tensor *values, const test_tensor *scale) {
+static void check_unpacks_both_ways(const thin_packed *packed, const test_tensor *values,
+                                    const test_tensor *scale) {
   test_tensor raw = make_matrix(packed->value_dtype, packed->rows, packed->columns, ODD);
   test_tensor dense = make_matrix(packed->dtype, packed->rows, packed->columns, TRANSPOSED);
   CHECK_OK(thin_unpack(context, packed, &raw.view, NULL));
@@ -92,46 +102,52 @@ static void check_unpacks_to(const thin_packed *packed, const test_tensor *value
   }
 }
 
+/* Packs for operands of the type `first`, and imports for `second` with the other way of taking x. */
+static void check_forms(thin_dtype dtype, int64_t rows, int64_t columns, arrangement layout, bool quantizes_x,
+                        thin_dtype first, thin_dtype second) {
+  test_tensor values = random_values(dtype, rows, columns, layout), scale = random_scales(rows, 0.1F, layout);
+  thin_packed packed = pack_quantized(&values, &scale, first, quantizes_x && has_products_of(dtype));
+  CHECK(packed.value_dtype == dtype);
+  check_unpacks_both_ways(&packed, &values, &scale);
+
+  test_tensor kept = make_matrix(dtype, rows, 2 * divide_up(columns, 4), layout),
+              stored_scale = make_vector(THIN_F32, rows, layout);
+  test_tensor mask = make_matrix(THIN_U8, rows, divide_up(columns, 8), layout);
+  thin_stored stored = {sizeof stored, columns, kept.view, mask.view, .scale = stored_scale.view};
+  CHECK_OK(thin_export(context, &packed, &stored, NULL));
+  download(&kept);
+  download(&mask);
+  download(&stored_scale);
+  for (int64_t row = 0, next = 0; row < rows; next = ++row * kept.view.shape[1]) {
+    CHECK(get(&stored_scale, row) == get(&scale, row));
+    for (int64_t column = 0; column < columns; column++) {
+      bool is_kept = *byte_at(&mask, row * mask.view.shape[1] + column / 8) >> column % 8 & 1;
+      CHECK(value_of(is_kept ? *byte_at(&kept, next++) : 0, dtype) ==
+            value_of(*byte_at(&values, row * columns + column), dtype));
+    }
+  }
+
+  thin_packed again = {.size = sizeof again,
+                       .pattern = THIN_2_4,
+                       .dtype = second,
+                       .quantizes_x = !quantizes_x && has_products_of(dtype)};
+  CHECK_OK(PACK_WITH(thin_import, &again, &stored));
+  check_unpacks_both_ways(&again, &values, &scale);
+}
+
 TEST(eight_bit_weights_survive_every_form, ANYWHERE) {
   const int64_t shapes[][2] = {{70, 264}, {3, 30}, {5, 0}, {0, 8}};
   for (int turn = 0; turn < 4 * (int)COUNT_OF(shapes); turn++) {
-    int64_t rows = shapes[turn / 4][0], columns = shapes[turn / 4][1];
-    thin_dtype dtype = value_dtypes[turn % 2];
-    bool quantizes_x = turn / 2 % 2 && has_products_of(dtype);
     describe_case("turn %d", turn);
-    arrangement layout = (arrangement)(turn % ARRANGEMENTS);
-    test_tensor values = random_values(dtype, rows, columns, layout),
-                scale = random_scales(rows, 0.1F, layout);
-    thin_packed packed = pack_quantized(&values, &scale, THIN_BF16, quantizes_x);
-    CHECK(packed.value_dtype == dtype);
-    check_unpacks_to(&packed, &values, &scale);
-
-    test_tensor kept = make_matrix(dtype, rows, 2 * divide_up(columns, 4), layout),
-                stored_scale = make_vector(THIN_F32, rows, layout);
-    test_tensor mask = make_matrix(THIN_U8, rows, divide_up(columns, 8), layout);
-    thin_stored stored = {sizeof stored, columns, kept.view, mask.view, .scale = stored_scale.view};
-    CHECK_OK(thin_export(context, &packed, &stored, NULL));
-    download(&kept);
-    download(&mask);
-    download(&stored_scale);
-    for (int64_t row = 0, next = 0; row < rows; next = ++row * kept.view.shape[1]) {
-      CHECK(get(&stored_scale, row) == get(&scale, row));
-      for (int64_t column = 0; column < columns; column++) {
-        bool is_kept = *byte_at(&mask, row * mask.view.shape[1] + column / 8) >> column % 8 & 1;
-        CHECK(value_of(is_kept ? *byte_at(&kept, next++) : 0, dtype) ==
-              value_of(*byte_at(&values, row * columns + column), dtype));
-      }
-    }
-
-    thin_packed again = {.size = sizeof again,
-                         .pattern = THIN_2_4,
-                         .dtype = THIN_F16,
-                         .quantizes_x = !quantizes_x && has_products_of(dtype)};
-    CHECK_OK(thin_import(context, &stored, &again, NULL));
-    again.data = device_memory(again.bytes);
-    CHECK_OK(thin_import(context, &stored, &again, NULL));
-    check_unpacks_to(&again, &values, &scale);
+    check_forms(value_dtypes[turn % 2], shapes[turn / 4][0], shapes[turn / 4][1],
+                (arrangement)(turn % ARRANGEMENTS), turn / 2 % 2, THIN_BF16, THIN_F16);
   }
+}
+
+PROPERTY_TEST(eight_bit_pack_and_stored_form_property, 4) {
+  const int64_t rows = draw_size(0, 80), columns = draw_size(0, 280);
+  const thin_dtype dtype = value_dtypes[one_in(2)], first = draw_tested_dtype(), second = draw_tested_dtype();
+  check_forms(dtype, rows, columns, DRAWN, one_in(2), first, second);
 }
 
 TEST(an_eight_bit_weight_takes_five_bits_and_its_scales, ANYWHERE) {

@@ -1,27 +1,25 @@
 /* The gathered and thresholded products and MLPs, element by element against fp64. */
+#include "draws.h"
 #include "gather_cases.h"
+#include "planned_call.h"
 #include "support/device_memory.h"
 
 static const thin_dtype dtypes[] = {THIN_F16, THIN_BF16, THIN_F32};
 
-static void describe(const gather_recipe *r, const char *kernel) {
-  describe_case("%s, operation %d, %s, %ld tokens, %ld x %ld, %ld of %ld indices, layouts %d %d %d, gated %d",
-                kernel ? kernel : "automatic", r->operation, dtype_name(r->dtype), r->tokens, r->neurons,
-                r->hidden, r->count, r->length, r->x, r->weights, r->others, r->gated);
+static void describe(const gather_recipe *r) {
+  describe_case("operation %d, %s, %ld tokens, %ld x %ld, %ld of %ld indices, layouts %d %d %d, gated %d",
+                r->operation, dtype_name(r->dtype), r->tokens, r->neurons, r->hidden, r->count, r->length,
+                r->x, r->weights, r->others, r->gated);
 }
 
 /* Returns whether the kernel took the case. */
 static bool check_recipe(gather_recipe recipe, const char *kernel) {
-  describe(&recipe, kernel);
+  describe(&recipe);
   gather_case c = make_gather_case(recipe);
-  thin_status status = run_gather_case(&c, kernel);
-  bool refused = kernel && status == THIN_UNSUPPORTED;
-  if (!refused) {
-    CHECK_OK(status);
-    check_gather_case(&c);
-  }
+  bool ran = was_accepted(kernel, run_gather_case(&c, kernel));
+  if (ran) check_gather_case(&c);
   free_test_memory();
-  return !refused;
+  return ran;
 }
 
 /* Draws everything but the operation and the sizes. */
@@ -42,6 +40,23 @@ static gather_recipe random_recipe(gather_operation operation, int64_t tokens, i
                          .biased = random_below(&seed, 2),
                          .wide = random_below(&seed, 2)};
 }
+
+static void check_drawn_recipe(gather_operation operation) {
+  int64_t tokens, neurons, hidden, length;
+  do {
+    tokens = draw_size(0, one_in(2) ? 4 : 40);
+    neurons = draw_size(1, 200);
+    hidden = draw_size(0, 600);
+    length = draw_size(0, 200);
+  } while ((tokens + 8) * larger(neurons, length) * hidden > 1 << 17);
+  check_recipe(random_recipe(operation, tokens, neurons, hidden, length), NULL);
+}
+
+PROPERTY_TEST(gather_gemv_property, 3) { check_drawn_recipe(GATHER_GEMV); }
+PROPERTY_TEST(gather_transposed_gemv_property, 3) { check_drawn_recipe(GATHER_TRANSPOSED_GEMV); }
+PROPERTY_TEST(gather_mlp_property, 3) { check_drawn_recipe(GATHER_MLP); }
+PROPERTY_TEST(gather_threshold_linear_property, 3) { check_drawn_recipe(THRESHOLD_LINEAR); }
+PROPERTY_TEST(gather_threshold_mlp_property, 3) { check_drawn_recipe(THRESHOLD_MLP); }
 
 /* Each shape is tokens, neurons, hidden and indices. They cross the seams: part-filled tiles of each kind,
  * rows that take several rounds of loads, and lists that take several chunks. */
@@ -87,10 +102,10 @@ static int check_repeats(const char *kernel) {
         random_recipe(type == 1 ? GATHER_MLP : THRESHOLD_MLP, (int64_t)type, on_simulator() ? 70 : 1500,
                       on_simulator() ? 32 : 520, on_simulator() ? 70 : 1400);
     recipe.dtype = dtypes[type];
-    describe(&recipe, kernel);
+    describe(&recipe);
     gather_case c = make_gather_case(recipe);
-    if (run_gather_case(&c, kernel) == THIN_UNSUPPORTED) continue;
-    const char *first = memcpy(host_memory(c.y.bytes), c.y.host, c.y.bytes);
+    if (!was_accepted(kernel, run_gather_case(&c, kernel))) continue;
+    const char *first = copy_of_mirror(&c.y);
     CHECK_OK(device_fill(context, c.y.device, 0xFF, c.y.bytes));
     CHECK_OK(run_gather_case(&c, kernel));
     CHECK(memcmp(first, c.y.host, c.y.bytes) == 0);

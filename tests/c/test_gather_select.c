@@ -1,50 +1,33 @@
 /* Selection by threshold and top-k, against a sort. */
-#include <stdlib.h>
-
+#include "draws.h"
 #include "gather_cases.h"
-
-typedef struct {
-  double score; /* NaN is above infinity */
-  int64_t neuron;
-} ranked;
-
-static int highest_first(const void *left, const void *right) {
-  const ranked *a = left, *b = right;
-  if (!isnan(a->score) != !isnan(b->score)) return isnan(a->score) ? -1 : 1;
-  if (a->score < b->score || a->score > b->score) return a->score > b->score ? -1 : 1;
-  return a->neuron < b->neuron ? -1 : 1;
-}
+#include "planned_call.h"
+#include "ranking.h"
 
 static bool *expected_neurons(const test_tensor *scores, int64_t length, const thin_select_options *options) {
   int64_t tokens = scores->view.shape[0], neurons = scores->view.shape[1];
-  ranked *order = host_memory((size_t)neurons * sizeof *order);
+  double *highest = host_memory((size_t)neurons * sizeof *highest);
   for (int64_t neuron = 0; neuron < neurons; neuron++) {
-    order[neuron] = (ranked){-INFINITY, neuron};
+    highest[neuron] = -INFINITY;
     for (int64_t token = 0; token < tokens; token++) {
       double score = get(scores, token * neurons + neuron);
-      order[neuron].score = worse(order[neuron].score, options->is_signed ? score : fabs(score));
+      highest[neuron] = worse(highest[neuron], options->is_signed ? score : fabs(score));
     }
   }
-  qsort(order, (size_t)neurons, sizeof *order, highest_first);
   bool *chosen = host_memory((size_t)neurons);
-  for (int64_t at = 0; tokens > 0 && at < smaller(length, neurons); at++) {
-    chosen[order[at].neuron] = !options->threshold || !(order[at].score <= *options->threshold);
-  }
+  keep_best(highest, neurons, tokens > 0 ? length : 0, chosen);
+  for (int64_t at = 0; options->threshold && at < neurons; at++)
+    chosen[at] &= !(highest[at] <= *options->threshold);
   return chosen;
 }
 
 static void check_select(const test_tensor *scores, int64_t length, const thin_select_options *options) {
   test_tensor indices = make_vector(length % 2 ? THIN_I64 : THIN_I32, length, length % 3 ? PLAIN : BACKWARDS);
-  test_tensor count = make_vector(random_below(&seed, 2) ? THIN_I64 : THIN_I32, 1, PLAIN), workspace;
+  test_tensor count = make_vector(random_below(&seed, 2) ? THIN_I64 : THIN_I32, 1, PLAIN);
   thin_selection selection = {sizeof selection, &indices.view, &count.view};
-  thin_plan plan = {.size = sizeof plan};
-  CHECK_OK(thin_select(context, &scores->view, &selection, options,
-                       &(thin_call){sizeof(thin_call), .plan = &plan}));
-  thin_call call = call_for_plan(&plan, &workspace);
-  CHECK_OK(thin_select(context, &scores->view, &selection, options, &call));
+  CHECK_OK(PLAN_AND_RUN(NULL, thin_select, context, &scores->view, &selection, options));
   download(&indices);
   download(&count);
-  download(&workspace);
   const bool *chosen = expected_neurons(scores, length, options);
   int64_t entry = 0;
   for (int64_t neuron = 0; neuron < scores->view.shape[1]; neuron++) {
@@ -78,6 +61,15 @@ TEST(select_agrees_with_a_sort, ANYWHERE) {
     check_select(&scores, length, &options);
     free_test_memory();
   }
+}
+
+PROPERTY_TEST(select_property, 3) {
+  const int64_t neurons = draw_size(0, 3000), length = draw_size(0, neurons + 4);
+  const float threshold = (float)draw_between(-2, 6) / 4;
+  const thin_select_options options = {sizeof options, one_in(3) ? NULL : &threshold, .is_signed = one_in(2)};
+  test_tensor scores = make_scores(draw_size(0, 6), neurons);
+  draw_broadcast(&scores, 2);
+  check_select(&scores, length, &options);
 }
 
 TEST(select_takes_empty_and_very_long_scores, ANYWHERE) {

@@ -4,7 +4,7 @@
 #include <pthread.h>
 #include <stdlib.h>
 
-#include "two_four_weights.h"
+#include "weights.h"
 
 /* The linker sends the library's requests here. While this is positive they count it down, and the one that
  * reaches zero fails. */
@@ -52,8 +52,8 @@ TEST(a_million_calls_allocate_nothing, ON_CPU) {
   test_tensor weight = random_two_four(THIN_F32, 1, 4, TIGHT), x = make_matrix(THIN_F32, 1, 4, TIGHT);
   test_tensor y = make_matrix(THIN_F32, 1, 1, TIGHT);
   fill_normal(&x, 1);
-  thin_packed packed = pack(&weight);
-  thin_call call = {.size = sizeof call, .workspace = host_memory(1 << 16), .workspace_bytes = 1 << 16};
+  thin_packed packed = pack(&weight, THIN_2_4);
+  thin_call call = call_with_workspace(1 << 16);
   size_t in_use = mallinfo2().uordblks;
   requests_left = 1;
   for (int round = 0; round < 1000000; round++) {

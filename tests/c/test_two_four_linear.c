@@ -1,85 +1,21 @@
-/* thin_linear, element by element against fp64. */
-#include <inttypes.h>
+/* thin_linear with 2:4 weights of 16 or 32 bits. */
 #include <pthread.h>
-#include <stdio.h>
-#include <stdlib.h>
 
-#include "linear_checks.h"
+#include "draws.h"
+#include "linear_layers.h"
 #include "support/device_memory.h"
-#include "two_four_weights.h"
-
-typedef struct {
-  int64_t rows, columns, tokens;
-  arrangement x_layout, y_layout;
-  bool has_bias;
-  thin_activation activation;
-} linear_case;
-
-typedef struct {
-  linear_case shape;
-  test_tensor weight, x, bias, y;
-  thin_packed packed;
-} layer;
+#include "weights.h"
 
 static layer make_layer(linear_case shape, thin_dtype dtype) {
-  layer made = {.shape = shape,
-                .weight = random_two_four(dtype, shape.rows, shape.columns, PLAIN),
-                .x = make_matrix(dtype, shape.tokens, shape.columns, shape.x_layout),
-                .bias = make_vector(dtype, shape.rows, shape.y_layout),
-                .y = make_matrix(dtype, shape.tokens, shape.rows, shape.y_layout)};
-  fill_normal(&made.x, 1);
-  fill_normal(&made.bias, 1);
-  made.packed = pack(&made.weight);
-  return made;
-}
-
-static thin_status call_layer(const layer *l, const thin_call *call) {
-  thin_linear_options options = {sizeof options, l->shape.has_bias ? &l->bias.view : NULL,
-                                 .activation = l->shape.activation};
-  return thin_linear(context, &l->x.view, &l->packed, &l->y.view, &options, call);
-}
-
-/* False if the kernel refuses the case. */
-static bool run_layer(const layer *l, const char *kernel) {
-  const linear_case *shape = &l->shape;
-  thin_plan plan = {.size = sizeof plan};
-  thin_status status =
-      call_layer(l, &(thin_call){.size = sizeof(thin_call), .kernel = kernel, .plan = &plan});
-  if (kernel && status == THIN_UNSUPPORTED) return false;
-  CHECK_OK(status);
-  describe_case("%s, %s, %" PRId64 " x %" PRId64 ", %" PRId64 " tokens, layouts %d and %d", plan.kernel,
-                dtype_name(l->packed.dtype), shape->rows, shape->columns, shape->tokens, shape->x_layout,
-                shape->y_layout);
-  CHECK(kernel || strcmp(plan.kernel, "reference") != 0);
-  test_tensor workspace;
-  thin_call call = call_for_plan(&plan, &workspace);
-  call.kernel = kernel;
-  CHECK_OK(device_fill(context, l->y.device, 0xFF, l->y.bytes));
-  CHECK_OK(call_layer(l, &call));
-  download(&workspace);
-  download(&l->y);
-  return true;
-}
-
-static void check_result(const layer *l) {
-  const double *weight = as_doubles(&l->weight), *x = as_doubles(&l->x), *bias = as_doubles(&l->bias);
-  int64_t rows = l->shape.rows, columns = l->shape.columns;
-  for (int64_t at = 0; at < l->y.count; at++) {
-    double sum = l->shape.has_bias ? bias[at % rows] : 0, magnitude, got = get(&l->y, at);
-    exact_dot(weight + at % rows * columns, x + at / rows * columns, columns, &sum, &magnitude);
-    if (error_share(got, sum, magnitude, l->shape.activation, l->packed.dtype) <= 1) continue;
-    FAIL_TEST("y[%" PRId64 ", %" PRId64 "] is %.9g; expected %.9g", at / rows, at % rows, got,
-              exact_activation(sum, l->shape.activation));
-  }
+  const test_tensor weight = random_two_four(dtype, shape.rows, shape.columns, PLAIN);
+  return layer_of(shape, &weight, THIN_2_4);
 }
 
 static bool check_case(linear_case shape, thin_dtype dtype, const char *kernel) {
-  layer l = make_layer(shape, dtype);
-  bool ran = run_layer(&l, kernel);
-  if (ran) check_result(&l);
-  free_test_memory();
-  return ran;
+  return check_layer(make_layer(shape, dtype), kernel);
 }
+
+PROPERTY_TEST(linear_property, 6) { check_case(draw_linear_case(), draw_tested_dtype(), NULL); }
 
 static int check_seams(const char *kernel) {
   int64_t rows, tokens;
@@ -97,7 +33,7 @@ static int check_seams(const char *kernel) {
       /* More tiles than a small GPU has blocks, with an odd number of steps. */
       {4 * rows + 8, strstr(kernel, "split") ? 520 : 136, tokens + 9, SLICED, PLAIN, true, THIN_IDENTITY},
   };
-  int reached = 0, types = on_gpu() ? 2 : 3;
+  int reached = 0, types = tested_dtypes();
   for (int at = 0; at < (int)COUNT_OF(cases); at++) {
     for (int type = 0; type < types; type++) {
       if (on_simulator() && at > 0 && type != at % types) continue; /* the types share all their logic */
@@ -118,7 +54,7 @@ static int check_repeats(const char *kernel) {
     layer l = make_layer(cases[at], THIN_F16);
     if (!run_layer(&l, kernel)) continue;
     check_result(&l);
-    const void *first = memcpy(host_memory(l.y.bytes), l.y.host, l.y.bytes);
+    const void *first = copy_of_mirror(&l.y);
     reached += run_layer(&l, kernel);
     CHECK(memcmp(first, l.y.host, l.y.bytes) == 0);
   }
@@ -137,26 +73,8 @@ TEST(linear_kernels_on_a_full_gpu, ON_REAL_GPU) {
   upload(&l.weight);
   upload(&l.x);
   upload(&l.bias);
-  l.packed = pack(&l.weight);
-  const double *weight = as_doubles(&l.weight), *x = as_doubles(&l.x);
-  CHECK(run_layer(&l, NULL));
-  for (int64_t at = 0; at < l.y.count; at += 1 + random_below(&seed, 64)) {
-    double sum = get(&l.bias, at % l.shape.rows), magnitude;
-    exact_dot(weight + at % l.shape.rows * l.shape.columns, x + at / l.shape.rows * l.shape.columns,
-              l.shape.columns, &sum, &magnitude);
-    CHECK(get(&l.y, at) == sum);
-  }
-  char *other = host_memory(l.y.bytes);
-  const char *kernel, *operation;
-  for (size_t at = 0; (kernel = thin_kernel_name(context, at, &operation)); at++) {
-    if (strcmp(operation, "linear") != 0) continue;
-    describe_case("%s", kernel);
-    CHECK_OK(device_fill(context, l.y.device, 0xFF, l.y.bytes));
-    for (int repeat = 0; repeat < 3; repeat++)
-      CHECK_OK(call_layer(&l, &(thin_call){.size = sizeof(thin_call), .kernel = kernel}));
-    CHECK_OK(device_copy(context, other, l.y.device, l.y.bytes));
-    CHECK(memcmp(other, l.y.host, l.y.bytes) == 0);
-  }
+  l.packed = pack(&l.weight, THIN_2_4);
+  check_kernels_agree(&l, "linear", "");
 }
 
 TEST(linear_sizes_that_broke_other_libraries, ANYWHERE) {
@@ -188,7 +106,7 @@ TEST(linear_random_shapes_and_layouts, ANYWHERE) {
     shape.y_layout = (arrangement)random_below(&seed, ARRANGEMENTS);
     shape.has_bias = random_below(&seed, 2);
     shape.activation = (thin_activation)random_below(&seed, THIN_SQUARED_RELU + 1);
-    check_case(shape, tested_dtype(round % (on_gpu() ? 2 : 3)), NULL);
+    check_case(shape, tested_dtype(round % tested_dtypes()), NULL);
   }
 }
 
@@ -229,20 +147,14 @@ TEST(linear_right_after_packing, ON_REAL_GPU) {
 }
 
 TEST(linear_feeding_linear, ANYWHERE) {
-  const int64_t width = on_gpu() && !on_simulator() ? 1024 : 64, token_counts[] = {1, 24, 200};
+  const int64_t width = on_real_gpu() ? 1024 : 64, token_counts[] = {1, 24, 200};
   for (size_t at = 0; at < COUNT_OF(token_counts); at++) {
     layer chain[4];
-    thin_call call = {.size = sizeof call, .workspace = device_memory(1 << 20), .workspace_bytes = 1 << 20};
     for (size_t link = 0; link < COUNT_OF(chain); link++) {
       chain[link] =
           make_layer((linear_case){width, width, token_counts[at], PLAIN, PLAIN, true, THIN_RELU}, THIN_BF16);
-      if (link > 0) chain[link].x = chain[link - 1].y;
     }
-    for (size_t link = 0; link < COUNT_OF(chain); link++) CHECK_OK(call_layer(&chain[link], &call));
-    for (size_t link = 0; link < COUNT_OF(chain); link++) {
-      download(&chain[link].y);
-      check_result(&chain[link]);
-    }
+    check_chain(chain, COUNT_OF(chain));
   }
 }
 
@@ -263,10 +175,8 @@ TEST(linear_from_many_threads_at_once, ANYWHERE) {
   caller callers[4];
   pthread_t threads[COUNT_OF(callers)];
   for (size_t at = 0; at < COUNT_OF(callers); at++) {
-    callers[at] =
-        (caller){make_layer((linear_case){256, 256, 16, ODD, PLAIN, true, THIN_IDENTITY}, THIN_F16),
-                 {.size = sizeof(thin_call), .workspace = device_memory(1 << 20), .workspace_bytes = 1 << 20},
-                 THIN_OK};
+    callers[at] = (caller){make_layer((linear_case){256, 256, 16, ODD, PLAIN, true, THIN_IDENTITY}, THIN_F16),
+                           call_with_workspace(1 << 20), THIN_OK};
   }
   for (size_t at = 0; at < COUNT_OF(callers); at++)
     CHECK(pthread_create(&threads[at], NULL, call_repeatedly, &callers[at]) == 0);
@@ -323,9 +233,8 @@ TEST(linear_between_column_slices_of_one_buffer, ANYWHERE) {
   l.y.view.shape[1] = l.shape.rows;
   l.y.start += l.shape.columns;
   l.y.view.data = (uint16_t *)l.x.view.data + l.shape.columns;
-  CHECK_OK(call_layer(
-      &l, &(thin_call){
-              .size = sizeof(thin_call), .workspace = device_memory(1 << 16), .workspace_bytes = 1 << 16}));
+  const thin_call call = call_with_workspace(1 << 16);
+  CHECK_OK(call_layer(&l, &call));
   CHECK_OK(device_copy(context, l.y.host, l.y.device, l.y.bytes));
   check_result(&l);
 }

@@ -1,8 +1,8 @@
 /* Pruning, packing, unpacking and the stored form. */
 #include <inttypes.h>
 
-#include "support/device_memory.h"
-#include "two_four_weights.h"
+#include "draws.h"
+#include "weights.h"
 
 static const int64_t shapes[][2] = {{1, 1},   {3, 2},    {5, 7},     {16, 30}, {64, 64},
                                     {65, 68}, {17, 133}, {130, 201}, {0, 8},   {8, 0}};
@@ -19,18 +19,9 @@ static void for_each_weight(void (*check)(thin_dtype, int64_t rows, int64_t colu
   }
 }
 
-static void check_unpacks_to(const thin_packed *packed, const test_tensor *weight, arrangement layout) {
-  test_tensor back = make_matrix(packed->dtype, packed->rows, packed->columns, layout);
-  CHECK_OK(thin_unpack(context, packed, &back.view, NULL));
-  download(&back);
-  for (int64_t at = 0; at < weight->count; at++) {
-    CHECK(get(&back, at) == get(weight, at) || (isnan(get(&back, at)) && isnan(get(weight, at))));
-  }
-}
-
 static void check_round_trip(thin_dtype dtype, int64_t rows, int64_t columns, arrangement layout) {
   test_tensor weight = random_two_four(dtype, rows, columns, layout);
-  thin_packed packed = pack(&weight);
+  thin_packed packed = pack(&weight, THIN_2_4);
   CHECK(packed.dtype == dtype && packed.rows == rows && packed.columns == columns);
   check_unpacks_to(&packed, &weight, (layout + 1) % ARRANGEMENTS);
 }
@@ -89,20 +80,18 @@ static stored_weight export_weight(const thin_packed *packed, arrangement layout
 
 static thin_status import_weight(const stored_weight *from, thin_packed *packed) {
   *packed = (thin_packed){.size = sizeof *packed, .pattern = THIN_2_4};
-  CHECK_OK(thin_import(context, &from->stored, packed, NULL));
-  packed->data = device_memory(packed->bytes);
-  return thin_import(context, &from->stored, packed, NULL);
+  return PACK_WITH(thin_import, packed, &from->stored);
 }
 
 /* Decodes the stored form as docs/formats.md describes it. */
 static void check_stored_form(thin_dtype dtype, int64_t rows, int64_t columns, arrangement layout) {
   test_tensor weight = random_two_four(dtype, rows, columns, PLAIN);
-  thin_packed packed = pack(&weight), imported;
+  thin_packed packed = pack(&weight, THIN_2_4), imported;
   stored_weight stored = export_weight(&packed, layout);
   int64_t next_value = 0, mask_bytes = divide_up(columns, 8);
   for (int64_t row = 0; row < rows; row++) {
     for (int64_t column = 0; column < 8 * mask_bytes; column++) {
-      bool is_kept = *(uint8_t *)element_at(&stored.mask, row * mask_bytes + column / 8) >> column % 8 & 1;
+      bool is_kept = *byte_at(&stored.mask, row * mask_bytes + column / 8) >> column % 8 & 1;
       float value = is_kept ? get(&stored.values, next_value++) : 0;
       CHECK(value == (column < columns ? get(&weight, row * columns + column) : 0));
       if (column % 4 == 3)
@@ -115,9 +104,15 @@ static void check_stored_form(thin_dtype dtype, int64_t rows, int64_t columns, a
 
 TEST(stored_form_is_as_documented, ANYWHERE) { for_each_weight(check_stored_form); }
 
+PROPERTY_TEST(pack_and_stored_form_property, 4) {
+  const thin_dtype dtype = draw_tested_dtype();
+  const int64_t rows = draw_size(0, 140), columns = draw_size(0, 280);
+  check_stored_form(dtype, rows, columns, DRAWN);
+}
+
 TEST(import_names_what_is_wrong, ANYWHERE) {
   test_tensor weight = random_two_four(THIN_F16, 6, 18, PLAIN);
-  thin_packed packed = pack(&weight), imported;
+  thin_packed packed = pack(&weight, THIN_2_4), imported;
   const struct {
     int byte;
     uint8_t mask;
@@ -128,7 +123,7 @@ TEST(import_names_what_is_wrong, ANYWHERE) {
                 {2 * 3 + 2, 0x09, "row 2 has a non-zero value past its 18 columns"}};
   for (size_t at = 0; at < COUNT_OF(faults); at++) {
     stored_weight stored = export_weight(&packed, PLAIN);
-    *(uint8_t *)element_at(&stored.mask, faults[at].byte) = faults[at].mask;
+    *byte_at(&stored.mask, faults[at].byte) = faults[at].mask;
     set(&stored.values, 2 * 10 + 9, 1);
     upload(&stored.mask);
     upload(&stored.values);
@@ -144,7 +139,7 @@ TEST(import_names_what_is_wrong, ANYWHERE) {
 TEST(pack_names_the_first_bad_group_and_keeps_the_old_weight, ANYWHERE) {
   test_tensor weight = random_two_four(THIN_BF16, 300, 255, PLAIN),
               bad = random_two_four(THIN_BF16, 300, 255, TRANSPOSED);
-  thin_packed packed = pack(&weight);
+  thin_packed packed = pack(&weight, THIN_2_4);
   const float with_nan[] = {1, NAN, -0.0F, 1e-39F};
   for (int at = 0; at < 3; at++) set(&bad, 299 * 255 + 252 + at, 1);
   upload(&bad);
@@ -169,7 +164,7 @@ TEST(pack_keeps_nan_and_infinity, ANYWHERE) {
   download(&weight);
   CHECK(get(&weight, 0) == 0 && isnan(get(&weight, 1)) && get(&weight, 2) == -INFINITY &&
         get(&weight, 7) > 0);
-  thin_packed packed = pack(&weight);
+  thin_packed packed = pack(&weight, THIN_2_4);
   check_unpacks_to(&packed, &weight, PLAIN);
 }
 
@@ -183,7 +178,7 @@ TEST(packed_size_is_nine_sixteenths_of_dense, ANYWHERE) {
 
 TEST(pack_refuses_bad_arguments, ANYWHERE) {
   test_tensor weight = random_two_four(THIN_F16, 8, 16, PLAIN);
-  const thin_packed good = pack(&weight);
+  const thin_packed good = pack(&weight, THIN_2_4);
   thin_packed packed;
 #define REFUSED_WITH(change, words) \
   (packed = good, (change),         \

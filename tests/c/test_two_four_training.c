@@ -1,9 +1,10 @@
 /* thin_prune_and_pack and thin_decay_pruned, element by element against the plain greedy method. */
 #include <inttypes.h>
 
+#include "draws.h"
+#include "planned_call.h"
 #include "support/device_memory.h"
 #include "support/greedy.h"
-#include "tensors.h"
 
 typedef struct {
   thin_dtype given, packed;
@@ -35,7 +36,7 @@ static both_ways prune_and_pack(const thin_tensor *matrix, int count, thin_dtype
   CHECK_OK(prune_into(&made, count, matrix, dtype, kernel));
   test_tensor bytes[2];
   for (int at = 0; at < count; at++) {
-    bytes[at] = make_vector(THIN_U8, (int64_t)made.forms[at].bytes, PLAIN);
+    bytes[at] = make_bytes(made.forms[at].bytes, is_drawing() ? 16 * random_below(&seed, 16) : 0);
     made.forms[at].data = bytes[at].view.data;
   }
   CHECK_OK(prune_into(&made, count, matrix, dtype, kernel));
@@ -45,11 +46,7 @@ static both_ways prune_and_pack(const thin_tensor *matrix, int count, thin_dtype
 
 static double *greedy_reference(const test_tensor *matrix, thin_dtype dtype) {
   double *values = as_doubles(matrix);
-  for (int64_t at = 0; at < matrix->count; at++) {
-    float rounded;
-    store_float(&rounded, dtype, 0, (float)values[at]);
-    values[at] = load_float(&rounded, dtype, 0);
-  }
+  for (int64_t at = 0; at < matrix->count; at++) values[at] = rounded_to(dtype, (float)values[at]);
   prune_greedily(values, matrix->view.shape[0], matrix->view.shape[1]);
   return values;
 }
@@ -66,7 +63,7 @@ static void check_unpacked(const thin_packed *form, bool transposed, const doubl
   for (int64_t at = 0; at < back.count; at++) {
     int64_t row = at / form->columns, column = at % form->columns;
     double got = get(&back, at), wanted = expected_at(expected, form, transposed, row, column);
-    if (got == wanted || (isnan(got) && isnan(wanted))) continue;
+    if (is_same(got, wanted)) continue;
     FAIL_TEST("%s[%" PRId64 ", %" PRId64 "] is %g; expected %g", transposed ? "transposed" : "packed", row,
               column, got, wanted);
   }
@@ -74,14 +71,10 @@ static void check_unpacked(const thin_packed *form, bool transposed, const doubl
 
 /* Unpacking skips the padding and forgives positions out of order. A product does neither. */
 static void check_product(const thin_packed *form, bool transposed, const double *expected) {
-  test_tensor x = make_matrix(form->dtype, 1, form->columns, PLAIN), workspace;
+  test_tensor x = make_matrix(form->dtype, 1, form->columns, PLAIN);
   test_tensor y = make_matrix(form->dtype, 1, form->rows, PLAIN);
   fill_normal(&x, 1);
-  thin_plan plan = {.size = sizeof plan};
-  thin_call call = {.size = sizeof call, .plan = &plan};
-  CHECK_OK(thin_linear(context, &x.view, form, &y.view, NULL, &call));
-  call = call_for_plan(&plan, &workspace);
-  CHECK_OK(thin_linear(context, &x.view, form, &y.view, NULL, &call));
+  CHECK_OK(PLAN_AND_RUN(NULL, thin_linear, context, &x.view, form, &y.view, NULL));
   download(&y);
   for (int64_t row = 0; row < form->rows; row++) {
     double sum = 0, magnitude = 0;
@@ -97,6 +90,27 @@ static void check_product(const thin_packed *form, bool transposed, const double
 typedef void (*matrix_check)(const test_tensor *matrix, thin_dtype dtype, int number, const char *kernel);
 
 /* Every third matrix is full of ties, or of values that tie once they are rounded. */
+static test_tensor numbered_matrix(int number, thin_dtype dtype, int64_t rows, int64_t columns,
+                                   arrangement layout) {
+  test_tensor matrix = make_matrix(dtype, rows, columns, layout);
+  for (int64_t at = 0; at < matrix.count; at++) {
+    float value = 2 * random_normal(&seed);
+    set(&matrix, at, number % 3 ? value : roundf(value) * (1 + value * 0x1p-18F));
+  }
+  upload(&matrix);
+  return matrix;
+}
+
+static void check_drawn_matrix(matrix_check check) {
+  const type_pair types = type_pairs[random_below(&seed, (int64_t)type_pair_count())];
+  const int number = (int)random_below(&seed, 12);
+  const int64_t rows = draw_size(0, 140), columns = draw_size(0, 140);
+  describe_case("rounded to %s", dtype_name(types.packed));
+  test_tensor matrix = numbered_matrix(number, types.given, rows, columns, DRAWN);
+  draw_broadcast(&matrix, 2);
+  check(&matrix, types.packed, number, NULL);
+}
+
 static int for_each_matrix(matrix_check check, const char *kernel) {
   static const struct {
     int64_t rows, columns;
@@ -110,12 +124,8 @@ static int for_each_matrix(matrix_check check, const char *kernel) {
       type_pair types = type_pairs[type];
       describe_case("%s, %s to %s, %" PRId64 " x %" PRId64, kernel, dtype_name(types.given),
                     dtype_name(types.packed), cases[at].rows, cases[at].columns);
-      test_tensor matrix = make_matrix(types.given, cases[at].rows, cases[at].columns, cases[at].layout);
-      for (int64_t each = 0; each < matrix.count; each++) {
-        float value = 2 * random_normal(&seed);
-        set(&matrix, each, number % 3 ? value : roundf(value) * (1 + value * 0x1p-18F));
-      }
-      upload(&matrix);
+      test_tensor matrix =
+          numbered_matrix(number, types.given, cases[at].rows, cases[at].columns, cases[at].layout);
       check(&matrix, types.packed, number, kernel);
       free_test_memory();
     }
@@ -142,15 +152,16 @@ TEST(training_kernels_prune_greedily_both_ways, ANYWHERE) {
   for_each_kernel("prune_and_pack", check_packing_with);
 }
 
+PROPERTY_TEST(training_prune_and_pack_property, 4) { check_drawn_matrix(check_packing); }
+
 static void check_decay(const test_tensor *matrix, thin_dtype dtype, int number, const char *kernel) {
   const thin_tensor *view = &matrix->view;
   test_tensor gradient = make_matrix(view->dtype, view->shape[0], view->shape[1],
                                      number % 2 ? SLICED : number / 2 % ARRANGEMENTS);
   fill_normal(&gradient, 1);
   const double *before = as_doubles(&gradient), *kept = greedy_reference(matrix, dtype);
-  CHECK_OK(thin_decay_pruned(context, view, 0.375F, &gradient.view,
-                             &(thin_training_options){sizeof(thin_training_options), dtype, 0},
-                             &(thin_call){.size = sizeof(thin_call), .kernel = kernel}));
+  const thin_training_options options = {sizeof options, dtype, 0};
+  CHECK_OK(PLAN_AND_RUN(kernel, thin_decay_pruned, context, view, 0.375F, &gradient.view, &options));
   download(&gradient);
   for (int64_t at = 0; at < gradient.count; at++) {
     double expected = before[at] + (kept[at] == 0 ? 0.375 * get(matrix, at) : 0);
@@ -163,6 +174,8 @@ static int check_decay_with(const char *kernel) { return for_each_matrix(check_d
 TEST(training_kernels_decay_only_what_is_pruned, ANYWHERE) {
   for_each_kernel("decay_pruned", check_decay_with);
 }
+
+PROPERTY_TEST(training_decay_property, 4) { check_drawn_matrix(check_decay); }
 
 static void check_both_unpack_to(const test_tensor *matrix, const double *expected) {
   both_ways made = prune_and_pack(&matrix->view, 2, 0, NULL);

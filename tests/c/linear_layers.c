@@ -1,0 +1,151 @@
+#include "linear_layers.h"
+
+#include <inttypes.h>
+#include <stdlib.h>
+
+#include "draws.h"
+#include "eight_bit_cases.h"
+#include "planned_call.h"
+#include "support/device_memory.h"
+#include "weights.h"
+
+linear_case draw_linear_case(void) {
+  linear_case shape = {.has_bias = one_in(2), .activation = draw_activation()};
+  do {
+    shape.rows = draw_size(0, 300);
+    shape.columns = draw_size(0, 1100);
+    shape.tokens = draw_size(0, one_in(2) ? 20 : 270);
+  } while (shape.rows * shape.columns * (shape.tokens + 32) > 1 << 21);
+  return shape;
+}
+
+layer layer_of(linear_case shape, const test_tensor *weight, thin_pattern pattern) {
+  const thin_dtype dtype = weight->view.dtype;
+  layer made = {.shape = shape,
+                .weight = *weight,
+                .x = make_matrix(dtype, shape.tokens, shape.columns, shape.x_layout),
+                .bias = make_vector(dtype, shape.rows, pattern == THIN_2_4 ? shape.y_layout : ODD),
+                .y = make_matrix(dtype, shape.tokens, shape.rows, shape.y_layout)};
+  fill_normal(&made.x, 1);
+  fill_normal(&made.bias, 1);
+  draw_broadcast(&made.x, 2);
+  draw_broadcast(&made.bias, 1);
+  made.packed = pack(weight, pattern);
+  return made;
+}
+
+thin_status call_layer(const layer *l, const thin_call *call) {
+  thin_linear_options options = {sizeof options, l->shape.has_bias ? &l->bias.view : NULL,
+                                 l->shape.activation,
+                                 .x_scale = l->mode == READY_X ? &l->x_scale.view : NULL};
+  return thin_linear(context, &l->x.view, &l->packed, &l->y.view, &options, call);
+}
+
+bool run_layer(const layer *l, const char *kernel) {
+  describe_case("pattern %d, %s to %s in mode %d, %" PRId64 " x %" PRId64 ", %" PRId64
+                " tokens, layouts %d and %d",
+                l->packed.pattern, dtype_name(l->weight.view.dtype), dtype_name(l->packed.dtype), l->mode,
+                l->shape.rows, l->shape.columns, l->shape.tokens, l->shape.x_layout, l->shape.y_layout);
+  CHECK_OK(device_fill(context, l->y.device, 0xFF, l->y.bytes));
+  if (!was_accepted(kernel, PLAN_AND_RUN(kernel, call_layer, l))) return false;
+  download(&l->y);
+  return true;
+}
+
+static double *dequantised(const test_tensor *values, const test_tensor *scale) {
+  double *numbers = host_memory((size_t)values->count * sizeof *numbers);
+  for (int64_t row = 0, at = 0; row < scale->count; row++) {
+    double factor = get(scale, row);
+    for (int64_t end = at + values->view.shape[1]; at < end; at++)
+      numbers[at] = factor * value_of(*byte_at(values, at), values->view.dtype);
+  }
+  return numbers;
+}
+
+typedef struct {
+  double *weight, *x, *bias;
+} exact_operands;
+
+static exact_operands as_multiplied(const layer *l) {
+  exact_operands made = {l->packed.value_dtype ? dequantised(&l->weight, &l->scale) : as_doubles(&l->weight),
+                         l->mode == READY_X ? dequantised(&l->x, &l->x_scale) : as_doubles(&l->x),
+                         as_doubles(&l->bias)};
+  for (int64_t token = 0; l->mode == ROUNDED_X && token < l->shape.tokens; token++) {
+    double *row = made.x + token * l->shape.columns,
+           scale = quantize_row(row, l->shape.columns, l->packed.value_dtype);
+    for (int64_t at = 0; at < l->shape.columns; at++) row[at] *= scale;
+  }
+  return made;
+}
+
+/* Of element `at` of y, before the activation. */
+static double exact_sum(const layer *l, const exact_operands *exact, int64_t at, double *magnitude) {
+  const int64_t row = at % l->shape.rows, token = at / l->shape.rows, columns = l->shape.columns;
+  const double bias = l->shape.has_bias ? exact->bias[row] : 0;
+  const double sum =
+      exact_dot(exact->weight + row * columns, 1, exact->x + token * columns, 1, columns, magnitude);
+  *magnitude += fabs(bias);
+  return sum + bias;
+}
+
+void check_result(const layer *l) {
+  const exact_operands exact = as_multiplied(l);
+  const bool is_loose = l->mode != WIDE_X && l->packed.value_dtype == THIN_F8_E4M3 && on_real_gpu();
+  for (int64_t at = 0; at < l->y.count; at++) {
+    double magnitude, sum = exact_sum(l, &exact, at, &magnitude), got = get(&l->y, at);
+    double share = error_share(got, sum, magnitude * (is_loose ? FP8_SUM_LOOSENESS : 1), l->shape.activation,
+                               l->packed.dtype);
+    if (share <= 1) continue;
+    FAIL_TEST("y[%" PRId64 ", %" PRId64 "] is %.9g; expected %.9g, %.3g bounds away", at / l->shape.rows,
+              at % l->shape.rows, got, exact_activation(sum, l->shape.activation), share);
+  }
+}
+
+bool check_layer(layer l, const char *kernel) {
+  bool ran = run_layer(&l, kernel);
+  if (ran) check_result(&l);
+  free_test_memory();
+  return ran;
+}
+
+void check_chain(layer *chain, size_t links) {
+  const thin_call call = call_with_workspace(1 << 20);
+  for (size_t link = 1; link < links; link++) chain[link].x = chain[link - 1].y;
+  for (size_t link = 0; link < links; link++) CHECK_OK(call_layer(&chain[link], &call));
+  for (size_t link = 0; link < links; link++) {
+    download(&chain[link].y);
+    check_result(&chain[link]);
+  }
+}
+
+void check_kernels_agree(const layer *l, const char *operation, const char *word) {
+  const exact_operands exact = as_multiplied(l);
+  CHECK(run_layer(l, NULL));
+  for (int64_t at = 0; at < l->y.count; at += 1 + random_below(&seed, l->packed.value_dtype ? 128 : 64)) {
+    double magnitude;
+    CHECK(get(&l->y, at) == rounded_to(l->packed.dtype, (float)exact_sum(l, &exact, at, &magnitude)));
+  }
+  char *other = host_memory(l->y.bytes);
+  const char *kernel, *serves;
+  for (size_t at = 0; (kernel = thin_kernel_name(context, at, &serves)); at++) {
+    if (strcmp(serves, operation) != 0 || !strstr(kernel, word)) continue;
+    describe_case("%s, %s in mode %d", kernel, dtype_name(l->weight.view.dtype), l->mode);
+    CHECK_OK(device_fill(context, l->y.device, 0xFF, l->y.bytes));
+    for (int repeat = 0; repeat < 3; repeat++)
+      CHECK_OK(call_layer(l, &(thin_call){.size = sizeof(thin_call), .kernel = kernel}));
+    CHECK_OK(device_copy(context, other, l->y.device, l->y.bytes));
+    CHECK(memcmp(other, l->y.host, l->y.bytes) == 0);
+  }
+}
+
+void tile_of(const char *kernel, int64_t *rows, int64_t *tokens) {
+  *rows = 64;
+  *tokens = strstr(kernel, "gemm") ? 64 : 16;
+  for (const char *at = kernel; (at = strchr(at, '_')); at++) {
+    char *end;
+    int64_t number = strtol(at + 1, &end, 10);
+    if (number == 0 || *end != 'x') continue;
+    *rows = number;
+    *tokens = strtol(end + 1, NULL, 10);
+  }
+}

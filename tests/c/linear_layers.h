@@ -1,0 +1,46 @@
+/* thin_linear with any kind of weight, element by element against fp64 on the dequantised operands. */
+#pragma once
+
+#include "tensors.h"
+
+typedef struct {
+  int64_t rows, columns, tokens;
+  arrangement x_layout, y_layout;
+  bool has_bias;
+  thin_activation activation;
+} linear_case;
+
+/* Whether x is multiplied as it is, is rounded to 8 bits by the call, or has been rounded already. */
+typedef enum { WIDE_X, ROUNDED_X, READY_X } x_mode;
+
+typedef struct {
+  linear_case shape;
+  x_mode mode;
+  test_tensor weight, scale, x, x_scale, bias, y; /* only 8-bit layers have scales */
+  thin_packed packed;
+} layer;
+
+linear_case draw_linear_case(void);
+
+/* Random operands around a weight that is not 8-bit. */
+layer layer_of(linear_case shape, const test_tensor *weight, thin_pattern pattern);
+
+thin_status call_layer(const layer *l, const thin_call *call);
+
+/* Downloads y. False if the kernel refuses the case. */
+bool run_layer(const layer *l, const char *kernel);
+
+void check_result(const layer *l);
+
+/* Both of those, and then free_test_memory. */
+bool check_layer(layer l, const char *kernel);
+
+/* Each layer feeds the next, and reuses the workspace that the one before may still be reading. */
+void check_chain(layer *chain, size_t links);
+
+/* For a layer of small whole numbers, whose sums are exact: checks the automatic choice at random places,
+ * and that each kernel of the operation with `word` in its name then gives the same bits. */
+void check_kernels_agree(const layer *l, const char *operation, const char *word);
+
+/* A GPU kernel's name gives its tile as ROWSxTOKENS. CPU kernels get sizes at which they have seams. */
+void tile_of(const char *kernel, int64_t *rows, int64_t *tokens);

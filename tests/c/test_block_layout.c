@@ -1,0 +1,55 @@
+/* The index that thin_layout_build makes, against its mask. */
+#include "block_layouts.h"
+#include "core/layout.h"
+#include "support/device_memory.h"
+
+/* Each line of a plane comes once, the longest first, and lists its blocks with their slots. */
+static void check_lines(const test_layout *l, const layout_view *view, int side, int batch, int head,
+                        const int64_t *slots) {
+  const layout_case *s = &l->shape;
+  bool *seen = host_memory((size_t)view->lengths[side]);
+  for (int rank = 0, longest = view->lengths[!side]; rank < view->lengths[side]; rank++) {
+    const line_work line = layout_work(view, side, batch, head, rank);
+    CHECK(line.count <= longest && line.index >= 0 && line.index < view->lengths[side] && !seen[line.index]);
+    longest = line.count;
+    seen[line.index] = true;
+    int count = 0;
+    for (int place = 0; place < view->lengths[!side]; place++) {
+      const int64_t row = side == BY_ROW ? line.index : place, column = side == BY_ROW ? place : line.index;
+      const int64_t number = (head * s->rows + row) * s->columns + column;
+      if (!keeps(l, batch, number)) continue;
+      CHECK(count < line.count && line.entries[count].index == place);
+      CHECK(line.entries[count++].slot == slots[number]);
+    }
+    CHECK(count == line.count && line.blank == 0);
+  }
+}
+
+static void check_index(const test_layout *l) {
+  thin_layout copy = l->layout;
+  copy.data = host_memory(copy.bytes);
+  CHECK_OK(device_copy(context, copy.data, l->layout.data, copy.bytes));
+  layout_view view;
+  view_layout(&copy, &view);
+  const int64_t blocks = l->mask.count / view.batch;
+  int64_t *slots = host_memory((size_t)blocks * sizeof *slots);
+  for (int batch = 0; batch < view.batch; batch++) {
+    for (int64_t at = 1; at < blocks; at++) slots[at] = slots[at - 1] + keeps(l, batch, at - 1);
+    for (int at = 0; at < 2 * view.heads; at++) check_lines(l, &view, at % 2, batch, at / 2, slots);
+  }
+}
+
+TEST(block_layout_queues_the_longest_lines_first, ANYWHERE) {
+  const test_layout l = random_layout((layout_case){16, 2, 3, 9, 14, 2, 3, 40, 0});
+  check_index(&l);
+}
+
+PROPERTY_TEST(block_layout_property, 3) {
+  layout_case shape = draw_layout_case(1 << 20);
+  shape.rows = draw_size(1, 70);
+  shape.columns = draw_size(1, 70);
+  test_layout l = random_mask(shape);
+  draw_broadcast(&l.mask, 4);
+  CHECK_OK(build_layout(&l));
+  check_index(&l);
+}
