@@ -1,26 +1,7 @@
 #include "cuda/device/ptx/bulk.cuh"
 #include "cuda/device/ptx/mma.cuh"
 #include "cuda/device/ptx/wgmma.cuh"
-#include "probes.h"
-
-using piece = packet<uint32_t, 4>;
-
-DEVICE shared_address probe_barrier() { return shared_base() + PROBE_SHARED_BYTES - 8; }
-
-DEVICE void init_probe_barrier(int arrivals) {
-  if (thread_index() == 0) {
-    barrier_init(probe_barrier(), arrivals);
-    publish_barriers();
-  }
-  sync_cluster();
-}
-
-// Each block writes the start of its shared memory to its own part of the output.
-DEVICE void dump_shared(const probe_params &params, int words) {
-  for (int at = thread_index(); at < words; at += block_threads()) {
-    store_global(params.out + block_index() * words + at, load_shared<uint32_t>(shared_base() + 4 * at));
-  }
-}
+#include "probes.cuh"
 
 KERNEL(probe_store_matrices, probe_params, 32, 1) {
   store_matrices_transposed(shared_base() + 16 * (31 - thread_index()),
@@ -95,14 +76,6 @@ KERNEL(probe_tensor_load, probe_params, 32, 1) {
   sync_cluster_relaxed();
 }
 
-DEVICE void fill_shared(const probe_params &params, int pieces) {
-  for (int at = thread_index(); at < pieces; at += block_threads()) {
-    store_shared(shared_base() + 16 * at, load_global((const piece *)params.in + at));
-  }
-  publish_shared_writes();
-  sync_block();
-}
-
 KERNEL(probe_tensor_store, probe_params, 32, 1) {
   fill_shared(params, 64);
   if (thread_index() != 0) return;
@@ -130,9 +103,7 @@ DEVICE void probe_wgmma_as(const probe_params &params) {
   wgmma_commit();
   wgmma_wait<0>();
   pin_sums(sums);
-  UNROLL for (int at = 0; at < PROBE_WIDTH / 2; at++) {
-    store_global((float *)params.out + thread_index() * (PROBE_WIDTH / 2) + at, sums[at]);
-  }
+  dump_sums(params, sums);
 }
 
 KERNEL(probe_wgmma_0, probe_params, 128, 1) { probe_wgmma_as<f16, 0>(params); }

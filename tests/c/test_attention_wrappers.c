@@ -2,8 +2,7 @@
 #include "probe_launch.h"
 
 SM90_TEST(wrapper_turns, ON_GPU) {
-  probe p = make_probe();
-  CHECK_OK(run_probe(&p, (cuda_grid){.entry = "probe_turns", .blocks = 1, .threads = 64}, 0, 1));
+  probe p = run_random_probe("probe_turns", 1, 64, 0);
   uint64_t tickets = 0;
   for (int at = 0; at < 64; at++) {
     int64_t least = INT32_MAX;

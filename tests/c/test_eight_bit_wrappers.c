@@ -56,8 +56,7 @@ static void check_product(const char *entry, thin_dtype dtype) {
 
   for (int at = 0; at < 64 * PROBE_WIDTH; at++) {
     int thread = at / 16, half = at / 2 % 2, quad = thread / 4 * 4;
-    int row = thread / 32 * 16 + thread % 32 / 4 + 8 * half,
-        column = at % 16 / 4 * 8 + thread % 4 * 2 + at % 2;
+    int row = row_of_sum(thread, at % 16), column = column_of_sum(thread, at % 16);
     double sum = FIRST_SUM;
     for (int kept = 0; kept < 32 / bytes; kept++) {
       uint32_t position = bytes == 1 ? positions[quad + kept / 16 * 2 + half] >> kept % 16 * 2

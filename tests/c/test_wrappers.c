@@ -4,34 +4,23 @@
 
 #include "probe_launch.h"
 
-static probe run(const char *entry, int blocks, int threads, int cluster) {
-  probe p = make_probe();
-  CHECK_OK(run_probe(
-      &p, (cuda_grid){.entry = entry, .blocks = blocks, .threads = threads, .cluster = cluster}, 0, 1));
-  return p;
-}
-
-static uint16_t half_at(const uint32_t *words, int index) {
-  return (uint16_t)(words[index / 2] >> index % 2 * 16);
-}
-
 TEST(wrapper_indices, ON_GPU) {
-  probe p = run("probe_indices", 3, 64, 0);
+  probe p = run_random_probe("probe_indices", 3, 64, 0);
   for (uint32_t at = 0; at < 192; at++) CHECK(p.got[at] == (3 << 16 | at / 64 << 8 | at % 64));
 }
 
 TEST(wrapper_shuffle_and_load_weight, ON_GPU) {
-  probe p = run("probe_shuffle", 1, 64, 0);
+  probe p = run_random_probe("probe_shuffle", 1, 64, 0);
   for (int at = 0; at < 64; at++) CHECK(p.got[at] == p.given[at / 32 * 32 + at * 5 % 32]);
 }
 
 TEST(wrapper_syncs_and_shared_memory, ON_GPU) {
-  probe p = run("probe_syncs", 1, 128, 0);
+  probe p = run_random_probe("probe_syncs", 1, 128, 0);
   for (int at = 0; at < 128; at++) CHECK(p.got[at] == p.given[at ^ 127 ^ 32 ^ 1]);
 }
 
 TEST(wrapper_atomic_min, ON_GPU) {
-  probe p = run("probe_atomic_min", 2, 64, 0);
+  probe p = run_random_probe("probe_atomic_min", 2, 64, 0);
   CHECK(p.got[0] == 37 && p.got[1] == 0);
 }
 
@@ -56,7 +45,7 @@ TEST(wrapper_numbers, ON_GPU) {
 }
 
 TEST(wrapper_pick_bytes, ON_GPU) {
-  probe p = run("probe_pick_bytes", 1, 64, 0);
+  probe p = run_random_probe("probe_pick_bytes", 1, 64, 0);
   for (int64_t at = 0; at < 256; at++) {
     const uint32_t *given = &p.given[at / 4 * 4];
     CHECK(((uint8_t *)p.got)[at] == ((const uint8_t *)given)[given[2] >> at % 4 * 4 & 7]);
@@ -64,12 +53,12 @@ TEST(wrapper_pick_bytes, ON_GPU) {
 }
 
 TEST(wrapper_copy_async, ON_GPU) {
-  probe p = run("probe_copy_async", 1, 32, 0);
+  probe p = run_random_probe("probe_copy_async", 1, 32, 0);
   for (int at = 0; at < 256; at++) CHECK(p.got[at] == (at >= 128 && at / 4 % 2 ? 0 : p.given[at]));
 }
 
 TEST(wrapper_load_matrices, ON_GPU) {
-  probe p = run("probe_load_matrices", 1, 32, 0);
+  probe p = run_random_probe("probe_load_matrices", 1, 32, 0);
   for (int at = 0; at < 128; at++) {
     int lane = at / 4, matrix = at % 4, row = 31 - (8 * matrix + lane / 4);
     CHECK(p.got[at] == p.given[4 * row + lane % 4]);
@@ -77,7 +66,7 @@ TEST(wrapper_load_matrices, ON_GPU) {
 }
 
 SM90_TEST(wrapper_store_matrices_transposed, ON_GPU) {
-  probe p = run("probe_store_matrices", 1, 32, 0);
+  probe p = run_random_probe("probe_store_matrices", 1, 32, 0);
   for (int at = 0; at < 256; at++) {
     int lane = at / 8, matrix = at / 2 % 4, row = lane / 4, column = lane % 4 * 2 + at % 2;
     CHECK(half_at(p.got, 8 * (31 - (8 * matrix + column)) + row) == half_at(p.given, at));
@@ -85,7 +74,7 @@ SM90_TEST(wrapper_store_matrices_transposed, ON_GPU) {
 }
 
 SM90_TEST(wrapper_elect_and_registers, ON_GPU) {
-  probe p = run("probe_elect_and_registers", 1, 384, 0);
+  probe p = run_random_probe("probe_elect_and_registers", 1, 384, 0);
   for (int warp = 0; warp < 12; warp++) {
     uint32_t elected = 0;
     for (int lane = 0; lane < 32; lane++) elected += p.got[32 * warp + lane];
@@ -101,12 +90,12 @@ SM90_TEST(wrapper_dependent_launch, ON_GPU) {
 }
 
 SM90_TEST(wrapper_cluster_memory_and_barriers, ON_GPU) {
-  probe p = run("probe_cluster", 2, 32, 2);
+  probe p = run_random_probe("probe_cluster", 2, 32, 2);
   for (int at = 0; at < 256; at++) CHECK(p.got[at] == p.given[at ^ 128]);
 }
 
 SM90_TEST(wrapper_bulk_load_and_multicast, ON_GPU) {
-  probe p = run("probe_bulk", 2, 32, 2);
+  probe p = run_random_probe("probe_bulk", 2, 32, 2);
   for (int at = 0; at < 2 * 192; at++) {
     int rank = at / 192, word = at % 192;
     CHECK(p.got[at] == p.given[word < 64 ? 64 * rank + word : 64 + word]);
@@ -114,12 +103,10 @@ SM90_TEST(wrapper_bulk_load_and_multicast, ON_GPU) {
 }
 
 /* Where element (row, column) of a swizzled tile lies, in elements. */
-static int in_swizzled_tile(int row, int column) {
-  return 64 * row + 8 * (column / 8 ^ row % 8) + column % 8;
-}
+static int in_swizzled_tile(int row, int column) { return swizzle(64 * row + column, 128); }
 
 SM90_TEST(wrapper_tensor_load_swizzles_and_fills_with_zeros, ON_GPU) {
-  probe p = run("probe_tensor_load", 2, 32, 2);
+  probe p = run_random_probe("probe_tensor_load", 2, 32, 2);
   for (int at = 0; at < 2 * 3 * 512; at++) {
     int rank = at / 1536, box = at / 512 % 3, row = (box ? 4 * box : rank) + at / 64 % 8,
         column = 24 + at % 64;
@@ -130,7 +117,7 @@ SM90_TEST(wrapper_tensor_load_swizzles_and_fills_with_zeros, ON_GPU) {
 }
 
 SM90_TEST(wrapper_tensor_store_swizzles_and_clips, ON_GPU) {
-  probe p = run("probe_tensor_store", 1, 32, 0);
+  probe p = run_random_probe("probe_tensor_store", 1, 32, 0);
   for (int at = 0; at < 2 * PROBE_WORDS; at++) {
     int row = at / MAPPED_PITCH, column = at % MAPPED_PITCH;
     bool stored = row >= 4 && row < MAPPED_ROWS && column >= 24 && column < MAPPED_COLUMNS;
@@ -171,9 +158,7 @@ static const product *make_product(int variant) {
 /* Each thread holds `count` sums, which started as 1. */
 static void check_sums(const probe *p, const product *operands, int threads, int count) {
   for (int at = 0; at < threads * count; at++) {
-    int thread = at / count, sum = at % count;
-    int row = thread / 32 * 16 + thread % 32 / 4 + sum / 2 % 2 * 8,
-        column = sum / 4 * 8 + thread % 4 * 2 + sum % 2;
+    const int row = row_of_sum(at / count, at % count), column = column_of_sum(at / count, at % count);
     float expected = 1;
     for (int depth = 0; depth < 32; depth++) expected += operands->a[row][depth] * operands->b[column][depth];
     CHECK(get(&p->out, at) == expected);
