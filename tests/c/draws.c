@@ -2,8 +2,6 @@
 
 #include <stdlib.h>
 
-enum { CASES_PER_SIMULATED_CASE = 12 };
-
 static _Thread_local int oddities_in_16;
 
 static uint64_t setting(const char *name, uint64_t otherwise) {
@@ -17,8 +15,8 @@ static uint64_t setting(const char *name, uint64_t otherwise) {
 
 void for_each_seed(void (*check)(void), int simulated_cases) {
   const uint64_t first = setting("THIN_TEST_SEED", 1);
-  const uint64_t cases =
-      setting("THIN_TEST_CASES", simulated_cases * (on_simulator() ? 1 : CASES_PER_SIMULATED_CASE));
+  const int multiple = on_gpu() ? 6 : 4;
+  const uint64_t cases = setting("THIN_TEST_CASES", simulated_cases * (on_simulator() ? 1 : multiple));
   for (uint64_t at = 0; at < cases; at++) {
     begin_drawn_case(first + at);
     oddities_in_16 = (int[]){0, 1, 5}[random_below(&seed, 3)];

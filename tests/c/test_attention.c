@@ -155,7 +155,7 @@ TEST(attention_backward_kernels_with_every_option, ANYWHERE) {
   for_each_kernel("attention_backward", check_backward);
 }
 
-PROPERTY_TEST(attention_and_backward_property, 3) {
+PROPERTY_TEST(attention_and_backward_property, 6) {
   const int block = 16 << random_below(&seed, 4);
   attention_case c = {
       .percent = (int)draw_between(60, 110), .options = (int)random_below(&seed, STEEP), .how = DRAWN};

@@ -44,7 +44,7 @@ TEST(block_layout_queues_the_longest_lines_first, ANYWHERE) {
   check_index(&l);
 }
 
-PROPERTY_TEST(block_layout_property, 3) {
+PROPERTY_TEST(block_layout_property, 6) {
   layout_case shape = draw_layout_case(1 << 20);
   shape.rows = draw_size(1, 70);
   shape.columns = draw_size(1, 70);

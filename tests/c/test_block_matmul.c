@@ -96,7 +96,7 @@ static bool check_case(layout_case shape, int form, int64_t free, thin_dtype dty
   return ran;
 }
 
-PROPERTY_TEST(block_matmul_property, 6) {
+PROPERTY_TEST(block_matmul_property, 12) {
   const layout_case shape = draw_layout_case(1 << 15);
   const int form = (int)random_below(&seed, FORMS);
   const int64_t free = draw_size(0, smaller(300, (1 << 21) / dense_count(&shape)));

@@ -109,7 +109,7 @@ static int check_cases(const char *kernel) {
 
 TEST(block_softmax_kernels_with_every_option, ANYWHERE) { for_each_kernel("block_softmax", check_cases); }
 
-PROPERTY_TEST(block_softmax_and_backward_property, 3) {
+PROPERTY_TEST(block_softmax_and_backward_property, 6) {
   softmax_case c = {draw_layout_case(1 << 14), .is_causal = one_in(3), .in_place = one_in(3), .how = DRAWN};
   for (int at = 0; at < 3; at++) c.masks[at] = one_in(2) ? 0 : (thin_dtype)draw_between(THIN_F32, THIN_U8);
   check_case(c, draw_float_dtype(), NULL);

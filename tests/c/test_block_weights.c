@@ -101,7 +101,7 @@ TEST(block_weights_of_a_gpu_are_refused_by_the_cpu, ON_GPU) {
 
 static thin_pattern draw_block_pattern(void) { return (thin_pattern)(16 << random_below(&seed, 4)); }
 
-PROPERTY_TEST(block_pack_and_stored_form_property, 3) {
+PROPERTY_TEST(block_pack_and_stored_form_property, 6) {
   const thin_pattern pattern = draw_block_pattern();
   const int64_t rows = draw_size(1, 150), columns = draw_size(1, 150);
   check_stored_form(pattern, draw_float_dtype(), rows, columns, DRAWN);
@@ -128,7 +128,7 @@ static int check_layers(const char *kernel) {
 
 TEST(block_linear_kernels_on_ragged_weights, ANYWHERE) { for_each_kernel("block_matmul", check_layers); }
 
-PROPERTY_TEST(block_linear_property, 4) {
+PROPERTY_TEST(block_linear_property, 8) {
   linear_case shape = draw_linear_case();
   shape.rows = larger(shape.rows, 1); /* a block weight cannot be empty */
   shape.columns = larger(shape.columns, 1);

@@ -36,7 +36,7 @@ static bool check_case(linear_case shape, thin_dtype value_dtype, thin_dtype dty
   return check_layer(make_layer(shape, value_dtype, dtype, mode), kernel);
 }
 
-PROPERTY_TEST(eight_bit_linear_property, 6) {
+PROPERTY_TEST(eight_bit_linear_property, 12) {
   const thin_dtype value_dtype = value_dtypes[one_in(2)];
   const x_mode mode = has_products_of(value_dtype) ? (x_mode)draw_between(WIDE_X, READY_X) : WIDE_X;
   CHECK(check_case(draw_linear_case(), value_dtype, draw_tested_dtype(), mode, NULL));

@@ -52,11 +52,11 @@ static void check_drawn_recipe(gather_operation operation) {
   check_recipe(random_recipe(operation, tokens, neurons, hidden, length), NULL);
 }
 
-PROPERTY_TEST(gather_gemv_property, 3) { check_drawn_recipe(GATHER_GEMV); }
-PROPERTY_TEST(gather_transposed_gemv_property, 3) { check_drawn_recipe(GATHER_TRANSPOSED_GEMV); }
-PROPERTY_TEST(gather_mlp_property, 3) { check_drawn_recipe(GATHER_MLP); }
-PROPERTY_TEST(gather_threshold_linear_property, 3) { check_drawn_recipe(THRESHOLD_LINEAR); }
-PROPERTY_TEST(gather_threshold_mlp_property, 3) { check_drawn_recipe(THRESHOLD_MLP); }
+PROPERTY_TEST(gather_gemv_property, 6) { check_drawn_recipe(GATHER_GEMV); }
+PROPERTY_TEST(gather_transposed_gemv_property, 6) { check_drawn_recipe(GATHER_TRANSPOSED_GEMV); }
+PROPERTY_TEST(gather_mlp_property, 6) { check_drawn_recipe(GATHER_MLP); }
+PROPERTY_TEST(gather_threshold_linear_property, 6) { check_drawn_recipe(THRESHOLD_LINEAR); }
+PROPERTY_TEST(gather_threshold_mlp_property, 6) { check_drawn_recipe(THRESHOLD_MLP); }
 
 /* Each shape is tokens, neurons, hidden and indices. They cross the seams: part-filled tiles of each kind,
  * rows that take several rounds of loads, and lists that take several chunks. */

@@ -63,7 +63,7 @@ TEST(select_agrees_with_a_sort, ANYWHERE) {
   }
 }
 
-PROPERTY_TEST(select_property, 3) {
+PROPERTY_TEST(select_property, 6) {
   const int64_t neurons = draw_size(0, 3000), length = draw_size(0, neurons + 4);
   const float threshold = (float)draw_between(-2, 6) / 4;
   const thin_select_options options = {sizeof options, one_in(3) ? NULL : &threshold, .is_signed = one_in(2)};

@@ -103,7 +103,7 @@ static int check_masks(const char *name) {
 
 TEST(prune_masks_match_sorting, ANYWHERE) { for_each_kernel("prune_by_score", check_masks); }
 
-PROPERTY_TEST(prune_property, 8) {
+PROPERTY_TEST(prune_property, 16) {
   mask_case c = {draw_size(0, 70), draw_size(0, 300),
                  OPTIONS(.pattern = (thin_pattern)draw_between(THIN_2_4, THIN_UNSTRUCTURED)), one_in(2)};
   if (one_in(4))

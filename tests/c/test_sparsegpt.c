@@ -107,7 +107,7 @@ static int check_sweeps(const char *name) {
 
 TEST(prune_sweeps_match_fp64, ANYWHERE) { for_each_kernel("sparsegpt_sweep", check_sweeps); }
 
-PROPERTY_TEST(prune_sweep_property, 4) {
+PROPERTY_TEST(prune_sweep_property, 8) {
   static const thin_dtype dtypes[] = {0, THIN_F16, THIN_BF16, THIN_I8, THIN_F8_E4M3};
   sweep_case c = {draw_size(0, 20), draw_size(0, THIN_MAX_SWEEP_COLUMNS),
                   SWEEP(.pattern = (thin_pattern)draw_between(THIN_2_4, THIN_UNSTRUCTURED),

@@ -15,7 +15,7 @@ static bool check_case(linear_case shape, thin_dtype dtype, const char *kernel) 
   return check_layer(make_layer(shape, dtype), kernel);
 }
 
-PROPERTY_TEST(linear_property, 6) { check_case(draw_linear_case(), draw_tested_dtype(), NULL); }
+PROPERTY_TEST(linear_property, 12) { check_case(draw_linear_case(), draw_tested_dtype(), NULL); }
 
 static int check_seams(const char *kernel) {
   int64_t rows, tokens;

@@ -104,7 +104,7 @@ static void check_stored_form(thin_dtype dtype, int64_t rows, int64_t columns, a
 
 TEST(stored_form_is_as_documented, ANYWHERE) { for_each_weight(check_stored_form); }
 
-PROPERTY_TEST(pack_and_stored_form_property, 4) {
+PROPERTY_TEST(pack_and_stored_form_property, 8) {
   const thin_dtype dtype = draw_tested_dtype();
   const int64_t rows = draw_size(0, 140), columns = draw_size(0, 280);
   check_stored_form(dtype, rows, columns, DRAWN);

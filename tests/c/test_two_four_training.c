@@ -152,7 +152,7 @@ TEST(training_kernels_prune_greedily_both_ways, ANYWHERE) {
   for_each_kernel("prune_and_pack", check_packing_with);
 }
 
-PROPERTY_TEST(training_prune_and_pack_property, 4) { check_drawn_matrix(check_packing); }
+PROPERTY_TEST(training_prune_and_pack_property, 8) { check_drawn_matrix(check_packing); }
 
 static void check_decay(const test_tensor *matrix, thin_dtype dtype, int number, const char *kernel) {
   const thin_tensor *view = &matrix->view;
@@ -175,7 +175,7 @@ TEST(training_kernels_decay_only_what_is_pruned, ANYWHERE) {
   for_each_kernel("decay_pruned", check_decay_with);
 }
 
-PROPERTY_TEST(training_decay_property, 4) { check_drawn_matrix(check_decay); }
+PROPERTY_TEST(training_decay_property, 8) { check_drawn_matrix(check_decay); }
 
 static void check_both_unpack_to(const test_tensor *matrix, const double *expected) {
   both_ways made = prune_and_pack(&matrix->view, 2, 0, NULL);

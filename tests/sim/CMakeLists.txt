@@ -31,13 +31,15 @@ function(add_simulated_test name)
   endif()
 endfunction()
 
-# Few SMs make persistent blocks loop. Many SMs change which kernel is chosen.
+# Few SMs make persistent blocks loop. Many SMs change which kernel is chosen. Each card draws its own cases.
 foreach(share IN LISTS shares)
-  add_simulated_test(h100_few_sms_${share} ENV THIN_SIM_SMS=8 ARGS ${share_${share}} --kernel "!(sm80_*)")
-  add_simulated_test(ada_${share} ENV THIN_SIM_CARD=ada THIN_SIM_SMS=4 THIN_SIM_SEED=3 ARGS ${share_${share}})
+  add_simulated_test(h100_few_sms_${share} ENV THIN_SIM_SMS=8 THIN_TEST_SEED=1000
+                     ARGS ${share_${share}} --kernel "!(sm80_*)")
+  add_simulated_test(ada_${share} ENV THIN_SIM_CARD=ada THIN_SIM_SMS=4 THIN_SIM_SEED=3 THIN_TEST_SEED=3000
+                     ARGS ${share_${share}})
 endforeach()
-add_simulated_test(h100 ENV THIN_SIM_SEED=2 ARGS --skip "*_kernels_*")
-add_simulated_test(a100 ENV THIN_SIM_CARD=a100 THIN_SIM_SEED=4 ARGS --skip "*_kernels_*")
+add_simulated_test(h100 ENV THIN_SIM_SEED=2 THIN_TEST_SEED=2000 ARGS --skip "*_kernels_*")
+add_simulated_test(a100 ENV THIN_SIM_CARD=a100 THIN_SIM_SEED=4 THIN_TEST_SEED=4000 ARGS --skip "*_kernels_*")
 add_simulated_test(refuses_turing ENV THIN_SIM_CARD=turing EXPECT "T4 is sm_75.*needs sm_80 or later")
 add_simulated_test(refuses_old_driver ENV THIN_SIM_DRIVER=11080 EXPECT "too old: it supports CUDA 11.8")
 
