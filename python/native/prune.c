@@ -1,4 +1,4 @@
-/* Bindings for pruning by score, and for SparseGPT's sweep. */
+/* Bindings for pruning, and for SparseGPT's sweep. */
 #include "binding.h"
 
 typedef struct {
@@ -39,7 +39,7 @@ static thin_status call_sweep(const thin_context *context, void *operands, const
 }
 
 /* (the five, whether each row is ranked alone) */
-OPERATION(prune_by_score, 6) {
+OPERATION(prune, 6) {
   prune_operands given;
   int64_t is_per_row;
   if (!read_operands(call, operands, &given) || !read_integer(operands[5], &is_per_row)) return NULL;
@@ -65,4 +65,4 @@ OPERATION(sparsegpt_sweep, 7) {
   return run_operation(call, call_sweep, &given);
 }
 
-PyMethodDef prune_methods[] = {METHOD(prune_by_score), METHOD(sparsegpt_sweep), {0}};
+PyMethodDef prune_methods[] = {METHOD(prune), METHOD(sparsegpt_sweep), {0}};

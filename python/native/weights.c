@@ -6,7 +6,6 @@ typedef struct {
   thin_stored stored;
   thin_packed packed;
   thin_linear_options linear;
-  thin_prune_options prune;
 } weight_operands;
 
 bool read_packed(python_call *call, PyObject *pair, thin_packed *packed) {
@@ -38,7 +37,6 @@ bool read_packed(python_call *call, PyObject *pair, thin_packed *packed) {
     return function(context, __VA_ARGS__, call);                                                \
   }
 
-CALL(call_prune, thin_prune, &given->dense, &given->result, &given->prune)
 CALL(call_pack, thin_pack, &given->dense, &given->packed)
 CALL(call_quantize, thin_quantize, &given->dense, &given->result, &given->scale)
 CALL(call_pack_quantized, thin_pack_quantized, &given->dense, &given->scale, &given->packed)
@@ -46,21 +44,6 @@ CALL(call_unpack, thin_unpack, &given->packed, &given->result)
 CALL(call_import, thin_import, &given->stored, &given->packed)
 CALL(call_export, thin_export, &given->packed, &given->stored)
 CALL(call_linear, thin_linear, &given->dense, &given->packed, &given->result, &given->linear)
-
-/* (weight, pruned, pattern, sparsity) */
-OPERATION(prune, 4) {
-  weight_operands given;
-  int64_t pattern;
-  double sparsity;
-  if (!read_tensor(call, operands[0], "weight", &given.dense) ||
-      !read_tensor(call, operands[1], "pruned", &given.result) || !read_integer(operands[2], &pattern) ||
-      !read_double(operands[3], &sparsity)) {
-    return NULL;
-  }
-  given.prune = (thin_prune_options){
-      .size = sizeof given.prune, .pattern = (thin_pattern)pattern, .sparsity = sparsity};
-  return run_operation(call, call_prune, &given);
-}
 
 /* Packing into None only sizes the weight, and gives (bytes, rows, columns, form, blocks). */
 static PyObject *run_packing(const python_call *call, library_call operation, weight_operands *given) {
@@ -145,7 +128,6 @@ OPERATION(linear, 6) {
 }
 
 PyMethodDef weight_methods[] = {
-    METHOD(prune),          METHOD(pack),   METHOD(quantize),
-    METHOD(pack_quantized), METHOD(unpack), METHOD(import_stored),
-    METHOD(export_stored),  METHOD(linear), {0},
+    METHOD(pack),          METHOD(quantize),      METHOD(pack_quantized), METHOD(unpack),
+    METHOD(import_stored), METHOD(export_stored), METHOD(linear),         {0},
 };

@@ -15,7 +15,7 @@ from thinmat._packed import pack
 from thinmat._prune import pattern_code
 from thinmat._quantize import check_format
 from thinmat._report import LayerReport, Report
-from thinmat._runtime import FLOAT_DTYPES
+from thinmat._runtime import FLOAT_DTYPES, has_hooks
 
 
 def sparsify(
@@ -50,7 +50,7 @@ def sparsify(
         if result is not module:
             for name in names:
                 model.set_submodule(name, result)
-        layer = _describe(names[0], result, "2:4", why_not)
+        layer = describe_layer(names[0], result, "2:4", why_not)
         stays_packed = layer.pattern and why_not and not reason
         layers.append(replace(layer, warning=f"it keeps its format: {why_not}") if stays_packed else layer)
     teach_saving(model)
@@ -112,12 +112,6 @@ def _obstacle(module: nn.Module, parent: nn.Module, sharers: list[str]) -> str |
         or forward.__qualname__ not in ("Linear.forward", "Conv1D.forward")
         or not forward.__module__.startswith(("torch.nn.modules.", "transformers."))
     )
-    has_hooks = (
-        module._forward_hooks
-        or module._forward_pre_hooks
-        or module._backward_hooks
-        or module._backward_pre_hooks
-    )
     obstacles = [
         (sharers, f"its weight is tied to {', '.join(name or 'the model' for name in sharers)}"),
         (
@@ -128,7 +122,7 @@ def _obstacle(module: nn.Module, parent: nn.Module, sharers: list[str]) -> str |
         (weight.device.type not in ("cpu", "cuda"), f"its weight is on {weight.device}"),
         (isinstance(parent, nn.MultiheadAttention), "nn.MultiheadAttention reads its weight directly"),
         (has_own_forward, "it has a forward method of its own"),
-        (has_hooks, "it has hooks, which a new layer would lose"),
+        (has_hooks(module), "it has hooks, which a new layer would lose"),
     ]
     return next((reason for applies, reason in obstacles if applies), None)
 
@@ -163,7 +157,7 @@ def _8_bit_layer(module: nn.Module, dtype: torch.dtype, quantize_x: bool) -> tup
     return module, None
 
 
-def _describe(name: str, module: nn.Module, pattern: str, reason: str | None) -> LayerReport:
+def describe_layer(name: str, module: nn.Module, pattern: str, reason: str | None) -> LayerReport:
     if isinstance(module, SparseLinear):
         weight: torch.Tensor | None = module.weight
         pattern, reason = module.weight.pattern, None

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from thinmat import _native
-from thinmat._runtime import check_float_tensor, library, run, view
+from thinmat._runtime import check_float_tensor, library, run
 
 # The values of thin_pattern.
 TWO_FOUR = 1
@@ -35,15 +35,8 @@ def _allocate(weight: torch.Tensor, pattern: int, sparsity: float) -> torch.Tens
 
 
 def _prune(weight: torch.Tensor, pattern: int, sparsity: float) -> torch.Tensor:
-    pruned, device = _allocate(weight, pattern, sparsity), weight.device
-    run(
-        _native.prune,
-        device,
-        view(weight, device, "weight"),
-        view(pruned, device, "pruned"),
-        pattern,
-        sparsity,
-    )
+    pruned = _allocate(weight, pattern, sparsity)
+    run(_native.prune, weight.device, weight, pruned, (pattern, 0, 0), sparsity, None, False)
     return pruned
 
 

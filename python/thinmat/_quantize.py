@@ -3,7 +3,7 @@
 import torch
 
 from thinmat import _native
-from thinmat._runtime import BYTE_DTYPES, check_float_tensor, holding_its_values, run, view
+from thinmat._runtime import BYTE_DTYPES, check_float_tensor, holding_its_values, run
 
 NAMES = {torch.float8_e4m3fn: "fp8", torch.int8: "int8"}
 LIMITS = {torch.float8_e4m3fn: (-448, 448), torch.int8: (-128, 127)}
@@ -25,11 +25,7 @@ def quantize(matrix: torch.Tensor, dtype: torch.dtype) -> tuple[torch.Tensor, to
         matrix.new_empty(matrix.shape, dtype=dtype),
         matrix.new_empty(len(matrix), dtype=torch.float32),
     )
-    run(
-        _native.quantize,
-        matrix.device,
-        *(view(each, matrix.device, "weight") for each in (matrix, values, scale)),
-    )
+    run(_native.quantize, matrix.device, matrix, values, scale)
     return values, scale
 
 

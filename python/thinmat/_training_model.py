@@ -5,7 +5,8 @@ from collections.abc import Iterable
 import torch
 from torch import nn
 
-from thinmat._model import _describe, linear_layers
+from thinmat._checkpoint import teach_saving
+from thinmat._model import describe_layer, linear_layers
 from thinmat._report import Report
 from thinmat._runtime import has_hooks
 from thinmat._training_layer import TrainingLinear, check_settings
@@ -31,7 +32,7 @@ def train_sparse(
                 module.__class__ = TrainingLinear
             module.sparse, module.decay = sparse, decay  # type: ignore[assignment]
         layers.append(
-            _describe(names[0], module, "2:4" if sparse == "weight" else "2:4 activations", why_not)
+            describe_layer(names[0], module, "2:4" if sparse == "weight" else "2:4 activations", why_not)
         )
     leave_fused_paths(model)
     return Report(layers=tuple(layers))
@@ -54,10 +55,11 @@ def freeze(model: nn.Module, dtype: torch.dtype | None = None) -> Report:
     frozen = {layer: layer.freeze(dtype) for layer in set(layers.values()) if not _why_not_frozen(layer)}
     for name, layer in layers.items():
         model.set_submodule(name, frozen.get(layer, layer))
+    teach_saving(model)
     found = linear_layers(model, ())
     return Report(
         layers=tuple(
-            _describe(names[0], module, "2:4", _why_not_frozen(module)) for names, module, _ in found
+            describe_layer(names[0], module, "2:4", _why_not_frozen(module)) for names, module, _ in found
         )
     )
 

@@ -99,6 +99,13 @@ def test_save_pretrained_knows_the_format_of_a_model_packed_here(tmp_path, kind,
     assert_same(load(tmp_path), model)
 
 
+def test_save_pretrained_knows_the_format_of_a_frozen_model(tmp_path):
+    thinmat.train_sparse(model := tiny_model())
+    thinmat.freeze(model)
+    model.save_pretrained(tmp_path)
+    assert_same(load(tmp_path), model)
+
+
 def test_torchaos_packed_layers_are_refused_by_name(tmp_path):
     torchao.apply_fake_sparsity(model := tiny_model())
     torchao.sparsify_(model.model, torchao.semi_sparse_weight())

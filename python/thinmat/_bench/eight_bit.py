@@ -13,7 +13,7 @@ from thinmat._bench.linear import cusparselt_calls
 from thinmat._bench.timing import Calls
 from thinmat._kernel_form import packed_view
 from thinmat._quantize import NAMES, quantize
-from thinmat._runtime import run, view
+from thinmat._runtime import run
 
 FP8 = torch.float8_e4m3fn
 FP8_SUM_LOOSENESS = 512  # as in bench/support/numbers.h
@@ -29,9 +29,8 @@ def _linear_of_8_bit_x(
 ) -> torch.Tensor:
     """Only the C API takes such an x."""
     y = x.new_empty(len(x), weight.shape[0], dtype=weight.dtype)
-    x_view, y_view, scale_view = (view(each, x.device, "x") for each in (x, y, x_scale))
     packed = packed_view(weight._data, weight._descriptor)
-    run(_native.linear, x.device, x_view, packed, y_view, None, 0, scale_view, kernel=kernel)
+    run(_native.linear, x.device, x, packed, y, None, 0, x_scale, kernel=kernel)
     return y
 
 

@@ -15,7 +15,7 @@ from thinmat._checkpoint.writing import unpack_model, write_model
 from thinmat._commands import common
 from thinmat._flags import DTYPES
 from thinmat._layer import frozen
-from thinmat._model import _describe, sparsify
+from thinmat._model import describe_layer, sparsify
 from thinmat._packed import pack
 from thinmat._prune import PATTERN_CODES
 from thinmat._report import Report, totals
@@ -32,7 +32,7 @@ def pack_layers(model: Any, pruned: Report) -> Report:
         sparsify(model, pattern=patterns.pop(), skip=skip)
     layers = {each.name: each for each in pruned.layers}
     for each in linear:
-        now = _describe(each.name, model.get_submodule(each.name), each.pattern or "", each.reason)
+        now = describe_layer(each.name, model.get_submodule(each.name), each.pattern or "", each.reason)
         layers[each.name] = dataclasses.replace(now, warning=each.warning or now.warning)
     return Report(layers=tuple(layers.values()))
 

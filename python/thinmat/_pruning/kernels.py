@@ -5,7 +5,7 @@ import torch
 from thinmat import _native
 from thinmat._prune import prune_packable
 from thinmat._pruning.pattern import N_M, UNSTRUCTURED, Pattern
-from thinmat._runtime import DTYPE_CODES, holding_its_values, run, view
+from thinmat._runtime import DTYPE_CODES, holding_its_values, run
 
 SWEEP_COLUMNS = 128
 
@@ -13,14 +13,8 @@ SWEEP_COLUMNS = 128
 def _operands(
     weight: torch.Tensor, output: torch.Tensor, pattern: Pattern, scales: torch.Tensor | None
 ) -> tuple[object, ...]:
-    device = weight.device
-    return (
-        view(weight, device, "weight"),
-        view(output, device, "output"),
-        (N_M if pattern.group else UNSTRUCTURED, pattern.kept, pattern.group),
-        pattern.sparsity,
-        None if scales is None else view(scales, device, "scales"),
-    )
+    kind = N_M if pattern.group else UNSTRUCTURED
+    return weight, output, (kind, pattern.kept, pattern.group), pattern.sparsity, scales
 
 
 def keep_largest(weight: torch.Tensor, pattern: Pattern, norms: torch.Tensor | None = None) -> torch.Tensor:
@@ -30,7 +24,7 @@ def keep_largest(weight: torch.Tensor, pattern: Pattern, norms: torch.Tensor | N
     values = holding_its_values(weight, "weight")
     pruned = values.new_empty(values.shape)
     is_per_row = norms is not None and not pattern.group
-    run(_native.prune_by_score, weight.device, *_operands(values, pruned, pattern, norms), is_per_row)
+    run(_native.prune, weight.device, *_operands(values, pruned, pattern, norms), is_per_row)
     return torch.where(pruned != 0, weight, 0) if weight.requires_grad else pruned
 
 
@@ -51,7 +45,7 @@ def sweep(
             _native.sparsegpt_sweep,
             weight.device,
             *_operands(part, errors, pattern, scale),
-            view(factor[first:stop, first:stop], weight.device, "factor"),
+            factor[first:stop, first:stop],
             DTYPE_CODES[dtype],
         )
         weight[:, stop:].addmm_(errors, factor[first:stop, stop:], alpha=-1)

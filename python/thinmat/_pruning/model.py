@@ -10,7 +10,7 @@ from torch import nn
 
 from thinmat._checkpoint import teach_saving
 from thinmat._layer import SparseLinear
-from thinmat._model import _describe, linear_layers
+from thinmat._model import describe_layer, linear_layers
 from thinmat._packed import pack
 from thinmat._pruning.blocks import Batch, Replay, device_of, find_blocks, visiting
 from thinmat._pruning.calibration import Calibration, Layers, Outcome, overwrite, weight_of
@@ -124,7 +124,7 @@ class Pruning:
                 self._finish(name, layers.pop(name))
         teach_saving(self.model)
         reports = (
-            _describe(
+            describe_layer(
                 name, self.model.get_submodule(name), self.recipe.pattern.name, self.outcomes[name].reason
             )
             for name in self.names
