@@ -5,7 +5,7 @@
 
 #include "attention/strip.cuh"
 #include "cuda/device/ptx/mma.cuh"
-#include "cuda/device/ptx/transposed.cuh"
+#include "cuda/device/ptx/transpose.cuh"
 
 struct pipeline_step {
   int firsts[2];  // each slice's first token; one that the line lacks starts past the end

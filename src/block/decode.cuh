@@ -57,7 +57,7 @@ struct decode_kernel {
         }
         UNROLL for (int word = 0; word < 4; word += is_fp32<T> ? 1 : 2) {
           if constexpr (is_fp32<T>) {
-            sums[each % 2][turn] += from_bits(a[word]) * from_bits(b[word]);
+            sums[each % 2][turn] += bits_to_float(a[word]) * bits_to_float(b[word]);
           } else {
             mma<T>(sums[each % 2], {a[word], 0, a[word + 1], 0}, {b[word], b[word + 1]});
           }

@@ -5,6 +5,7 @@
 #include <type_traits>
 
 #include "block/problems.h"
+#include "core/dtype.h"
 #include "cuda/device/ptx/memory.cuh"
 #include "cuda/device/ptx/number.cuh"
 
@@ -17,12 +18,6 @@ using stored_as = std::conditional_t<is_fp32<T>, float, uint16_t>;
 template <class T>
 DEVICE stored_as<T> *address_in(const thin_tensor &stack, int batch, int plane, int row, int column) {
   return static_cast<stored_as<T> *>(stack.data) + offset_in(&stack, batch, plane, row, column);
-}
-
-DEVICE float from_bits(uint32_t bits) {
-  float value;
-  memcpy(&value, &bits, sizeof value);
-  return value;
 }
 
 template <class T>

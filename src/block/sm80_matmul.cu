@@ -2,7 +2,7 @@
 // keep their direction in shared memory. It takes any strides, at the price of copying element by element.
 #include "block/sm80_store.cuh"
 #include "cuda/device/ptx/mma.cuh"
-#include "cuda/device/ptx/transposed.cuh"
+#include "cuda/device/ptx/transpose.cuh"
 
 // WIDTH by DEPTH elements of an operand in shared memory, and this thread's part in fetching them.
 template <int WIDTH, int DEPTH>

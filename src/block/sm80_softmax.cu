@@ -49,7 +49,7 @@ template <class T>
 struct number_run : stored_run<std::conditional_t<is_fp32<T>, uint32_t, uint16_t>> {
   DEVICE float operator[](int at) const {
     if constexpr (is_fp32<T>) {
-      return from_bits(this->bits(at));
+      return bits_to_float(this->bits(at));
     } else {
       return widen<T>(uint16_t(this->bits(at)));
     }

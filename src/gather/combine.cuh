@@ -6,7 +6,6 @@
 #pragma once
 
 #include "cuda/device/ptx/bulk.cuh"
-#include "cuda/device/ptx/cluster.cuh"
 #include "cuda/device/ptx/mma.cuh"
 #include "gather/combine_output.cuh"
 #include "gather/ranking.h"
@@ -254,7 +253,7 @@ struct combine_kernel {
   }
 
   DEVICE void finish_cluster() const {
-    sync_cluster_shared();
+    sync_cluster();
     const int first = (warp * p.split + rank) * WARP + thread_index() % WARP;
     for_each_four(first, p.split * COMBINE_THREADS, [&](int token, int block_column, shared_address at) {
       store_combined<T>(p, first_token + token, first_column + block_column, sum_over_cluster(at, p.split));

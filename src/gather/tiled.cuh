@@ -5,10 +5,9 @@
 // is the other way round, and the blocks of a cluster share out k.
 #pragma once
 
-#include "cuda/device/ptx/cluster.cuh"
 #include "cuda/device/ptx/counter.cuh"
 #include "cuda/device/ptx/mma.cuh"
-#include "cuda/device/ptx/transposed.cuh"
+#include "cuda/device/ptx/transpose.cuh"
 #include "gather/combine_output.cuh"
 
 // A warp has 32 outputs by 32 tokens. A stage holds the weights, then x, all in swizzled rows of 128 bytes.
@@ -188,7 +187,7 @@ DEVICE void combine_tiled(const combine_params &p) {
   const bool clustered = HOPPER && p.split > 1;
   sync_block();
   if constexpr (HOPPER) {
-    if (clustered) sync_cluster_shared();
+    if (clustered) sync_cluster();
   }
   const int tokens = int(smaller(TILED_TOKENS, p.tokens - tile.first_token)), output = 4 * tile.lane;
   for (int token = tile.warp * p.split + rank; token < tokens; token += p.split * TILED_THREADS / WARP) {

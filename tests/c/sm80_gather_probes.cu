@@ -1,7 +1,7 @@
 #include "cuda/device/ptx/counter.cuh"
 #include "cuda/device/ptx/memory.cuh"
 #include "cuda/device/ptx/streaming.cuh"
-#include "cuda/device/ptx/transposed.cuh"
+#include "cuda/device/ptx/transpose.cuh"
 #include "cuda/device/ptx/vote.cuh"
 #include "probes.h"
 
@@ -24,6 +24,9 @@ KERNEL(probe_vote, probe_params, 64, 1) {
   uint32_t lanes = lanes_where(load_global(params.in + thread_index()) % 3 == 0);
   store_global(params.out + thread_index(), lanes);
   store_global(params.out + 64 + thread_index(), uint32_t(lowest_bit(~0U << thread_index() % WARP)));
+  store_global(params.out + 128 + thread_index(), bits_of_all_lanes(lanes & 3U << thread_index() % WARP));
+  store_global(params.out + 192 + thread_index(),
+               uint32_t(count_bits(load_global(params.in + thread_index()))));
 }
 
 KERNEL(probe_load_matrices_transposed, probe_params, 32, 1) {

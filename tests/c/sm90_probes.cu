@@ -45,22 +45,21 @@ KERNEL(probe_cluster, probe_params, 32, 1) {
   }
 }
 
-// Each of two blocks loads 256 bytes for itself, and multicasts 256 to both.
+// Each of two blocks loads 256 bytes of its own.
 KERNEL(probe_bulk, probe_params, 32, 1) {
   init_probe_barrier(1);
   int rank = block_index();
   if (elect_one()) {
-    barrier_arrive_expecting(probe_barrier(), 768);
+    barrier_arrive_expecting(probe_barrier(), 256);
     bulk_load(shared_base(), params.in + 64 * rank, 256, probe_barrier());
-    bulk_multicast(shared_base() + 256 * (1 + rank), params.in + 64 * (2 + rank), 256, probe_barrier(), 3);
   }
   barrier_wait(probe_barrier(), 0);
-  dump_shared(params, 192);
+  dump_shared(params, 64);
   sync_cluster_relaxed();
 }
 
-// The same with boxes of 8 rows, from column 24. Box 0 starts at row `rank`, and boxes 1 and 2 at rows 4
-// and 8.
+// Each of two blocks loads a box of 8 rows from column 24, and multicasts another. Box 0 starts at row
+// `rank`, and boxes 1 and 2 at rows 4 and 8.
 KERNEL(probe_tensor_load, probe_params, 32, 1) {
   init_probe_barrier(1);
   int rank = block_index();

@@ -1,4 +1,4 @@
-/* As test_wrappers.c, for streaming.cuh, counter.cuh, cluster.cuh, vote.cuh and transposed.cuh. */
+/* As test_wrappers.c, for streaming.cuh, counter.cuh, vote.cuh and transposed loads. */
 #include "probe_launch.h"
 
 TEST(wrapper_streaming_loads, ON_GPU) {
@@ -14,17 +14,14 @@ TEST(wrapper_increment_shared, ON_GPU) {
   CHECK(memcmp(p.got, counts, sizeof counts) == 0);
 }
 
-SM90_TEST(wrapper_sync_cluster_shared, ON_GPU) {
-  probe p = run_random_probe("probe_sync_cluster_shared", 2, 64, 2);
-  for (int at = 0; at < 512; at++) CHECK(p.got[at] == p.given[at ^ 256]);
-}
-
 TEST(wrapper_vote, ON_GPU) {
   probe p = run_random_probe("probe_vote", 1, 64, 0);
   for (uint32_t at = 0; at < 64; at++) {
     for (int lane = 0; lane < 32; lane++)
       CHECK((p.got[at] >> lane & 1) == (p.given[at / 32 * 32 + lane] % 3 == 0));
     CHECK(p.got[64 + at] == at % 32);
+    CHECK(p.got[128 + at] == p.got[at]);
+    CHECK(p.got[192 + at] == (uint32_t)__builtin_popcount(p.given[at]));
   }
 }
 

@@ -94,12 +94,9 @@ SM90_TEST(wrapper_cluster_memory_and_barriers, ON_GPU) {
   for (int at = 0; at < 256; at++) CHECK(p.got[at] == p.given[at ^ 128]);
 }
 
-SM90_TEST(wrapper_bulk_load_and_multicast, ON_GPU) {
+SM90_TEST(wrapper_bulk_load, ON_GPU) {
   probe p = run_random_probe("probe_bulk", 2, 32, 2);
-  for (int at = 0; at < 2 * 192; at++) {
-    int rank = at / 192, word = at % 192;
-    CHECK(p.got[at] == p.given[word < 64 ? 64 * rank + word : 64 + word]);
-  }
+  for (int at = 0; at < 2 * 64; at++) CHECK(p.got[at] == p.given[at]);
 }
 
 /* Where element (row, column) of a swizzled tile lies, in elements. */

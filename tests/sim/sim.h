@@ -61,7 +61,7 @@ void wait_for_copies(int pending);
 void barrier_init(shared_address barrier, int arrivals);
 void barrier_arrive(shared_address barrier, int expected_bytes);
 void barrier_wait(shared_address barrier, int parity);
-void bulk_load(shared_address to, const void *from, int bytes, shared_address barrier, unsigned blocks);
+void bulk_load(shared_address to, const void *from, int bytes, shared_address barrier);
 void tensor_load(shared_address to, const tensor_map *map, int row, int column, shared_address barrier,
                  unsigned blocks);
 tensor_map matrix_of_stack(const tensor_map *map, int batch, int plane);

@@ -47,15 +47,6 @@ DEVICE void bulk_load(shared_address to, const void *from, int bytes, shared_add
       : "memory");
 }
 
-DEVICE void bulk_multicast(shared_address to, const void *from, int bytes, shared_address barrier,
-                           uint16_t blocks) {
-  asm volatile(
-      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
-      " [%0], [%1], %2, [%3], %4;" ::"r"(to),
-      "l"(from), "r"(bytes), "r"(barrier), "h"(blocks)
-      : "memory");
-}
-
 DEVICE void prefetch_to_l2(const void *from, int bytes) {
   asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes) : "memory");
 }

@@ -14,3 +14,11 @@ DEVICE void store_matrices(shared_address row, const uint32_t (&from)[4]) {
                "r"(from[1]), "r"(from[2]), "r"(from[3])
                : "memory");
 }
+
+// As load_matrices, with each matrix transposed: lane 4g + t receives element g of rows 2t and 2t + 1.
+DEVICE void load_matrices_transposed(uint32_t (&to)[4], shared_address row) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])
+               : "r"(row)
+               : "memory");
+}

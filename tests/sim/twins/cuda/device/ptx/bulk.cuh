@@ -16,12 +16,7 @@ inline void barrier_arrive(shared_address barrier) { sim::barrier_arrive(barrier
 inline void prefetch_map(const tensor_map *) { sim::require_sm90("prefetch.tensormap"); }
 
 inline void bulk_load(shared_address to, const void *from, int bytes, shared_address barrier) {
-  sim::bulk_load(to, from, bytes, barrier, 0);
-}
-
-inline void bulk_multicast(shared_address to, const void *from, int bytes, shared_address barrier,
-                           uint16_t blocks) {
-  sim::bulk_load(to, from, bytes, barrier, blocks);
+  sim::bulk_load(to, from, bytes, barrier);
 }
 
 inline void prefetch_to_l2(const void *from, int bytes) {

@@ -13,3 +13,8 @@ inline void store_matrices(shared_address row, const uint32_t (&from)[4]) {
   for (int at = 0; at < 4; at++) turned[at] = transpose_matrix(from[at]);
   store_matrices_transposed(row, turned);
 }
+
+inline void load_matrices_transposed(uint32_t (&to)[4], shared_address row) {
+  load_matrices(to, row);
+  for (uint32_t &word : to) word = transpose_matrix(word);
+}
