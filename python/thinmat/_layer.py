@@ -7,8 +7,9 @@ import torch
 from torch import nn
 
 from thinmat._activations import activation_code
-from thinmat._linear import linear
+from thinmat._linear import linear, linear_of_fields
 from thinmat._packed import PackedWeight, fits_in, pack, pack_like, zeros
+from thinmat._shortcut import WatchedParameters
 from thinmat._stored import STORED_KEYS
 
 
@@ -50,6 +51,7 @@ class SparseLinear(nn.Module):
         activation: str | None = None,
     ) -> None:
         super().__init__()
+        self._watch_parameters()
         activation_code(activation)
         self.in_features, self.out_features, self.activation = in_features, out_features, activation
         self.weight = frozen(zeros(out_features, in_features, dtype, device))
@@ -95,7 +97,27 @@ class SparseLinear(nn.Module):
         return layer.train(module.training)
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
+        if (
+            torch.compiler.is_dynamo_compiling()
+            and not torch.is_grad_enabled()
+            and type(self._parameters) is WatchedParameters
+            and "data" in (fields := self._shortcut["weight"])
+        ):
+            return linear_of_fields(x, fields["data"], fields["descriptor"], self.bias, self.activation)
         return linear(x, self.weight, self.bias, activation=self.activation)
+
+    def _watch_parameters(self) -> None:
+        self._parameters = watched = WatchedParameters(self._parameters)
+        self._shortcut = watched.shortcut
+
+    def __getstate__(self) -> dict[str, Any]:
+        state: dict[str, Any] = super().__getstate__()  # type: ignore[no-untyped-call]
+        del state["_shortcut"]  # it holds the private form
+        return state
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)  # type: ignore[no-untyped-call]
+        self._watch_parameters()
 
     def extra_repr(self) -> str:
         text = (

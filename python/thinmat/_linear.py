@@ -26,18 +26,30 @@ def linear(
     """
     if not isinstance(weight, PackedWeight):
         raise TypeError(f"weight is a {type(weight).__name__}; expected a PackedWeight, from thinmat.pack")
+    return linear_of_fields(x, weight._data, weight._descriptor, bias, activation, kernel, weight)
+
+
+def linear_of_fields(
+    x: torch.Tensor,
+    data: torch.Tensor,
+    descriptor: Descriptor,
+    bias: torch.Tensor | None,
+    activation: str | None,
+    kernel: str | None = None,
+    weight: PackedWeight | None = None,
+) -> torch.Tensor:
+    """The weight itself is needed only where gradients are enabled."""
     if not isinstance(x, torch.Tensor):
         raise TypeError(f"x is a {type(x).__name__}; expected a tensor")
     if bias is not None and not isinstance(bias, torch.Tensor):
         raise TypeError(f"bias is a {type(bias).__name__}; expected a tensor or None")
-    data, descriptor = weight._data, weight._descriptor
     autocast = autocast_dtype(x)
     if autocast:
         dtype = dtype_of(descriptor)
         x, bias = cast(x, dtype), None if bias is None else cast(bias, dtype)
     if is_plain_call(x, bias):
         y = _linear(x, data, bias, descriptor, activation, kernel)
-    elif torch.is_grad_enabled() and weight.requires_grad:
+    elif weight is not None and torch.is_grad_enabled() and weight.requires_grad:
         raise RuntimeError("a packed weight is frozen and gets no gradient; call requires_grad_(False) on it")
     else:
         y = torch.ops.thinmat.linear.default(x, data, bias, descriptor, activation, kernel)

@@ -36,7 +36,18 @@ class PackedWeight(torch.Tensor):
         return torch.Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=data.device)
 
     def __init__(self, data: torch.Tensor, descriptor: Descriptor) -> None:
-        self._data, self._descriptor, self._is_slice = data, descriptor, False
+        vars(self).update(_data=data, _descriptor=descriptor, _is_slice=False)
+
+    def _fields(self) -> dict[str, Any]:
+        """The data and the descriptor, in a dict that is emptied when either changes. See _shortcut.py."""
+        new = {"data": self._data, "descriptor": self._descriptor}
+        fields: dict[str, Any] = vars(self).setdefault("_lent_fields", new)
+        return fields
+
+    def __setattr__(self, name: str, value: object) -> None:
+        if name in ("_data", "_descriptor", "__dict__"):  # torch.utils.swap_tensors sets the last
+            vars(self).pop("_lent_fields", {}).clear()
+        super().__setattr__(name, value)
 
     @property
     def pattern(self) -> str:

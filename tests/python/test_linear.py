@@ -1,3 +1,4 @@
+import copy
 import threading
 
 import pytest
@@ -110,32 +111,70 @@ def replace_parameter(module, new):
     module._parameters["weight"] = new.weight  # as accelerate does
 
 
+def replace_all_parameters(module, new):
+    module._parameters = dict(new._parameters)  # as DataParallel does
+
+
 WEIGHT_CHANGES = {
     "assign": lambda module, new: setattr(module, "weight", new.weight),
     "parameters": replace_parameter,
+    "update": lambda module, new: module._parameters.update(weight=new.weight),
+    "all": replace_all_parameters,
     "data": lambda module, new: setattr(module.weight, "data", new.weight),
     "load": lambda module, new: module.load_state_dict(new.state_dict()),
     "swap": lambda module, new: torch.utils.swap_tensors(module.weight, new.weight),
 }
 
 
-@pytest.mark.parametrize("change", WEIGHT_CHANGES)
-def test_a_compiled_layer_follows_its_weight(device, layer, change):
+@pytest.mark.parametrize(
+    ("change", "history"),
+    [*((change, "new") for change in WEIGHT_CHANGES), ("parameters", "copied"), ("parameters", "exported")],
+)
+def test_a_compiled_layer_follows_its_weight(device, layer, change, history):
     old, packed, _ = layer
     new = old.flip(0)
     model = torch.nn.Sequential(thinmat.SparseLinear.from_packed(packed.clone()))
+    model = copy.deepcopy(model) if history == "copied" else model
     torch.compiler.reset()
     compiled, x = torch.compile(model, fullgraph=True, backend="aot_eager"), randn(4, 96, device=device)
     with torch.no_grad():
+        if history == "exported":
+            assert_linear(torch.export.export(model, (x,)).module()(x), x, old)
         for _ in range(3):  # later calls may take a short cut through the checks
             assert_linear(compiled(x), x, old)
-        try:
-            WEIGHT_CHANGES[change](model[0], thinmat.SparseLinear.from_packed(thinmat.pack(new)))
-        except RuntimeError as refusal:  # some releases of PyTorch swap no tensor that they have compiled
-            if change != "swap" or "weakref" not in str(refusal):
-                raise
-            new = old
-        assert_linear(compiled(x), x, new)
+        for weight in (new, -old):
+            WEIGHT_CHANGES[change](model[0], thinmat.SparseLinear.from_packed(thinmat.pack(weight)))
+            for _ in range(3):
+                assert_linear(compiled(x), x, weight)
+
+
+@torch.no_grad()
+def test_a_functional_call_compiles_and_leaves_the_layer_as_it_was(device, layer):
+    weight, packed, _ = layer
+    module, other = thinmat.SparseLinear.from_packed(packed), thinmat.pack(-weight)
+
+    def both(x):
+        return torch.func.functional_call(module, {"weight": other}, (x,)), module(x)
+
+    x = randn(4, 96, device=device)
+    for run in (both, torch.compile(both, fullgraph=True, backend="aot_eager"), both):
+        for y, expected in zip(run(x), (-weight, weight), strict=True):
+            assert_linear(y, x, expected)
+
+
+@torch.no_grad()
+def test_cuda_graphs_need_not_copy_a_compiled_layers_weight(device, layer):
+    is_static = {}
+
+    def backend(graph, inputs):
+        for node, value in zip(graph.graph.find_nodes(op="placeholder"), inputs, strict=True):
+            is_static[value.dtype] = "_dynamo_static_input_type" in node.meta["tensor_dict"]
+        return graph
+
+    x = randn(4, 96, device=device)
+    torch.compiler.reset()
+    torch.compile(thinmat.SparseLinear.from_packed(layer[1]), fullgraph=True, backend=backend)(x)
+    assert is_static == {x.dtype: False, torch.uint8: True}
 
 
 def test_compiled_code_reads_a_weight_without_tracing_its_class(device, layer, monkeypatch):
