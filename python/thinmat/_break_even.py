@@ -9,7 +9,7 @@ from thinmat._packed import PackedWeight, pack
 from thinmat._prune import TWO_FOUR
 
 # The share of empty blocks at which a large layer with many tokens is as fast as dense, by block size.
-_GPU_16_BIT = {16: 0.8, 32: 0.4, 64: 0.5, 128: 0.1}
+_GPU_16_BIT = {16: 0.8, 32: 0.4, 64: 0.3, 128: 0.1}
 _GPU_FP32 = {16: 0.8, 32: 0.75, 64: 0.7, 128: 0.7}
 _CPU = dict.fromkeys(BLOCK_SIZES, 0.2)
 

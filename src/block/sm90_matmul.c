@@ -132,7 +132,7 @@ static double sweep_cost(const kernel_job *job) {
   const double block = p->layout.block, kept = estimate_tiles(p, SWEEP_WIDTH).depth;
   const double depth = (double)p->other.shape[3], lines = sweep_shape(job).lines;
   const double swept = block == SWEEP_DEPTH ? depth * (1 - pow(fmax(0, 1 - kept / depth), lines)) : depth;
-  const double each_block = block == SWEEP_DEPTH ? 0.52 : 0.27;
+  const double each_block = block == SWEEP_DEPTH ? 0.7 : 0.27;
   return 3 + waves_of(job) * (3.2 + swept * (2.1e-3 + 39e-3 / block) + kept / block * each_block);
 }
 

@@ -169,6 +169,30 @@ TEST(block_matmul_kernels_skip_empty_steps, ANYWHERE) {
   for_each_kernel("block_matmul", check_skipped_steps);
 }
 
+/* Its values are never read or written. */
+static thin_tensor planning_operand(int64_t planes, int64_t rows, int64_t columns) {
+  const int64_t count = planes * rows * columns;
+  void *data = device_memory(2 * (size_t)count);
+  return (thin_tensor){data, THIN_F16, 4, {1, planes, rows, columns}, {count, rows * columns, columns, 1}};
+}
+
+/* On an H100 the other kernel takes about a fifth longer in each case. */
+SM90_TEST(block_matmul_sweeps_blocks_of_64_unless_few_are_kept, ON_SIMULATOR) {
+  const int percents[] = {5, 10, 50};
+  for (size_t at = 0; at < COUNT_OF(percents); at++) {
+    product p = {random_layout((layout_case){64, 1, 1, 128, 128, 1, 1, percents[at], 0}), THIN_DSD,
+                 .options = {.size = sizeof p.options}};
+    p.a.view = planning_operand(p.layout.slots, 64, 64);
+    p.b.view = planning_operand(1, 8192, 4096);
+    p.c.view = planning_operand(1, 8192, 4096);
+    thin_plan plan = {.size = sizeof plan};
+    CHECK_OK(call_product(&p, &(thin_call){.size = sizeof(thin_call), .plan = &plan}));
+    describe_case("%d%% kept: %s", percents[at], plan.kernel);
+    CHECK(strstr(plan.kernel, percents[at] < 20 ? "lines" : "sweep"));
+    free_test_memory();
+  }
+}
+
 static int check_arrangements(const char *kernel) {
   int accepted = 0;
   for (int turn = 0; turn < 2 * ARRANGEMENTS; turn++) {

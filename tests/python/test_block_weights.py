@@ -142,8 +142,7 @@ def test_sparsify_finds_the_block_size_and_knows_the_break_even(device):
     sparse, barely, dense = thinmat.sparsify(model()).layers
     assert (sparse.pattern, sparse.warning) == ("block64", None)
     assert barely.pattern is None
-    fastest = 32 if device.type == "cuda" else 64  # for so few empty blocks
-    assert f"6% of its blocks of {fastest} are empty, which is below the break-even" in barely.reason
+    assert "6% of its blocks of 64 are empty, which is below the break-even" in barely.reason
     assert "not 2:4" in dense.reason
 
     report = thinmat.sparsify(forced := model(), pattern="block64")
