@@ -4,6 +4,7 @@
 #pragma once
 
 #include "attention/problem.h"
+#include "core/view.h"
 #include "cpu/activation.h"
 
 enum {
@@ -85,7 +86,7 @@ static __attribute__((noinline)) void mix(const attention_problem *p, panel_row 
 static inline bool key_is_hidden(const attention_problem *p, int batch, int key) {
   const thin_tensor *mask = &p->key_mask;
   return key >= p->lengths[BY_COLUMN] ||
-         (mask->data && !((const uint8_t *)mask->data)[batch * mask->strides[0] + key * mask->strides[1]]);
+         (mask->data && !((const uint8_t *)mask->data)[matrix_offset(mask, batch, key)]);
 }
 
 /* Tokens past the end are zeros. */

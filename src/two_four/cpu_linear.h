@@ -3,6 +3,7 @@
 
 #include "core/eight_bit.h"
 #include "core/status.h"
+#include "core/view.h"
 #include "cpu/activation.h"
 #include "cpu/cpu.h"
 #include "two_four/quantize.h"
@@ -43,8 +44,8 @@ static inline vec load_x(const linear_problem *p, int64_t token, int64_t column)
     }
     return values;
   }
-  return vec_load_strided(p->x.data, p->dtype, token * p->x.strides[0] + column * p->x.strides[1],
-                          p->x.strides[1], p->columns - column);
+  return vec_load_strided(p->x.data, p->dtype, matrix_offset(&p->x, token, column), p->x.strides[1],
+                          p->columns - column);
 }
 
 /* LANES adjacent kept values. finish_rows makes up for the unit of fp8 ones. */
@@ -68,8 +69,8 @@ static inline void finish_rows(const linear_problem *p, int64_t token, int64_t r
   if (p->scale) sums *= vec_load_strided(p->scale, THIN_F32, row, 1, count);
   if (p->bias.data)
     sums += vec_load_strided(p->bias.data, p->dtype, row * p->bias.strides[0], p->bias.strides[0], count);
-  vec_store_strided(p->y.data, p->dtype, token * p->y.strides[0] + row * p->y.strides[1], p->y.strides[1],
-                    count, vec_activate(sums, p->activation));
+  vec_store_strided(p->y.data, p->dtype, matrix_offset(&p->y, token, row), p->y.strides[1], count,
+                    vec_activate(sums, p->activation));
 }
 
 /* Rounds x if the weight wants that, runs `widen` over the blocks of every tile of x, then `multiply` over

@@ -3,6 +3,7 @@
 
 #include "core/status.h"
 #include "core/tensor.h"
+#include "core/view.h"
 #include "cpu/cpu.h"
 #include "cuda/launch.h"
 #include "two_four/quantize_params.h"
@@ -20,8 +21,7 @@ static void quantize_rows(int64_t begin, int64_t end, void *argument) {
     for (int64_t at = 0; at < columns; at++) {
       float value =
           scaled_for_rounding(load_float(p.matrix.data, p.matrix.dtype, first + at * step), scaling);
-      ((uint8_t *)p.values.data)[row * p.values.strides[0] + at * p.values.strides[1]] =
-          float_to_byte(value, p.values.dtype);
+      ((uint8_t *)p.values.data)[matrix_offset(&p.values, row, at)] = float_to_byte(value, p.values.dtype);
     }
   }
 }

@@ -1,5 +1,6 @@
 /* The 2:4 linear layer in the plainest C: what the tuned kernels compute. It runs only when forced. */
 #include "core/status.h"
+#include "core/view.h"
 #include "cpu/activation.h"
 #include "two_four/convert.h"
 #include "two_four/quantize.h"
@@ -22,7 +23,7 @@ static float dot(const linear_problem *p, int64_t token, int64_t row) {
       int64_t column = index * CHUNK_COLUMNS + at / 2 * 4 + (*place.nibbles >> 2 * at & 3);
       if (column >= p->columns) continue;
       float product = element(place.values, p->value_dtype, offset_in(&place, at)) *
-                      element(p->x.data, p->x.dtype, token * p->x.strides[0] + column * p->x.strides[1]);
+                      element(p->x.data, p->x.dtype, matrix_offset(&p->x, token, column));
       sum += product;
       if (p->x.dtype == THIN_I8) exact_sum += (int32_t)product;
     }
@@ -39,7 +40,7 @@ static thin_status launch(const kernel_job *job) {
   for (int64_t token = 0; token < p->tokens; token++) {
     for (int64_t row = 0; row < p->rows; row++) {
       float bias = p->bias.data ? load_float(p->bias.data, p->dtype, row * p->bias.strides[0]) : 0;
-      store_float(p->y.data, p->dtype, token * p->y.strides[0] + row * p->y.strides[1],
+      store_float(p->y.data, p->dtype, matrix_offset(&p->y, token, row),
                   activate(dot(p, token, row) + bias, p->activation));
     }
   }
