@@ -37,8 +37,9 @@ static const char *refuses(const kernel_job *job) {
 static double straddling(const kernel_job *job) {
   const linear_problem *p = job->problem;
   const int64_t pitch = p->x.strides[0] * dtype_bytes(p->x.dtype);
+  if (p->tokens == 1 || pitch % 128 == 0) return 1;
   const bool is_copied = gpu_linear_workspace(job) > 0;
-  return is_copied || p->tokens == 1 || pitch % 128 == 0 ? 1 : pitch % 32 == 0 ? 1.6 : 2.4;
+  return is_copied ? 1 : pitch % 32 == 0 ? 1.6 : 2.4;
 }
 
 /* The constants are microseconds, fitted to `thinmat-bench --suite random --kernel 'sm90_*'` on an H100 and
