@@ -33,6 +33,9 @@ static inline thin_dtype draw_tested_dtype(void) {
   return tested_dtype((int)random_below(&seed, tested_dtypes()));
 }
 
+/* Its value is the block size. */
+static inline thin_pattern draw_block_pattern(void) { return (thin_pattern)(16 << random_below(&seed, 4)); }
+
 static inline thin_activation draw_activation(void) {
   return (thin_activation)draw_between(THIN_IDENTITY, THIN_SQUARED_RELU);
 }

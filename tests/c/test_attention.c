@@ -156,7 +156,7 @@ TEST(attention_backward_kernels_with_every_option, ANYWHERE) {
 }
 
 PROPERTY_TEST(attention_and_backward_property, 6) {
-  const int block = 16 << random_below(&seed, 4);
+  const int block = (int)draw_block_pattern();
   attention_case c = {
       .percent = (int)draw_between(60, 110), .options = (int)random_below(&seed, STEEP), .how = DRAWN};
   int64_t queries, keys;

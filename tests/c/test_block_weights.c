@@ -99,8 +99,6 @@ TEST(block_weights_of_a_gpu_are_refused_by_the_cpu, ON_GPU) {
   CHECK_REFUSED(status, THIN_INVALID, "another kind of device");
 }
 
-static thin_pattern draw_block_pattern(void) { return (thin_pattern)(16 << random_below(&seed, 4)); }
-
 PROPERTY_TEST(block_pack_and_stored_form_property, 6) {
   const thin_pattern pattern = draw_block_pattern();
   const int64_t rows = draw_size(1, 150), columns = draw_size(1, 150);

@@ -107,8 +107,7 @@ PROPERTY_TEST(prune_property, 16) {
   mask_case c = {draw_size(0, 70), draw_size(0, 300),
                  OPTIONS(.pattern = (thin_pattern)draw_between(THIN_2_4, THIN_UNSTRUCTURED)), one_in(2)};
   if (one_in(4))
-    c = (mask_case){draw_size(1, 150), draw_size(1, 150),
-                    OPTIONS(.pattern = (thin_pattern)(16 << random_below(&seed, 4))), false};
+    c = (mask_case){draw_size(1, 150), draw_size(1, 150), OPTIONS(.pattern = draw_block_pattern()), false};
   if (c.options.pattern == THIN_N_M) {
     c.options.group = (int32_t)draw_size(1, 64);
     c.options.kept = (int32_t)draw_between(1, c.options.group);
