@@ -3,8 +3,8 @@
 #include <stdlib.h>
 
 #include "report.h"
-#include "support/attention_call.h"
-#include "support/numbers.h"
+#include "reference/attention_call.h"
+#include "reference/numbers.h"
 
 enum { HEADS = 16, SAMPLES = 6, MOST_KERNELS = 16 };
 

@@ -4,7 +4,7 @@
 #include "core/context.h"
 #include "core/dtype.h"
 #include "core/status.h"
-#include "support/device_memory.h"
+#include "reference/device_memory.h"
 
 typedef struct bench bench;
 typedef struct bench_case bench_case;

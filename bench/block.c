@@ -4,7 +4,7 @@
 #include <stdlib.h>
 
 #include "report.h"
-#include "support/numbers.h"
+#include "reference/numbers.h"
 
 enum { SAMPLES = 512, MAX_KERNELS = 64, SIZE = 8192, TOKENS = 4096 };
 

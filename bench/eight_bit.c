@@ -1,6 +1,6 @@
 /* The 8-bit forms of a linear case. Their operands are numbers that 8 bits hold exactly, so that the dense
  * product and the check see the very same ones. */
-#include "core/eight_bit.h"
+#include "quantize/eight_bit.h"
 #include "linear.h"
 
 #define MODES(X)                                                  \

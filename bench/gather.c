@@ -5,7 +5,7 @@
 #include <stdlib.h>
 
 #include "report.h"
-#include "support/numbers.h"
+#include "reference/numbers.h"
 
 enum { MAX_KERNELS = 128, MAX_TURNS = 8192 };
 

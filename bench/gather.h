@@ -3,6 +3,6 @@
 #pragma once
 
 #include "bench.h"
-#include "support/gather_call.h"
+#include "reference/gather_call.h"
 
 extern const bench_operation gather_operations[GATHER_OPERATIONS];

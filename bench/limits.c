@@ -5,7 +5,7 @@
 
 #include "bench.h"
 #include "cpu/cpu.h"
-#include "cuda/device.h"
+#include "cuda/host/device.h"
 #include "peak.h"
 
 /* The largest cache that this core reaches. sysconf would give the whole package's. */

@@ -1,10 +1,10 @@
 /* One case of a sparse linear layer, beside the dense product of the same numbers. */
 #include "linear.h"
 
-#include "cuda/device.h"
+#include "cuda/host/device.h"
 #include "product_check.h"
 #include "report.h"
-#include "support/numbers.h"
+#include "reference/numbers.h"
 
 enum { MAX_KERNELS = 256, COPY_ALIGNMENT = 256 };
 

@@ -6,7 +6,7 @@
 #include <stdlib.h>
 
 #include "cpu/cpu.h"
-#include "cuda/device.h"
+#include "cuda/host/device.h"
 #include "linear.h"
 #include "report.h"
 

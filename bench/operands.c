@@ -3,7 +3,7 @@
 #include <unistd.h>
 
 #include "linear.h"
-#include "support/numbers.h"
+#include "reference/numbers.h"
 
 enum {
   POOL_ELEMENTS = 1048573, /* a prime, so that no two rows of a matrix are alike */

@@ -3,7 +3,7 @@
 #include <stdlib.h>
 
 #include "cpu/cpu.h"
-#include "support/numbers.h"
+#include "reference/numbers.h"
 
 static float widened[1 << 16];
 

@@ -4,7 +4,7 @@
 #include <string.h>
 
 #include "linear.h"
-#include "support/numbers.h"
+#include "reference/numbers.h"
 
 void add_case(case_list *list, bench_case one) {
   bench_case *grown = realloc(list->cases, (list->count + 1) * sizeof one);

@@ -4,8 +4,8 @@
 #include <time.h>
 
 #include "bench.h"
-#include "cuda/driver.h"
-#include "support/numbers.h"
+#include "cuda/host/driver.h"
+#include "reference/numbers.h"
 
 enum {
   ROUNDS = 7,

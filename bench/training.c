@@ -8,8 +8,8 @@
 #include "cpu/cpu.h"
 #include "product_check.h"
 #include "report.h"
-#include "support/greedy.h"
-#include "support/numbers.h"
+#include "reference/greedy.h"
+#include "reference/numbers.h"
 
 enum { FORWARD, X_GRADIENT, WEIGHT_GRADIENT, PRODUCTS, COPY_ALIGNMENT = 256 };
 

@@ -23,7 +23,7 @@ list(TRANSFORM entries REPLACE ".*'(.*)" "\"\\1\"")
 list(JOIN entries ",\n    " entries)
 file(SHA1 ${OUTPUT}.fatbin digest)
 file(WRITE ${OUTPUT} "/* Generated from ${SOURCE}; the fatbin's SHA-1 is ${digest}. */
-#include \"cuda/images.h\"
+#include \"cuda/host/images.h\"
 
 __asm__(\".pushsection .rodata\\n.balign 16\\n${SYMBOL}_fatbin: .incbin \\\"${OUTPUT}.fatbin\\\"\\n.popsection\");
 extern const char ${SYMBOL}_fatbin[] __attribute__((visibility(\"hidden\")));

@@ -1,4 +1,4 @@
-# Adds C files to a target. One named cpu_*.c is compiled once for each instruction set (src/cpu/vector.h).
+# Adds C files to a target. One named simd_*.c is compiled once for each instruction set (src/cpu/vector.h).
 set(vector_sets plain)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   list(APPEND vector_sets avx2 avx512)
@@ -8,11 +8,12 @@ set(vector_flags_avx512 -DVECTOR_AVX512 -mavx512f -mavx512bw -mavx512dq -mavx512
 
 function(thinmat_add_sources target)
   foreach(source IN LISTS ARGN)
-    if(NOT source MATCHES "/([^/]+)/(cpu_[^/]+)\\.c$")
+    if(NOT source MATCHES "/simd_[^/]+\\.c$")
       target_sources(${target} PRIVATE ${source})
       continue()
     endif()
-    set(stem ${CMAKE_MATCH_1}_${CMAKE_MATCH_2})
+    file(RELATIVE_PATH stem ${PROJECT_SOURCE_DIR} ${source})
+    string(MAKE_C_IDENTIFIER ${stem} stem)
     foreach(set IN LISTS vector_sets)
       set(variant ${PROJECT_BINARY_DIR}/vector/${stem}_${set}.c)
       file(CONFIGURE OUTPUT ${variant} CONTENT "#include \"${source}\" /* NOLINT(bugprone-suspicious-include) */\n")

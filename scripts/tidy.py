@@ -1,6 +1,6 @@
 """Runs clang-tidy once on each source file of a build: tidy.py CLANG_TIDY BUILD_FOLDER [PATTERN].
 
-Kernels are checked as the simulator compiles them, and cpu_*.c files for each instruction set.
+Kernels are checked as the simulator compiles them, and simd_*.c files for each instruction set.
 """
 
 import json

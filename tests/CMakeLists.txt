@@ -1,5 +1,5 @@
 # thinmat-tests runs the same tests on any device. Labels: cpu and sim run anywhere, and gpu needs a real card.
-file(GLOB test_sources CONFIGURE_DEPENDS c/*.c fuzz/*.c ../bench/support/*.c)
+file(GLOB test_sources CONFIGURE_DEPENDS c/*.c fuzz/*.c ../reference/*.c)
 file(GLOB probe_sources CONFIGURE_DEPENDS c/*.cu)
 thinmat_embed_cuda(probe_images test_images ${probe_sources})
 add_library(test_images OBJECT ${probe_images})
@@ -7,7 +7,7 @@ target_include_directories(test_images PRIVATE ../include ../src)
 
 function(add_test_program program host)
   add_executable(${program} ${test_sources} $<TARGET_OBJECTS:thinmat_images> $<TARGET_OBJECTS:test_images>)
-  target_include_directories(${program} PRIVATE ../bench)
+  target_include_directories(${program} PRIVATE ..)
   target_link_libraries(${program} PRIVATE ${host})
   target_link_options(${program} PRIVATE LINKER:--wrap=calloc,--wrap=realloc,--wrap=pthread_create) # test_stress.c
   set_target_properties(${program} PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})

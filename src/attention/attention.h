@@ -1,7 +1,7 @@
 /* What the files of the attention family share on the host. */
 #pragma once
 
-#include "attention/problem.h"
+#include "attention/format/problem.h"
 #include "core/kernel.h"
 
 extern const kernel_table attention_table, attention_backward_table;

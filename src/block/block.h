@@ -1,7 +1,7 @@
 /* What the files of the block family share on the host. */
 #pragma once
 
-#include "block/problems.h"
+#include "block/format/problems.h"
 #include "core/kernel.h"
 #include "core/layout.h"
 #include "core/view.h"

@@ -5,8 +5,8 @@
 #include "core/dtype.h"
 #include "core/status.h"
 #include "cpu/cpu.h"
-#include "cuda/driver.h"
-#include "cuda/launch.h"
+#include "cuda/host/driver.h"
+#include "cuda/host/launch.h"
 
 static void run_items(int64_t begin, int64_t end, void *conversion) {
   const block_conversion own = *(const block_conversion *)conversion;

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "block/block.h"
-#include "block/convert_steps.h"
+#include "block/format/convert_steps.h"
 
 typedef enum {
   PRUNE_BLOCKS,  /* keeps the `kept` of highest norm */

@@ -2,12 +2,12 @@
 #include <inttypes.h>
 
 #include "block/block.h"
-#include "block/layout_steps.h"
+#include "block/format/layout_steps.h"
 #include "core/dtype.h"
 #include "core/status.h"
 #include "core/tensor.h"
 #include "cpu/cpu.h"
-#include "cuda/launch.h"
+#include "cuda/host/launch.h"
 
 static thin_status check_capacity(const layout_problem *p) {
   const layout_view *layout = &p->layout;

@@ -1,7 +1,7 @@
 /* thin_block_softmax and its backward pass: check, choose, launch. */
 #include <inttypes.h>
 
-#include "block/gpu_launch.h"
+#include "block/gpu/launch.h"
 #include "core/dtype.h"
 #include "core/status.h"
 #include "core/tensor.h"

@@ -8,7 +8,7 @@
 #include "core/dtype.h"
 #include "core/status.h"
 #include "core/tensor.h"
-#include "cuda/launch.h"
+#include "cuda/host/launch.h"
 
 /* Values of thin_packed.form. Change them when these bytes, or a layout's, change. Both devices have the same
  * bytes, but neither can read the other's memory. */

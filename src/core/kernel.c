@@ -5,7 +5,7 @@
 
 #include "core/dtype.h"
 #include "core/status.h"
-#include "cuda/device.h"
+#include "cuda/host/device.h"
 
 static thin_status launch_nothing(const kernel_job *job) {
   (void)job;

@@ -3,7 +3,7 @@
 
 #include "core/context.h"
 
-/* A file named cpu_*.c is compiled once for each instruction set, and names what it exports with
+/* A file named simd_*.c is compiled once for each instruction set, and names what it exports with
  * VECTOR_NAME(name). This lists the variants of such a name, widest first. */
 #ifdef __x86_64__
 #define VECTOR_VARIANTS(name) name##_avx512, name##_avx2, name##_plain

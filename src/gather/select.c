@@ -4,7 +4,7 @@
 #include "core/status.h"
 #include "core/tensor.h"
 #include "gather/gather.h"
-#include "gather/ranking.h"
+#include "gather/format/ranking.h"
 
 thin_status gather_read_selection(const thin_selection *selection, neuron_list *list) {
   thin_selection given;

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "core/kernel.h"
-#include "prune/problems.h"
+#include "prune/format/problems.h"
 
 /* Checks the pattern's options against a checked weight. The scales are left to the caller. */
 thin_status describe_ranking(const thin_tensor *weight, const thin_prune_options *settings, ranking *ranks);

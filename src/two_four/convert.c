@@ -1,5 +1,5 @@
 /* The kernels behind pruning, packing and unpacking. */
-#include "two_four/convert.h"
+#include "two_four/format/convert.h"
 
 #include <inttypes.h>
 #include <stdatomic.h>
@@ -7,7 +7,7 @@
 #include "core/dtype.h"
 #include "core/status.h"
 #include "cpu/cpu.h"
-#include "cuda/launch.h"
+#include "cuda/host/launch.h"
 #include "two_four/two_four.h"
 
 static bool is_packing(const conversion *job) { return job->to.layout == LAYOUT_PACKED; }

@@ -5,7 +5,7 @@
 #include "core/dtype.h"
 #include "core/status.h"
 #include "core/tensor.h"
-#include "two_four/convert.h"
+#include "two_four/format/convert.h"
 #include "two_four/two_four.h"
 #include "two_four/weights.h"
 

@@ -1,5 +1,5 @@
 /* thin_prune_and_pack and thin_decay_pruned: check, choose, launch. */
-#include "two_four/training.h"
+#include "two_four/format/training.h"
 
 #include <math.h>
 #include <stdlib.h>

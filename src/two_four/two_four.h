@@ -3,7 +3,7 @@
 
 #include "core/kernel.h"
 #include "core/weights.h"
-#include "two_four/form.h"
+#include "two_four/format/form.h"
 
 extern const kernel_table two_four_convert_table, two_four_linear_table, two_four_prune_and_pack_table,
     two_four_decay_table;

@@ -1,7 +1,7 @@
 #pragma once
 
-#include "cuda/device/ptx/eight_bit.cuh"
-#include "cuda/device/ptx/memory.cuh"
+#include "cuda/ptx/eight_bit.cuh"
+#include "cuda/ptx/memory.cuh"
 #include "eight_bit_probes.h"
 
 DEVICE uint32_t word_at(const probe_params &params, int byte) { return load_global(params.in + byte / 4); }

@@ -1,7 +1,7 @@
 /* Random operands for the activation-sparsity products. */
 #pragma once
 
-#include "support/gather_call.h"
+#include "reference/gather_call.h"
 #include "tensors.h"
 
 typedef struct {

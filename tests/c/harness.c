@@ -8,8 +8,8 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-#include "cuda/device.h"
-#include "support/device_memory.h"
+#include "cuda/host/device.h"
+#include "reference/device_memory.h"
 
 enum { MAX_TESTS = 1024, MAX_ALLOCATIONS = 4096, MAX_COPIES = 64 };
 

@@ -3,7 +3,7 @@
 
 #include "core/context.h"
 #include "core/dtype.h"
-#include "support/numbers.h"
+#include "reference/numbers.h"
 
 /* The device under test. */
 extern const thin_context *context;

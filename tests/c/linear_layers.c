@@ -6,7 +6,7 @@
 #include "draws.h"
 #include "eight_bit_cases.h"
 #include "planned_call.h"
-#include "support/device_memory.h"
+#include "reference/device_memory.h"
 #include "weights.h"
 
 linear_case draw_linear_case(void) {

@@ -1,7 +1,7 @@
 /* Running the probe kernels. */
 #pragma once
 
-#include "cuda/launch.h"
+#include "cuda/host/launch.h"
 #include "probes.h"
 #include "tensors.h"
 

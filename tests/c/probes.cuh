@@ -1,7 +1,7 @@
 // What the Hopper probes share.
 #pragma once
 
-#include "cuda/device/ptx/bulk.cuh"
+#include "cuda/ptx/bulk.cuh"
 #include "probes.h"
 
 using piece = packet<uint32_t, 4>;

@@ -1,8 +1,8 @@
-#include "cuda/device/ptx/counter.cuh"
-#include "cuda/device/ptx/memory.cuh"
-#include "cuda/device/ptx/streaming.cuh"
-#include "cuda/device/ptx/transpose.cuh"
-#include "cuda/device/ptx/vote.cuh"
+#include "cuda/ptx/counter.cuh"
+#include "cuda/ptx/memory.cuh"
+#include "cuda/ptx/streaming.cuh"
+#include "cuda/ptx/transpose.cuh"
+#include "cuda/ptx/vote.cuh"
 #include "probes.h"
 
 KERNEL(probe_streaming, probe_params, 32, 1) {

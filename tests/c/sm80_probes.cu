@@ -1,7 +1,7 @@
-#include "cuda/device/ptx/bytes.cuh"
-#include "cuda/device/ptx/memory.cuh"
-#include "cuda/device/ptx/mma.cuh"
-#include "cuda/device/ptx/number.cuh"
+#include "cuda/ptx/bytes.cuh"
+#include "cuda/ptx/memory.cuh"
+#include "cuda/ptx/mma.cuh"
+#include "cuda/ptx/number.cuh"
 #include "probes.h"
 
 KERNEL(probe_indices, probe_params, 64, 1) {

@@ -1,6 +1,6 @@
-#include "cuda/device/ptx/bulk.cuh"
-#include "cuda/device/ptx/turns.cuh"
-#include "cuda/device/ptx/wgmma_chained.cuh"
+#include "cuda/ptx/bulk.cuh"
+#include "cuda/ptx/turns.cuh"
+#include "cuda/ptx/wgmma_chained.cuh"
 #include "probes.h"
 
 // Warp 0 hands its least word to warp 1 without waiting, and every thread takes a ticket from the last word.

@@ -1,7 +1,7 @@
-#include "cuda/device/ptx/stack.cuh"
-#include "cuda/device/ptx/streaming.cuh"
-#include "cuda/device/ptx/transpose.cuh"
-#include "cuda/device/ptx/wgmma_oriented.cuh"
+#include "cuda/ptx/stack.cuh"
+#include "cuda/ptx/streaming.cuh"
+#include "cuda/ptx/transpose.cuh"
+#include "cuda/ptx/wgmma_oriented.cuh"
 #include "probes.cuh"
 
 KERNEL(probe_matrices, probe_params, 32, 1) {

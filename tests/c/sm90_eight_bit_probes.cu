@@ -1,5 +1,5 @@
-#include "cuda/device/ptx/bulk.cuh"
-#include "cuda/device/ptx/wgmma.cuh"
+#include "cuda/ptx/bulk.cuh"
+#include "cuda/ptx/wgmma.cuh"
 #include "eight_bit_probes.cuh"
 
 KERNEL(probe_round_to_e4m3, probe_params, 64, 1) {

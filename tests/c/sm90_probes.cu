@@ -1,6 +1,6 @@
-#include "cuda/device/ptx/bulk.cuh"
-#include "cuda/device/ptx/mma.cuh"
-#include "cuda/device/ptx/wgmma.cuh"
+#include "cuda/ptx/bulk.cuh"
+#include "cuda/ptx/mma.cuh"
+#include "cuda/ptx/wgmma.cuh"
 #include "probes.cuh"
 
 KERNEL(probe_store_matrices, probe_params, 32, 1) {

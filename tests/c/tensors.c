@@ -5,7 +5,7 @@
 #include <stdlib.h>
 
 #include "draws.h"
-#include "support/device_memory.h"
+#include "reference/device_memory.h"
 
 enum { GUARD_ELEMENTS = 256 };
 

@@ -1,8 +1,8 @@
 /* thin_attention and its backward pass, element by element against fp64. */
 #include "block_layouts.h"
-#include "cuda/device.h"
+#include "cuda/host/device.h"
 #include "planned_call.h"
-#include "support/attention_call.h"
+#include "reference/attention_call.h"
 
 enum {
   CAUSAL = 1,

@@ -1,7 +1,7 @@
 /* The index that thin_layout_build makes, against its mask. */
 #include "block_layouts.h"
 #include "core/layout.h"
-#include "support/device_memory.h"
+#include "reference/device_memory.h"
 
 /* Each line of a plane comes once, the longest first, and lists its blocks with their slots. */
 static void check_lines(const test_layout *l, const layout_view *view, int side, int batch, int head,

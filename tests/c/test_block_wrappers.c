@@ -1,5 +1,5 @@
 /* As test_wrappers.c, for stack.cuh, transpose.cuh and wgmma_oriented.cuh. */
-#include "cuda/stack.h"
+#include "cuda/host/stack.h"
 #include "probe_launch.h"
 
 SM90_TEST(wrapper_store_and_transpose_matrices, ON_GPU) {

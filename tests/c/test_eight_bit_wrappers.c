@@ -1,5 +1,5 @@
 /* As test_wrappers.c, for eight_bit.cuh. */
-#include "core/eight_bit.h"
+#include "quantize/eight_bit.h"
 #include "eight_bit_cases.h"
 #include "eight_bit_probes.h"
 #include "probe_launch.h"

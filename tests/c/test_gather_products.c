@@ -2,7 +2,7 @@
 #include "draws.h"
 #include "gather_cases.h"
 #include "planned_call.h"
-#include "support/device_memory.h"
+#include "reference/device_memory.h"
 
 static const thin_dtype dtypes[] = {THIN_F16, THIN_BF16, THIN_F32};
 

@@ -1,5 +1,5 @@
 /* The simulator is strict where hardware is silent. */
-#include "cuda/driver.h"
+#include "cuda/host/driver.h"
 #include "probe_launch.h"
 
 static const cuda_grid one_block = {.entry = "probe_misuse", .blocks = 1, .threads = 64};

@@ -3,7 +3,7 @@
 
 #include "draws.h"
 #include "linear_layers.h"
-#include "support/device_memory.h"
+#include "reference/device_memory.h"
 #include "weights.h"
 
 static layer make_layer(linear_case shape, thin_dtype dtype) {

@@ -3,8 +3,8 @@
 
 #include "draws.h"
 #include "planned_call.h"
-#include "support/device_memory.h"
-#include "support/greedy.h"
+#include "reference/device_memory.h"
+#include "reference/greedy.h"
 
 typedef struct {
   thin_dtype given, packed;

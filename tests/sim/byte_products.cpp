@@ -1,7 +1,7 @@
 // Sparse mma and wgmma on 8-bit operands. fp8 sums keep all of fp32's bits here, which hardware's do not.
 #include <cstring>
 
-#include "core/eight_bit.h"
+#include "quantize/eight_bit.h"
 #include "machine.h"
 
 namespace sim {

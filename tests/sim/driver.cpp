@@ -10,7 +10,7 @@
 #include "machine.h"
 
 extern "C" {
-#include "cuda/driver.h"
+#include "cuda/host/driver.h"
 }
 
 namespace sim {

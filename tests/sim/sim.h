@@ -4,8 +4,8 @@
 
 #include <cstdint>
 
-#include "cuda/device/types.cuh"
-#include "cuda/tensor_map_type.h"
+#include "cuda/ptx/types.cuh"
+#include "cuda/host/tensor_map_type.h"
 
 namespace sim {
 

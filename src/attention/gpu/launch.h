@@ -1,0 +1,32 @@
+/* What every GPU attention kernel needs around its launch. */
+#pragma once
+
+#include "attention/gpu/params.h"
+#include "cuda/host/launch.h"
+
+/* The workspace starts with this many bytes for the kernel's own use. */
+enum { KERNEL_SCRATCH_BYTES = WORKSPACE_ALIGNMENT };
+
+size_t attention_workspace(const kernel_job *job);
+
+/* Calls `launch` for each side that has something to compute. Operands with awkward strides go through copies
+ * in the workspace, and the backward pass gets its statistics first, unless the kernel for dq writes them. */
+typedef thin_status (*side_launcher)(const kernel_job *job, attention_params *params, layout_side side);
+thin_status run_attention_on_gpu(const kernel_job *job, side_launcher launch, bool dq_finds_statistics);
+
+/* Why the tasks could not be numbered, for a kernel that takes at least 64 tokens or a block at a time. */
+const char *refuses_attention_tasks(const kernel_job *job);
+
+/* Orders the tasks of a kernel that takes `tokens` own tokens at a time. */
+void plan_attention_tasks(const kernel_job *job, attention_params *params, layout_side side, int tokens);
+
+/* The head size of the kernel instance that serves a call. */
+static inline int padded_head_size(const attention_problem *p) {
+  return p->size <= 64 ? 64 : p->size <= 128 ? 128 : MAX_HEAD_SIZE;
+}
+
+enum { ENTRY_BYTES = 64 };
+
+/* That instance's name, such as sm80_attention_forward_64_f16. */
+void name_attention_entry(char entry[ENTRY_BYTES], const char *prefix, const attention_problem *p,
+                          layout_side side);

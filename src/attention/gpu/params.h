@@ -1,0 +1,87 @@
+/* What the GPU's attention kernels receive, and the sizes that they agree on with the host.
+ *
+ * A kernel owns tokens of one side, and streams those of the other past them. The forward pass and the
+ * gradient of q own queries (BY_ROW); the gradients of k and v own keys (BY_COLUMN). */
+#pragma once
+
+#include "attention/format/problem.h"
+#include "cuda/host/tensor_map_type.h"
+
+typedef struct {
+  attention_problem problem; /* the rows of its 16-bit tensors are contiguous and 16-byte aligned */
+
+  /* For the backward pass: [batch][heads][padded_queries / 2], each the base-2 lse of two queries and then
+   * their deltas, sum(o * d_o) - d_lse. The lse is +infinity where there is nothing to attend to. */
+  float *statistics;
+  int32_t padded_queries;
+
+  /* Tasks go through a section of planes at a time, whose streamed operands fit in L2, longest first. But a
+   * plane's first `candidates` have a second ticket before all sections, which they use if they are far
+   * longer than its median. Otherwise the global rows of the last head would end long after everything else.
+   */
+  int32_t planes, section_planes, tasks_per_plane, candidates;
+} attention_params;
+
+typedef struct {
+  int32_t batch, head;
+  int32_t number; /* in the plane's order of work; past the last for a ticket that is not used */
+} attention_task;
+
+HOST_DEVICE int count_tickets(const attention_params *params) {
+  return params->planes * (params->candidates + params->tasks_per_plane);
+}
+
+/* For a kernel that owns `tokens` at a time. */
+HOST_DEVICE attention_task find_task(const attention_params *params, int side, int tokens, int ticket) {
+  const attention_problem *p = &params->problem;
+  const bool is_early = ticket < params->planes * params->candidates;
+  if (!is_early) ticket -= params->planes * params->candidates;
+  const int section = is_early ? params->planes : params->section_planes;
+  const int section_tasks = section * params->tasks_per_plane, first = ticket / section_tasks * section;
+  const int planes = params->planes - first < section ? params->planes - first : section;
+  const int plane = first + ticket % section_tasks % planes, heads = side == BY_ROW ? p->heads : p->key_heads;
+  attention_task task = {plane / heads, plane % heads, ticket % section_tasks / planes};
+  if (task.number < params->candidates) {
+    const int head = side == BY_ROW ? task.head : task.head * p->group;
+    const layout_line *queue = p->layout.queues[side] + layout_line_at(&p->layout, side, task.batch, head, 0);
+    const bool is_long = queue[task.number * tokens / p->layout.block].count >
+                         2 * queue[p->layout.lengths[side] / 2].count + 2;
+    if (is_long != is_early) task.number = params->tasks_per_plane;
+  }
+  return task;
+}
+
+/* `query` is even. */
+HOST_DEVICE float *statistics_at(const attention_params *params, int batch, int head, int query) {
+  return params->statistics +
+         2 * (((int64_t)batch * params->problem.heads + head) * params->padded_queries + query);
+}
+
+typedef struct {
+  thin_tensor from, to;
+} stack_copy_params;
+
+/* ---- Hopper ---- */
+
+typedef struct {
+  tensor_map own[3], streamed[2]; /* in the order of attention_operand */
+  attention_params common;
+  int *tickets; /* counts the tasks that blocks have taken after their first */
+} sm90_attention_params;
+
+enum { SM90_SHARED_BYTES = 227 * 1024, SM90_BACKWARD_TILE = 64 };
+
+/* How many tiles a block owns at a time. Each 64 tokens of them have a warpgroup, and the loader has one. */
+#define SM90_TEAMS(tile, is_backward) ((is_backward) ? 2 : (tile) == 64 ? 3 : 1)
+#define SM90_THREADS(tile, is_backward) (2 * (tile)*SM90_TEAMS(tile, is_backward) + 128)
+
+/* ---- Any GPU ---- */
+
+/* A step streams this many slices of 16 tokens, of two operands, into one of two stages. */
+#define SM80_SLICES(size) ((size) > 128 ? 1 : 2)
+#define SM80_STREAMED_BYTES(size) (2 * 2 * SM80_SLICES(size) * 32 * (size))
+
+enum { SM80_STATISTICS_BYTES = 2 * 32 * 8 };
+
+/* The gradients of k and v take this many columns at a time. */
+enum { SM80_KEY_COLUMNS = 128 };

@@ -1,0 +1,43 @@
+/* Launching Hopper's attention kernels. */
+#include "attention/attention.h"
+#include "attention/gpu/launch.h"
+#include "core/dtype.h"
+#include "core/status.h"
+#include "cuda/host/driver.h"
+#include "cuda/host/stack.h"
+
+static const char *refuses(const kernel_job *job) {
+  const attention_problem *p = job->problem;
+  if (p->size > 128 || p->layout.block < 64) return "it takes blocks of 64 and 128, and head sizes up to 128";
+  return refuses_attention_tasks(job);
+}
+
+static thin_status launch_side(const kernel_job *job, attention_params *common, layout_side side) {
+  const attention_problem *p = &common->problem;
+  const bool is_backward = p->d_o.data;
+  const int tile = is_backward ? SM90_BACKWARD_TILE : p->layout.block;
+  plan_attention_tasks(job, common, side, tile * SM90_TEAMS(tile, is_backward));
+  sm90_attention_params params = {.common = *common, .tickets = (int *)job->workspace + side};
+  for (int which = 0; which < (!is_backward ? 1 : side == BY_ROW ? 3 : 2); which++)
+    TRY(cuda_map_stack(&params.own[which], attention_operand(p, side, which), tile, 64));
+  for (int which = 0; which < 2; which++)
+    TRY(cuda_map_stack(&params.streamed[which], attention_operand(p, 1 - (int)side, which), tile, 64));
+  char entry[ENTRY_BYTES];
+  name_attention_entry(entry, tile == 64 ? "sm90_64" : "sm90_128", p, side);
+  const cuda_grid grid = {.entry = entry,
+                          .blocks = smaller(count_tickets(common), job->context->cuda->sm_count),
+                          .threads = SM90_THREADS(tile, is_backward),
+                          .shared_bytes = SM90_SHARED_BYTES};
+  return cuda_launch(job, &grid, &params);
+}
+
+static thin_status launch(const kernel_job *job) {
+  TRY(DRIVER(cuMemsetD8Async, job->workspace, 0, sizeof(int[2]), job->stream)); /* each side's tickets */
+  return run_attention_on_gpu(job, launch_side, true);
+}
+
+const kernel sm90_attention[] = {
+    {"sm90_wgmma_attention", TARGET_SM90, DTYPES_16_BIT, refuses, .workspace = attention_workspace,
+     .launch = launch},
+    {0},
+};

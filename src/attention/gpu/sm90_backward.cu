@@ -1,0 +1,123 @@
+// Attention's backward pass on Hopper, as two kernels: one owns queries and one owns keys. Both work out the
+// weights afresh, which spares the atomic sums that one kernel would need.
+#include "attention/gpu/sm90_pipeline.cuh"
+
+constexpr int STEP_VALUES = SM90_BACKWARD_TILE / 2, STEP_OPERANDS = SM90_BACKWARD_TILE / 16;
+
+template <int SIDE, int SIZE>
+using backward_plan =
+    sm90_plan<SIDE, SM90_BACKWARD_TILE, SIZE, SM90_TEAMS(SM90_BACKWARD_TILE, true), SIDE == BY_ROW ? 3 : 2>;
+
+template <class T, int SIZE>
+struct sm90_query_gradient : sm90_consumer<T, backward_plan<BY_ROW, SIZE>> {
+  struct task_state {
+    strip queries;
+    row_statistics statistics;
+    uint32_t q[SIZE / 16][4], d_o[SIZE / 16][4];
+    float dq[SIZE / 2];
+  };
+
+  // Also leaves the statistics for the kernel that owns keys.
+  DEVICE void begin_task(task_state &t) {
+    const strip queries = t.queries = this->take_task();
+    uint32_t o[SIZE / 16][4];
+    this->read_own(t.q, 0);
+    this->read_own(t.d_o, 1);
+    this->read_own(o, 2);
+    this->release_own();
+    UNROLL for (int half = 0; half < 2; half++) {
+      float dot = 0;
+      UNROLL for (int k = 0; k < SIZE / 16; k++) dot += dot_product<T>(o[k], t.d_o[k], half, 2);
+      t.statistics.of[half] = query_statistics::find(this->p, queries.batch, queries.head,
+                                                     queries.token(half), sum_of_lanes<4>(dot));
+    }
+    UNROLL for (int half = 0; half < 2; half++) {
+      if (this->lane % 4 == 0)
+        t.statistics.of[half].store(this->params, queries.batch, queries.head, queries.token(half));
+    }
+    UNROLL for (float &sum : t.dq) sum = 0;
+  }
+
+  DEVICE void add_step(task_state &t, message step) const {
+    float weights[STEP_VALUES], slopes[STEP_VALUES];
+    uint32_t rounded[STEP_OPERANDS][4];
+    this->await(step, 0);
+    this->start_scores(weights, t.q, step, 0);
+    this->await(step, 1);
+    this->start_scores(slopes, t.d_o, step, 1);
+    wgmma_wait<1>();
+    pin_sums(weights);
+    hide_keys(this->p, t.queries, step.tile() * SM90_BACKWARD_TILE, weights);
+    scores_to_weights(weights, t.statistics, this->p.scale_log2);
+    wgmma_wait<0>();
+    pin_sums(slopes);
+    this->release(step, 1);
+    through_softmax(slopes, weights, t.statistics);
+    round_strip<T>(rounded, slopes);
+    this->start_mixing(t.dq, rounded, step, 0);
+    wgmma_wait<0>();
+    pin_sums(t.dq);
+    this->release(step, 0);
+  }
+
+  DEVICE void consume() {
+    KEEP_ROLLED for (message next = this->receive(); next.word == message::NEW_TASK;) {
+      task_state t;
+      begin_task(t);
+      KEEP_ROLLED while ((next = this->receive()).is_step()) add_step(t, next);
+      store_query_gradient<T>(this->p, t.queries, t.dq);
+    }
+  }
+};
+
+// Its sums fill the registers, so k and v stay in shared memory.
+template <class T, int SIZE>
+struct sm90_key_gradients : sm90_consumer<T, backward_plan<BY_COLUMN, SIZE>> {
+  DEVICE void add_step(const strip &keys, float (&dk)[SIZE / 2], float (&dv)[SIZE / 2], message step) const {
+    const column_statistics statistics(backward_plan<BY_COLUMN, SIZE>::statistics(step.stage()));
+    float weights[STEP_VALUES], slopes[STEP_VALUES];
+    uint32_t rounded_weights[STEP_OPERANDS][4], rounded_slopes[STEP_OPERANDS][4];
+    this->await(step, 0);
+    this->start_scores(weights, step, 0);
+    this->await(step, 1);
+    this->start_scores(slopes, step, 1);
+    wgmma_wait<1>();
+    pin_sums(weights);
+    hide_queries(this->p, keys, step.tile() * SM90_BACKWARD_TILE, weights);
+    scores_to_weights(weights, statistics, this->p.scale_log2);
+    round_strip<T>(rounded_weights, weights);
+    this->start_mixing(dv, rounded_weights, step, 1);
+    wgmma_wait<1>();
+    pin_sums(slopes);
+    through_softmax(slopes, weights, statistics);
+    round_strip<T>(rounded_slopes, slopes);
+    this->start_mixing(dk, rounded_slopes, step, 0);
+    wgmma_wait<1>();
+    this->release(step, 1);
+    wgmma_wait<0>();
+    pin_sums(dk);
+    pin_sums(dv);
+    this->release(step, 0);
+  }
+
+  DEVICE void consume() {
+    KEEP_ROLLED for (message next = this->receive(); next.word == message::NEW_TASK;) {
+      const strip keys = this->take_task();
+      float dk[SIZE / 2] = {}, dv[SIZE / 2] = {};
+      KEEP_ROLLED while ((next = this->receive()).is_step()) add_step(keys, dk, dv, next);
+      this->release_own();
+      store_key_gradients<T>(this->p, keys, dk, dv);
+    }
+  }
+};
+
+#define ONE_TYPE(T, name, side, size)                                      \
+  KERNEL(sm90_64_attention_##name##_##size##_##T, sm90_attention_params,   \
+         SM90_THREADS(SM90_BACKWARD_TILE, true), 1) {                      \
+    run_pipeline<backward_plan<side, size>, sm90_##name<T, size>>(params); \
+  }
+#define BOTH_TYPES(...) ONE_TYPE(f16, __VA_ARGS__) ONE_TYPE(bf16, __VA_ARGS__)
+BOTH_TYPES(query_gradient, BY_ROW, 64)
+BOTH_TYPES(query_gradient, BY_ROW, 128)
+BOTH_TYPES(key_gradients, BY_COLUMN, 64)
+BOTH_TYPES(key_gradients, BY_COLUMN, 128)

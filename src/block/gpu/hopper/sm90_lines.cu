@@ -1,0 +1,144 @@
+// Block-sparse products on Hopper, a line at a time. Only the two loader warps, one for each operand, know
+// the pattern. They feed a ring of stages through the copy engine, and consumer warpgroups drain it with
+// wgmma. The blocks of a cluster take the same line for neighbouring j, and share its loads of `own`.
+#include "block/gpu/hopper/mainloop.cuh"
+
+template <class T, int BLOCK, int DEPTH>
+struct lines_kernel {
+  static constexpr int ROW_BYTES = 2 * DEPTH, OWN_BYTES = BLOCK * ROW_BYTES;
+  using box = outbox<T, BLOCK>;
+  using tile_sums = float[2][BLOCK / 2];
+
+  const sm90_product_params &all;
+  const product_params &params = all.common;
+  const block_product &p = params.product;
+
+  const int consumers = params.width / CONSUMER_WIDTH, other_bytes = params.width * ROW_BYTES;
+  const shared_address outboxes = shared_base(), other_stages = outboxes + consumers * box::BYTES;
+  const shared_address own_stages = other_stages + all.stages * other_bytes;
+  ring stages = {own_stages + all.stages * OWN_BYTES, all.stages};
+
+  // The shuffle tells the compiler that a warp agrees on the role.
+  const int warp = shuffle(thread_index() / WARP, 0), lane = thread_index() % WARP;
+  const int peer = block_index() % all.peers;
+
+  DEVICE shared_address own_stage() const { return own_stages + stages.stage * OWN_BYTES; }
+  DEVICE shared_address other_stage() const { return other_stages + stages.stage * other_bytes; }
+
+  template <class Visit>
+  DEVICE void for_each_tile(bool blanks_spares, Visit visit) const {
+    for_each_task(all, [&](product_task task) {
+      task.part = task.part * all.peers + peer;
+      if (blanks_spares) task.blank_spares<T>(params, thread_index(), consumers * WARPGROUP);
+      task.for_each_tile<BLOCK>(params, visit);
+    });
+  }
+
+  // ---- The loaders ----
+
+  // Calls load(entry, k) from one lane for each stage. The warp reads entries 32 at a time, so that their
+  // latency is seldom paid.
+  template <class Load>
+  DEVICE void for_each_step(const line_work &line, Load load) {
+    layout_entry mine = {};
+    KEEP_ROLLED for (int at = 0; at < line.count; at++) {
+      if (at % WARP == 0 && at + lane < line.count) mine = load_global(line.entries + at + lane);
+      const layout_entry entry = {shuffle(mine.index, at % WARP), shuffle(mine.slot, at % WARP)};
+      KEEP_ROLLED for (int k = 0; k < BLOCK; k += DEPTH, stages.advance()) {
+        if (elect_one()) load(entry, k);
+      }
+    }
+  }
+
+  DEVICE void load_listed_own(const product_tile &tile) {
+    const panel_source<DEPTH> own(all.own_map, p.own, params.own_runs, tile.batch);
+    for_each_step(tile.line, [&](layout_entry entry, int k) {
+      const shared_address full = stages.claim(OWN_BYTES);
+      if ((stages.stage & (all.peers - 1)) != peer) return;
+      own.load(own_stage(), tile.line.slot_base + entry.slot, 0, k, BLOCK, full,
+               all.peers > 1 ? (1 << all.peers) - 1 : 0);
+    });
+  }
+
+  DEVICE void load_listed_other(const product_tile &tile) {
+    const other_panel<DEPTH> other(all, tile.batch, tile.first_j, params.width);
+    for_each_step(tile.line, [&](layout_entry entry, int k) {
+      const shared_address full = stages.claim(other.bytes());
+      if (other.rows == 0) return;
+      other.load(other_stage(), tile.head, tile.first_j, entry.index * BLOCK + k, other.rows, full);
+    });
+  }
+
+  // Each entry is a panel of its own, so the loaders take them in turn. A tile with few leaves stale panels
+  // in the stage, and drops their results.
+  DEVICE void load_sampled(const product_tile &tile, bool is_own) {
+    constexpr int MOST = 256 / BLOCK / LINE_LOADERS;
+    const panel_source<DEPTH> own(all.own_map, p.own, params.own_runs, tile.batch);
+    const panel_source<DEPTH> other(all.other_map, p.other, params.other_runs, tile.batch);
+    const int panels = shuffle((tile.line.count + !is_own) / LINE_LOADERS, 0);
+    const int mine = lane < tile.line.count ? load_global(&tile.line.entries[lane].index) : 0;
+    int rows[MOST];
+    UNROLL for (int at = 0; at < MOST; at++) rows[at] = shuffle(mine, LINE_LOADERS * at + is_own) * BLOCK;
+    KEEP_ROLLED for (int k = 0; k < p.other.shape[3]; k += DEPTH, stages.advance()) {
+      if (!elect_one()) continue;
+      const shared_address full = stages.claim((panels + is_own) * OWN_BYTES);
+      if (is_own) own.load(own_stage(), tile.head, tile.line.index * BLOCK, k, BLOCK, full);
+      UNROLL for (int at = 0; at < MOST; at++) {
+        if (at >= panels) break;
+        other.load(other_stage() + (LINE_LOADERS * at + is_own) * OWN_BYTES, tile.head, rows[at], k, BLOCK,
+                   full);
+      }
+    }
+  }
+
+  DEVICE void load(bool is_own) {
+    for_each_tile(false, [&](const product_tile &tile) {
+      if (DEPTH == MAX_BOX_ROW && p.is_sampled) return load_sampled(tile, is_own);
+      if constexpr (DEPTH <= BLOCK) is_own ? load_listed_own(tile) : load_listed_other(tile);
+    });
+    sync_warp();
+    stages.wait_for_releases();
+  }
+
+  // ---- The consumers ----
+
+  template <bool OTHER_TRANSPOSED, bool OWN_TRANSPOSED>
+  DEVICE void multiply(tile_sums &sums, int steps) {
+    const panel_operand<DEPTH, OTHER_TRANSPOSED> a(other_stages + warp / 4 * CONSUMER_WIDTH * ROW_BYTES,
+                                                   p.is_sampled ? BLOCK : MAX_BOX_ROW);
+    const panel_operand<DEPTH, OWN_TRANSPOSED> b(own_stages, BLOCK);
+    KEEP_ROLLED for (; steps > 0; steps--) {
+      multiply_stage<T, false>(sums, stages, all.peers, a, stages.stage * other_bytes, b,
+                               stages.stage * OWN_BYTES);
+    }
+  }
+
+  DEVICE void compute(const product_tile &tile) {
+    tile_sums sums;
+    start_strips<T, BLOCK>(p, tile, sums);
+    const int steps = shuffle(tile.steps<BLOCK, DEPTH>(p), 0), consumer = warp / 4;
+    with_directions(params, [&](auto other, auto own) { multiply<other.value, own.value>(sums, steps); });
+    box{all, outboxes + consumer * box::BYTES, 1 + consumer}.store(tile, consumer * CONSUMER_WIDTH, sums);
+  }
+
+  DEVICE void run() {
+    start_block(stages, LINE_LOADERS, consumers * all.peers, all.peers);
+    if (warp >= 4 * consumers) return load(warp == 4 * consumers);
+    for_each_tile(true, [&](const product_tile &tile) { compute(tile); });
+    if (thread_index() % WARPGROUP == 0) wait_for_store_reads<0>();
+  }
+};
+
+#define ONE_TYPE(T, kind, block, depth)                                                                      \
+  KERNEL(sm90_block_##kind##_##block##_##T, sm90_product_params, LINE_THREADS(256), LINE_RESIDENTS(block)) { \
+    lines_kernel<T, block, depth>{params}.run();                                                             \
+  }
+#define BOTH_TYPES(...) ONE_TYPE(f16, __VA_ARGS__) ONE_TYPE(bf16, __VA_ARGS__)
+BOTH_TYPES(lines, 16, 16)
+BOTH_TYPES(lines, 32, 32)
+BOTH_TYPES(lines, 64, 64)
+BOTH_TYPES(lines, 128, 64)
+
+// A sampled product's stages may be deeper than its blocks.
+BOTH_TYPES(sampled, 16, 64)
+BOTH_TYPES(sampled, 32, 64)

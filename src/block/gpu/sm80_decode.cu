@@ -1,0 +1,4 @@
+// The few-token kernel, for any GPU.
+#include "block/gpu/decode.cuh"
+
+DECODE_KERNELS(80)

@@ -1,0 +1,4 @@
+// The few-token kernel, with Hopper's dependent launch.
+#include "block/gpu/decode.cuh"
+
+DECODE_KERNELS(90)

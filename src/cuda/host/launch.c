@@ -1,0 +1,112 @@
+#include "cuda/host/launch.h"
+
+#include <inttypes.h>
+
+#include "core/dtype.h"
+#include "core/status.h"
+#include "core/tensor.h"
+#include "cuda/host/copy_params.h"
+#include "cuda/host/driver.h"
+
+enum { PIECE_BYTES = 16, STRIDING_THREADS = 256, STRIDING_BLOCKS_PER_SM = 32 };
+
+thin_status cuda_launch(const kernel_job *job, const cuda_grid *grid, const void *parameters) {
+  void *function = cuda_find_function(job->context->cuda, grid->entry);
+  if (!function) return FAIL(THIN_UNSUPPORTED, "kernel %s is not in this build", grid->entry);
+  if (grid->blocks > INT32_MAX) {
+    return FAIL(THIN_UNSUPPORTED, "%s would need %" PRId64 " blocks", grid->entry, grid->blocks);
+  }
+  launch_attribute attributes[2];
+  launch_config config = {.grid = {(unsigned)grid->blocks, 1, 1},
+                          .block = {(unsigned)grid->threads, 1, 1},
+                          .shared_bytes = (unsigned)grid->shared_bytes,
+                          .stream = job->stream,
+                          .attributes = attributes};
+  if (grid->cluster > 1) {
+    attributes[config.attribute_count++] =
+        (launch_attribute){.id = LAUNCH_CLUSTER_SIZE, .value = {(unsigned)grid->cluster, 1, 1}};
+  }
+  if (grid->dependent)
+    attributes[config.attribute_count++] = (launch_attribute){.id = LAUNCH_DEPENDENT, .value = {1}};
+  void *arguments[] = {(void *)parameters};
+  return driver_check(cuda_driver.cuLaunchKernelEx(&config, function, arguments, NULL), grid->entry);
+}
+
+cuda_grid cuda_striding_grid(const kernel_job *job, const char *entry, int64_t items) {
+  int64_t most = (int64_t)job->context->cuda->sm_count * STRIDING_BLOCKS_PER_SM;
+  return (cuda_grid){.entry = entry,
+                     .blocks = larger(1, smaller(divide_up(items, STRIDING_THREADS), most)),
+                     .threads = STRIDING_THREADS};
+}
+
+thin_status cuda_fence(const kernel_job *job) {
+  int unused = 0;
+  return cuda_launch(job, &(cuda_grid){.entry = "sm80_fence", .blocks = 1, .threads = 32}, &unused);
+}
+
+thin_status cuda_check_may_wait(const kernel_job *job) {
+  int capturing;
+  TRY(DRIVER(cuStreamIsCapturing, job->stream, &capturing));
+  if (!capturing) return THIN_OK;
+  return FAIL(THIN_UNSUPPORTED, "packing waits for the GPU, so a CUDA graph cannot capture it");
+}
+
+static thin_status run_for_verdict(const kernel_job *job, const cuda_grid *grid, const void *parameters,
+                                   uint64_t *first) {
+  void *verdict = job->context->cuda->verdict;
+  TRY(DRIVER(cuMemsetD8Async, verdict, 0xFF, sizeof *first, job->stream));
+  TRY(cuda_launch(job, grid, parameters));
+  TRY(DRIVER(cuMemcpyAsync, first, verdict, sizeof *first, job->stream));
+  return DRIVER(cuStreamSynchronize, job->stream);
+}
+
+thin_status cuda_find_first(const kernel_job *job, const cuda_grid *grid, const void *parameters,
+                            uint64_t **verdict_field, uint64_t *first) {
+  TRY(cuda_check_may_wait(job));
+  cuda_device *device = job->context->cuda;
+  *verdict_field = device->verdict;
+  pthread_mutex_lock(&device->verdict_lock);
+  thin_status status = run_for_verdict(job, grid, parameters, first);
+  pthread_mutex_unlock(&device->verdict_lock);
+  return status;
+}
+
+bool cuda_can_map(const thin_tensor *matrix) {
+  int64_t bytes = dtype_bytes(matrix->dtype);
+  return rows_are_aligned(matrix, PIECE_BYTES) && matrix->shape[1] > 0 &&
+         matrix->shape[1] * bytes % PIECE_BYTES == 0 && matrix->strides[0] * bytes < INT64_C(1) << 40;
+}
+
+thin_status cuda_map_matrix(tensor_map *map, const thin_tensor *matrix, int box_rows) {
+  int bytes = dtype_bytes(matrix->dtype);
+  uint64_t sizes[] = {(uint64_t)matrix->shape[1], (uint64_t)matrix->shape[0]};
+  uint64_t pitch = (uint64_t)((matrix->shape[0] > 1 ? matrix->strides[0] : matrix->shape[1]) * bytes);
+  unsigned box[] = {128U / (unsigned)bytes, (unsigned)box_rows}, steps[] = {1, 1};
+  static const int types[] = {[1] = MAP_UINT8, [2] = MAP_UINT16, [4] = MAP_UINT32};
+  return DRIVER(cuTensorMapEncodeTiled, map, types[bytes], 2, matrix->data, sizes, &pitch, box, steps, 0,
+                MAP_SWIZZLE_128, MAP_L2_PROMOTION_256, 0);
+}
+
+/* Rows of the copy start on 128-byte lines, which the copy engine reads fastest. */
+static int64_t padded_columns(const thin_tensor *matrix) {
+  return round_up(larger(matrix->shape[1], 1), COPY_TILE);
+}
+
+size_t cuda_aligned_copy_bytes(const thin_tensor *matrix) {
+  return cuda_can_map(matrix) ? 0 : (size_t)(matrix->shape[0] * padded_columns(matrix)) * sizeof(uint16_t);
+}
+
+thin_status cuda_align_rows(const kernel_job *job, const thin_tensor *matrix, thin_tensor *aligned) {
+  if (cuda_can_map(matrix)) {
+    *aligned = *matrix;
+    return THIN_OK;
+  }
+  *aligned = thin_matrix(job->workspace, matrix->dtype, matrix->shape[0], padded_columns(matrix));
+  copy_params params = {matrix->data,       aligned->data,      matrix->shape[0], matrix->shape[1],
+                        matrix->strides[0], matrix->strides[1], aligned->shape[1]};
+  cuda_grid grid = {.entry = "sm80_copy_rows",
+                    .blocks = divide_up(params.rows, COPY_TILE) * (params.padded_columns / COPY_TILE),
+                    .threads = COPY_THREADS,
+                    .shared_bytes = COPY_SHARED_BYTES};
+  return cuda_launch(job, &grid, &params);
+}

@@ -1,0 +1,50 @@
+/* Launching kernels. Dispatch has made the device current. */
+#pragma once
+
+#include "core/kernel.h"
+#include "cuda/host/device.h"
+#include "cuda/host/tensor_map_type.h"
+
+/* The names of a kernel's two instances, and the one for a type. */
+#define ENTRIES_16_BIT(stem) \
+  { stem "_f16", stem "_bf16" }
+static inline const char *entry_for(const char *const entries[2], thin_dtype dtype) {
+  return entries[dtype == THIN_BF16];
+}
+
+typedef struct {
+  const char *entry;
+  int64_t blocks;
+  int threads;
+  int shared_bytes;
+  int cluster;    /* blocks in a cluster; 0 or 1 for none */
+  bool dependent; /* may start before the previous kernel ends, so it must call wait_for_previous_kernel */
+} cuda_grid;
+
+thin_status cuda_launch(const kernel_job *job, const cuda_grid *grid, const void *parameters);
+
+/* A grid for a kernel whose threads stride over `items`. */
+cuda_grid cuda_striding_grid(const kernel_job *job, const char *entry, int64_t items);
+
+/* An ordinary, empty launch. A dependent kernel can overlap it, but nothing that came before it. */
+thin_status cuda_fence(const kernel_job *job);
+
+/* That the stream is not being captured. */
+thin_status cuda_check_may_wait(const kernel_job *job);
+
+/* Runs a kernel that lowers the word at `*verdict_field`, which lies in `parameters`, from UINT64_MAX to the
+ * number of the first bad item. Waits for it, so only set-up calls may use this. */
+thin_status cuda_find_first(const kernel_job *job, const cuda_grid *grid, const void *parameters,
+                            uint64_t **verdict_field, uint64_t *first);
+
+/* Whether the copy engine can address a matrix. */
+bool cuda_can_map(const thin_tensor *matrix);
+
+/* Describes such a matrix in boxes of `box_rows` by 128 bytes, with the 128-byte swizzle. Loads read zero
+ * outside the matrix, and stores skip it. */
+thin_status cuda_map_matrix(tensor_map *map, const thin_tensor *matrix, int box_rows);
+
+/* Kernels read 16-bit matrices in whole aligned 16-byte pieces. These copy one that cannot be read so into
+ * the start of the workspace, padding its rows with zeros. The size is zero when no copy is needed. */
+size_t cuda_aligned_copy_bytes(const thin_tensor *matrix);
+thin_status cuda_align_rows(const kernel_job *job, const thin_tensor *matrix, thin_tensor *aligned);

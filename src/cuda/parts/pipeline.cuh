@@ -1,0 +1,61 @@
+// A ring of stages in shared memory, filled by loaders and drained by consumers. Each stage has two
+// barriers: `full` ends when its bytes have landed, and `empty` when every consumer that shares it has let
+// go.
+#pragma once
+
+#include "cuda/ptx/bulk.cuh"
+
+// One thread's place in the ring.
+struct ring {
+  shared_address barriers;
+  int stages;
+  int stage = 0;
+  int lap = 0;  // its parity
+
+  DEVICE shared_address full(int at) const { return barriers + 16 * at; }
+  DEVICE shared_address empty(int at) const { return barriers + 16 * at + 8; }
+
+  // One thread calls this, and the cluster must sync before any use.
+  DEVICE void init(int loaders, int releases) const {
+    for (int at = 0; at < stages; at++) {
+      barrier_init(full(at), loaders);
+      barrier_init(empty(at), releases);
+    }
+    publish_barriers();
+  }
+
+  DEVICE void wait_until_empty() const { barrier_wait(empty(stage), lap ^ 1); }
+
+  // A loader waits for the stage to be free, and says how many bytes it adds. Gives the barrier to report to.
+  DEVICE shared_address claim(int bytes) const {
+    wait_until_empty();
+    barrier_arrive_expecting(full(stage), bytes);
+    return full(stage);
+  }
+
+  DEVICE void wait_until_full() const { barrier_wait(full(stage), lap); }
+
+  // For a stage that threads read with ordinary loads. Each then releases it for itself, which is no slower
+  // than gathering them first, and is what racecheck can follow. `peers` is 1, or 2 if a pair of blocks
+  // shares it.
+  static DEVICE int releases_by_all(int peers) { return WARPGROUP + peers - 1; }  // for each warpgroup
+
+  DEVICE void release_by_all(int at, int peers) const {
+    barrier_arrive(empty(at));
+    if (peers > 1 && thread_index() % WARPGROUP == 0)
+      barrier_arrive_remote(in_block(empty(at), ~block_index() & 1));
+  }
+
+  // A loader's last act, if other blocks release its stages. A release that reached a block which had exited
+  // would be a fault, and the cluster's barrier can overtake one.
+  DEVICE void wait_for_releases() {
+    KEEP_ROLLED for (int left = stages; left > 0; left--, advance()) wait_until_empty();
+  }
+
+  DEVICE void advance() {
+    if (++stage == stages) {
+      stage = 0;
+      lap ^= 1;
+    }
+  }
+};

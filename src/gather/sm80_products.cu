@@ -1,4 +1,0 @@
-// The gathered products for every GPU, and for operands of any strides.
-#include "gather/products.cuh"
-
-SM80_GATHER_TILES(TILE_KERNELS)

@@ -1,4 +1,0 @@
-// The gathered products, with Hopper's clusters and dependent launch.
-#include "gather/products.cuh"
-
-SM90_GATHER_TILES(TILE_KERNELS)

@@ -1,0 +1,95 @@
+/* What the two CPU linear kernels share. */
+#pragma once
+
+#include "quantize/eight_bit.h"
+#include "core/status.h"
+#include "core/view.h"
+#include "cpu/activation.h"
+#include "cpu/cpu.h"
+#include "two_four/rounded_x.h"
+
+/* A problem whose x has been widened to fp32, zero-padded and cut into tiles of tokens. */
+typedef struct {
+  const linear_problem *problem;
+  float *x;
+  int64_t width; /* tokens in a tile */
+  int64_t tiles;
+  int64_t blocks; /* along a panel */
+  int64_t panels;
+} tiled_problem;
+
+static inline tiled_problem tile_problem(const kernel_job *job, int64_t width) {
+  const linear_problem *p = job->problem;
+  return (tiled_problem){
+      p, NULL, width, divide_up(p->tokens, width), blocks_along(p->columns), divide_up(p->rows, PANEL_ROWS)};
+}
+
+/* Where a tile's share of one block of columns starts. Each kernel orders the floats inside in its own way.
+ */
+static inline float *x_block(const tiled_problem *job, int64_t tile, int64_t block) {
+  return job->x + (tile * job->blocks + block) * BLOCK_COLUMNS * job->width;
+}
+
+static inline size_t x_bytes(const tiled_problem *job) {
+  return (size_t)(job->tiles * job->blocks * BLOCK_COLUMNS * job->width) * sizeof(float);
+}
+
+static inline vec load_x(const linear_problem *p, int64_t token, int64_t column) {
+  vec values = {0};
+  if (token >= p->tokens || column >= p->columns) return values;
+  if (p->quantizes_x) {
+    const uint8_t *row = (const uint8_t *)p->x.data + token * p->x.strides[0];
+    for (int lane = 0; lane < LANES && column + lane < p->columns; lane++) {
+      values[lane] = byte_to_float(row[(column + lane) * p->x.strides[1]], p->x.dtype);
+    }
+    return values;
+  }
+  return vec_load_strided(p->x.data, p->dtype, matrix_offset(&p->x, token, column), p->x.strides[1],
+                          p->columns - column);
+}
+
+/* LANES adjacent kept values. finish_rows makes up for the unit of fp8 ones. */
+ALWAYS_INLINE vec load_values(const char *values, thin_dtype dtype, int64_t at) {
+  if (dtype == THIN_I8) return vec_load_i8(values + at);
+  return dtype == THIN_F8_E4M3 ? vec_load_e4m3(values + at) : vec_load_as(values, dtype, at);
+}
+
+/* Products of int8 numbers add up exactly in fp32 over this many blocks. Their sums then move to int32
+ * totals. */
+enum { EXACT_BLOCKS = (1 << 24) / (128 * 128 * BLOCK_SLOTS) };
+
+static inline bool has_exact_sums(const linear_problem *p) { return p->x.dtype == THIN_I8; }
+
+/* Scales the sums of LANES rows, adds the bias, activates them, and stores those that exist. */
+static inline void finish_rows(const linear_problem *p, int64_t token, int64_t row, vec sums) {
+  int64_t count = p->rows - row;
+  if (token >= p->tokens || count <= 0) return;
+  if (p->value_dtype == THIN_F8_E4M3) sums *= 256;
+  if (p->quantizes_x) sums *= load_float(p->x_scale.data, THIN_F32, token * p->x_scale.strides[0]);
+  if (p->scale) sums *= vec_load_strided(p->scale, THIN_F32, row, 1, count);
+  if (p->bias.data)
+    sums += vec_load_strided(p->bias.data, p->dtype, row * p->bias.strides[0], p->bias.strides[0], count);
+  vec_store_strided(p->y.data, p->dtype, matrix_offset(&p->y, token, row), p->y.strides[1], count,
+                    vec_activate(sums, p->activation));
+}
+
+/* Rounds x if the weight wants that, runs `widen` over the blocks of every tile of x, then `multiply` over
+ * `items`. */
+static inline thin_status widen_and_multiply(const kernel_job *call, tiled_problem job, thin_task widen,
+                                             thin_task multiply, int64_t items) {
+  linear_problem rounded;
+  TRY(with_rounded_x(call, &rounded));
+  job.problem = &rounded;
+  job.x = (float *)((char *)call->workspace + rounded_x_bytes(call));
+  double x_floats = (double)x_bytes(&job) / sizeof(float);
+  cpu_parallel_for(call->context, job.tiles * job.blocks, x_floats, widen, &job);
+  cpu_parallel_for(call->context, items, x_floats * (double)rounded.rows / LANES, multiply, &job);
+  return THIN_OK;
+}
+
+/* Microseconds on one core, given the cycles that a vector of multiply-adds takes. */
+static inline double multiply_cost(const tiled_problem *job, double cycles) {
+  double products =
+      (double)(job->panels * job->blocks) * PANEL_ROWS * BLOCK_SLOTS * (double)(job->tiles * job->width);
+  return products / LANES * cycles / 3000;
+}

@@ -1,0 +1,147 @@
+/* 2:4 linear for a few tokens. A vector runs down the rows: a group's four inputs are repeated across it, and
+ * one shuffle picks each row's own. Weights stream through once for each tile of tokens. */
+#include "two_four/cpu/linear.h"
+
+enum {
+  MAX_WIDTH = VECTOR_REGISTERS / 2, /* sums take half of the registers */
+  MAX_STRIPS = 4,                   /* a strip is one vector's rows; several hide latency */
+  BAND_ROWS = MAX_STRIPS * LANES,
+  PREFETCH_BLOCKS = 2,
+};
+
+static tiled_problem tile_for_gemv(const kernel_job *job) {
+  int64_t tokens = ((const linear_problem *)job->problem)->tokens, width = 1;
+  while (width < tokens && width < MAX_WIDTH) width *= 2;
+  return tile_problem(job, width);
+}
+
+/* Inside a block, x is [group][token][4]. */
+static void widen(int64_t begin, int64_t end, void *argument) {
+  const tiled_problem *job = argument;
+  for (int64_t item = begin; item < end; item++) {
+    int64_t tile = item / job->blocks, block = item % job->blocks;
+    float *to = x_block(job, tile, block);
+    for (int64_t token = 0; token < job->width; token++) {
+      for (int64_t column = 0; column < BLOCK_COLUMNS; column += LANES) {
+        vec values = load_x(job->problem, tile * job->width + token, block * BLOCK_COLUMNS + column);
+        for (int64_t at = 0; at < LANES; at += 4) {
+          memcpy(to + (column + at) * job->width + 4 * token, (const float *)&values + at, 4 * sizeof(float));
+        }
+      }
+    }
+  }
+}
+
+ALWAYS_INLINE void multiply_strips(const tiled_problem *job, int64_t first_row, int64_t tile,
+                                   thin_dtype dtype, int width, int strips) {
+  const int64_t element_bytes = dtype == THIN_F32 ? 4 : 1 + !(DTYPES_8_BIT & DTYPE_BIT(dtype)),
+                stride = block_bytes(element_bytes);
+  const char *blocks[MAX_STRIPS];
+  vec sums[MAX_STRIPS][MAX_WIDTH];
+  int64_t lanes[MAX_STRIPS]; /* where each strip starts within its panel */
+  UNROLL for (int64_t strip = 0; strip < strips; strip++) {
+    int64_t row = first_row + strip * LANES;
+    blocks[strip] = job->problem->weight + smaller(row / PANEL_ROWS, job->panels - 1) * job->blocks * stride;
+    lanes[strip] = row % PANEL_ROWS;
+    UNROLL for (int token = 0; token < width; token++) sums[strip][token] = vec_splat(0);
+  }
+
+  const bool is_exact = dtype == THIN_I8 && has_exact_sums(job->problem);
+  ivec totals[MAX_WIDTH];
+  if (is_exact) memset(totals, 0, sizeof totals);
+
+  const float *x = x_block(job, tile, 0);
+  for (int64_t block = 0; block < job->blocks; block++) {
+    uvec positions[MAX_STRIPS];
+    UNROLL for (int strip = 0; strip < strips; strip++) positions[strip] =
+        (uvec)vec_load(blocks[strip] + 4 * lanes[strip]);
+    for (int64_t slot = 0; slot < BLOCK_SLOTS; slot += 2, x += 4L * width) {
+      UNROLL for (int strip = 0; strip < strips; strip++) {
+        const char *values = blocks[strip] + BLOCK_POSITION_BYTES + slot * PANEL_ROWS * element_bytes;
+        __builtin_prefetch(values + PREFETCH_BLOCKS * stride);
+        if (dtype == THIN_F32) __builtin_prefetch(values + PREFETCH_BLOCKS * stride + 64);
+        UNROLL for (int64_t kept = 0; kept < 2; kept++) {
+          vec weights = load_values(values, dtype, kept * PANEL_ROWS + lanes[strip]);
+          UNROLL for (int64_t token = 0; token < width; token++) {
+            sums[strip][token] = vec_fma(weights, vec_pick(vec_load_four(x + 4 * token), positions[strip]),
+                                         sums[strip][token]);
+          }
+          positions[strip] >>= 2;
+        }
+      }
+    }
+    UNROLL for (int strip = 0; strip < strips; strip++) {
+      blocks[strip] += stride;
+      __builtin_prefetch(blocks[strip] + PREFETCH_BLOCKS * stride);
+    }
+    if (is_exact && (job->blocks - 1 - block) % EXACT_BLOCKS == 0) {
+      UNROLL for (int at = 0; at < strips * width; at++) {
+        totals[at] += __builtin_convertvector(sums[at / width][at % width], ivec);
+        sums[at / width][at % width] = vec_splat(0);
+      }
+    }
+  }
+
+  vec finished[MAX_WIDTH]; /* a copy that may be indexed, so that `sums` stays in registers */
+  UNROLL for (int at = 0; at < strips * width; at++) finished[at] = sums[at / width][at % width];
+  for (int64_t at = 0; at < (int64_t)strips * width; at++) {
+    if (is_exact) finished[at] = __builtin_convertvector(totals[at], vec);
+    finish_rows(job->problem, tile * width + at % width, first_row + at / width * LANES, finished[at]);
+  }
+}
+
+ALWAYS_INLINE void multiply_band(const tiled_problem *job, int64_t band, thin_dtype dtype, int width) {
+  int strips = MAX_WIDTH / width < MAX_STRIPS ? MAX_WIDTH / width : MAX_STRIPS;
+  int64_t end = smaller((band + 1) * BAND_ROWS, job->problem->rows);
+  for (int64_t row = band * BAND_ROWS; row < end; row += (int64_t)strips * LANES) {
+    for (int64_t tile = 0; tile < job->tiles; tile++) multiply_strips(job, row, tile, dtype, width, strips);
+  }
+}
+
+ALWAYS_INLINE void multiply_band_as(const tiled_problem *job, int64_t band, thin_dtype dtype) {
+  if (job->width == MAX_WIDTH) {
+    multiply_band(job, band, dtype, MAX_WIDTH);
+  } else if (job->width == 1) {
+    multiply_band(job, band, dtype, 1);
+  } else if (job->width == 2) {
+    multiply_band(job, band, dtype, 2);
+  } else if (job->width == 4) {
+    multiply_band(job, band, dtype, 4);
+  } else {
+    multiply_band(job, band, dtype, 8);
+  }
+}
+
+static void multiply(int64_t begin, int64_t end, void *argument) {
+  const tiled_problem *job = argument;
+  for (int64_t band = begin; band < end; band++) {
+    switch (job->problem->value_dtype) {
+      case THIN_I8: multiply_band_as(job, band, THIN_I8); break;
+      case THIN_F8_E4M3: multiply_band_as(job, band, THIN_F8_E4M3); break;
+      case THIN_F16: multiply_band_as(job, band, THIN_F16); break;
+      case THIN_BF16: multiply_band_as(job, band, THIN_BF16); break;
+      default: multiply_band_as(job, band, THIN_F32);
+    }
+  }
+}
+
+static size_t workspace(const kernel_job *call) {
+  tiled_problem job = tile_for_gemv(call);
+  return rounded_x_bytes(call) + x_bytes(&job);
+}
+
+static double cost(const kernel_job *call) {
+  tiled_problem job = tile_for_gemv(call);
+  return multiply_cost(&job, 1.6);
+}
+
+static thin_status launch(const kernel_job *call) {
+  tiled_problem job = tile_for_gemv(call);
+  return widen_and_multiply(call, job, widen, multiply, divide_up(job.problem->rows, BAND_ROWS));
+}
+
+const kernel VECTOR_NAME(two_four_gemv)[] = {
+    {VECTOR_LABEL "_gemv", VECTOR_TARGET, DTYPES_FLOAT | DTYPES_8_BIT, .cost = cost, .workspace = workspace,
+     .launch = launch},
+    {0},
+};

@@ -1,0 +1,121 @@
+// 2:4 linear for a few tokens, where only the time to read the weights counts.
+//
+// A block owns a few rows, and its warps take turns along K. Fragments go straight from global memory to
+// registers, DEPTH steps ahead of the products. With DEPENDENT, the first weights are fetched while the
+// previous kernel runs.
+#pragma once
+
+#include "cuda/ptx/bulk.cuh"
+#include "cuda/ptx/mma.cuh"
+#include "two_four/gpu/epilogue.cuh"
+
+template <class T, int ROWS, int TOKENS, int WARPS, int DEPTH, bool DEPENDENT>
+struct decode_kernel {
+  using F = wide_format<T, FORM_SLABS>;
+  static constexpr int QUARTERS = ROWS / 16, OCTETS = TOKENS / 8;
+
+  // One step's operands. The last index but one is the half of the slab's columns.
+  struct operands {
+    uint32_t values[QUARTERS][2][4];
+    uint32_t positions[QUARTERS];
+    uint32_t x[OCTETS][2][4];
+  };
+
+  const linear_params &p;
+  const int lane = thread_index() % WARP, warp = thread_index() / WARP;
+  const int token_tiles = (p.tokens + TOKENS - 1) / TOKENS;
+  const int first_token = block_index() % token_tiles * TOKENS,
+            first_row = block_index() / token_tiles * ROWS;
+  const int first_quarter = first_row % SLAB_ROWS / 16;
+  const char *const slabs = p.weight + int64_t(first_row / SLAB_ROWS) * p.steps * SLAB_BYTES;
+
+  DEVICE const char *values_of(int step) const {
+    return slabs + int64_t(step) * SLAB_BYTES + first_quarter * QUARTER_VALUE_BYTES;
+  }
+
+  DEVICE const char *positions_of(int step) const {
+    return slabs + int64_t(step) * SLAB_BYTES + SLAB_VALUE_BYTES + first_quarter * QUARTER_POSITION_BYTES;
+  }
+
+  DEVICE void load_weights(operands &to, int step) const {
+    const uint32_t *values = (const uint32_t *)values_of(step) + lane;
+    const uint32_t *positions = (const uint32_t *)positions_of(step) + lane;
+    UNROLL for (int quarter = 0; quarter < QUARTERS; quarter++) {
+      UNROLL for (int core = 0; core < 8; core++) {
+        to.values[quarter][core / 2 % 2][core % 2 * 2 + core / 4] =
+            load_weight(values + (quarter * 8 + core) * WARP);
+      }
+      to.positions[quarter] = load_weight(positions + quarter * WARP);
+    }
+  }
+
+  DEVICE void load_x(operands &to, int step) const {
+    int column = step * SLAB_COLUMNS;
+    UNROLL for (int octet = 0; octet < OCTETS; octet++) {
+      int token = first_token + 8 * octet + lane / 4;
+      int pieces = token < p.tokens ? (p.x_columns - column) / 8 : 0;
+      int64_t first = token * p.x_token_stride + column + lane % 4 * 2;
+      UNROLL for (int piece = 0; piece < 8; piece++) {
+        to.x[octet][piece / 4][piece % 4] =
+            piece < pieces ? load_global((const uint32_t *)(p.x + first) + 4 * piece) : 0;
+      }
+    }
+  }
+
+  // Asks L2 for one more round of steps. More would crowd out the kernel that is still running.
+  DEVICE void prefetch_weights() const {
+    int step = DEPTH * WARPS + thread_index();
+    if (thread_index() >= WARPS || step >= p.steps) return;
+    prefetch_to_l2(values_of(step), QUARTERS * QUARTER_VALUE_BYTES);
+    prefetch_to_l2(positions_of(step), QUARTERS * QUARTER_POSITION_BYTES);
+  }
+
+  static DEVICE void multiply(float (&sums)[QUARTERS][OCTETS][4], const operands &step) {
+    UNROLL for (int quarter = 0; quarter < QUARTERS; quarter++) {
+      UNROLL for (int octet = 0; octet < OCTETS; octet++) {
+        mma_sparse<T, 0>(sums[quarter][octet], step.values[quarter][0], step.x[octet][0],
+                         step.positions[quarter]);
+        mma_sparse<T, 1>(sums[quarter][octet], step.values[quarter][1], step.x[octet][1],
+                         step.positions[quarter]);
+      }
+    }
+  }
+
+  DEVICE void run() const {
+    if constexpr (DEPENDENT) allow_next_kernel();
+    operands ahead[DEPTH];
+    UNROLL for (int slot = 0; slot < DEPTH; slot++) {
+      if (warp + slot * WARPS < p.steps) load_weights(ahead[slot], warp + slot * WARPS);
+    }
+    if constexpr (DEPENDENT) {
+      prefetch_weights();
+      wait_for_previous_kernel();
+    }
+    UNROLL for (int slot = 0; slot < DEPTH; slot++) {
+      if (warp + slot * WARPS < p.steps) load_x(ahead[slot], warp + slot * WARPS);
+    }
+    row_terms<F> terms[QUARTERS];
+    UNROLL for (int quarter = 0; quarter < QUARTERS; quarter++) {
+      if (warp == 0) terms[quarter].load_bias(p, first_row + 16 * quarter);
+    }
+
+    float sums[QUARTERS][OCTETS][4] = {};
+    for (int first = warp; first < p.steps; first += DEPTH * WARPS) {
+      UNROLL for (int slot = 0; slot < DEPTH; slot++) {
+        int step = first + slot * WARPS, next = step + DEPTH * WARPS;
+        if (step < p.steps) multiply(sums, ahead[slot]);
+        if (next < p.steps) {
+          load_weights(ahead[slot], next);
+          load_x(ahead[slot], next);
+        }
+      }
+    }
+    add_warps<F, ROWS, TOKENS, WARPS>(p, first_token, first_row, partial_bytes(ROWS, TOKENS), sums, terms);
+  }
+};
+
+#define DECODE_KERNEL(arch, T, rows, tokens, warps, depth)                                       \
+  KERNEL(sm##arch##_two_four_decode_##rows##x##tokens##_w##warps##d##depth##_##T, linear_params, \
+         warps *WARP, 1) {                                                                       \
+    decode_kernel<T, rows, tokens, warps, depth, arch == 90>{params}.run();                      \
+  }

@@ -1,0 +1,88 @@
+/* Launching the few-token GPU kernels: decode.cuh for 16-bit weights, and stream.cuh for 8-bit ones. */
+#include "two_four/gpu/launch.h"
+#include "two_four/gpu/decode/stream_params.h"
+
+typedef struct {
+  const char *entries[2];
+  int rows, tokens, warps, depth;
+  bool dependent;
+} decode_config;
+
+static int64_t block_count(const kernel_job *job) {
+  const linear_problem *p = job->problem;
+  const decode_config *config = job->config;
+  return divide_up(p->rows, config->rows) * divide_up(p->tokens, config->tokens);
+}
+
+/* The constants here and below are microseconds, fitted to Hopper. */
+static double decode_cost(const kernel_job *job) {
+  const linear_problem *p = job->problem;
+  const decode_config *config = job->config;
+  int64_t blocks_per_sm = divide_up(block_count(job), job->context->cuda->sm_count),
+          steps = gpu_linear_steps(p);
+  double waves = (double)divide_up(blocks_per_sm, config->warps > 8 || config->rows > 32 ? 1 : 2);
+  double bounds[] = {
+      gpu_linear_memory_cost(job),
+      /* An SM's loads: those of x are the slow ones, at 16 bytes a token. */
+      (double)(blocks_per_sm * steps) *
+          (0.0004 * config->rows + 0.0065 * (double)smaller(p->tokens, config->tokens)),
+      /* A trip to memory for each refill of the registers. */
+      waves * (double)divide_up(steps, (int64_t)config->warps * config->depth) * 1.05,
+  };
+  return (config->dependent ? 0.4 : 2.2) + 0.6 * waves + longest_of(bounds, COUNT_OF(bounds));
+}
+
+static double stream_cost(const kernel_job *job) {
+  const linear_problem *p = job->problem;
+  const decode_config *config = job->config;
+  int64_t blocks_per_sm = divide_up(block_count(job), job->context->cuda->sm_count);
+  double steps = (double)gpu_linear_steps(p), waves = (double)divide_up(blocks_per_sm, 2);
+  double bounds[] = {
+      gpu_linear_memory_cost(job),
+      (double)blocks_per_sm * steps *
+          (0.00066 * config->rows + 0.0051 * (double)smaller(p->tokens, config->tokens)),
+      /* One warp's pace: its trips to memory, and its widening. */
+      waves * steps / config->warps * (1.3 / config->depth + 0.0044 * config->rows),
+  };
+  return (config->dependent ? 1 : 3) + 0.7 * waves + longest_of(bounds, COUNT_OF(bounds));
+}
+
+static int bytes_for_a_warp(const linear_problem *p, const decode_config *config) {
+  if (p->form == FORM_SLABS) return partial_bytes(config->rows, config->tokens);
+  return config->depth * stream_slot_bytes(p->form, config->rows, (int)smaller(config->tokens, p->tokens));
+}
+
+static thin_status launch(const kernel_job *job) {
+  const decode_config *config = job->config;
+  linear_params params;
+  thin_tensor x;
+  TRY(gpu_linear_prepare(job, &params, &x));
+  cuda_grid grid = {.entry = gpu_linear_entry(config->entries, job->problem),
+                    .blocks = block_count(job),
+                    .threads = 32 * config->warps,
+                    .shared_bytes = config->warps * bytes_for_a_warp(job->problem, config),
+                    .dependent = config->dependent};
+  return cuda_launch(job, &grid, &params);
+}
+
+#define SHAPE(rows, tokens, warps, depth) #rows "x" #tokens "_w" #warps "d" #depth
+#define ROW(arch, family, kind, dtypes, ...)                                                                \
+  {"sm" #arch "_" #family "_" SHAPE(__VA_ARGS__),                                                           \
+   TARGET_SM##arch,                                                                                         \
+   dtypes,                                                                                                  \
+   .cost = family##_cost,                                                                                   \
+   .workspace = gpu_linear_workspace,                                                                       \
+   .launch = launch,                                                                                        \
+   .config = &(const decode_config){kind##_ENTRIES("sm" #arch "_two_four_" #family "_" SHAPE(__VA_ARGS__)), \
+                                    __VA_ARGS__, (arch) == 90}},
+#define SM80_ROW(...) ROW(80, decode, W16, W16_DTYPES, __VA_ARGS__)
+#define SM90_ROW(...) ROW(90, decode, W16, W16_DTYPES, __VA_ARGS__)
+#define SM80_W8_ROW(...) ROW(80, stream, W8, W8_DTYPES, __VA_ARGS__)
+#define SM90_W8_ROW(...) ROW(90, stream, W8, W8_DTYPES, __VA_ARGS__)
+#define SM80_W8A8_ROW(...) ROW(80, stream, W8A8, DTYPE_BIT(THIN_I8), __VA_ARGS__)
+#define SM90_W8A8_ROW(...) ROW(90, stream, W8A8, DTYPE_BIT(THIN_I8), __VA_ARGS__)
+
+const kernel two_four_decode[] = {SM90_DECODE_TILES(SM90_ROW) SM80_DECODE_TILES(SM80_ROW){0}};
+const kernel two_four_stream_w8[] = {SM90_W8_STREAM_TILES(SM90_W8_ROW) SM80_W8_STREAM_TILES(SM80_W8_ROW){0}};
+const kernel two_four_stream_w8a8[] = {SM90_W8A8_STREAM_TILES(SM90_W8A8_ROW)
+                                           SM80_W8A8_STREAM_TILES(SM80_W8A8_ROW){0}};

@@ -1,0 +1,158 @@
+// 2:4 linear for a few tokens and 8-bit weights, where only the time to read the weights counts.
+//
+// A block owns a few rows, and its warps take turns along K, as in decode.cuh. But 8-bit steps are so short
+// that many must be in flight, and a warp cannot wait for just the oldest of its loads into registers. So
+// each warp streams its steps through a ring of its own in shared memory, DEPTH ahead of the products. With
+// DEPENDENT, the rings fill while the previous kernel runs.
+#pragma once
+
+#include "cuda/ptx/early_copy.cuh"
+#include "two_four/gpu/epilogue.cuh"
+#include "two_four/gpu/decode/stream_params.h"
+
+template <class F, int ROWS, int TOKENS, int WARPS, int DEPTH, bool DEPENDENT>
+struct stream_kernel {
+  static constexpr int QUARTERS = ROWS / 16, OCTETS = TOKENS / 8, X_PASSES = TOKENS * 8 / WARP;
+  static constexpr int VALUE_BYTES = F::VALUE_BYTES / 4,
+                       POSITION_BYTES = F::POSITION_WORDS * QUARTER_POSITION_BYTES;
+  static constexpr int POSITION_PIECES = POSITION_BYTES / 16;
+  static_assert(QUARTERS * POSITION_PIECES <= WARP, "one copy brings all the positions");
+  using tile_sums = typename F::sum[QUARTERS][OCTETS][4];
+  using piece = packet<uint32_t, 4>;
+
+  // A slot holds each quarter's values, each quarter's positions, and then a row of x for each real token.
+  static constexpr int POSITIONS_AT = QUARTERS * VALUE_BYTES, X_AT = POSITIONS_AT + QUARTERS * POSITION_BYTES;
+
+  const linear_params &p;
+  const int lane = thread_index() % WARP, warp = shuffle(thread_index() / WARP, 0);
+  const int token_tiles = (p.tokens + TOKENS - 1) / TOKENS;
+  const int first_token = block_index() % token_tiles * TOKENS,
+            first_row = block_index() / token_tiles * ROWS;
+  const int tokens = int(smaller(TOKENS, p.tokens - first_token));
+  const int slot_bytes = stream_slot_bytes(F::FORM, ROWS, tokens);
+  const shared_address ring = shared_base() + warp * DEPTH * slot_bytes;
+
+  // Where this lane's share of the next step to be fetched lies.
+  const char *values[QUARTERS] = {}, *positions = nullptr;
+  const uint16_t *const own_x = p.x + (first_token + lane / 8) * p.x_token_stride + lane % 8 * 8;
+
+  // A tile that overhangs the weight repeats its last slab, and drops the results.
+  DEVICE const char *first_piece(int quarter, int part_at, int part_bytes, int number) const {
+    int64_t slab_row = smaller((first_row / 16 + quarter) / 4, p.slab_rows - 1);
+    return p.weight + (slab_row * p.steps + warp) * F::BYTES +
+           (part_at + (first_row / 16 + quarter) % 4 * part_bytes + 16 * number);
+  }
+
+  DEVICE void fetch_weights(shared_address slot) {
+    UNROLL for (int quarter = 0; quarter < QUARTERS; quarter++) {
+      UNROLL for (int byte = 0; byte < VALUE_BYTES; byte += 16 * WARP) {
+        copy_weights_async(slot + quarter * VALUE_BYTES + byte + 16 * lane, values[quarter] + byte);
+      }
+      values[quarter] += WARPS * F::BYTES;
+    }
+    if (lane < QUARTERS * POSITION_PIECES) copy_weights_async(slot + POSITIONS_AT + 16 * lane, positions);
+    positions += WARPS * F::BYTES;
+  }
+
+  // A lane moves one piece in each pass over a step's x, and a pass covers four tokens.
+  DEVICE bool has_token(int pass) const { return 4 * pass + lane / 8 < tokens; }
+  DEVICE bool has_columns(int step) const { return step * SLAB_COLUMNS + lane % 8 * 8 < p.x_columns; }
+  DEVICE const uint16_t *x_source(int step, int pass) const {
+    return own_x + 4 * pass * p.x_token_stride + int64_t(step) * SLAB_COLUMNS;
+  }
+  DEVICE shared_address x_place(shared_address slot, int pass) const {
+    return slot + X_AT + (4 * pass + lane / 8) * STREAM_X_PITCH + lane % 8 * 16;
+  }
+
+  DEVICE void fetch_x(shared_address slot, int step) const {
+    UNROLL for (int pass = 0; pass < X_PASSES; pass++) {
+      if (has_token(pass)) copy_async(x_place(slot, pass), x_source(step, pass), has_columns(step));
+    }
+  }
+
+  // The first round of x goes through registers. Copies end in order, so as one it would wait for the whole
+  // ring.
+  DEVICE void load_first_x() const {
+    KEEP_ROLLED for (int pass = 0; pass < X_PASSES && has_token(pass); pass++) {
+      piece pieces[DEPTH];
+      UNROLL for (int slot = 0; slot < DEPTH; slot++) {
+        int step = warp + slot * WARPS;
+        pieces[slot] = has_columns(step) ? load_global((const piece *)x_source(step, pass)) : piece{};
+      }
+      UNROLL for (int slot = 0; slot < DEPTH; slot++) {
+        store_shared(x_place(ring + slot * slot_bytes, pass), pieces[slot]);
+      }
+    }
+  }
+
+  DEVICE void multiply(tile_sums &sums, shared_address slot) const {
+    uint32_t x[OCTETS][2][4];
+    UNROLL for (int at = 0; at < 2 * OCTETS; at++) {
+      // Columns past the last token repeat it, and are dropped.
+      int token = int(smaller(at / 2 * 8 + lane % 8, tokens - 1));
+      load_matrices(x[at / 2][at % 2], slot + X_AT + token * STREAM_X_PITCH + (at % 2 * 4 + lane / 8) * 16);
+    }
+    UNROLL for (int quarter = 0; quarter < QUARTERS; quarter++) {
+      uint32_t fragments[2][4];
+      if constexpr (F::WIDENS) {
+        F::widen_values(p, load_shared<piece>(slot + quarter * VALUE_BYTES + 16 * lane), fragments);
+      } else {
+        UNROLL for (int half = 0; half < 2; half++) {
+          load_fragment(fragments[half], slot + quarter * VALUE_BYTES, half);
+        }
+      }
+      using words = typename F::positions;
+      auto own = load_shared<words>(slot + POSITIONS_AT + (quarter * WARP + lane) * int(sizeof(words)));
+      UNROLL for (int octet = 0; octet < OCTETS; octet++) {
+        warp_product<F, 0>(sums[quarter][octet], fragments[0], x[octet][0], own);
+        warp_product<F, 1>(sums[quarter][octet], fragments[1], x[octet][1], own);
+      }
+    }
+  }
+
+  DEVICE void run() {
+    if constexpr (DEPENDENT) allow_next_kernel();
+    UNROLL for (int quarter = 0; quarter < QUARTERS; quarter++) {
+      values[quarter] = first_piece(quarter, 0, VALUE_BYTES, lane);
+    }
+    positions = first_piece(lane / POSITION_PIECES, F::VALUE_BYTES, POSITION_BYTES, lane % POSITION_PIECES);
+    UNROLL for (int slot = 0; slot < DEPTH; slot++) {
+      if (warp + slot * WARPS < p.steps) fetch_weights(ring + slot * slot_bytes);
+      commit_copies();
+    }
+    row_terms<F> terms[QUARTERS];
+    UNROLL for (int quarter = 0; quarter < QUARTERS; quarter++) {
+      terms[quarter].load(p, first_row + 16 * quarter, false);
+    }
+    if constexpr (DEPENDENT) wait_for_previous_kernel();
+    load_first_x();
+    UNROLL for (int quarter = 0; quarter < QUARTERS; quarter++) {
+      if (warp == 0 && !F::ROUNDS_X) terms[quarter].load_bias(p, first_row + 16 * quarter);
+    }
+
+    tile_sums sums = {};
+    shared_address slot = ring;
+    KEEP_ROLLED for (int step = warp; step < p.steps; step += WARPS) {
+      wait_for_copies<DEPTH - 1>();
+      sync_warp();
+      multiply(sums, slot);
+      if (step + DEPTH * WARPS < p.steps) {
+        sync_warp();
+        fetch_weights(slot);
+        fetch_x(slot, step + DEPTH * WARPS);
+      }
+      commit_copies();
+      slot = slot + slot_bytes == ring + DEPTH * slot_bytes ? ring : slot + slot_bytes;
+    }
+    wait_for_copies<0>();
+    sync_warp();  // the warp's sums overwrite its ring
+    add_warps<F, ROWS, TOKENS, WARPS>(p, first_token, first_row, DEPTH * slot_bytes, sums, terms);
+  }
+};
+
+// Two blocks must fit on an SM, so that one loads while the other starts or ends.
+#define STREAM_KERNEL(arch, F, rows, tokens, warps, depth)                                       \
+  KERNEL(sm##arch##_two_four_stream_##rows##x##tokens##_w##warps##d##depth##_##F, linear_params, \
+         warps *WARP, 2) {                                                                       \
+    stream_kernel<formats::F, rows, tokens, warps, depth, arch == 90>{params}.run();             \
+  }

@@ -1,0 +1,98 @@
+// The number formats that the GPU linear kernels are compiled for, and what differs between them.
+//
+// To keep the instances few, a W8 kernel learns at run time whether its values are fp8 or int8, and a W8A8
+// kernel whether its results are fp16 or bf16.
+#pragma once
+
+#include "cuda/ptx/eight_bit.cuh"
+#include "cuda/ptx/memory.cuh"
+#include "cuda/ptx/mma.cuh"
+#include "cuda/ptx/number.cuh"
+#include "cuda/ptx/wgmma.cuh"
+#include "two_four/gpu/params.h"
+
+template <packed_form SLAB_FORM>
+struct slab_format {
+  static constexpr packed_form FORM = SLAB_FORM;
+  static constexpr bool WIDENS = FORM == FORM_W8_SLABS, ROUNDS_X = FORM == FORM_W8A8_SLABS;
+  static constexpr int BYTES = SLAB_BYTES_OF(FORM), VALUE_BYTES = VALUE_BYTES_OF(FORM);
+  static constexpr int POSITION_WORDS = POSITION_WORDS_OF(FORM);
+  using positions = packet<uint32_t, POSITION_WORDS>;  // one thread's
+};
+
+// x, y and the products are of the 16-bit type T.
+template <class T, packed_form FORM>
+struct wide_format : slab_format<FORM> {
+  using number = T;
+  using sum = float;
+
+  static DEVICE float widen_result(const linear_params &, uint16_t bits) { return widen<T>(bits); }
+  static DEVICE uint32_t round_results(const linear_params &, float low, float high) {
+    return round_pair<T>(low, high);
+  }
+
+  static DEVICE uint32_t widen_pair(const widening &how, uint32_t extended) {
+    return multiply_add_pair<T>((extended * how.shift & how.keep) | how.set, how.times, how.plus);
+  }
+
+  // Eight W8 values make the fragment for half of a slab's columns.
+  static DEVICE void widen_half(const linear_params &p, uint32_t first, uint32_t second, uint32_t (&to)[4]) {
+    to[0] = widen_pair(p.widen, extend_signs<0>(first));
+    to[1] = widen_pair(p.widen, extend_signs<1>(first));
+    to[2] = widen_pair(p.widen, extend_signs<0>(second));
+    to[3] = widen_pair(p.widen, extend_signs<1>(second));
+  }
+
+  static DEVICE void widen_values(const linear_params &p, const packet<uint32_t, 4> &narrow,
+                                  uint32_t (&to)[2][4]) {
+    UNROLL for (int half = 0; half < 2; half++) {
+      widen_half(p, narrow.at[2 * half], narrow.at[2 * half + 1], to[half]);
+    }
+  }
+};
+
+// Both operands are int8, with Sum int32_t, or fp8, with Sum float.
+template <class Sum>
+struct byte_format : slab_format<FORM_W8A8_SLABS> {
+  using sum = Sum;
+
+  static DEVICE float widen_result(const linear_params &p, uint16_t bits) {
+    return p.is_bf16 ? widen<bf16>(bits) : widen<f16>(bits);
+  }
+  static DEVICE uint32_t round_results(const linear_params &p, float low, float high) {
+    return p.is_bf16 ? round_pair<bf16>(low, high) : round_pair<f16>(low, high);
+  }
+};
+
+// These names end those of the kernels.
+namespace formats {
+using f16 = wide_format<::f16, FORM_SLABS>;
+using bf16 = wide_format<::bf16, FORM_SLABS>;
+using w8_f16 = wide_format<::f16, FORM_W8_SLABS>;
+using w8_bf16 = wide_format<::bf16, FORM_W8_SLABS>;
+using w8a8_int8 = byte_format<int32_t>;
+using w8a8_e4m3 = byte_format<float>;
+}  // namespace formats
+
+template <class F>
+DEVICE typename F::positions load_positions(shared_address slab, int thread) {
+  return load_shared<typename F::positions>(slab + F::VALUE_BYTES + 4 * F::POSITION_WORDS * thread);
+}
+
+// A warp's fragment for half of a slab's columns, from a quarter's core matrices.
+DEVICE void load_fragment(uint32_t (&to)[4], shared_address quarter, int half) {
+  int lane = thread_index() % WARP;
+  load_matrices(
+      to, quarter + lane / 8 % 2 * ROW_GROUP_BYTES + (2 * half + lane / 16) * CORE_BYTES + lane % 8 * 16);
+}
+
+// Adds the product of half a slab's columns, for 16 rows and 8 tokens.
+template <class F, int HALF>
+DEVICE void warp_product(typename F::sum (&sums)[4], const uint32_t (&values)[4], const uint32_t (&x)[4],
+                         const typename F::positions &positions) {
+  if constexpr (F::ROUNDS_X) {
+    mma_sparse_bytes(sums, values, x, positions.at[HALF]);
+  } else {
+    mma_sparse<typename F::number, HALF>(sums, values, x, positions.at[0]);
+  }
+}

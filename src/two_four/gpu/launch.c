@@ -1,0 +1,60 @@
+/* Getting the operands of a GPU linear kernel ready. */
+#include "two_four/gpu/launch.h"
+
+#include "two_four/rounded_x.h"
+
+static uint32_t in_both_halves(uint32_t bits) { return bits * 0x10001; }
+
+/* An fp8 value only has to move to the low end of the exponent, and be multiplied by the difference in bias.
+ *
+ * Small bit patterns count in equal steps, so an int8 magnitude m with a one behind it is 2m + 1 such steps.
+ * Scaled to +-(2m + 1) / 64, and less 1 / 64, that is the value over 32. */
+static widening widening_for(thin_dtype value_dtype, thin_dtype dtype) {
+  bool is_bf16 = dtype == THIN_BF16, is_fp8 = value_dtype == THIN_F8_E4M3;
+  uint16_t (*encode)(float) = is_bf16 ? float_to_bf16 : float_to_f16;
+  uint32_t shift = (is_fp8 ? 16U : 2U) * (is_bf16 ? 1 : 8);
+  float largest_power = is_bf16 ? 0x1p127F : 0x1p15F;
+  return (widening){.shift = shift,
+                    .keep = in_both_halves(0x8000 | 0x7F * shift),
+                    .set = is_fp8 ? 0 : in_both_halves(shift / 2),
+                    .times = in_both_halves(encode(is_fp8 ? largest_power / 128 : largest_power)),
+                    .plus = is_fp8 ? 0 : in_both_halves(encode(-1.0F / 64)),
+                    .unit = is_fp8 ? 1 : 32};
+}
+
+size_t gpu_linear_workspace(const kernel_job *job) {
+  const linear_problem *p = job->problem;
+  return p->quantizes_x ? rounded_x_bytes(job) : cuda_aligned_copy_bytes(&p->x);
+}
+
+thin_status gpu_linear_prepare(const kernel_job *job, linear_params *params, thin_tensor *x) {
+  linear_problem p;
+  TRY(with_rounded_x(job, &p));
+  if (p.quantizes_x) {
+    *x = thin_matrix(p.x.data, THIN_F16, p.tokens, p.x.shape[1] / 2);
+    x->strides[0] = p.x.strides[0] / 2;
+  } else {
+    TRY(cuda_align_rows(job, &p.x, x));
+  }
+  *params = (linear_params){.weight = p.weight,
+                            .x = x->data,
+                            .y = p.y.data,
+                            .bias = p.bias.data,
+                            .x_token_stride = p.tokens > 1 ? x->strides[0] : 0,
+                            .y_token_stride = p.y.strides[0],
+                            .y_row_stride = p.y.strides[1],
+                            .bias_stride = p.bias.strides[0],
+                            .tokens = (int)p.tokens,
+                            .rows = (int)p.rows,
+                            .x_columns = (int)x->shape[1],
+                            .slab_rows = (int)divide_up(p.rows, SLAB_ROWS),
+                            .steps = (int)gpu_linear_steps(&p),
+                            .activation = p.activation,
+                            .y_is_aligned = cuda_can_map(&p.y),
+                            .is_bf16 = p.dtype == THIN_BF16,
+                            .scale = p.scale,
+                            .x_scale = p.x_scale.data,
+                            .x_scale_stride = p.x_scale.strides[0]};
+  if (p.form == FORM_W8_SLABS) params->widen = widening_for(p.value_dtype, p.dtype);
+  return THIN_OK;
+}

@@ -1,0 +1,96 @@
+/* What the GPU linear kernels and their launch code share: parameters, tile lists and shared-memory sizes.
+ *
+ * Only a product's first operand can be sparse, so the kernels compute transpose(y) = weight * transpose(x).
+ * "Rows" are the weight's, and a step is one slab along K. */
+#pragma once
+
+#include "cuda/host/tensor_map_type.h"
+#include "thinmat.h"
+#include "two_four/format/form.h"
+
+/* How a pair of W8 values becomes a pair of 16-bit numbers, without a branch on either type. Each half of a
+ * word takes a byte with its sign extended, and the word becomes (word * shift & keep | set) * times + plus,
+ * the last two in 16-bit arithmetic. That is exactly the two values over `unit`. */
+typedef struct {
+  uint32_t shift, keep, set, times, plus;
+  float unit;
+} widening;
+
+typedef struct {
+  const char *weight;
+  const uint16_t *x; /* rows of whole, aligned 16-byte pieces */
+  uint16_t *y;
+  const uint16_t *bias;
+  int64_t x_token_stride;
+  int64_t y_token_stride, y_row_stride;
+  int64_t bias_stride;
+  int tokens, rows, x_columns;
+  int slab_rows, steps;
+  thin_activation activation;
+  bool y_is_aligned; /* it too has rows of whole, aligned 16-byte pieces */
+
+  /* For 8-bit weights. An 8-bit x counts as a 16-bit one of half the columns, so it loads in the same way. */
+  bool is_bf16;
+  const float *scale, *x_scale;
+  int64_t x_scale_stride;
+  widening widen;
+} linear_params;
+
+enum { X_STEP_BYTES = 2 * SLAB_COLUMNS }; /* one token's share of a step */
+
+/* Partial sums pass through shared memory as [token][row]. The padding spreads a fragment over all banks. */
+HOST_DEVICE int partial_bytes(int rows, int tokens) { return tokens * (rows + 4) * (int)sizeof(float); }
+
+/* ---- Decode kernels: X(rows, tokens, warps, steps in flight for each warp) ---- */
+#define SM80_DECODE_TILES(X) X(16, 8, 8, 4) X(32, 8, 8, 2) X(32, 16, 8, 2) X(64, 32, 8, 1)
+#define SM90_DECODE_TILES(X) X(16, 8, 16, 2) X(32, 8, 16, 2) X(32, 8, 8, 3)
+
+/* ---- sm_80 tiles: X(rows, tokens, tokens for each warp, stages). A warp has one slab's rows. ---- */
+#define SM80_TILES(X) X(64, 64, 16, 6) X(128, 128, 64, 3)
+#define SM80_8_BIT_TILES(X) X(128, 64, 32, 4)
+
+HOST_DEVICE int stage_bytes(packed_form form, int rows, int tokens) {
+  return rows / SLAB_ROWS * SLAB_BYTES_OF(form) + tokens * X_STEP_BYTES;
+}
+
+/* ---- sm_90 tiles: X(rows, tokens) ---- */
+// clang-format off
+#define SM90_TILES(X) \
+  X(64, 16) X(64, 64) X(128, 16) X(128, 32) X(128, 64) X(128, 128) X(128, 208) X(128, 256) X(192, 128) \
+  X(192, 192) X(256, 192)
+#define SM90_W8_TILES(X) X(64, 16) X(128, 32) X(128, 64) X(128, 128) X(128, 256) X(192, 192)
+#define SM90_W8A8_TILES(X) X(64, 16) X(128, 64) X(128, 128) X(128, 256) X(192, 192)
+// clang-format on
+
+/* Warpgroups that multiply. Each takes one slab, or two in the tallest tile. */
+#define SM90_CONSUMERS(rows) ((rows) == 256 ? 2 : (rows) / SLAB_ROWS)
+
+/* Whether a tile's partial sums fit where its stages were. */
+#define SM90_CAN_SPLIT(rows, tokens) ((rows) * (tokens) <= 128 * 256)
+
+/* Large tiles need the loaders' registers, and only a whole warpgroup can give them up.
+ */
+#define SM90_MOVES_REGISTERS(rows, tokens) ((rows) * (tokens) >= 128 * 256)
+#define SM90_THREADS(rows, tokens) \
+  (128 * SM90_CONSUMERS(rows) + (SM90_MOVES_REGISTERS(rows, tokens) ? 128 : 32 * SM90_LOADERS))
+
+enum {
+  OUTBOX_BYTES = 4096, /* results wait here for the copy engine; each consumer has two */
+  STAGE_BARRIER_BYTES = 16,
+  SM90_LOADERS = 2, /* warps */
+  SM90_MAX_SPLITS = 4,
+};
+
+/* Tokens in one outbox. */
+#define SM90_STORE_TOKENS(tokens) ((tokens) % 32 == 0 ? 32 : 16)
+
+/* A cluster is either a pair of peers, which have the same tokens and each load half of x for both, or up to
+ * SM90_MAX_SPLITS blocks that have the same tile and divide K. */
+typedef struct {
+  tensor_map x_map, x_tail_map, y_map;
+  linear_params linear;
+  int stages;
+  int peers, splits;          /* at least one of them is 1 */
+  int row_tiles, token_tiles; /* a pair's two tiles count as one */
+  int band;                   /* token tiles that are walked together, so that their x stays in L2 */
+} sm90_params;

@@ -1,0 +1,53 @@
+/* Launching the many-token kernel for any GPU (sm80_linear.cu). */
+#include "two_four/gpu/launch.h"
+
+typedef struct {
+  const char *entries[2];
+  int rows, tokens, warp_tokens, stages;
+} sm80_config;
+
+static int64_t block_count(const kernel_job *job) {
+  const linear_problem *p = job->problem;
+  const sm80_config *config = job->config;
+  return divide_up(p->rows, config->rows) * divide_up(p->tokens, config->tokens);
+}
+
+static double cost(const kernel_job *job) {
+  const linear_problem *p = job->problem;
+  const sm80_config *config = job->config;
+  double per_sm = (double)(divide_up(block_count(job), job->context->cuda->sm_count) * gpu_linear_steps(p)) *
+                  stage_bytes(p->form, config->rows, config->tokens);
+  double bounds[] = {gpu_linear_memory_cost(job), per_sm / 45e3};
+  return 4 + longest_of(bounds, COUNT_OF(bounds));
+}
+
+static thin_status launch(const kernel_job *job) {
+  const linear_problem *p = job->problem;
+  const sm80_config *config = job->config;
+  linear_params params;
+  thin_tensor x;
+  TRY(gpu_linear_prepare(job, &params, &x));
+  int pipeline_bytes = config->stages * stage_bytes(p->form, config->rows, config->tokens);
+  cuda_grid grid = {.entry = gpu_linear_entry(config->entries, p),
+                    .blocks = block_count(job),
+                    .threads = config->rows / SLAB_ROWS * (config->tokens / config->warp_tokens) * 32,
+                    .shared_bytes = (int)larger(pipeline_bytes, partial_bytes(config->rows, config->tokens))};
+  return cuda_launch(job, &grid, &params);
+}
+
+#define ROW(kind, rows, tokens, ...)                                                                       \
+  {"sm80_mma_" #rows "x" #tokens,                                                                          \
+   TARGET_SM80,                                                                                            \
+   kind##_DTYPES & ~DTYPE_BIT(THIN_F8_E4M3),                                                               \
+   .cost = cost,                                                                                           \
+   .workspace = gpu_linear_workspace,                                                                      \
+   .launch = launch,                                                                                       \
+   .config = &(const sm80_config){kind##_ENTRIES("sm80_two_four_linear_" #rows "x" #tokens), rows, tokens, \
+                                  __VA_ARGS__}},
+#define W16_ROW(...) ROW(W16, __VA_ARGS__)
+#define W8_ROW(...) ROW(W8, __VA_ARGS__)
+#define W8A8_ROW(...) ROW(W8A8, __VA_ARGS__)
+
+const kernel two_four_sm80_linear[] = {SM80_TILES(W16_ROW){0}};
+const kernel two_four_sm80_linear_w8[] = {SM80_8_BIT_TILES(W8_ROW){0}};
+const kernel two_four_sm80_linear_w8a8[] = {SM80_8_BIT_TILES(W8A8_ROW){0}};

@@ -1,0 +1,122 @@
+// 2:4 linear for many tokens on any GPU: a cp.async pipeline that feeds mma.sp through ldmatrix.
+#include "cuda/parts/tile_order.cuh"
+#include "two_four/gpu/epilogue.cuh"
+
+template <class F, int ROWS, int TOKENS, int WARP_TOKENS, int STAGES>
+struct sm80_linear_kernel {
+  static constexpr int SLABS = ROWS / SLAB_ROWS, THREADS = SLABS * TOKENS / WARP_TOKENS * WARP;
+  static constexpr int OCTETS = WARP_TOKENS / 8;
+  static constexpr int BAND =
+      2048 / TOKENS;  // token tiles that are walked together, so that their x stays in L2
+  using tile_sums = typename F::sum[4][OCTETS][4];
+
+  const linear_params &p;
+  const int lane = thread_index() % WARP, warp = thread_index() / WARP;
+  const int warp_slab = warp % SLABS, warp_token = warp / SLABS * WARP_TOKENS;
+  const tile_place place =
+      place_in_bands(block_index(), (p.rows + ROWS - 1) / ROWS, (p.tokens + TOKENS - 1) / TOKENS, BAND);
+  const int first_row = place.row * ROWS, first_token = place.column * TOKENS;
+
+  // A stage holds x, as swizzled 128-byte rows, and then the slabs.
+  static DEVICE shared_address x_of(int stage) {
+    return shared_base() + stage * stage_bytes(F::FORM, ROWS, TOKENS);
+  }
+  static DEVICE shared_address slab_of(int stage, int slab) {
+    return x_of(stage) + TOKENS * X_STEP_BYTES + slab * F::BYTES;
+  }
+
+  DEVICE void fetch(int step, int stage) const {
+    if (step < p.steps) {
+      UNROLL for (int slab = 0; slab < SLABS; slab++) {
+        // A tile that overhangs the weight repeats its last slab, and drops the results.
+        const char *from =
+            p.weight + (smaller(first_row / SLAB_ROWS + slab, p.slab_rows - 1) * p.steps + step) * F::BYTES;
+        UNROLL for (int pass = 0; pass * THREADS * 16 < F::BYTES; pass++) {
+          int byte = (pass * THREADS + thread_index()) * 16;
+          if (byte < F::BYTES) copy_async(slab_of(stage, slab) + byte, from + byte);
+        }
+      }
+      int piece = thread_index() % 8, column = step * SLAB_COLUMNS + 8 * piece;
+      UNROLL for (int pass = 0; pass < TOKENS * 8 / THREADS; pass++) {
+        int token = (pass * THREADS + thread_index()) / 8;
+        bool real = first_token + token < p.tokens && column < p.x_columns;
+        copy_async(x_of(stage) + swizzled(token, piece),
+                   real ? p.x + (first_token + token) * p.x_token_stride + column : p.x, real);
+      }
+    }
+    commit_copies();
+  }
+
+  template <int HALF>
+  DEVICE void multiply(tile_sums &sums, int stage, const typename F::positions (&positions)[4]) const {
+    uint32_t values[4][4];
+    UNROLL for (int quarter = 0; quarter < 4; quarter++) {
+      if constexpr (F::WIDENS) {
+        auto narrow = load_shared<packet<uint32_t, 2>>(slab_of(stage, warp_slab) +
+                                                       (quarter * WARP + lane) * 16 + 8 * HALF);
+        F::widen_half(p, narrow.at[0], narrow.at[1], values[quarter]);
+      } else {
+        load_fragment(values[quarter], slab_of(stage, warp_slab) + quarter * QUARTER_VALUE_BYTES, HALF);
+      }
+    }
+    UNROLL for (int octet = 0; octet < OCTETS; octet++) {
+      uint32_t x[4];
+      load_matrices(x, x_of(stage) + swizzled(warp_token + 8 * octet + lane % 8, 4 * HALF + lane / 8));
+      UNROLL for (int quarter = 0; quarter < 4; quarter++) {
+        warp_product<F, HALF>(sums[quarter][octet], values[quarter], x, positions[quarter]);
+      }
+    }
+  }
+
+  DEVICE void finish(tile_sums &sums, const row_terms<F> (&terms)[4]) const {
+    sync_block();  // the partial sums overwrite the stages
+    UNROLL for (int quarter = 0; quarter < 4; quarter++) {
+      UNROLL for (int octet = 0; octet < OCTETS; octet++) {
+        terms[quarter].apply(p, sums[quarter][octet]);
+        store_partials<ROWS>(shared_base(), warp_token + 8 * octet, warp_slab * SLAB_ROWS + 16 * quarter,
+                             sums[quarter][octet]);
+      }
+    }
+    sync_block();
+    finish_partials<F, ROWS, TOKENS>(p, first_token, first_row, thread_index(), THREADS, [](uint32_t offset) {
+      return load_shared<four_sums<F>>(shared_base() + offset);
+    });
+  }
+
+  DEVICE void run() const {
+    UNROLL for (int step = 0; step < STAGES - 1; step++) fetch(step, step);
+    row_terms<F> terms[4];
+    UNROLL for (int quarter = 0; quarter < 4; quarter++) {
+      terms[quarter].load(p, first_row + warp_slab * SLAB_ROWS + 16 * quarter, true);
+    }
+
+    tile_sums sums = {};
+    for (int step = 0, stage = 0, freed = STAGES - 1; step < p.steps; step++) {
+      wait_for_copies<STAGES - 2>();
+      sync_block();
+      fetch(step + STAGES - 1, freed);
+      typename F::positions positions[4];
+      UNROLL for (int quarter = 0; quarter < 4; quarter++) {
+        positions[quarter] = load_positions<F>(slab_of(stage, warp_slab), quarter * WARP + lane);
+      }
+      multiply<0>(sums, stage, positions);
+      multiply<1>(sums, stage, positions);
+      freed = stage;
+      stage = stage + 1 == STAGES ? 0 : stage + 1;
+    }
+    finish(sums, terms);
+  }
+};
+
+#define SM80_LINEAR_KERNEL(F, rows, tokens, warp_tokens, stages)                            \
+  KERNEL(sm80_two_four_linear_##rows##x##tokens##_##F, linear_params,                       \
+         (sm80_linear_kernel<formats::F, rows, tokens, warp_tokens, stages>::THREADS), 1) { \
+    sm80_linear_kernel<formats::F, rows, tokens, warp_tokens, stages>{params}.run();        \
+  }
+#define BOTH_TYPES(...) SM80_LINEAR_KERNEL(f16, __VA_ARGS__) SM80_LINEAR_KERNEL(bf16, __VA_ARGS__)
+SM80_TILES(BOTH_TYPES)
+
+#define EIGHT_BIT(...)                    \
+  SM80_LINEAR_KERNEL(w8_f16, __VA_ARGS__) \
+  SM80_LINEAR_KERNEL(w8_bf16, __VA_ARGS__) SM80_LINEAR_KERNEL(w8a8_int8, __VA_ARGS__)
+SM80_8_BIT_TILES(EIGHT_BIT)

@@ -1,4 +1,0 @@
-// Rounding to 8 bits, on any GPU.
-#include "two_four/quantize.cuh"
-
-KERNEL(sm80_quantize, quantize_problem, QUANTIZE_THREADS, 1) { quantize_kernel<false>{params}.run(); }

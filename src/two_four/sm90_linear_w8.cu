@@ -1,5 +1,0 @@
-// Hopper's kernel for 8-bit weights and a 16-bit x.
-#include "two_four/sm90_linear.cuh"
-
-#define TILE(...) SM90_LINEAR_KERNEL(w8_f16, __VA_ARGS__) SM90_LINEAR_KERNEL(w8_bf16, __VA_ARGS__)
-SM90_W8_TILES(TILE)

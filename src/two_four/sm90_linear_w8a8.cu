@@ -1,5 +1,0 @@
-// Hopper's kernel for 8-bit weights and an 8-bit x.
-#include "two_four/sm90_linear.cuh"
-
-#define TILE(...) SM90_LINEAR_KERNEL(w8a8_int8, __VA_ARGS__) SM90_LINEAR_KERNEL(w8a8_e4m3, __VA_ARGS__)
-SM90_W8A8_TILES(TILE)

@@ -1,4 +1,0 @@
-// Rounding to 8 bits, with Hopper's conversion to fp8 and its dependent launch.
-#include "two_four/quantize.cuh"
-
-KERNEL(sm90_quantize, quantize_problem, QUANTIZE_THREADS, 1) { quantize_kernel<true>{params}.run(); }
