@@ -2,9 +2,9 @@
  * dense baselines live in PyTorch, so only `thinmat bench` fills in those columns. */
 #include <stdlib.h>
 
-#include "report.h"
 #include "reference/attention_call.h"
 #include "reference/numbers.h"
+#include "report.h"
 
 enum { HEADS = 16, SAMPLES = 6, MOST_KERNELS = 16 };
 

@@ -3,8 +3,8 @@
 #include <float.h>
 #include <stdlib.h>
 
-#include "report.h"
 #include "reference/numbers.h"
+#include "report.h"
 
 enum { SAMPLES = 512, MAX_KERNELS = 64, SIZE = 8192, TOKENS = 4096 };
 

@@ -4,8 +4,8 @@
 
 #include <stdlib.h>
 
-#include "report.h"
 #include "reference/numbers.h"
+#include "report.h"
 
 enum { MAX_KERNELS = 128, MAX_TURNS = 8192 };
 

@@ -3,8 +3,8 @@
 
 #include "cuda/host/device.h"
 #include "product_check.h"
-#include "report.h"
 #include "reference/numbers.h"
+#include "report.h"
 
 enum { MAX_KERNELS = 256, COPY_ALIGNMENT = 256 };
 

@@ -7,9 +7,9 @@
 
 #include "cpu/cpu.h"
 #include "product_check.h"
-#include "report.h"
 #include "reference/greedy.h"
 #include "reference/numbers.h"
+#include "report.h"
 
 enum { FORWARD, X_GRADIENT, WEIGHT_GRADIENT, PRODUCTS, COPY_ALIGNMENT = 256 };
 

@@ -17,12 +17,12 @@ static int warps_for(const softmax_problem *p) {
 
 static thin_status launch_on_gpu(const kernel_job *job) {
   const softmax_problem *p = job->problem;
-  const int64_t strips = p->layout.block * p->layout.block / SOFTMAX_STRIP;
+  const int64_t row_groups = p->layout.block * p->layout.block / SOFTMAX_GROUP_ELEMENTS;
   const entry_name entry =
       name_entry(p->in.dtype, "sm80_block_softmax%s%s", p->is_backward ? "_backward" : "",
                  p->mask_count > 0 || !p->is_aligned ? "_general" : "");
   cuda_grid grid = {.entry = entry.text,
-                    .blocks = strips * p->batch * p->heads * p->layout.lengths[BY_ROW],
+                    .blocks = row_groups * p->batch * p->heads * p->layout.lengths[BY_ROW],
                     .threads = 32 * warps_for(p),
                     .shared_bytes = sizeof(float[2][SOFTMAX_MAX_WARPS * 32])};
   return cuda_launch(job, &grid, p);

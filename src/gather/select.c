@@ -3,8 +3,8 @@
 
 #include "core/status.h"
 #include "core/tensor.h"
-#include "gather/gather.h"
 #include "gather/format/ranking.h"
+#include "gather/gather.h"
 
 thin_status gather_read_selection(const thin_selection *selection, neuron_list *list) {
   thin_selection given;

@@ -75,7 +75,7 @@ thin_status thin_quantize(const thin_context *context, const thin_tensor *matrix
   return dispatch(&two_four_quantize_table, context, values->dtype, matrix->shape[0] ? &problem : NULL, call);
 }
 
-/* On a GPU, rows start on 128-byte lines, which the copy engine reads fastest. */
+/* On a GPU, rows start on 128-byte lines, which TMA reads fastest. */
 static int64_t rounded_columns(const kernel_job *job) {
   int64_t columns = ((const linear_problem *)job->problem)->columns;
   return job->context->cuda ? round_up(larger(columns, 1), 128) : columns;

@@ -12,10 +12,10 @@
 
 static bool is_packing(const conversion *job) { return job->to.layout == LAYOUT_PACKED; }
 
-static thin_status report_verdict(const conversion *job, uint64_t verdict) {
-  if (verdict == NO_FAULT) return THIN_OK;
-  int fault = (int)(verdict % FAULT_KINDS);
-  int64_t number = (int64_t)(verdict / FAULT_KINDS), groups = groups_to_validate(job);
+static thin_status report_fault(const conversion *job, uint64_t first_fault) {
+  if (first_fault == NO_FAULT) return THIN_OK;
+  int fault = (int)(first_fault % FAULT_KINDS);
+  int64_t number = (int64_t)(first_fault / FAULT_KINDS), groups = groups_to_validate(job);
   int64_t row = number / groups, first = number % groups * 4, last = smaller(first + 3, job->columns - 1);
   if (fault == FAULT_BAD_SCALE) {
     return FAIL(THIN_INVALID, "an 8-bit weight must be finite: row %" PRId64 " has a scale of Inf or NaN",
@@ -45,10 +45,10 @@ static void validate_rows(int64_t begin, int64_t end, void *argument) {
   const conversion job = *state->job;
   for (int64_t row = begin; row < end; row++) {
     for (int64_t group = 0; group < groups_to_validate(&job); group++) {
-      uint64_t verdict = verdict_on_group(&job, row, group);
-      if (verdict == NO_FAULT) continue;
+      uint64_t first_fault = encoded_fault(&job, row, group);
+      if (first_fault == NO_FAULT) continue;
       uint64_t seen = atomic_load(&state->lowest);
-      while (verdict < seen && !atomic_compare_exchange_weak(&state->lowest, &seen, verdict)) {
+      while (first_fault < seen && !atomic_compare_exchange_weak(&state->lowest, &seen, first_fault)) {
       }
       return;
     }
@@ -68,7 +68,7 @@ static thin_status launch_on_cpu(const kernel_job *call) {
   if (is_packing(&job)) {
     validation state = {&job, NO_FAULT};
     cpu_parallel_for(call->context, job.rows, work, validate_rows, &state);
-    TRY(report_verdict(&job, atomic_load(&state.lowest)));
+    TRY(report_fault(&job, atomic_load(&state.lowest)));
   }
   cpu_parallel_for(call->context, job.padded_rows, work, convert_rows, &job);
   return THIN_OK;
@@ -78,9 +78,9 @@ static thin_status launch_on_gpu(const kernel_job *call) {
   conversion job = *(const conversion *)call->problem;
   if (is_packing(&job)) {
     cuda_grid grid = cuda_striding_grid(call, "sm80_two_four_validate", job.rows * groups_to_validate(&job));
-    uint64_t verdict;
-    TRY(cuda_find_first(call, &grid, &job, &job.first_bad, &verdict));
-    TRY(report_verdict(&job, verdict));
+    uint64_t first_fault;
+    TRY(cuda_find_first(call, &grid, &job, &job.first_bad, &first_fault));
+    TRY(report_fault(&job, first_fault));
   }
   cuda_grid grid = cuda_striding_grid(call, "sm80_two_four_convert", job.padded_rows * job.chunks_along);
   TRY(cuda_launch(call, &grid, &job));

@@ -1,7 +1,6 @@
 #pragma once
 
-#include "cuda/ptx/eight_bit.cuh"
-#include "cuda/ptx/memory.cuh"
+#include "cuda/ptx/all.cuh"
 #include "eight_bit_probes.h"
 
 DEVICE uint32_t word_at(const probe_params &params, int byte) { return load_global(params.in + byte / 4); }
@@ -13,13 +12,13 @@ DEVICE void load_a_fragment(const probe_params &params, uint32_t (&a)[4]) {
   }
 }
 
-// Stores the sums as wgmma would hold them, after `multiply` has added to them.
-template <class Sum, class Multiply>
+// Stores the accumulators as wgmma would hold them, after `multiply` has added to them.
+template <class Acc, class Multiply>
 DEVICE void probe_product(const probe_params &params, Multiply multiply) {
-  Sum sums[PROBE_WIDTH / 2];
-  UNROLL for (Sum &sum : sums) sum = FIRST_SUM;
-  multiply(sums, word_at(params, POSITIONS_AT + 4 * thread_index()));
+  Acc acc[PROBE_WIDTH / 2];
+  UNROLL for (Acc &sum : acc) sum = FIRST_SUM;
+  multiply(acc, word_at(params, METADATA_AT + 4 * thread_index()));
   UNROLL for (int at = 0; at < PROBE_WIDTH / 2; at++) {
-    store_global((float *)params.out + thread_index() * (PROBE_WIDTH / 2) + at, float(sums[at]));
+    store_global((float *)params.out + thread_index() * (PROBE_WIDTH / 2) + at, float(acc[at]));
   }
 }

@@ -1,7 +1,7 @@
 // What the Hopper probes share.
 #pragma once
 
-#include "cuda/ptx/bulk.cuh"
+#include "cuda/ptx/all.cuh"
 #include "probes.h"
 
 using piece = packet<uint32_t, 4>;
@@ -10,8 +10,8 @@ DEVICE shared_address probe_barrier() { return shared_base() + PROBE_SHARED_BYTE
 
 DEVICE void init_probe_barrier(int arrivals) {
   if (thread_index() == 0) {
-    barrier_init(probe_barrier(), arrivals);
-    publish_barriers();
+    mbarrier_init(probe_barrier(), arrivals);
+    fence_mbarrier_init();
   }
   sync_cluster();
 }
@@ -27,12 +27,12 @@ DEVICE void fill_shared(const probe_params &params, int pieces) {
   for (int at = thread_index(); at < pieces; at += block_threads()) {
     store_shared(shared_base() + 16 * at, load_global((const piece *)params.in + at));
   }
-  publish_shared_writes();
+  fence_proxy_async();
   sync_block();
 }
 
-DEVICE void dump_sums(const probe_params &params, const float (&sums)[PROBE_WIDTH / 2]) {
+DEVICE void dump_sums(const probe_params &params, const float (&acc)[PROBE_WIDTH / 2]) {
   UNROLL for (int at = 0; at < PROBE_WIDTH / 2; at++) {
-    store_global((float *)params.out + thread_index() * (PROBE_WIDTH / 2) + at, sums[at]);
+    store_global((float *)params.out + thread_index() * (PROBE_WIDTH / 2) + at, acc[at]);
   }
 }

@@ -1,7 +1,4 @@
-#include "cuda/ptx/bytes.cuh"
-#include "cuda/ptx/memory.cuh"
-#include "cuda/ptx/mma.cuh"
-#include "cuda/ptx/number.cuh"
+#include "cuda/ptx/all.cuh"
 #include "probes.h"
 
 KERNEL(probe_indices, probe_params, 64, 1) {
@@ -44,20 +41,20 @@ KERNEL(probe_numbers, probe_params, 32, 1) {
 
 KERNEL(probe_pick_bytes, probe_params, 64, 1) {
   auto given = load_global((const packet<uint32_t, 4> *)params.in + thread_index());
-  store_global(params.out + thread_index(), pick_bytes(given.at[0], given.at[1], given.at[2] & 0xFFFF7777));
+  store_global(params.out + thread_index(), byte_permute(given.at[0], given.at[1], given.at[2] & 0xFFFF7777));
 }
 
 // Two groups of copies, the second zero-filled for odd threads.
 KERNEL(probe_copy_async, probe_params, 32, 1) {
   using piece = packet<uint32_t, 4>;
   int lane = thread_index();
-  copy_async(shared_base() + 16 * lane, params.in + 4 * lane);
-  commit_copies();
-  copy_async(shared_base() + 512 + 16 * lane, params.in + 128 + 4 * lane, lane % 2 == 0);
-  commit_copies();
-  wait_for_copies<1>();
+  cp_async(shared_base() + 16 * lane, params.in + 4 * lane);
+  cp_async_commit();
+  cp_async(shared_base() + 512 + 16 * lane, params.in + 128 + 4 * lane, lane % 2 == 0);
+  cp_async_commit();
+  cp_async_wait<1>();
   store_global((piece *)params.out + lane, load_shared<piece>(shared_base() + 16 * lane));
-  wait_for_copies<0>();
+  cp_async_wait<0>();
   store_global((piece *)params.out + 32 + lane, load_shared<piece>(shared_base() + 512 + 16 * lane));
 }
 
@@ -66,7 +63,7 @@ KERNEL(probe_load_matrices, probe_params, 32, 1) {
   store_shared(shared_base() + 16 * lane, load_global((const packet<uint32_t, 4> *)params.in + lane));
   sync_warp();
   packet<uint32_t, 4> loaded;
-  load_matrices(loaded.at, shared_base() + 16 * (31 - lane));
+  ldmatrix(loaded.at, shared_base() + 16 * (31 - lane));
   store_global((packet<uint32_t, 4> *)params.out + lane, loaded);
 }
 
@@ -74,16 +71,16 @@ template <class T>
 DEVICE void probe_mma_as(const probe_params &params) {
   auto a = load_global((const packet<uint32_t, 4> *)params.in + thread_index());
   auto b = load_global((const packet<uint32_t, 4> *)params.in + 32 + thread_index());
-  uint32_t positions = load_global(params.in + 256 + thread_index());
-  packet<float, 4> sums = {{1, 1, 1, 1}};
+  uint32_t metadata = load_global(params.in + 256 + thread_index());
+  packet<float, 4> acc = {{1, 1, 1, 1}};
   if (!(params.variant & PRODUCT_SPARSE)) {
-    mma<T>(sums.at, a.at, {b.at[0], b.at[1]});
+    mma<T>(acc.at, a.at, {b.at[0], b.at[1]});
   } else if (params.variant & PRODUCT_SELECTOR) {
-    mma_sparse<T, 1>(sums.at, a.at, b.at, positions);
+    mma_sparse<T, 1>(acc.at, a.at, b.at, metadata);
   } else {
-    mma_sparse<T, 0>(sums.at, a.at, b.at, positions);
+    mma_sparse<T, 0>(acc.at, a.at, b.at, metadata);
   }
-  store_global((packet<float, 4> *)params.out + thread_index(), sums);
+  store_global((packet<float, 4> *)params.out + thread_index(), acc);
 }
 
 KERNEL(probe_mma, probe_params, 32, 1) {

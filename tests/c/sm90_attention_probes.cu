@@ -1,25 +1,24 @@
-#include "cuda/ptx/bulk.cuh"
-#include "cuda/ptx/turns.cuh"
-#include "cuda/ptx/wgmma_chained.cuh"
+#include "cuda/ptx/all.cuh"
 #include "probes.h"
 
-// Warp 0 hands its least word to warp 1 without waiting, and every thread takes a ticket from the last word.
+// Warp 0 hands its least word to warp 1 without waiting, and every thread takes a work id from the last word.
 KERNEL(probe_turns, probe_params, 64, 1) {
-  const int least = least_in_warp(int(load_global(params.in + thread_index())));
+  const int least = warp_min(int(load_global(params.in + thread_index())));
   if (thread_index() < WARP) {
     store_shared(shared_base() + 4 * thread_index(), least);
-    arrive_without_waiting(1, 64);
+    arrive_threads(1, 64);
   } else {
     sync_threads(1, 64);
     store_global(params.out + thread_index() - WARP,
                  load_shared<uint32_t>(shared_base() + 4 * (thread_index() - WARP)));
     store_global(params.out + thread_index(), uint32_t(least));
   }
-  store_global(params.out + 64 + thread_index(), uint32_t(take_ticket((int *)params.out + 128)));
+  store_global(params.out + 64 + thread_index(), uint32_t(atomic_increment((int *)params.out + 128)));
 }
 
 // The input is a, 64 x 16, and then b, 64 x 16, in fp16. Every variant gives twice a * transpose(b): with a
-// in shared memory, in registers, or in registers and with b transposed. Each thread writes half of its sums.
+// in shared memory, in registers, or in registers and with b transposed. Each thread writes half of its
+// accumulators.
 KERNEL(probe_wgmma_chained, probe_params, 128, 1) {
   const shared_address a = shared_base(), b = a + 8192;
   const int lane = thread_index() % WARP;
@@ -30,33 +29,33 @@ KERNEL(probe_wgmma_chained, probe_params, 128, 1) {
     store_shared(b + (is_transposed ? swizzled(k, row / 8) + row % 8 * 2 : swizzled(row, k / 8) + k % 8 * 2),
                  load_global((const uint16_t *)params.in + 1024 + at));
   }
-  publish_shared_writes();
+  fence_proxy_async();
   sync_block();
   uint32_t held[1][4];
-  load_matrices(held[0], a + swizzled(thread_index() / WARP * 16 + lane % 16, lane / 16));
-  pin_operands(held);
-  auto finish = [&](float(&sums)[32]) {
+  ldmatrix(held[0], a + swizzled(thread_index() / WARP * 16 + lane % 16, lane / 16));
+  pin_registers(held);
+  auto finish = [&](float(&acc)[32]) {
     wgmma_commit();
     wgmma_wait<0>();
-    pin_sums(sums);
+    pin_registers(acc);
     UNROLL for (int at = 0; at < 16; at++) store_global((float *)params.out + 16 * thread_index() + at,
-                                                        sums[at / 2 * 4 + at / 2 % 2 * 2 + at % 2]);
+                                                        acc[at / 2 * 4 + at / 2 % 2 * 2 + at % 2]);
   };
-  float sums[32];
+  float acc[32];
   if (params.variant == 0) {
-    wgmma_begin();
-    wgmma_overwriting<f16>(sums, swizzled_descriptor(a), swizzled_descriptor(b));
-    wgmma<f16>(sums, swizzled_descriptor(a), swizzled_descriptor(b));
-    finish(sums);
+    wgmma_fence();
+    wgmma_overwriting<f16>(acc, swizzled_descriptor(a), swizzled_descriptor(b));
+    wgmma<f16>(acc, swizzled_descriptor(a), swizzled_descriptor(b));
+    finish(acc);
   } else if (params.variant == 1) {
-    wgmma_begin();
-    wgmma_from_registers<f16, false, true>(sums, held[0], swizzled_descriptor(b));
-    wgmma_from_registers<f16, false>(sums, held[0], swizzled_descriptor(b));
-    finish(sums);
+    wgmma_fence();
+    wgmma_rs<f16, false, true>(acc, held[0], swizzled_descriptor(b));
+    wgmma_rs<f16, false>(acc, held[0], swizzled_descriptor(b));
+    finish(acc);
   } else {
-    wgmma_begin();
-    wgmma_from_registers<f16, true, true>(sums, held[0], swizzled_descriptor(b));
-    wgmma_from_registers<f16, true>(sums, held[0], swizzled_descriptor(b));
-    finish(sums);
+    wgmma_fence();
+    wgmma_rs<f16, true, true>(acc, held[0], swizzled_descriptor(b));
+    wgmma_rs<f16, true>(acc, held[0], swizzled_descriptor(b));
+    finish(acc);
   }
 }

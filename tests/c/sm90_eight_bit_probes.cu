@@ -1,5 +1,3 @@
-#include "cuda/ptx/bulk.cuh"
-#include "cuda/ptx/wgmma.cuh"
 #include "eight_bit_probes.cuh"
 
 KERNEL(probe_round_to_e4m3, probe_params, 64, 1) {
@@ -7,27 +5,27 @@ KERNEL(probe_round_to_e4m3, probe_params, 64, 1) {
                round_to_e4m3(load_global((const packet<float, 4> *)params.in + thread_index()).at));
 }
 
-template <class Sum, bool IS_HELD>
+template <class Acc, bool IS_HELD>
 DEVICE void probe_wgmma_of(const probe_params &params) {
   for (int byte = 4 * thread_index(); byte < OPERAND_BYTES; byte += 4 * WARPGROUP)
     store_shared(shared_base() + byte, word_at(params, byte));
-  publish_shared_writes();
+  fence_proxy_async();
   sync_block();
-  probe_product<Sum>(params, [&](Sum(&sums)[PROBE_WIDTH / 2], uint32_t positions) {
+  probe_product<Acc>(params, [&](Acc(&acc)[PROBE_WIDTH / 2], uint32_t metadata) {
     uint32_t a[4];
     load_a_fragment(params, a);
-    pin_words(a);
-    pin_sums(sums);
-    wgmma_begin();
+    pin_registers(a);
+    pin_registers(acc);
+    wgmma_fence();
     if constexpr (IS_HELD) {
-      wgmma_sparse_held<bf16, 1>(sums, a, swizzled_descriptor(shared_base()), positions);
+      wgmma_sparse_rs<bf16, 1>(acc, a, swizzled_descriptor(shared_base()), metadata);
     } else {
-      wgmma_sparse_bytes(sums, core_matrix_descriptor(shared_base() + A_AT, 128, 256),
-                         swizzled_descriptor(shared_base()), positions);
+      wgmma_sparse_8_bit(acc, core_matrix_descriptor(shared_base() + A_AT, 128, 256),
+                         swizzled_descriptor(shared_base()), metadata);
     }
     wgmma_commit();
     wgmma_wait<0>();
-    pin_sums(sums);
+    pin_registers(acc);
   });
 }
 

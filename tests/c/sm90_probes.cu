@@ -1,11 +1,8 @@
-#include "cuda/ptx/bulk.cuh"
-#include "cuda/ptx/mma.cuh"
-#include "cuda/ptx/wgmma.cuh"
 #include "probes.cuh"
 
 KERNEL(probe_store_matrices, probe_params, 32, 1) {
-  store_matrices_transposed(shared_base() + 16 * (31 - thread_index()),
-                            load_global((const piece *)params.in + thread_index()).at);
+  stmatrix_trans(shared_base() + 16 * (31 - thread_index()),
+                 load_global((const piece *)params.in + thread_index()).at);
   sync_warp();
   dump_shared(params, 128);
 }
@@ -23,7 +20,7 @@ KERNEL(probe_elect_and_registers, probe_params, 384, 1) {
 // Adds one to every word. A chain of these only counts right if each waits for the one before.
 KERNEL(probe_dependent, probe_params, 32, 1) {
   allow_next_kernel();
-  prefetch_to_l2(params.in, 128);
+  tma_prefetch_bytes(params.in, 128);
   wait_for_previous_kernel();
   store_global(params.out + thread_index(), load_global(params.out + thread_index()) + 1);
 }
@@ -36,11 +33,11 @@ KERNEL(probe_cluster, probe_params, 32, 1) {
   init_probe_barrier(2 * WARP);
   auto theirs = load_cluster(in_block(shared_base() + 16 * thread_index(), other));
   store_global((packet<float, 4> *)params.out + 32 * block_index() + thread_index(), theirs);
-  barrier_wait(probe_barrier(), 1);
+  mbarrier_wait(probe_barrier(), 1);
   for (int phase = 0; phase < 3; phase++) {
-    barrier_arrive(probe_barrier());
-    barrier_arrive_remote(in_block(probe_barrier(), other));
-    barrier_wait(probe_barrier(), phase % 2);
+    mbarrier_arrive(probe_barrier());
+    mbarrier_arrive_remote(in_block(probe_barrier(), other));
+    mbarrier_wait(probe_barrier(), phase % 2);
     sync_cluster_relaxed();
   }
 }
@@ -50,10 +47,10 @@ KERNEL(probe_bulk, probe_params, 32, 1) {
   init_probe_barrier(1);
   int rank = block_index();
   if (elect_one()) {
-    barrier_arrive_expecting(probe_barrier(), 256);
-    bulk_load(shared_base(), params.in + 64 * rank, 256, probe_barrier());
+    mbarrier_arrive_expect_tx(probe_barrier(), 256);
+    tma_load_bytes(shared_base(), params.in + 64 * rank, 256, probe_barrier());
   }
-  barrier_wait(probe_barrier(), 0);
+  mbarrier_wait(probe_barrier(), 0);
   dump_shared(params, 64);
   sync_cluster_relaxed();
 }
@@ -64,13 +61,12 @@ KERNEL(probe_tensor_load, probe_params, 32, 1) {
   init_probe_barrier(1);
   int rank = block_index();
   if (elect_one()) {
-    prefetch_map(&params.in_map);
-    barrier_arrive_expecting(probe_barrier(), 3072);
-    tensor_load(shared_base(), &params.in_map, rank, 24, probe_barrier());
-    tensor_multicast(shared_base() + 1024 * (1 + rank), &params.in_map, 4 * (1 + rank), 24, probe_barrier(),
-                     3);
+    prefetch_tensor_map(&params.in_map);
+    mbarrier_arrive_expect_tx(probe_barrier(), 3072);
+    tma_load(shared_base(), &params.in_map, rank, 24, probe_barrier());
+    tma_multicast(shared_base() + 1024 * (1 + rank), &params.in_map, 4 * (1 + rank), 24, probe_barrier(), 3);
   }
-  barrier_wait(probe_barrier(), 0);
+  mbarrier_wait(probe_barrier(), 0);
   dump_shared(params, 768);
   sync_cluster_relaxed();
 }
@@ -78,31 +74,31 @@ KERNEL(probe_tensor_load, probe_params, 32, 1) {
 KERNEL(probe_tensor_store, probe_params, 32, 1) {
   fill_shared(params, 64);
   if (thread_index() != 0) return;
-  tensor_store(&params.out_map, 4, 24, shared_base());
-  wait_for_store_reads<0>();
+  tma_store(&params.out_map, 4, 24, shared_base());
+  tma_store_wait<0>();
 }
 
-// Shared memory holds b, as swizzled rows, then a, as two core matrices along K, then the positions.
+// Shared memory holds b, as swizzled rows, then a, as two core matrices along K, then the metadata.
 template <class T, int VARIANT>
 DEVICE void probe_wgmma_as(const probe_params &params) {
-  constexpr int A_AT = PROBE_WIDTH * 128, POSITIONS_AT = A_AT + 2048;
-  fill_shared(params, (POSITIONS_AT + 512) / 16);
+  constexpr int A_AT = PROBE_WIDTH * 128, METADATA_AT = A_AT + 2048;
+  fill_shared(params, (METADATA_AT + 512) / 16);
   uint64_t a = core_matrix_descriptor(shared_base() + A_AT, 128, 256);
   uint64_t b = advance_descriptor(swizzled_descriptor(shared_base()), 64);
-  uint32_t positions = load_shared<uint32_t>(shared_base() + POSITIONS_AT + 4 * thread_index());
-  float sums[PROBE_WIDTH / 2];
-  UNROLL for (float &sum : sums) sum = 1;
-  pin_sums(sums);
-  wgmma_begin();
+  uint32_t metadata = load_shared<uint32_t>(shared_base() + METADATA_AT + 4 * thread_index());
+  float acc[PROBE_WIDTH / 2];
+  UNROLL for (float &sum : acc) sum = 1;
+  pin_registers(acc);
+  wgmma_fence();
   if constexpr (VARIANT & PRODUCT_SPARSE) {
-    wgmma_sparse<T, VARIANT / PRODUCT_SELECTOR>(sums, a, b, positions);
+    wgmma_sparse<T, VARIANT / PRODUCT_SELECTOR>(acc, a, b, metadata);
   } else {
-    wgmma<T>(sums, a, b);
+    wgmma<T>(acc, a, b);
   }
   wgmma_commit();
   wgmma_wait<0>();
-  pin_sums(sums);
-  dump_sums(params, sums);
+  pin_registers(acc);
+  dump_sums(params, acc);
 }
 
 KERNEL(probe_wgmma_0, probe_params, 128, 1) { probe_wgmma_as<f16, 0>(params); }
@@ -114,20 +110,20 @@ KERNEL(probe_wgmma_7, probe_params, 128, 1) { probe_wgmma_as<bf16, 7>(params); }
 
 // Mistakes that hardware lets pass, or hangs on. Only the simulator runs this.
 KERNEL(probe_misuse, probe_params, 64, 1) {
-  float sums[4] = {};
+  float acc[4] = {};
   const uint32_t zeros[4] = {};
   switch (params.variant) {
     case MISUSE_DEADLOCK:
       init_probe_barrier(1);
-      if (thread_index() < WARP) return barrier_wait(probe_barrier(), 0);
+      if (thread_index() < WARP) return mbarrier_wait(probe_barrier(), 0);
       return sync_threads(3, 64);
     case MISUSE_MISALIGNED_SHARED: return store_shared(shared_base() + 8, piece{});
     case MISUSE_SHARED_OVERRUN: return store_shared(shared_base() + PROBE_SHARED_BYTES, 0);
     case MISUSE_GLOBAL_OVERRUN: return store_global(params.out - 1, 0U);
-    case MISUSE_BAD_METADATA: return mma_sparse<f16, 0>(sums, zeros, zeros, 0x44444404);
+    case MISUSE_BAD_METADATA: return mma_sparse<f16, 0>(acc, zeros, zeros, 0x44444404);
     case MISUSE_EARLY_READ: return store_shared(shared_base(), load_global(params.in));
     case MISUSE_UNPUBLISHED_WRITE: store_shared(shared_base(), 0); [[fallthrough]];
-    case MISUSE_UNFINISHED_STORE: return tensor_store(&params.out_map, 0, 0, shared_base());
+    case MISUSE_UNFINISHED_STORE: return tma_store(&params.out_map, 0, 0, shared_base());
     case MISUSE_EXITED_BLOCK:
       sync_cluster();
       return (void)load_cluster(in_block(shared_base(), 1 - block_index()));
@@ -135,12 +131,12 @@ KERNEL(probe_misuse, probe_params, 64, 1) {
       init_probe_barrier(1);
       if (thread_index() > 0) return;
       store_shared(shared_base(), piece{});
-      copy_async(shared_base(), params.in);
-      barrier_arrive_expecting(probe_barrier(), 16);
-      bulk_load(shared_base() + 16, params.in, 16, probe_barrier());
+      cp_async(shared_base(), params.in);
+      mbarrier_arrive_expect_tx(probe_barrier(), 16);
+      tma_load_bytes(shared_base() + 16, params.in, 16, probe_barrier());
       for (int at = 0; at < 3; at++)
         store_global(params.out + at, load_shared<uint32_t>(shared_base() + 16 * at));
-      return barrier_wait(probe_barrier(), 0);
+      return mbarrier_wait(probe_barrier(), 0);
     default: return store_global(params.out, uint32_t(thread_index()));
   }
 }

@@ -1,4 +1,4 @@
-/* As test_wrappers.c, for stack.cuh, transpose.cuh and wgmma_oriented.cuh. */
+/* As test_wrappers.c, for stack.cuh, transpose.cuh and wgmma.cuh. */
 #include "cuda/host/stack.h"
 #include "probe_launch.h"
 

@@ -1,8 +1,8 @@
 /* As test_wrappers.c, for eight_bit.cuh. */
-#include "quantize/eight_bit.h"
 #include "eight_bit_cases.h"
 #include "eight_bit_probes.h"
 #include "probe_launch.h"
+#include "quantize/eight_bit.h"
 
 static probe run_on_numbers(const char *entry) {
   probe p = make_probe();
@@ -43,14 +43,14 @@ static void check_product(const char *entry, thin_dtype dtype) {
   static const uint32_t nibbles[] = {0x4, 0x8, 0x9, 0xC, 0xD, 0xE};
   probe p = make_probe();
   int bytes = dtype_bytes(dtype);
-  for (int at = 0; at < POSITIONS_AT / bytes; at++) {
+  for (int at = 0; at < METADATA_AT / bytes; at++) {
     float small = (float)random_below(&seed, 15) - 7;
     if (dtype == THIN_BF16) store_float(p.given, dtype, at, small);
     if (dtype == THIN_F8_E4M3) p.in.host[at] = (char)float_to_e4m3(small);
   }
-  uint32_t *positions = p.given + POSITIONS_AT / 4;
+  uint32_t *metadata = p.given + METADATA_AT / 4;
   for (int at = 0; at < 8 * 128; at++)
-    positions[at / 8] = positions[at / 8] << 4 | nibbles[random_below(&seed, 6)];
+    metadata[at / 8] = metadata[at / 8] << 4 | nibbles[random_below(&seed, 6)];
   describe_case("%s", entry);
   CHECK_OK(run_probe(&p, (cuda_grid){.entry = entry, .blocks = 1, .threads = 128}, 0, 1));
 
@@ -59,8 +59,8 @@ static void check_product(const char *entry, thin_dtype dtype) {
     int row = row_of_sum(thread, at % 16), column = column_of_sum(thread, at % 16);
     double sum = FIRST_SUM;
     for (int kept = 0; kept < 32 / bytes; kept++) {
-      uint32_t position = bytes == 1 ? positions[quad + kept / 16 * 2 + half] >> kept % 16 * 2
-                                     : positions[quad + 2 + kept / 8] >> (16 * half + kept % 8 * 2);
+      uint32_t position = bytes == 1 ? metadata[quad + kept / 16 * 2 + half] >> kept % 16 * 2
+                                     : metadata[quad + 2 + kept / 8] >> (16 * half + kept % 8 * 2);
       int k = kept / 2 * 4 + (int)(position & 3);
       sum +=
           number_at(&p, a_byte(row, kept * bytes), dtype) * number_at(&p, b_byte(column, k * bytes), dtype);

@@ -69,7 +69,7 @@ static void check_unpacked(const thin_packed *form, bool transposed, const doubl
   }
 }
 
-/* Unpacking skips the padding and forgives positions out of order. A product does neither. */
+/* Unpacking skips the padding and forgives metadata out of order. A product does neither. */
 static void check_product(const thin_packed *form, bool transposed, const double *expected) {
   test_tensor x = make_matrix(form->dtype, 1, form->columns, PLAIN);
   test_tensor y = make_matrix(form->dtype, 1, form->rows, PLAIN);

@@ -126,7 +126,7 @@ SM90_TEST(wrapper_tensor_store_swizzles_and_clips, ON_GPU) {
 typedef struct {
   thin_dtype dtype;
   float kept[64][16], a[64][32], b[PROBE_WIDTH][32];
-  uint32_t positions[128];
+  uint32_t metadata[128];
 } product;
 
 static const int variants[] = {0, 1, 2, 3, 6, 7};
@@ -142,7 +142,7 @@ static const product *make_product(int variant) {
     for (int group = 0; group < 8; group++) {
       int nibble = nibbles[random_below(&seed, 6)];
       int thread = row / 16 * 32 + row % 8 * 4 + (variant & PRODUCT_SELECTOR ? 2 : 0) + group / 4;
-      made->positions[thread] |= (uint32_t)nibble << (row / 8 % 2 * 16 + group % 4 * 4);
+      made->metadata[thread] |= (uint32_t)nibble << (row / 8 % 2 * 16 + group % 4 * 4);
       for (int at = 2 * group; at < 2 * group + 2; at++) {
         int depth = variant & PRODUCT_SPARSE ? 4 * group + (nibble >> at % 2 * 2 & 3) : at;
         made->a[row][depth] = made->kept[row][at] = (float)random_below(&seed, 15) - 7;
@@ -172,7 +172,7 @@ TEST(wrapper_mma_dense_and_sparse, ON_GPU) {
                   operands->kept[g + word % 2 * 8][word / 2 * 8 + 2 * t + at % 2]);
       store_float(p.given, operands->dtype, 256 + at, operands->b[g][8 * word + 2 * t + at % 2]);
     }
-    memcpy(p.given + 256, operands->positions, sizeof operands->positions);
+    memcpy(p.given + 256, operands->metadata, sizeof operands->metadata);
     CHECK_OK(run_probe(&p, (cuda_grid){.entry = "probe_mma", .blocks = 1, .threads = 32}, variants[each], 1));
     check_sums(&p, operands, 32, 4);
   }
@@ -192,7 +192,7 @@ SM90_TEST(wrapper_wgmma_dense_and_sparse, ON_GPU) {
                   PROBE_WIDTH * 64 + row / 8 * 128 + k / 8 * 64 + row % 8 * 8 + k % 8,
                   operands->kept[row][k]);
     }
-    memcpy(&p.given[PROBE_WIDTH * 32 + 512], operands->positions, sizeof operands->positions);
+    memcpy(&p.given[PROBE_WIDTH * 32 + 512], operands->metadata, sizeof operands->metadata);
     char entry[32];
     snprintf(entry, sizeof entry, "probe_wgmma_%d", variants[each]);
     CHECK_OK(run_probe(&p, (cuda_grid){.entry = entry, .blocks = 1, .threads = 128}, 0, 1));

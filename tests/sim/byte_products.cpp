@@ -1,8 +1,9 @@
-// Sparse mma and wgmma on 8-bit operands. fp8 sums keep all of fp32's bits here, which hardware's do not.
+// Sparse mma and wgmma on 8-bit operands. fp8 accumulators keep all of fp32's bits here, which hardware's do
+// not.
 #include <cstring>
 
-#include "quantize/eight_bit.h"
 #include "machine.h"
+#include "quantize/eight_bit.h"
 
 namespace sim {
 namespace {
@@ -16,16 +17,16 @@ float widen(uint8_t bits, byte_type type) {
   return byte_to_float(bits, type == byte_type::int8 ? THIN_I8 : THIN_F8_E4M3);
 }
 
-// Adds the product of one of a warp's 16 rows to the sums of the four lanes that hold it.
+// Adds the product of one of a warp's 16 rows to the accumulators of the four lanes that hold it.
 __attribute__((no_sanitize("address", "undefined"))) void multiply_row(const uint8_t (&a)[KEPT], int row,
                                                                        int width, byte_type type,
-                                                                       const uint32_t *positions,
-                                                                       float *const *sums) {
+                                                                       const uint32_t *metadata,
+                                                                       float *const *acc) {
   float products[MAX_WIDTH];
   std::fill_n(products, width, 0.0F);
   for (int at = 0; at < KEPT; at++) {
     int group = at / 2;
-    uint32_t nibble = positions[row % 8 * 4 + group / 8 * 2 + row / 8] >> group % 8 * 4 & 15;
+    uint32_t nibble = metadata[row % 8 * 4 + group / 8 * 2 + row / 8] >> group % 8 * 4 & 15;
     if ((nibble & 3) >= nibble >> 2)
       fail("invalid 2:4 metadata 0x%x in row %d, group %d", nibble, row, group);
     const float value = widen(a[at], type), *b = b_tile[4 * group + (nibble >> at % 2 * 2 & 3)];
@@ -34,7 +35,7 @@ __attribute__((no_sanitize("address", "undefined"))) void multiply_row(const uin
     }
   }
   for (int n = 0; n < width; n++) {
-    float *sum = &sums[row % 8 * 4 + n % 8 / 2][n / 8 * 4 + row / 8 * 2 + n % 2];
+    float *sum = &acc[row % 8 * 4 + n % 8 / 2][n / 8 * 4 + row / 8 * 2 + n % 2];
     if (type == byte_type::int8) {
       *reinterpret_cast<uint32_t *>(sum) += int32_t(products[n]);
     } else {
@@ -55,11 +56,11 @@ void run_byte_mma(void *const *arguments) {
     return *static_cast<mma_operands *>(arguments[number]);
   };
   const byte_type type = lane(0).bytes;
-  uint32_t positions[WARP];
-  float *sums[WARP];
+  uint32_t metadata[WARP];
+  float *acc[WARP];
   for (int each = 0; each < WARP; each++) {
-    positions[each] = *lane(each).positions;
-    sums[each] = lane(each).sums;
+    metadata[each] = *lane(each).metadata;
+    acc[each] = lane(each).acc;
     for (int at = 0; at < 16; at++) {
       b_tile[at / 4 * 16 + each % 4 * 4 + at % 4][each / 4] =
           widen(uint8_t(lane(each).b[at / 4] >> at % 4 * 8), type);
@@ -69,11 +70,11 @@ void run_byte_mma(void *const *arguments) {
     uint8_t a[KEPT];
     for (int word = 0; word < KEPT / 4; word++)
       memcpy(&a[4L * word], &lane(row % 8 * 4 + word % 4).a[word / 4 * 2 + row / 8], 4);
-    multiply_row(a, row, 8, type, positions, sums);
+    multiply_row(a, row, 8, type, metadata, acc);
   }
 }
 
-void run_byte_wgmma(const wgmma_operands &operands, const uint32_t *positions, float *const *sums) {
+void run_byte_wgmma(const wgmma_operands &operands, const uint32_t *metadata, float *const *acc) {
   for (int n = 0; n < operands.width; n++) {
     for (int piece = 0; piece < DEPTH / 16; piece++) {
       const uint8_t *bytes = piece_of(operands.b, n, piece);
@@ -85,7 +86,7 @@ void run_byte_wgmma(const wgmma_operands &operands, const uint32_t *positions, f
     for (int piece = 0; piece < KEPT / 16; piece++)
       memcpy(&a[16L * piece], piece_of(operands.a, row, piece), 16);
     int first_lane = row / 16 * WARP;
-    multiply_row(a, row % 16, operands.width, operands.bytes, &positions[first_lane], &sums[first_lane]);
+    multiply_row(a, row % 16, operands.width, operands.bytes, &metadata[first_lane], &acc[first_lane]);
   }
 }
 

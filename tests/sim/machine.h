@@ -174,7 +174,7 @@ inline shared_address piece_address(uint64_t descriptor, int row, int piece) {
 
 // Products of 8-bit operands (byte_products.cpp). The arrays have an entry for each thread.
 void run_byte_mma(void *const *arguments);
-void run_byte_wgmma(const wgmma_operands &operands, const uint32_t *positions, float *const *sums);
+void run_byte_wgmma(const wgmma_operands &operands, const uint32_t *metadata, float *const *acc);
 
 // Lands the loads of one barrier that a thread is waiting on. False if there are none.
 bool land_awaited_loads();

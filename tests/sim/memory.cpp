@@ -88,13 +88,13 @@ void write_shared(shared_address to, const void *from, int bytes) {
   mark_unpublished(to);
 }
 
-void publish_shared_writes() {
+void fence_proxy_async() {
   require_sm90("fence.proxy.async");
   for (uint32_t piece : self().unpublished) self().home->unpublished[piece] = false;
   self().unpublished.clear();
 }
 
-void load_matrices(uint32_t *to, shared_address row) {
+void ldmatrix(uint32_t *to, shared_address row) {
   matrix_lane mine = {row, to};
   meet_warp("ldmatrix in warp", &mine, [](void *const *lanes) {
     for (int source = 0; source < WARP; source++) {
@@ -105,7 +105,7 @@ void load_matrices(uint32_t *to, shared_address row) {
   });
 }
 
-void store_matrices_transposed(shared_address row, const uint32_t *from) {
+void stmatrix_trans(shared_address row, const uint32_t *from) {
   require_sm90("stmatrix");
   matrix_lane mine = {row, const_cast<uint32_t *>(from)};
   meet_warp("stmatrix in warp", &mine, [](void *const *lanes) {
@@ -120,15 +120,15 @@ void store_matrices_transposed(shared_address row, const uint32_t *from) {
   mark_unpublished(row);
 }
 
-void copy_async(shared_address to, const void *from, bool real, access kind) {
+void cp_async(shared_address to, const void *from, bool real, access kind) {
   if (real) check_global(from, 16, 16, kind);
   memset(own_bytes(to, 16, 16), POISON, 16);  // it may land at once, or at the wait
   self().copies.issued.push_back({to, real ? from : nullptr});
 }
 
-void commit_copies() { self().copies.commit(); }
+void cp_async_commit() { self().copies.commit(); }
 
-void wait_for_copies(int pending) {
+void cp_async_wait(int pending) {
   static const uint8_t zeros[16] = {};
   for (small_copy copy : self().copies.take_due(pending))
     write_shared(copy.to, copy.from ? copy.from : zeros, 16);

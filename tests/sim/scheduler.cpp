@@ -204,7 +204,7 @@ void sync_threads(int barrier, int threads) {
   meet(self().home->barriers[barrier], threads, "barrier", barrier, nullptr);
 }
 
-void arrive_without_waiting(int barrier, int threads) {
+void arrive_threads(int barrier, int threads) {
   meet(self().home->barriers.at(barrier), threads, "barrier", barrier, nullptr, false);
 }
 

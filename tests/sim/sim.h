@@ -4,8 +4,8 @@
 
 #include <cstdint>
 
-#include "cuda/ptx/types.cuh"
 #include "cuda/host/tensor_map_type.h"
+#include "cuda/ptx/types.cuh"
 
 namespace sim {
 
@@ -32,7 +32,7 @@ int block_threads();
 int block_index();
 int grid_blocks();
 void sync_threads(int barrier, int threads);
-void arrive_without_waiting(int barrier, int threads);
+void arrive_threads(int barrier, int threads);
 void sync_cluster();
 uint32_t shuffle(uint32_t value, int from_lane);
 void wait_for_previous_kernel();
@@ -49,43 +49,43 @@ shared_address in_block(shared_address local, int rank);
 void read_shared(void *to, shared_address from, int bytes);
 void read_cluster(void *to, shared_address from, int bytes);
 void write_shared(shared_address to, const void *from, int bytes);
-void publish_shared_writes();
-void load_matrices(uint32_t *to, shared_address row);
-void store_matrices_transposed(shared_address row, const uint32_t *from);
-void copy_async(shared_address to, const void *from, bool real, access kind = access::read);
-void commit_copies();
-void wait_for_copies(int pending);
+void fence_proxy_async();
+void ldmatrix(uint32_t *to, shared_address row);
+void stmatrix_trans(shared_address row, const uint32_t *from);
+void cp_async(shared_address to, const void *from, bool real, access kind = access::read);
+void cp_async_commit();
+void cp_async_wait(int pending);
 
-// ---- The copy engine (copy_engine.cpp). A zero `blocks` means no multicast. ----
+// ---- TMA (tma.cpp). A zero `blocks` means no multicast. ----
 
-void barrier_init(shared_address barrier, int arrivals);
-void barrier_arrive(shared_address barrier, int expected_bytes);
-void barrier_wait(shared_address barrier, int parity);
-void bulk_load(shared_address to, const void *from, int bytes, shared_address barrier);
-void tensor_load(shared_address to, const tensor_map *map, int row, int column, shared_address barrier,
-                 unsigned blocks);
+void mbarrier_init(shared_address barrier, int arrivals);
+void mbarrier_arrive(shared_address barrier, int expected_bytes);
+void mbarrier_wait(shared_address barrier, int parity);
+void tma_load_bytes(shared_address to, const void *from, int bytes, shared_address barrier);
+void tma_load(shared_address to, const tensor_map *map, int row, int column, shared_address barrier,
+              unsigned blocks);
 tensor_map matrix_of_stack(const tensor_map *map, int batch, int plane);
-void tensor_store(const tensor_map *map, int row, int column, shared_address from);
-void wait_for_store_reads(int pending);
+void tma_store(const tensor_map *map, int row, int column, shared_address from);
+void tma_store_wait(int pending);
 
-// ---- Tensor cores (tensor_cores.cpp). A null `positions` means a dense product. ----
+// ---- Tensor cores (tensor_cores.cpp). A null `metadata` means a dense product. ----
 
-// With int8, the sums are really int32_t.
+// With int8, the accumulators are really int32_t.
 enum class byte_type { none, int8, e4m3 };
 
 struct mma_operands {
-  float *sums;
-  const uint32_t *a, *b, *positions;
+  float *acc;
+  const uint32_t *a, *b, *metadata;
   int selector;
   bool is_bf16;
   byte_type bytes = byte_type::none;
 };
 
 struct wgmma_operands {
-  float *sums;
+  float *acc;
   int width;
   uint64_t a, b;
-  const uint32_t *positions;
+  const uint32_t *metadata;
   int selector;
   bool is_bf16;
   bool a_transposed = false, b_transposed = false;
@@ -95,7 +95,7 @@ struct wgmma_operands {
 };
 
 void mma(mma_operands operands);
-void wgmma_begin();
+void wgmma_fence();
 void wgmma(const wgmma_operands &operands);
 void wgmma_commit();
 void wgmma_wait(int pending);

@@ -1,4 +1,5 @@
-// mma and wgmma, dense and sparse. A wgmma reads its operands and writes its sums only when it is waited for.
+// mma and wgmma, dense and sparse. A wgmma reads its operands and writes its accumulators only when it is
+// waited for.
 #include <cstring>
 
 #include "core/dtype.h"
@@ -19,7 +20,7 @@ float widen(uint32_t bits, bool is_bf16) {
   return is_bf16 ? bf16_to_float(uint16_t(bits)) : f16_to_float(uint16_t(bits));
 }
 
-// `words` has each lane's positions for one warp, or is null for a dense operand.
+// `words` has each lane's metadata for one warp, or is null for a dense operand.
 void find_depths(a_row &a, int row, const uint32_t *words, int selector) {
   for (int at = 0; at < KEPT; at++) a.depth[at] = at;
   for (int group = 0; words && group < KEPT / 2; group++) {
@@ -31,8 +32,8 @@ void find_depths(a_row &a, int row, const uint32_t *words, int selector) {
   }
 }
 
-// Adds one row of a product to the sums of the four lanes that hold it. It touches only checked memory, and
-// is where the simulator spends its time.
+// Adds one row of a product to the accumulators of the four lanes that hold it. It touches only checked
+// memory, and is where the simulator spends its time.
 __attribute__((no_sanitize("address", "undefined"))) void multiply_row(const a_row &a,
                                                                        const float (*b)[MAX_WIDTH], int width,
                                                                        float *const *quad, int half) {
@@ -52,12 +53,12 @@ void run_mma(void *const *arguments) {
     return *static_cast<mma_operands *>(arguments[number]);
   };
   const mma_operands &first = lane(0);
-  uint32_t positions[WARP];
-  float *sums[WARP];
+  uint32_t metadata[WARP];
+  float *acc[WARP];
   for (int each = 0; each < WARP; each++) {
-    positions[each] = first.positions ? *lane(each).positions : 0;
-    sums[each] = lane(each).sums;
-    for (int at = 0; at < (first.positions ? 8 : 4); at++) {
+    metadata[each] = first.metadata ? *lane(each).metadata : 0;
+    acc[each] = lane(each).acc;
+    for (int at = 0; at < (first.metadata ? 8 : 4); at++) {
       b_tile[at / 2 * 8 + each % 4 * 2 + at % 2][each / 4] =
           widen(lane(each).b[at / 2] >> at % 2 * 16, first.is_bf16);
     }
@@ -68,8 +69,8 @@ void run_mma(void *const *arguments) {
       a.values[at] =
           widen(lane(row % 8 * 4 + at / 2 % 4).a[at / 8 * 2 + row / 8] >> at % 2 * 16, first.is_bf16);
     }
-    find_depths(a, row, first.positions ? positions : nullptr, first.selector);
-    multiply_row(a, b_tile, 8, &sums[row % 8 * 4L], row / 8);
+    find_depths(a, row, first.metadata ? metadata : nullptr, first.selector);
+    multiply_row(a, b_tile, 8, &acc[row % 8 * 4L], row / 8);
   }
 }
 
@@ -97,23 +98,23 @@ using due_products = std::vector<pending_product>;
 
 void run_wgmma(void *const *threads, size_t number) {
   const wgmma_operands &first = (*static_cast<due_products *>(threads[0]))[number].operands;
-  uint32_t positions[WARPGROUP];
-  float *sums[WARPGROUP];
+  uint32_t metadata[WARPGROUP];
+  float *acc[WARPGROUP];
   for (int each = 0; each < WARPGROUP; each++) {
     const pending_product &product = (*static_cast<due_products *>(threads[each]))[number];
     const wgmma_operands &own = product.operands;
     if (own.a != first.a || own.b != first.b) fail("a warpgroup's threads gave wgmma different descriptors");
-    if (own.positions && *own.positions != product.positions_at_issue)
+    if (own.metadata && *own.metadata != product.positions_at_issue)
       fail("metadata changed under a running wgmma");
-    positions[each] = product.positions_at_issue;
-    sums[each] = own.sums;
+    metadata[each] = product.positions_at_issue;
+    acc[each] = own.acc;
     if (own.a_registers && memcmp(own.a_registers, product.a_at_issue, sizeof product.a_at_issue) != 0)
       fail("an operand's registers changed under a running wgmma");
-    if (own.overwrites) std::fill_n(own.sums, own.width / 2, 0.0F);
+    if (own.overwrites) std::fill_n(own.acc, own.width / 2, 0.0F);
   }
-  if (first.bytes != byte_type::none) return run_byte_wgmma(first, positions, sums);
+  if (first.bytes != byte_type::none) return run_byte_wgmma(first, metadata, acc);
   for (int n = 0; n < first.width; n++) {
-    for (int piece = 0; piece < (first.positions ? 4 : 2); piece++) {
+    for (int piece = 0; piece < (first.metadata ? 4 : 2); piece++) {
       read_piece(&b_tile[8L * piece][n], MAX_WIDTH, first.b, n, piece, first.is_bf16, first.b_transposed);
     }
   }
@@ -126,8 +127,8 @@ void run_wgmma(void *const *threads, size_t number) {
       const auto &holder = *static_cast<due_products *>(threads[first_lane + row % 8 * 4 + at / 2 % 4]);
       a.values[at] = widen(holder[number].a_at_issue[at / 8 * 2 + row / 8 % 2] >> at % 2 * 16, first.is_bf16);
     }
-    find_depths(a, row % 16, first.positions ? &positions[first_lane] : nullptr, first.selector);
-    multiply_row(a, b_tile, first.width, &sums[first_lane + row % 8 * 4], row / 8 % 2);
+    find_depths(a, row % 16, first.metadata ? &metadata[first_lane] : nullptr, first.selector);
+    multiply_row(a, b_tile, first.width, &acc[first_lane + row % 8 * 4], row / 8 % 2);
   }
 }
 
@@ -137,14 +138,14 @@ void mma(mma_operands operands) {
   meet_warp("mma in warp", &operands, operands.bytes == byte_type::none ? run_mma : run_byte_mma);
 }
 
-void wgmma_begin() {
+void wgmma_fence() {
   require_sm90("wgmma");
   self().wgmma_begun = true;
 }
 
 void wgmma(const wgmma_operands &operands) {
   if (!self().wgmma_begun) fail("wgmma without wgmma_begin");
-  self().products.issued.push_back({operands, operands.positions ? *operands.positions : 0});
+  self().products.issued.push_back({operands, operands.metadata ? *operands.metadata : 0});
   if (operands.a_registers) std::copy_n(operands.a_registers, 4, self().products.issued.back().a_at_issue);
 }
 

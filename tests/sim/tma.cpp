@@ -88,14 +88,14 @@ void land(memory_barrier &barrier) {
 
 }  // namespace
 
-void barrier_init(shared_address barrier, int arrivals) {
+void mbarrier_init(shared_address barrier, int arrivals) {
   require_sm90("mbarrier");
   if (arrivals < 1 || arrivals > MAX_BARRIER_COUNT) fail("an mbarrier cannot count %d arrivals", arrivals);
   memset(shared_bytes(barrier, 8, 8), 0, 8);
   self().home->memory_barriers[local_part(barrier)] = {0, arrivals, arrivals, 0, {}};
 }
 
-void barrier_arrive(shared_address barrier, int expected_bytes) {
+void mbarrier_arrive(shared_address barrier, int expected_bytes) {
   memory_barrier &state = barrier_at(barrier);
   if (memcmp(shared_bytes(barrier, 8, 8), "\0\0\0\0\0\0\0", 8) != 0)
     fail("mbarrier 0x%x was overwritten", barrier);
@@ -106,12 +106,12 @@ void barrier_arrive(shared_address barrier, int expected_bytes) {
   end_phase_if_complete(state);
 }
 
-void barrier_wait(shared_address barrier, int parity) {
+void mbarrier_wait(shared_address barrier, int parity) {
   memory_barrier &state = barrier_at(barrier);
   while (int(state.phases & 1) == parity) sleep_until_changed(state.phases, "mbarrier", local_part(barrier));
 }
 
-void bulk_load(shared_address to, const void *from, int bytes, shared_address barrier) {
+void tma_load_bytes(shared_address to, const void *from, int bytes, shared_address barrier) {
   require_sm90("cp.async.bulk");
   if (bytes <= 0 || bytes % 16 != 0) fail("a bulk copy of %d bytes is not a multiple of 16", bytes);
   check_global(from, bytes, 16, access::early_read);
@@ -124,8 +124,8 @@ void bulk_load(shared_address to, const void *from, int bytes, shared_address ba
   issue_load({one_row, 0, 0, to}, barrier, 0);
 }
 
-void tensor_load(shared_address to, const tensor_map *map, int row, int column, shared_address barrier,
-                 unsigned blocks) {
+void tma_load(shared_address to, const tensor_map *map, int row, int column, shared_address barrier,
+              unsigned blocks) {
   issue_load(checked_box(map, row, column, to, access::read), barrier, blocks);
 }
 
@@ -142,14 +142,14 @@ tensor_map matrix_of_stack(const tensor_map *map, int batch, int plane) {
   return flat;
 }
 
-void tensor_store(const tensor_map *map, int row, int column, shared_address from) {
+void tma_store(const tensor_map *map, int row, int column, shared_address from) {
   box_copy copy = checked_box(map, row, column, from, access::write);
   published_bytes(from, box_size(copy.map));
   self().stores.issued.push_back(copy);
   self().stores.commit();
 }
 
-void wait_for_store_reads(int pending) {
+void tma_store_wait(int pending) {
   for (const box_copy &copy : self().stores.take_due(pending)) {
     for_each_piece(copy, [](shared_address from, uint8_t *to, int64_t inside) {
       if (inside) memcpy(to, shared_bytes(from, 16, 16), inside);

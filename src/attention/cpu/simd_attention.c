@@ -25,7 +25,7 @@ typedef struct {
 
 static stream open_stream(const pass *job, token_range own, int head) {
   const attention_problem *p = job->p;
-  return (stream){entries_in_sight(p, job->side, own.batch, head, own.first, own.count),
+  return (stream){visible_entries(p, job->side, own.batch, head, own.first, own.count),
                   {own.batch, job->side == BY_ROW ? head / p->group : head, 0, streamed_tokens(p)},
                   0};
 }
@@ -45,9 +45,9 @@ static bool advance(const pass *job, stream *from, streamed_tile tiles[2]) {
 
 /* ---- Forward ---- */
 
-/* One step of the online softmax: turns scores into weights, and rescales what came before. */
-static void weigh(const attention_problem *p, panel_row *scores, panel_row *top, panel_row *total,
-                  panel_row *sums) {
+/* One step of the online softmax: turns scores into probabilities, and rescales what came before. */
+static void update_softmax(const attention_problem *p, panel_row *scores, panel_row *top, panel_row *total,
+                           panel_row *acc) {
   const int count = streamed_tokens(p), size = p->size;
   const float scale = p->scale;
   FOR_EACH_HALF(half) {
@@ -59,7 +59,7 @@ static void weigh(const attention_problem *p, panel_row *scores, panel_row *top,
     for (int row = 0; row < count; row++)
       sum += scores[row].half[half] = vec_exp(scores[row].half[half] - peak);
     const vec correction = vec_exp(top->half[half] - peak);
-    for (int at = 0; at < size; at++) sums[at].half[half] *= correction;
+    for (int at = 0; at < size; at++) acc[at].half[half] *= correction;
     total->half[half] = vec_fma(total->half[half], correction, sum);
     top->half[half] = peak;
   }
@@ -67,19 +67,19 @@ static void weigh(const attention_problem *p, panel_row *scores, panel_row *top,
 
 static void attend(const pass *job, token_range own) {
   const attention_problem *p = job->p;
-  panel_row q[OWN_FLOATS / PANEL], *sums = q + (ptrdiff_t)own.count / PANEL * p->size;
+  panel_row q[OWN_FLOATS / PANEL], *acc = q + (ptrdiff_t)own.count / PANEL * p->size;
   panel_row scores[MOST_STREAMED], tops[MOST_PANELS], totals[MOST_PANELS] = {0};
   streamed_tile tiles[2];
   load_own(q, &p->q, own);
-  memset(sums, 0, sizeof(float) * (size_t)(own.count * p->size));
+  memset(acc, 0, sizeof(float) * (size_t)(own.count * p->size));
   for (int panel = 0; panel < MOST_PANELS; panel++)
     tops[panel] = (panel_row){{vec_splat(-FLT_MAX), vec_splat(-FLT_MAX)}};
   for (stream keys = open_stream(job, own, own.head); advance(job, &keys, tiles);) {
     for (int panel = 0, start = 0; panel < own.count / PANEL; panel++, start += p->size) {
       score(p, scores, &tiles[0], q + start);
-      hide(p, scores, BY_ROW, own.first + panel * PANEL, keys.tokens);
-      weigh(p, scores, &tops[panel], &totals[panel], sums + start);
-      mix(p, sums + start, &tiles[1], scores);
+      apply_mask(p, scores, BY_ROW, own.first + panel * PANEL, keys.tokens);
+      update_softmax(p, scores, &tops[panel], &totals[panel], acc + start);
+      multiply_values(p, acc + start, &tiles[1], scores);
     }
   }
   float factors[MOST_OWN];
@@ -90,7 +90,7 @@ static void attend(const pass *job, token_range own) {
       ((float *)p->lse.data)[token_offset(&p->lse, own.batch, own.head, own.first + token)] =
           top + logf(total);
   }
-  store_own(&p->o, sums, own, factors);
+  store_own(&p->o, acc, own, factors);
 }
 
 /* ---- Backward ---- */
@@ -103,16 +103,16 @@ static void find_deltas(int64_t begin, int64_t end, void *argument) {
     const int batch = plane / p->heads, head = plane % p->heads;
     const int64_t o = token_offset(&p->o, batch, head, query),
                   d_o = token_offset(&p->d_o, batch, head, query);
-    vec sums = {0};
+    vec acc = {0};
     for (int at = 0; at < p->size; at += LANES) {
-      sums +=
+      acc +=
           vec_load_strided(p->o.data, p->o.dtype, o + at * p->o.strides[3], p->o.strides[3], p->size - at) *
           vec_load_strided(p->d_o.data, p->o.dtype, d_o + at * p->d_o.strides[3], p->d_o.strides[3],
                            p->size - at);
     }
     float delta =
         p->d_lse.data ? -((const float *)p->d_lse.data)[token_offset(&p->d_lse, batch, head, query)] : 0;
-    for (int lane = 0; lane < LANES; lane++) delta += sums[lane];
+    for (int lane = 0; lane < LANES; lane++) delta += acc[lane];
     job->deltas[item] = delta;
   }
 }
@@ -121,7 +121,7 @@ typedef struct {
   float lse[MOST_OWN], delta[MOST_OWN];
 } statistics;
 
-/* An infinite lse gives weights of zero to a query that sees nothing, or does not exist. */
+/* An infinite lse gives probabilities of zero to a query that sees nothing, or does not exist. */
 static void load_statistics(const pass *job, statistics *to, token_range queries) {
   const attention_problem *p = job->p;
   const float *deltas = job->deltas + ((int64_t)queries.batch * p->heads + queries.head) * p->lengths[BY_ROW];
@@ -135,8 +135,9 @@ static void load_statistics(const pass *job, statistics *to, token_range queries
   }
 }
 
-/* From scores to weights, and from the weights' gradients to the scores'. `token` is the panel's first. */
-static void differentiate(const pass *job, panel_row *weights, panel_row *slopes, const statistics *of,
+/* From scores to probabilities, and from the probabilities' gradients to the scores'. `token` is the panel's
+ * first. */
+static void differentiate(const pass *job, panel_row *probs, panel_row *d_scores, const statistics *of,
                           int token) {
   const int count = streamed_tokens(job->p);
   const float scale = job->p->scale;
@@ -145,8 +146,8 @@ static void differentiate(const pass *job, panel_row *weights, panel_row *slopes
     FOR_EACH_HALF(half) {
       const vec lse = by_lane ? vec_load(&of->lse[token + half * LANES]) : vec_splat(of->lse[row]);
       const vec delta = by_lane ? vec_load(&of->delta[token + half * LANES]) : vec_splat(of->delta[row]);
-      weights[row].half[half] = vec_exp(weights[row].half[half] * scale - lse);
-      slopes[row].half[half] = weights[row].half[half] * (slopes[row].half[half] - delta);
+      probs[row].half[half] = vec_exp(probs[row].half[half] * scale - lse);
+      d_scores[row].half[half] = probs[row].half[half] * (d_scores[row].half[half] - delta);
     }
   }
 }
@@ -157,24 +158,24 @@ static void find_gradients(const pass *job, token_range own) {
   const bool of_keys = job->side == BY_COLUMN;
   const int heads = of_keys ? p->group : 1;
   const ptrdiff_t rows = (ptrdiff_t)own.count / PANEL * p->size;
-  panel_row inputs[OWN_FLOATS / PANEL], *sums = inputs + 2 * rows, weights[MOST_STREAMED],
-                                        slopes[MOST_STREAMED];
+  panel_row inputs[OWN_FLOATS / PANEL], *acc = inputs + 2 * rows, probs[MOST_STREAMED],
+                                        d_scores[MOST_STREAMED];
   streamed_tile tiles[2];
   statistics of_queries;
   for (int which = 0; which < 2; which++)
     load_own(inputs + which * rows, attention_operand(p, job->side, which), own);
-  memset(sums, 0, sizeof *sums * (size_t)((1 + of_keys) * rows));
+  memset(acc, 0, sizeof *acc * (size_t)((1 + of_keys) * rows));
   if (!of_keys) load_statistics(job, &of_queries, own);
   for (int head = own.head * heads; head < (own.head + 1) * heads; head++) {
     for (stream others = open_stream(job, own, head); advance(job, &others, tiles);) {
       if (of_keys) load_statistics(job, &of_queries, others.tokens);
       for (int token = 0, start = 0; token < own.count; token += PANEL, start += p->size) {
-        score(p, weights, &tiles[0], inputs + start);
-        score(p, slopes, &tiles[1], inputs + rows + start);
-        hide(p, weights, job->side, own.first + token, others.tokens);
-        differentiate(job, weights, slopes, &of_queries, token);
-        mix(p, sums + start, &tiles[0], slopes);
-        if (of_keys) mix(p, sums + rows + start, &tiles[1], weights);
+        score(p, probs, &tiles[0], inputs + start);
+        score(p, d_scores, &tiles[1], inputs + rows + start);
+        apply_mask(p, probs, job->side, own.first + token, others.tokens);
+        differentiate(job, probs, d_scores, &of_queries, token);
+        multiply_values(p, acc + start, &tiles[0], d_scores);
+        if (of_keys) multiply_values(p, acc + rows + start, &tiles[1], probs);
       }
     }
   }
@@ -182,7 +183,7 @@ static void find_gradients(const pass *job, token_range own) {
     float factors[MOST_OWN];
     for (int token = 0; token < own.count; token++)
       factors[token] = of_keys && key_is_hidden(p, own.batch, own.first + token) ? 0 : which ? 1 : p->scale;
-    store_own(!of_keys ? &p->dq : which ? &p->dv : &p->dk, sums + which * rows, own, factors);
+    store_own(!of_keys ? &p->dq : which ? &p->dv : &p->dk, acc + which * rows, own, factors);
   }
 }
 

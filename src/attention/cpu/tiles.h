@@ -47,16 +47,16 @@ static inline int own_tokens(const attention_problem *p, int arrays) {
 
 ALWAYS_INLINE void multiply_rows(panel_row *c, const int rows, const float *a, int row_step, int depth_step,
                                  const panel_row *b, int depth, bool adds) {
-  panel_row sums[6] = {0};
+  panel_row acc[6] = {0};
   for (int k = 0; k < depth; k++, a += depth_step) {
     UNROLL for (int row = 0; row < rows; row++) {
       const vec factor = vec_splat(a[(ptrdiff_t)row * row_step]);
-      FOR_EACH_HALF(half) sums[row].half[half] = vec_fma(factor, b[k].half[half], sums[row].half[half]);
+      FOR_EACH_HALF(half) acc[row].half[half] = vec_fma(factor, b[k].half[half], acc[row].half[half]);
     }
   }
   UNROLL for (int row = 0; row < rows; row++) {
     FOR_EACH_HALF(half)
-    c[row].half[half] = adds ? c[row].half[half] + sums[row].half[half] : sums[row].half[half];
+    c[row].half[half] = adds ? c[row].half[half] + acc[row].half[half] : acc[row].half[half];
   }
 }
 
@@ -77,10 +77,10 @@ static __attribute__((noinline)) void score(const attention_problem *p, panel_ro
   multiply(scores, streamed_tokens(p), tile->at, tile_pitch(p), 1, own, p->size, false);
 }
 
-/* Adds the streamed tokens to a panel's sums, by weight. */
-static __attribute__((noinline)) void mix(const attention_problem *p, panel_row *sums,
-                                          const streamed_tile *tile, const panel_row *weights) {
-  multiply(sums, p->size, tile->at, 1, tile_pitch(p), weights, streamed_tokens(p), true);
+/* Adds the streamed tokens to a panel's accumulators, by weight. */
+static __attribute__((noinline)) void multiply_values(const attention_problem *p, panel_row *acc,
+                                                      const streamed_tile *tile, const panel_row *probs) {
+  multiply(acc, p->size, tile->at, 1, tile_pitch(p), probs, streamed_tokens(p), true);
 }
 
 static inline bool key_is_hidden(const attention_problem *p, int batch, int key) {
@@ -121,7 +121,7 @@ static void load_own(panel_row *panels, const thin_tensor *from, token_range tok
   }
 }
 
-/* Writes each token times its factor. A factor of zero gives zeros, whatever the sums hold. */
+/* Writes each token times its factor. A factor of zero gives zeros, whatever the accumulators hold. */
 static void store_own(const thin_tensor *to, const panel_row *panels, token_range tokens,
                       const float *factors) {
   const thin_tensor target = *to;
@@ -136,8 +136,8 @@ static void store_own(const thin_tensor *to, const panel_row *panels, token_rang
 }
 
 /* Sets the scores that the causal rule or padding hides to -infinity. `side` is that of the panel. */
-static void hide(const attention_problem *p, panel_row *scores, layout_side side, int panel_first,
-                 token_range streamed) {
+static void apply_mask(const attention_problem *p, panel_row *scores, layout_side side, int panel_first,
+                       token_range streamed) {
   static const float counting[16] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
   const int first_query = side == BY_ROW ? panel_first : streamed.first;
   const int last_key = (side == BY_ROW ? streamed.first + streamed.count : panel_first + PANEL) - 1;

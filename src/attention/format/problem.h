@@ -57,8 +57,8 @@ HOST_DEVICE int entries_before(const layout_entry *entries, int count, int index
   return low;
 }
 
-HOST_DEVICE entry_span entries_in_sight(const attention_problem *p, int side, int batch, int head, int first,
-                                        int count) {
+HOST_DEVICE entry_span visible_entries(const attention_problem *p, int side, int batch, int head, int first,
+                                       int count) {
   const layout_view *layout = &p->layout;
   const layout_line line =
       layout->lines[side][layout_line_at(layout, side, batch, head, first / layout->block)];

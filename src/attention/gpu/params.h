@@ -16,7 +16,7 @@ typedef struct {
   int32_t padded_queries;
 
   /* Tasks go through a section of planes at a time, whose streamed operands fit in L2, longest first. But a
-   * plane's first `candidates` have a second ticket before all sections, which they use if they are far
+   * plane's first `candidates` have a second work id before all sections, which they use if they are far
    * longer than its median. Otherwise the global rows of the last head would end long after everything else.
    */
   int32_t planes, section_planes, tasks_per_plane, candidates;
@@ -24,23 +24,24 @@ typedef struct {
 
 typedef struct {
   int32_t batch, head;
-  int32_t number; /* in the plane's order of work; past the last for a ticket that is not used */
+  int32_t number; /* in the plane's order of work; past the last for a work id that is not used */
 } attention_task;
 
-HOST_DEVICE int count_tickets(const attention_params *params) {
+HOST_DEVICE int count_work_ids(const attention_params *params) {
   return params->planes * (params->candidates + params->tasks_per_plane);
 }
 
 /* For a kernel that owns `tokens` at a time. */
-HOST_DEVICE attention_task find_task(const attention_params *params, int side, int tokens, int ticket) {
+HOST_DEVICE attention_task find_task(const attention_params *params, int side, int tokens, int work_id) {
   const attention_problem *p = &params->problem;
-  const bool is_early = ticket < params->planes * params->candidates;
-  if (!is_early) ticket -= params->planes * params->candidates;
+  const bool is_early = work_id < params->planes * params->candidates;
+  if (!is_early) work_id -= params->planes * params->candidates;
   const int section = is_early ? params->planes : params->section_planes;
-  const int section_tasks = section * params->tasks_per_plane, first = ticket / section_tasks * section;
+  const int section_tasks = section * params->tasks_per_plane, first = work_id / section_tasks * section;
   const int planes = params->planes - first < section ? params->planes - first : section;
-  const int plane = first + ticket % section_tasks % planes, heads = side == BY_ROW ? p->heads : p->key_heads;
-  attention_task task = {plane / heads, plane % heads, ticket % section_tasks / planes};
+  const int plane = first + work_id % section_tasks % planes,
+            heads = side == BY_ROW ? p->heads : p->key_heads;
+  attention_task task = {plane / heads, plane % heads, work_id % section_tasks / planes};
   if (task.number < params->candidates) {
     const int head = side == BY_ROW ? task.head : task.head * p->group;
     const layout_line *queue = p->layout.queues[side] + layout_line_at(&p->layout, side, task.batch, head, 0);
@@ -66,14 +67,15 @@ typedef struct {
 typedef struct {
   tensor_map own[3], streamed[2]; /* in the order of attention_operand */
   attention_params common;
-  int *tickets; /* counts the tasks that blocks have taken after their first */
+  int *work_counter; /* counts the tasks that blocks have taken after their first */
 } sm90_attention_params;
 
 enum { SM90_SHARED_BYTES = 227 * 1024, SM90_BACKWARD_TILE = 64 };
 
-/* How many tiles a block owns at a time. Each 64 tokens of them have a warpgroup, and the loader has one. */
-#define SM90_TEAMS(tile, is_backward) ((is_backward) ? 2 : (tile) == 64 ? 3 : 1)
-#define SM90_THREADS(tile, is_backward) (2 * (tile)*SM90_TEAMS(tile, is_backward) + 128)
+/* How many tiles a block owns at a time. Each 64 tokens of them have a warpgroup, and the producer has one.
+ */
+#define SM90_CONSUMERS(tile, is_backward) ((is_backward) ? 2 : (tile) == 64 ? 3 : 1)
+#define SM90_THREADS(tile, is_backward) (2 * (tile)*SM90_CONSUMERS(tile, is_backward) + 128)
 
 /* ---- Any GPU ---- */
 

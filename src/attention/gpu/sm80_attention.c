@@ -13,7 +13,7 @@ static thin_status launch_side(const kernel_job *job, attention_params *params, 
   name_attention_entry(entry, "sm80", p, side);
   const cuda_grid grid = {
       .entry = entry,
-      .blocks = count_tickets(params) * (side == BY_COLUMN ? divide_up(size, SM80_KEY_COLUMNS) : 1),
+      .blocks = count_work_ids(params) * (side == BY_COLUMN ? divide_up(size, SM80_KEY_COLUMNS) : 1),
       .threads = 2 * tokens,
       .shared_bytes =
           SM80_STREAMED_BYTES(size) + (is_backward ? 4 * tokens * size + SM80_STATISTICS_BYTES : 0)};

@@ -12,24 +12,23 @@ struct sm80_backward : sm80_pipeline<T, SIDE, SIZE> {
   DEVICE void copy_own() const {
     KEEP_ROLLED for (int slice = 0; slice < this->own_count / 16; slice++) this->copy_pair(
         base::own_slice(slice, 0), base::SLICE_BYTES, SIDE, this->own.head, this->own_first + 16 * slice);
-    commit_copies();
+    cp_async_commit();
   }
 
-  // The weights of a step, and the gradients of its scores.
+  // The probabilities of a step, and the gradients of its scores.
   template <class Statistics>
-  DEVICE void differentiate(step_values<SIZE> &weights, step_values<SIZE> &slopes, const pipeline_step &step,
+  DEVICE void differentiate(step_values<SIZE> &probs, step_values<SIZE> &d_scores, const pipeline_step &step,
                             const Statistics &statistics) const {
     UNROLL for (int k = 0; k < SIZE / 16; k++) {
       UNROLL for (int which = 0; which < 2; which++) {
         uint32_t a[4];
-        load_matrices(
-            a, base::piece_of(base::own_slice(this->warp, which), this->lane % 16, k, this->lane / 16));
-        this->score(which ? slopes : weights, a, this->tile(step, which), k);
+        ldmatrix(a, base::piece_of(base::own_slice(this->warp, which), this->lane % 16, k, this->lane / 16));
+        this->score(which ? d_scores : probs, a, this->tile(step, which), k);
       }
     }
-    this->hide(weights, step);
-    scores_to_weights(weights, statistics, this->p.scale_log2);
-    through_softmax(slopes, weights, statistics);
+    this->apply_mask(probs, step);
+    scores_to_probs(probs, statistics, this->p.scale_log2);
+    through_softmax(d_scores, probs, statistics);
   }
 };
 
@@ -43,9 +42,9 @@ DEVICE void query_gradient(const attention_params &params) {
       query_statistics::load(params, pipe.own.batch, pipe.own.head, pipe.own.token(half));
   float dq[SIZE / 2] = {};
   pipe.for_each_step(pipe.own.head, [&](const pipeline_step &step) {
-    step_values<SIZE> weights = {}, slopes = {};
-    pipe.differentiate(weights, slopes, step, statistics);
-    pipe.mix(dq, slopes, pipe.tile(step, 0));
+    step_values<SIZE> probs = {}, d_scores = {};
+    pipe.differentiate(probs, d_scores, step, statistics);
+    pipe.multiply_values(dq, d_scores, pipe.tile(step, 0));
   });
   store_query_gradient<T>(pipe.p, pipe.own, dq);
 }
@@ -60,10 +59,10 @@ DEVICE void key_gradients(const attention_params &params) {
   float dk[COLUMNS / 2] = {}, dv[COLUMNS / 2] = {};
   KEEP_ROLLED for (int head = pipe.own.head * group; head < (pipe.own.head + 1) * group; head++) {
     pipe.for_each_step(head, [&](const pipeline_step &step) {
-      step_values<SIZE> weights = {}, slopes = {};
-      pipe.differentiate(weights, slopes, step, column_statistics(pipe.statistics(step)));
-      pipe.mix(dk, slopes, pipe.tile(step, 0) + first_column / 64 * pipe.PANEL_BYTES);
-      pipe.mix(dv, weights, pipe.tile(step, 1) + first_column / 64 * pipe.PANEL_BYTES);
+      step_values<SIZE> probs = {}, d_scores = {};
+      pipe.differentiate(probs, d_scores, step, column_statistics(pipe.statistics(step)));
+      pipe.multiply_values(dk, d_scores, pipe.tile(step, 0) + first_column / 64 * pipe.PANEL_BYTES);
+      pipe.multiply_values(dv, probs, pipe.tile(step, 1) + first_column / 64 * pipe.PANEL_BYTES);
     });
   }
   store_key_gradients<T>(pipe.p, pipe.own, dk, dv, first_column);

@@ -5,7 +5,7 @@ template <class T, int SIZE>
 DEVICE void attend(const attention_params &params) {
   const sm80_pipeline<T, BY_ROW, SIZE> pipe(params, block_index());
   const attention_problem &p = params.problem;
-  const strip &queries = pipe.own;
+  const warp_tile &queries = pipe.own;
   if (!pipe.has_work()) return;
 
   uint32_t q[SIZE / 16][4];
@@ -17,18 +17,18 @@ DEVICE void attend(const attention_params &params) {
         at < pieces ? load_global(row + 4 * at) : 0;
   }
 
-  float sums[SIZE / 2] = {};
+  float acc[SIZE / 2] = {};
   online_softmax softmax;
   softmax.start(queries);
   pipe.for_each_step(queries.head, [&](const pipeline_step &step) {
     float scores[8 * SM80_SLICES(SIZE)] = {};
     UNROLL for (int k = 0; k < SIZE / 16; k++) pipe.score(scores, q[k], pipe.tile(step, 0), k);
-    pipe.hide(scores, step);
-    softmax.weigh(scores, p.scale_log2);
-    softmax.rescale(sums);
-    pipe.mix(sums, scores, pipe.tile(step, 1));
+    pipe.apply_mask(scores, step);
+    softmax.update_softmax(scores, p.scale_log2);
+    softmax.rescale(acc);
+    pipe.multiply_values(acc, scores, pipe.tile(step, 1));
   });
-  softmax.store<T>(p, queries, sums);
+  softmax.store<T>(p, queries, acc);
 }
 
 #define ONE_TYPE(T, size, blocks) \

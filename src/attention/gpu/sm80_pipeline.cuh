@@ -4,8 +4,6 @@
 #pragma once
 
 #include "attention/gpu/warp_tile.cuh"
-#include "cuda/ptx/mma.cuh"
-#include "cuda/ptx/transpose.cuh"
 
 struct pipeline_step {
   int firsts[2];  // each slice's first token; one that the line lacks starts past the end
@@ -38,12 +36,13 @@ struct sm80_pipeline {
 
   const attention_params &params;
   const attention_problem &p = params.problem;
-  const int lane = strip::lane(), warp = shuffle(thread_index() / WARP, 0), own_count = block_threads() / 2;
+  const int lane = warp_tile::lane(), warp = shuffle(thread_index() / WARP, 0),
+            own_count = block_threads() / 2;
   int own_first = p.lengths[SIDE];
-  strip own = {};
+  warp_tile own = {};
 
-  DEVICE sm80_pipeline(const attention_params &given, int ticket) : params(given) {
-    const attention_task task = find_task(&params, SIDE, own_count, ticket);
+  DEVICE sm80_pipeline(const attention_params &given, int work_id) : params(given) {
+    const attention_task task = find_task(&params, SIDE, own_count, work_id);
     if (task.number == params.tasks_per_plane) return;
     const int parts = p.layout.block / own_count;
     const line_work line = layout_work(&p.layout, SIDE, task.batch,
@@ -69,8 +68,8 @@ struct sm80_pipeline {
     KEEP_ROLLED for (; row < 16;
                      row += stride, from_a += stride * a.strides[2], from_b += stride * b.strides[2]) {
       const shared_address piece = to + row * 128 + ((column / 8 ^ row) & 7) * 16;
-      copy_async(piece, from_a, row < real);
-      copy_async(piece + apart, from_b, row < real);
+      cp_async(piece, from_a, row < real);
+      cp_async(piece + apart, from_b, row < real);
     }
   }
 
@@ -80,16 +79,16 @@ struct sm80_pipeline {
       copy_pair(tile(next, 0) + slice * SLICE_BYTES, TILE_BYTES, 1 - SIDE, head, first);
       if (SIDE == BY_ROW || thread_index() >= 8) continue;
       const bool is_real = first < p.lengths[BY_ROW];
-      copy_async(statistics(next) + 128 * slice + 16 * lane,
-                 statistics_at(&params, own.batch, head, is_real ? first + 2 * lane : 0), is_real);
+      cp_async(statistics(next) + 128 * slice + 16 * lane,
+               statistics_at(&params, own.batch, head, is_real ? first + 2 * lane : 0), is_real);
     }
-    commit_copies();
+    cp_async_commit();
   }
 
   // Calls `visit` on each step of the line that the own tokens have in a head of the layout.
   template <class Visit>
   DEVICE void for_each_step(int head, Visit visit) const {
-    const entry_span line = entries_in_sight(&p, SIDE, own.batch, head, own_first, own_count);
+    const entry_span line = visible_entries(&p, SIDE, own.batch, head, own_first, own_count);
     const int shift = lowest_bit(p.layout.block / 16), slices = line.count << shift;
     auto look_up = [&](int number) {
       pipeline_step found = {{}, number / SLICES % 2};
@@ -103,7 +102,7 @@ struct sm80_pipeline {
     pipeline_step current = {};
     KEEP_ROLLED for (int number = 0; number < slices + SLICES; number += SLICES) {
       const pipeline_step next = look_up(number);
-      wait_for_copies<0>();
+      cp_async_wait<0>();
       sync_block();
       if (number < slices) copy_step(next, SIDE == BY_ROW ? head / p.group : head);
       if (number > 0) visit(current);
@@ -113,39 +112,40 @@ struct sm80_pipeline {
 
   using slice_values = float[8];
 
-  static DEVICE void multiply_twice(float *sums, const uint32_t (&a)[4], const uint32_t (&b)[4]) {
-    mma<T>(*(float(*)[4])sums, a, {b[0], b[1]});
-    mma<T>(*(float(*)[4])(sums + 4), a, {b[2], b[3]});
+  static DEVICE void multiply_twice(float *acc, const uint32_t (&a)[4], const uint32_t (&b)[4]) {
+    mma<T>(*(float(*)[4])acc, a, {b[0], b[1]});
+    mma<T>(*(float(*)[4])(acc + 4), a, {b[2], b[3]});
   }
 
   // scores += a * transpose(columns 16k to 16k + 15 of a streamed tile)
   DEVICE void score(float (&scores)[8 * SLICES], const uint32_t (&a)[4], shared_address tile, int k) const {
     UNROLL for (int slice = 0; slice < SLICES; slice++) {
       uint32_t b[4];
-      load_matrices(b, piece_of(tile, lane / 16 * 8 + lane % 8, k, lane / 8 % 2) + slice * SLICE_BYTES);
+      ldmatrix(b, piece_of(tile, lane / 16 * 8 + lane % 8, k, lane / 8 % 2) + slice * SLICE_BYTES);
       multiply_twice(scores + 8 * slice, a, b);
     }
   }
 
-  // sums += weights * the first columns of a streamed tile
+  // accumulators += probabilities * the first columns of a streamed tile
   template <int COUNT>
-  DEVICE void mix(float (&sums)[COUNT], const float (&weights)[8 * SLICES], shared_address tile) const {
+  DEVICE void multiply_values(float (&acc)[COUNT], const float (&probs)[8 * SLICES],
+                              shared_address tile) const {
     uint32_t rounded[SLICES][4];
-    round_strip<T>(rounded, weights);
+    round_tile<T>(rounded, probs);
     UNROLL for (int slice = 0; slice < SLICES; slice++) {
       UNROLL for (int n = 0; n < COUNT / 8; n++) {
         uint32_t b[4];
-        load_matrices_transposed(b, piece_of(tile, lane % 16, n, lane / 16) + slice * SLICE_BYTES);
-        multiply_twice(sums + 8 * n, rounded[slice], b);
+        ldmatrix_trans(b, piece_of(tile, lane % 16, n, lane / 16) + slice * SLICE_BYTES);
+        multiply_twice(acc + 8 * n, rounded[slice], b);
       }
     }
   }
 
-  DEVICE void hide(float (&scores)[8 * SLICES], const pipeline_step &now) const {
+  DEVICE void apply_mask(float (&scores)[8 * SLICES], const pipeline_step &now) const {
     UNROLL for (int slice = 0; slice < SLICES; slice++) {
       slice_values &values = *(slice_values *)(scores + 8 * slice);
-      SIDE == BY_ROW ? hide_keys(p, own, now.firsts[slice], values)
-                     : hide_queries(p, own, now.firsts[slice], values);
+      SIDE == BY_ROW ? mask_keys(p, own, now.firsts[slice], values)
+                     : mask_queries(p, own, now.firsts[slice], values);
     }
   }
 };

@@ -16,8 +16,8 @@ static thin_status launch_side(const kernel_job *job, attention_params *common, 
   const attention_problem *p = &common->problem;
   const bool is_backward = p->d_o.data;
   const int tile = is_backward ? SM90_BACKWARD_TILE : p->layout.block;
-  plan_attention_tasks(job, common, side, tile * SM90_TEAMS(tile, is_backward));
-  sm90_attention_params params = {.common = *common, .tickets = (int *)job->workspace + side};
+  plan_attention_tasks(job, common, side, tile * SM90_CONSUMERS(tile, is_backward));
+  sm90_attention_params params = {.common = *common, .work_counter = (int *)job->workspace + side};
   for (int which = 0; which < (!is_backward ? 1 : side == BY_ROW ? 3 : 2); which++)
     TRY(cuda_map_stack(&params.own[which], attention_operand(p, side, which), tile, 64));
   for (int which = 0; which < 2; which++)
@@ -25,14 +25,14 @@ static thin_status launch_side(const kernel_job *job, attention_params *common, 
   char entry[ENTRY_BYTES];
   name_attention_entry(entry, tile == 64 ? "sm90_64" : "sm90_128", p, side);
   const cuda_grid grid = {.entry = entry,
-                          .blocks = smaller(count_tickets(common), job->context->cuda->sm_count),
+                          .blocks = smaller(count_work_ids(common), job->context->cuda->sm_count),
                           .threads = SM90_THREADS(tile, is_backward),
                           .shared_bytes = SM90_SHARED_BYTES};
   return cuda_launch(job, &grid, &params);
 }
 
 static thin_status launch(const kernel_job *job) {
-  TRY(DRIVER(cuMemsetD8Async, job->workspace, 0, sizeof(int[2]), job->stream)); /* each side's tickets */
+  TRY(DRIVER(cuMemsetD8Async, job->workspace, 0, sizeof(int[2]), job->stream)); /* each side's work ids */
   return run_attention_on_gpu(job, launch_side, true);
 }
 

@@ -1,17 +1,17 @@
 // Attention's backward pass on Hopper, as two kernels: one owns queries and one owns keys. Both work out the
-// weights afresh, which spares the atomic sums that one kernel would need.
+// probabilities afresh, which spares the atomic accumulators that one kernel would need.
 #include "attention/gpu/sm90_pipeline.cuh"
 
 constexpr int STEP_VALUES = SM90_BACKWARD_TILE / 2, STEP_OPERANDS = SM90_BACKWARD_TILE / 16;
 
 template <int SIDE, int SIZE>
-using backward_plan =
-    sm90_plan<SIDE, SM90_BACKWARD_TILE, SIZE, SM90_TEAMS(SM90_BACKWARD_TILE, true), SIDE == BY_ROW ? 3 : 2>;
+using backward_plan = sm90_plan<SIDE, SM90_BACKWARD_TILE, SIZE, SM90_CONSUMERS(SM90_BACKWARD_TILE, true),
+                                SIDE == BY_ROW ? 3 : 2>;
 
 template <class T, int SIZE>
 struct sm90_query_gradient : sm90_consumer<T, backward_plan<BY_ROW, SIZE>> {
   struct task_state {
-    strip queries;
+    warp_tile queries;
     row_statistics statistics;
     uint32_t q[SIZE / 16][4], d_o[SIZE / 16][4];
     float dq[SIZE / 2];
@@ -19,7 +19,7 @@ struct sm90_query_gradient : sm90_consumer<T, backward_plan<BY_ROW, SIZE>> {
 
   // Also leaves the statistics for the kernel that owns keys.
   DEVICE void begin_task(task_state &t) {
-    const strip queries = t.queries = this->take_task();
+    const warp_tile queries = t.queries = this->take_task();
     uint32_t o[SIZE / 16][4];
     this->read_own(t.q, 0);
     this->read_own(t.d_o, 1);
@@ -39,24 +39,24 @@ struct sm90_query_gradient : sm90_consumer<T, backward_plan<BY_ROW, SIZE>> {
   }
 
   DEVICE void add_step(task_state &t, message step) const {
-    float weights[STEP_VALUES], slopes[STEP_VALUES];
+    float probs[STEP_VALUES], d_scores[STEP_VALUES];
     uint32_t rounded[STEP_OPERANDS][4];
     this->await(step, 0);
-    this->start_scores(weights, t.q, step, 0);
+    this->start_scores(probs, t.q, step, 0);
     this->await(step, 1);
-    this->start_scores(slopes, t.d_o, step, 1);
+    this->start_scores(d_scores, t.d_o, step, 1);
     wgmma_wait<1>();
-    pin_sums(weights);
-    hide_keys(this->p, t.queries, step.tile() * SM90_BACKWARD_TILE, weights);
-    scores_to_weights(weights, t.statistics, this->p.scale_log2);
+    pin_registers(probs);
+    mask_keys(this->p, t.queries, step.tile() * SM90_BACKWARD_TILE, probs);
+    scores_to_probs(probs, t.statistics, this->p.scale_log2);
     wgmma_wait<0>();
-    pin_sums(slopes);
+    pin_registers(d_scores);
     this->release(step, 1);
-    through_softmax(slopes, weights, t.statistics);
-    round_strip<T>(rounded, slopes);
-    this->start_mixing(t.dq, rounded, step, 0);
+    through_softmax(d_scores, probs, t.statistics);
+    round_tile<T>(rounded, d_scores);
+    this->start_values(t.dq, rounded, step, 0);
     wgmma_wait<0>();
-    pin_sums(t.dq);
+    pin_registers(t.dq);
     this->release(step, 0);
   }
 
@@ -70,39 +70,40 @@ struct sm90_query_gradient : sm90_consumer<T, backward_plan<BY_ROW, SIZE>> {
   }
 };
 
-// Its sums fill the registers, so k and v stay in shared memory.
+// Its accumulators fill the registers, so k and v stay in shared memory.
 template <class T, int SIZE>
 struct sm90_key_gradients : sm90_consumer<T, backward_plan<BY_COLUMN, SIZE>> {
-  DEVICE void add_step(const strip &keys, float (&dk)[SIZE / 2], float (&dv)[SIZE / 2], message step) const {
+  DEVICE void add_step(const warp_tile &keys, float (&dk)[SIZE / 2], float (&dv)[SIZE / 2],
+                       message step) const {
     const column_statistics statistics(backward_plan<BY_COLUMN, SIZE>::statistics(step.stage()));
-    float weights[STEP_VALUES], slopes[STEP_VALUES];
-    uint32_t rounded_weights[STEP_OPERANDS][4], rounded_slopes[STEP_OPERANDS][4];
+    float probs[STEP_VALUES], d_scores[STEP_VALUES];
+    uint32_t rounded_probs[STEP_OPERANDS][4], rounded_d_scores[STEP_OPERANDS][4];
     this->await(step, 0);
-    this->start_scores(weights, step, 0);
+    this->start_scores(probs, step, 0);
     this->await(step, 1);
-    this->start_scores(slopes, step, 1);
+    this->start_scores(d_scores, step, 1);
     wgmma_wait<1>();
-    pin_sums(weights);
-    hide_queries(this->p, keys, step.tile() * SM90_BACKWARD_TILE, weights);
-    scores_to_weights(weights, statistics, this->p.scale_log2);
-    round_strip<T>(rounded_weights, weights);
-    this->start_mixing(dv, rounded_weights, step, 1);
+    pin_registers(probs);
+    mask_queries(this->p, keys, step.tile() * SM90_BACKWARD_TILE, probs);
+    scores_to_probs(probs, statistics, this->p.scale_log2);
+    round_tile<T>(rounded_probs, probs);
+    this->start_values(dv, rounded_probs, step, 1);
     wgmma_wait<1>();
-    pin_sums(slopes);
-    through_softmax(slopes, weights, statistics);
-    round_strip<T>(rounded_slopes, slopes);
-    this->start_mixing(dk, rounded_slopes, step, 0);
+    pin_registers(d_scores);
+    through_softmax(d_scores, probs, statistics);
+    round_tile<T>(rounded_d_scores, d_scores);
+    this->start_values(dk, rounded_d_scores, step, 0);
     wgmma_wait<1>();
     this->release(step, 1);
     wgmma_wait<0>();
-    pin_sums(dk);
-    pin_sums(dv);
+    pin_registers(dk);
+    pin_registers(dv);
     this->release(step, 0);
   }
 
   DEVICE void consume() {
     KEEP_ROLLED for (message next = this->receive(); next.word == message::NEW_TASK;) {
-      const strip keys = this->take_task();
+      const warp_tile keys = this->take_task();
       float dk[SIZE / 2] = {}, dv[SIZE / 2] = {};
       KEEP_ROLLED while ((next = this->receive()).is_step()) add_step(keys, dk, dv, next);
       this->release_own();

@@ -1,20 +1,17 @@
-// How operands reach Hopper's attention kernels. Only the loader warp knows the pattern.
+// How operands reach Hopper's attention kernels. Only the producer warp knows the pattern.
 //
-// A block has TEAMS teams of consumer warpgroups, and each team owns TILE tokens. The loader merges the
-// teams' lines, so that a pair of streamed tiles (k and v, or q and d_o) is fetched once for all that need
-// it. It tells each team what to do through a mailbox, and lets go of a stage on behalf of those that skip
-// it.
+// A block has CONSUMERS consumers of consumer warpgroups, and each consumer owns TILE tokens. The producer
+// merges the consumers' lines, so that a pair of streamed tiles (k and v, or q and d_o) is fetched once for
+// all that need it. It tells each consumer what to do through a mailbox, and lets go of a stage on behalf of
+// those that skip it.
 #pragma once
 
 #include <limits.h>
 
 #include "attention/gpu/warp_tile.cuh"
-#include "cuda/ptx/stack.cuh"
-#include "cuda/ptx/turns.cuh"
-#include "cuda/ptx/wgmma_chained.cuh"
 #include "cuda/parts/pipeline.cuh"
 
-// A step, packed as (tile number, stage, lap), or one of the two negative words.
+// A step, packed as (tile number, stage, phase), or one of the two negative words.
 struct message {
   static constexpr int NEW_TASK = -1, STOP = -2;
   int word;
@@ -22,27 +19,28 @@ struct message {
   DEVICE bool is_step() const { return word >= 0; }
   DEVICE int tile() const { return word >> 5; }
   DEVICE int stage() const { return word >> 1 & 15; }
-  DEVICE int lap() const { return word & 1; }
+  DEVICE int phase() const { return word & 1; }
 };
 
 // The shape of a block, and the map of its shared memory.
-template <int SIDE_, int TILE_, int SIZE_, int TEAMS_, int OWN_TILES_>
+template <int SIDE_, int TILE_, int SIZE_, int CONSUMERS_, int OWN_TILES_>
 struct sm90_plan {
-  static constexpr int SIDE = SIDE_, TILE = TILE_, SIZE = SIZE_, TEAMS = TEAMS_, OWN_TILES = OWN_TILES_;
-  static constexpr int TEAM_WARPS = TILE / 16, CONSUMER_WARPS = TEAMS * TEAM_WARPS;
+  static constexpr int SIDE = SIDE_, TILE = TILE_, SIZE = SIZE_, CONSUMERS = CONSUMERS_,
+                       OWN_TILES = OWN_TILES_;
+  static constexpr int WARPS_EACH = TILE / 16, CONSUMER_WARPS = CONSUMERS * WARPS_EACH;
 
   // A tile is SIZE / 64 panels of 128-byte rows.
   static constexpr int PANEL_BYTES = TILE * 128, TILE_BYTES = SIZE / 64 * PANEL_BYTES;
   static constexpr int STATISTICS_BYTES = SIDE == BY_COLUMN ? TILE * 8 : 0;
-  static constexpr int LETTERS = 16, LETTER_BYTES = 16, CONTROL_BYTES = 1536;
-  static constexpr int OWN_BYTES = TEAMS * OWN_TILES * TILE_BYTES;
+  static constexpr int QUEUE_SLOTS = 16, SLOT_BYTES = 16, CONTROL_BYTES = 1536;
+  static constexpr int OWN_BYTES = CONSUMERS * OWN_TILES * TILE_BYTES;
   static constexpr int FITTING =
       (SM90_SHARED_BYTES - OWN_BYTES - CONTROL_BYTES) / (2 * TILE_BYTES + STATISTICS_BYTES);
-  // Every unread letter holds a stage, but for two tasks and a stop.
-  static constexpr int STAGES = FITTING < LETTERS - 4 ? FITTING : LETTERS - 4;
+  // Every unread message holds a stage, but for two tasks and a stop.
+  static constexpr int STAGES = FITTING < QUEUE_SLOTS - 4 ? FITTING : QUEUE_SLOTS - 4;
 
-  static DEVICE shared_address own_tile(int team, int which) {
-    return shared_base() + (team * OWN_TILES + which) * TILE_BYTES;
+  static DEVICE shared_address own_tile(int consumer, int which) {
+    return shared_base() + (consumer * OWN_TILES + which) * TILE_BYTES;
   }
   static DEVICE shared_address streamed_tile(int stage, int which) {
     return shared_base() + OWN_BYTES + (2 * stage + which) * TILE_BYTES;
@@ -50,22 +48,22 @@ struct sm90_plan {
   static DEVICE shared_address statistics(int stage) {
     return streamed_tile(STAGES, 0) + stage * STATISTICS_BYTES;
   }
-  static DEVICE ring streamed(int which) { return {statistics(STAGES) + which * 16 * STAGES, STAGES}; }
-  static DEVICE ring owned() { return {statistics(STAGES) + 32 * STAGES, TEAMS}; }
-  static DEVICE shared_address task_note(int team, unsigned task) {
-    return owned().full(TEAMS) + (2 * team + task % 2) * 16;
+  static DEVICE pipeline streamed(int which) { return {statistics(STAGES) + which * 16 * STAGES, STAGES}; }
+  static DEVICE pipeline owned() { return {statistics(STAGES) + 32 * STAGES, CONSUMERS}; }
+  static DEVICE shared_address task_info(int consumer, unsigned task) {
+    return owned().full(CONSUMERS) + (2 * consumer + task % 2) * 16;
   }
-  static DEVICE shared_address letter_barrier(int team, unsigned number) {
-    return task_note(TEAMS, 0) + (team * LETTERS + number % LETTERS) * LETTER_BYTES;
+  static DEVICE shared_address queue_slot(int consumer, unsigned number) {
+    return task_info(CONSUMERS, 0) + (consumer * QUEUE_SLOTS + number % QUEUE_SLOTS) * SLOT_BYTES;
   }
-  static_assert(32 * STAGES + TEAMS * (48 + LETTERS * LETTER_BYTES) <= CONTROL_BYTES);
+  static_assert(32 * STAGES + CONSUMERS * (48 + QUEUE_SLOTS * SLOT_BYTES) <= CONTROL_BYTES);
 
   static DEVICE void start() {
-    if (thread_index() < TEAMS * LETTERS) {
-      barrier_init(letter_barrier(thread_index() / LETTERS, thread_index()), 1);
-      publish_barriers();
+    if (thread_index() < CONSUMERS * QUEUE_SLOTS) {
+      mbarrier_init(queue_slot(thread_index() / QUEUE_SLOTS, thread_index()), 1);
+      fence_mbarrier_init();
     }
-    if (thread_index() == 2 * WARP) owned().init(1, TEAM_WARPS);
+    if (thread_index() == 2 * WARP) owned().init(1, WARPS_EACH);
     if (thread_index() == 3 * WARP) streamed(0).init(1, CONSUMER_WARPS);
     if (thread_index() == 4 * WARP) streamed(1).init(1, CONSUMER_WARPS);
     sync_block();
@@ -74,72 +72,73 @@ struct sm90_plan {
 
 // Each lane stands in for one consumer warp.
 template <class Plan>
-struct sm90_loader {
+struct sm90_producer {
   static constexpr int SIDE = Plan::SIDE, TILE = Plan::TILE, SIZE = Plan::SIZE;
 
   const sm90_attention_params &params;
   const attention_problem &p = params.common.problem;
-  const int lane = strip::lane(), team = Plan::TEAMS > 1 ? lane / Plan::TEAM_WARPS : 0;
-  unsigned letters = 0, tasks = 0;  // so far, for this team
+  const int lane = warp_tile::lane(), consumer = Plan::CONSUMERS > 1 ? lane / Plan::WARPS_EACH : 0;
+  unsigned messages = 0, tasks = 0;  // so far, for this consumer
 
-  DEVICE bool speaks_for_team() const { return lane < Plan::CONSUMER_WARPS && lane % Plan::TEAM_WARPS == 0; }
+  DEVICE bool is_leader() const { return lane < Plan::CONSUMER_WARPS && lane % Plan::WARPS_EACH == 0; }
 
   DEVICE void post(int word) {
-    const shared_address barrier = Plan::letter_barrier(team, letters++);
-    if (!speaks_for_team()) return;
+    const shared_address barrier = Plan::queue_slot(consumer, messages++);
+    if (!is_leader()) return;
     store_shared(barrier + 8, word);
-    barrier_arrive(barrier);
+    mbarrier_arrive(barrier);
   }
 
   static DEVICE void load_tile(shared_address to, const tensor_map &map, const thin_tensor &from, int batch,
                                int head, int token, shared_address barrier) {
     UNROLL for (int panel = 0; panel < SIZE / 64; panel++) {
-      stack_load(to + panel * Plan::PANEL_BYTES, &map, from.strides[0] ? batch : 0,
-                 from.strides[1] ? head : 0, token, 64 * panel, barrier);
+      tma_load_4d(to + panel * Plan::PANEL_BYTES, &map, from.strides[0] ? batch : 0,
+                  from.strides[1] ? head : 0, token, 64 * panel, barrier);
     }
   }
 
-  // A team may still need its own tiles until it hears of the next task, so the letter goes first.
-  DEVICE void begin_task(const strip &own) {
-    if (speaks_for_team()) store_shared(Plan::task_note(team, tasks), packet<strip, 1>{{own}});
+  // A consumer may still need its own tiles until it hears of the next task, so the message goes first.
+  DEVICE void begin_task(const warp_tile &own) {
+    if (is_leader()) store_shared(Plan::task_info(consumer, tasks), packet<warp_tile, 1>{{own}});
     post(message::NEW_TASK);
-    if (speaks_for_team()) {
-      const ring barriers = {Plan::owned().barriers, Plan::TEAMS, team, int(tasks % 2)};
-      const shared_address full = barriers.claim(Plan::OWN_TILES * Plan::TILE_BYTES);
+    if (is_leader()) {
+      const pipeline barriers = {Plan::owned().barriers, Plan::CONSUMERS, consumer, int(tasks % 2)};
+      const shared_address full = barriers.acquire(Plan::OWN_TILES * Plan::TILE_BYTES);
       UNROLL for (int which = 0; which < Plan::OWN_TILES; which++) {
-        load_tile(Plan::own_tile(team, which), params.own[which], *attention_operand(&p, SIDE, which),
+        load_tile(Plan::own_tile(consumer, which), params.own[which], *attention_operand(&p, SIDE, which),
                   own.batch, own.head, own.first, full);
       }
     }
     tasks++;
   }
 
-  DEVICE void load_step(ring &place, int batch, int head, int tile, bool is_wanted) {
+  DEVICE void load_step(pipeline &place, int batch, int head, int tile, bool is_wanted) {
     const bool is_issuer = elect_one();
     UNROLL for (int which = 0; which < 2; which++) {
-      barrier_wait(Plan::streamed(which).empty(place.stage), place.lap ^ 1);
+      mbarrier_wait(Plan::streamed(which).empty(place.stage), place.phase ^ 1);
       if (!is_issuer) continue;
       const shared_address full = Plan::streamed(which).full(place.stage);
-      barrier_arrive_expecting(full, Plan::TILE_BYTES + (which ? 0 : Plan::STATISTICS_BYTES));
+      mbarrier_arrive_expect_tx(full, Plan::TILE_BYTES + (which ? 0 : Plan::STATISTICS_BYTES));
       load_tile(Plan::streamed_tile(place.stage, which), params.streamed[which],
                 *attention_operand(&p, 1 - SIDE, which), batch, head, tile * TILE, full);
       if (SIDE == BY_COLUMN && which == 0) {
-        bulk_load(Plan::statistics(place.stage), statistics_at(&params.common, batch, head, tile * TILE),
-                  Plan::STATISTICS_BYTES, full);
+        tma_load_bytes(Plan::statistics(place.stage), statistics_at(&params.common, batch, head, tile * TILE),
+                       Plan::STATISTICS_BYTES, full);
       }
     }
     sync_warp();
     if (is_wanted) {
-      post(tile << 5 | place.stage << 1 | place.lap);
+      post(tile << 5 | place.stage << 1 | place.phase);
     } else if (lane < Plan::CONSUMER_WARPS) {
-      UNROLL for (int which = 0; which < 2; which++) barrier_arrive(Plan::streamed(which).empty(place.stage));
+      UNROLL for (int which = 0; which < 2; which++)
+          mbarrier_arrive(Plan::streamed(which).empty(place.stage));
     }
     place.advance();
   }
 
-  // Goes through the teams' lines in rising order, unless that leaves one team idle for too long.
-  DEVICE void load_lines(ring &place, int batch, int head, entry_span line, int halves) {
-    constexpr int DONE = INT_MAX / 2, NOT_URGENT = 1 << 24, PATIENCE = Plan::TEAMS == 2 ? 1 : 4;
+  // Goes through the consumers' lines in rising order, unless that leaves one consumer idle for too long.
+  DEVICE void load_lines(pipeline &place, int batch, int head, entry_span line, int halves) {
+    constexpr int DONE = INT_MAX / 2, NOT_URGENT = 1 << 24, PATIENCE = Plan::CONSUMERS == 2 ? 1 : 4;
     const int last = (p.lengths[1 - SIDE] - 1) / TILE;
     auto read = [&](int at) {
       return at >> halves < line.count ? load_global(&line.entries[at >> halves].index) : DONE >> halves;
@@ -148,7 +147,7 @@ struct sm90_loader {
     KEEP_ROLLED while (true) {
       int mine = current << halves | (at & halves);
       if (mine > last) mine = DONE;
-      const int least = least_in_warp(mine == DONE || idle >= PATIENCE ? mine : mine + NOT_URGENT);
+      const int least = warp_min(mine == DONE || idle >= PATIENCE ? mine : mine + NOT_URGENT);
       if (least == DONE) return;
       const int tile = least % NOT_URGENT;
       load_step(place, batch, head, tile, mine == tile);
@@ -160,13 +159,13 @@ struct sm90_loader {
   DEVICE void load() {
     const int halves = p.layout.block > TILE;  // whether a block is two tiles long
     const int heads = SIDE == BY_ROW ? 1 : p.group;
-    ring place = Plan::streamed(0);
-    KEEP_ROLLED for (int ticket = block_index(); ticket < count_tickets(&params.common);) {
-      const int next = lane == 0 ? take_ticket(params.tickets) : 0;
-      const attention_task task = find_task(&params.common, SIDE, Plan::TEAMS * TILE, ticket);
-      const int number = task.number * Plan::TEAMS + team;
-      strip own = {task.batch, task.head, INT_MAX, 0};
-      if (team < Plan::TEAMS && number >> halves < p.layout.lengths[SIDE]) {
+    pipeline place = Plan::streamed(0);
+    KEEP_ROLLED for (int work_id = block_index(); work_id < count_work_ids(&params.common);) {
+      const int next = lane == 0 ? atomic_increment(params.work_counter) : 0;
+      const attention_task task = find_task(&params.common, SIDE, Plan::CONSUMERS * TILE, work_id);
+      const int number = task.number * Plan::CONSUMERS + consumer;
+      warp_tile own = {task.batch, task.head, INT_MAX, 0};
+      if (consumer < Plan::CONSUMERS && number >> halves < p.layout.lengths[SIDE]) {
         const line_work line = layout_work(&p.layout, SIDE, task.batch, task.head * heads, number >> halves);
         own.first = (line.index << halves | (number & halves)) * TILE;
         own.blank = line.blank;
@@ -175,10 +174,10 @@ struct sm90_loader {
       if (has_work) begin_task(own);
       KEEP_ROLLED for (int head = task.head * heads; head < (task.head + 1) * heads; head++) {
         const entry_span line =
-            has_work ? entries_in_sight(&p, SIDE, task.batch, head, own.first, TILE) : entry_span{};
+            has_work ? visible_entries(&p, SIDE, task.batch, head, own.first, TILE) : entry_span{};
         load_lines(place, task.batch, SIDE == BY_ROW ? head / p.group : head, line, halves);
       }
-      ticket = grid_blocks() + shuffle(next, 0);
+      work_id = grid_blocks() + shuffle(next, 0);
     }
     post(message::STOP);
   }
@@ -191,41 +190,41 @@ struct sm90_consumer {
   const attention_params &params;
   const int warp;
   const attention_problem &p = params.problem;
-  const int lane = strip::lane(), team = Plan::TEAMS > 1 ? warp / Plan::TEAM_WARPS : 0;
-  unsigned letters = 0, tasks = 0;
+  const int lane = warp_tile::lane(), consumer = Plan::CONSUMERS > 1 ? warp / Plan::WARPS_EACH : 0;
+  unsigned messages = 0, tasks = 0;
 
   DEVICE message receive() {
-    const shared_address barrier = Plan::letter_barrier(team, letters);
-    barrier_wait(barrier, letters++ / Plan::LETTERS % 2);
+    const shared_address barrier = Plan::queue_slot(consumer, messages);
+    mbarrier_wait(barrier, messages++ / Plan::QUEUE_SLOTS % 2);
     return {shuffle(load_shared<int>(barrier + 8), 0)};
   }
 
-  // After NEW_TASK: waits for the team's own tiles, and gives this warp's rows of them.
-  DEVICE strip take_task() {
-    barrier_wait(Plan::owned().full(team), tasks % 2);
-    strip own = load_shared<packet<strip, 1>>(Plan::task_note(team, tasks++)).at[0];
-    own.first = shuffle(own.first, 0) + warp % Plan::TEAM_WARPS * 16;
+  // After NEW_TASK: waits for the consumer's own tiles, and gives this warp's rows of them.
+  DEVICE warp_tile take_task() {
+    mbarrier_wait(Plan::owned().full(consumer), tasks % 2);
+    warp_tile own = load_shared<packet<warp_tile, 1>>(Plan::task_info(consumer, tasks++)).at[0];
+    own.first = shuffle(own.first, 0) + warp % Plan::WARPS_EACH * 16;
     return own;
   }
 
   DEVICE void read_own(uint32_t (&to)[SIZE / 16][4], int which) const {
     UNROLL for (int k = 0; k < SIZE / 16; k++) {
-      load_matrices(to[k], Plan::own_tile(team, which) + k / 4 * Plan::PANEL_BYTES +
-                               swizzled(warp % Plan::TEAM_WARPS * 16 + lane % 16, k % 4 * 2 + lane / 16));
+      ldmatrix(to[k], Plan::own_tile(consumer, which) + k / 4 * Plan::PANEL_BYTES +
+                          swizzled(warp % Plan::WARPS_EACH * 16 + lane % 16, k % 4 * 2 + lane / 16));
     }
   }
 
   DEVICE void release_own() const {
     sync_warp();
-    if (lane == 0) barrier_arrive(Plan::owned().empty(team));
+    if (lane == 0) mbarrier_arrive(Plan::owned().empty(consumer));
   }
 
   DEVICE void await(message step, int which) const {
-    barrier_wait(Plan::streamed(which).full(step.stage()), step.lap());
+    mbarrier_wait(Plan::streamed(which).full(step.stage()), step.phase());
   }
 
   DEVICE void release(message step, int which) const {
-    if (lane == 0) barrier_arrive(Plan::streamed(which).empty(step.stage()));
+    if (lane == 0) mbarrier_arrive(Plan::streamed(which).empty(step.stage()));
   }
 
   // Columns 16k to 16k + 15 of a tile.
@@ -233,40 +232,40 @@ struct sm90_consumer {
     return advance_descriptor(swizzled_descriptor(tile), k / 4 * Plan::PANEL_BYTES + k % 4 * 32);
   }
 
-  // Starts sums = own * transpose(streamed tile), with `own` in registers or in shared memory.
-  DEVICE void start_scores(float (&sums)[TILE / 2], uint32_t (&own)[SIZE / 16][4], message step,
+  // Starts accumulators = own * transpose(streamed tile), with `own` in registers or in shared memory.
+  DEVICE void start_scores(float (&acc)[TILE / 2], uint32_t (&own)[SIZE / 16][4], message step,
                            int which) const {
     const shared_address tile = Plan::streamed_tile(step.stage(), which);
     // This changes no bit. If a loop never writes such operands, ptxas 13.0 can give their registers
     // to another wgmma of the same shape.
     UNROLL for (int k = 0; k < SIZE / 16; k++) own[k][0] |= step.word >> 30;
-    pin_operands(own);
-    wgmma_begin();
-    wgmma_from_registers<T, false, true>(sums, own[0], columns_of(tile, 0));
-    UNROLL for (int k = 1; k < SIZE / 16; k++)
-        wgmma_from_registers<T, false>(sums, own[k], columns_of(tile, k));
+    pin_registers(own);
+    wgmma_fence();
+    wgmma_rs<T, false, true>(acc, own[0], columns_of(tile, 0));
+    UNROLL for (int k = 1; k < SIZE / 16; k++) wgmma_rs<T, false>(acc, own[k], columns_of(tile, k));
     wgmma_commit();
   }
 
-  DEVICE void start_scores(float (&sums)[TILE / 2], message step, int which) const {
-    const shared_address own = Plan::own_tile(team, which), tile = Plan::streamed_tile(step.stage(), which);
-    wgmma_begin();
-    wgmma_overwriting<T>(sums, columns_of(own, 0), columns_of(tile, 0));
-    UNROLL for (int k = 1; k < SIZE / 16; k++) wgmma<T>(sums, columns_of(own, k), columns_of(tile, k));
+  DEVICE void start_scores(float (&acc)[TILE / 2], message step, int which) const {
+    const shared_address own = Plan::own_tile(consumer, which),
+                         tile = Plan::streamed_tile(step.stage(), which);
+    wgmma_fence();
+    wgmma_overwriting<T>(acc, columns_of(own, 0), columns_of(tile, 0));
+    UNROLL for (int k = 1; k < SIZE / 16; k++) wgmma<T>(acc, columns_of(own, k), columns_of(tile, k));
     wgmma_commit();
   }
 
-  // Starts sums += weights * streamed tile.
-  DEVICE void start_mixing(float (&sums)[SIZE / 2], uint32_t (&weights)[TILE / 16][4], message step,
+  // Starts accumulators += probabilities * streamed tile.
+  DEVICE void start_values(float (&acc)[SIZE / 2], uint32_t (&probs)[TILE / 16][4], message step,
                            int which) const {
     const uint64_t rows =
         core_matrix_descriptor(Plan::streamed_tile(step.stage(), which), Plan::PANEL_BYTES, 1024) |
         uint64_t(1) << 62;
-    pin_sums(sums);
-    pin_operands(weights);
-    wgmma_begin();
+    pin_registers(acc);
+    pin_registers(probs);
+    wgmma_fence();
     UNROLL for (int k = 0; k < TILE / 16; k++)
-        wgmma_from_registers<T, true>(sums, weights[k], advance_descriptor(rows, k * 16 * 128));
+        wgmma_rs<T, true>(acc, probs[k], advance_descriptor(rows, k * 16 * 128));
     wgmma_commit();
   }
 };
@@ -277,7 +276,7 @@ DEVICE void run_pipeline(const sm90_attention_params &params) {
   Plan::start();
   if (warp >= Plan::CONSUMER_WARPS) {
     shrink_registers<Plan::CONSUMER_WARPS == 8 ? 40 : 32>();
-    if (warp == Plan::CONSUMER_WARPS) sm90_loader<Plan>{params}.load();
+    if (warp == Plan::CONSUMER_WARPS) sm90_producer<Plan>{params}.load();
   } else {
     grow_registers<Plan::CONSUMER_WARPS == 8 ? 232 : 160>();
     Consumer{{params.common, warp}}.consume();

@@ -1,6 +1,7 @@
-// What a warp does to a strip of 16 rows between its products, whether those are mma or wgmma.
+// What a warp does to a warp tile of 16 rows between its products, whether those are mma or wgmma.
 //
-// Lane 4g + t holds rows g and g + 8. Of a strip's values, values[4j + 2h + e] is row g + 8h, column 8j + 2t
+// Lane 4g + t holds rows g and g + 8. Of a warp tile's values, values[4j + 2h + e] is row g + 8h, column 8j +
+// 2t
 // + e.
 #pragma once
 
@@ -8,11 +9,9 @@
 #include <math.h>
 
 #include "attention/gpu/params.h"
-#include "cuda/ptx/memory.cuh"
-#include "cuda/ptx/number.cuh"
-#include "cuda/ptx/vote.cuh"
+#include "cuda/ptx/all.cuh"
 
-struct strip {
+struct warp_tile {
   int batch, head, first;  // `first` is its first token
   float blank;             // of its line
 
@@ -24,7 +23,7 @@ struct strip {
 template <int LANES>
 DEVICE float sum_of_lanes(float value) {
   UNROLL for (int distance = 1; distance < LANES; distance *= 2) value +=
-      shuffle(value, strip::lane() ^ distance);
+      shuffle(value, warp_tile::lane() ^ distance);
   return value;
 }
 
@@ -34,9 +33,9 @@ DEVICE bool key_is_padding(const attention_problem &p, int batch, int key) {
          !load_global((const uint8_t *)mask.data + batch * mask.strides[0] + key * mask.strides[1]);
 }
 
-// Sets the scores of the keys that a strip of queries cannot see to -infinity. Whole blocks pay one test.
+// Sets the scores of the keys that a warp tile of queries cannot see to -infinity. Whole blocks pay one test.
 template <int COUNT>
-DEVICE void hide_keys(const attention_problem &p, const strip &queries, int first_key,
+DEVICE void mask_keys(const attention_problem &p, const warp_tile &queries, int first_key,
                       float (&scores)[COUNT]) {
   constexpr int KEYS = 2 * COUNT, WORDS = (KEYS + 31) / 32;
   bool is_partial = first_key + KEYS - 1 > last_key_seen(&p, queries.first);
@@ -45,8 +44,8 @@ DEVICE void hide_keys(const attention_problem &p, const strip &queries, int firs
   if (p.key_mask.data) {
     bool mine[WORDS];
     UNROLL for (int at = 0; at < WORDS; at++) mine[at] =
-        key_is_padding(p, queries.batch, first_key + (32 * at + strip::lane()) % KEYS);
-    UNROLL for (int at = 0; at < WORDS; at++) is_partial |= (padding[at] = lanes_where(mine[at])) != 0;
+        key_is_padding(p, queries.batch, first_key + (32 * at + warp_tile::lane()) % KEYS);
+    UNROLL for (int at = 0; at < WORDS; at++) is_partial |= (padding[at] = warp_ballot(mine[at])) != 0;
     if (!is_partial) return;
   }
   UNROLL for (int half = 0; half < 2; half++) {
@@ -55,7 +54,7 @@ DEVICE void hide_keys(const attention_problem &p, const strip &queries, int firs
       const uint32_t hidden = (padding[word] | (seen <= 0    ? ~0U
                                                 : seen >= 32 ? 0
                                                              : ~0U << seen)) >>
-                              strip::lane() % 4 * 2;
+                              warp_tile::lane() % 4 * 2;
       UNROLL for (int at = 0; at < (KEYS < 32 ? 4 : 8); at++) {
         if (hidden >> (at / 2 * 8 + at % 2) & 1)
           scores[16 * word + at / 2 * 4 + 2 * half + at % 2] = -INFINITY;
@@ -64,21 +63,21 @@ DEVICE void hide_keys(const attention_problem &p, const strip &queries, int firs
   }
 }
 
-// The same for a strip of keys, and only under the causal rule. Padding is dealt with once, in
+// The same for a warp tile of keys, and only under the causal rule. Padding is dealt with once, in
 // store_key_gradients.
 template <int COUNT>
-DEVICE void hide_queries(const attention_problem &p, const strip &keys, int first_query,
+DEVICE void mask_queries(const attention_problem &p, const warp_tile &keys, int first_query,
                          float (&scores)[COUNT]) {
   if (keys.first + 15 <= first_query + p.diagonal) return;
-  const int blind = keys.token(0) - p.diagonal - first_query - strip::lane() % 4 * 2;
+  const int blind = keys.token(0) - p.diagonal - first_query - warp_tile::lane() % 4 * 2;
   UNROLL for (int at = 0; at < COUNT; at++) {
     if (at / 4 * 8 + at % 2 - at / 2 % 2 * 8 < blind) scores[at] = -INFINITY;
   }
 }
 
-// Rounds a strip into the first operands of the next products, 16 columns to each.
+// Rounds a warp tile into the first operands of the next products, 16 columns to each.
 template <class T, int COUNT>
-DEVICE void round_strip(uint32_t (&operands)[COUNT / 8][4], const float (&values)[COUNT]) {
+DEVICE void round_tile(uint32_t (&operands)[COUNT / 8][4], const float (&values)[COUNT]) {
   UNROLL for (int at = 0; at < COUNT / 2; at++) operands[at / 4][at % 4] =
       round_pair<T>(values[2 * at], values[2 * at + 1]);
 }
@@ -86,9 +85,9 @@ DEVICE void round_strip(uint32_t (&operands)[COUNT / 8][4], const float (&values
 // Writes values * factors[half]. Neighbouring lanes trade, so that each
 // store fills whole sectors.
 template <class T, int COUNT>
-DEVICE void store_strip(const thin_tensor &to, const strip &rows, const float (&values)[COUNT],
-                        const float (&factors)[2], int first_column = 0) {
-  const int lane = strip::lane(), column = first_column + lane % 2 * 8 + lane / 2 % 2 * 4;
+DEVICE void store_tile(const thin_tensor &to, const warp_tile &rows, const float (&values)[COUNT],
+                       const float (&factors)[2], int first_column = 0) {
+  const int lane = warp_tile::lane(), column = first_column + lane % 2 * 8 + lane / 2 % 2 * 4;
   UNROLL for (int half = 0; half < 2; half++) {
     uint16_t *row = (uint16_t *)to.data + token_offset(&to, rows.batch, rows.head, rows.token(half)) + column;
     const int room = rows.token(half) < int(to.shape[2]) ? int(to.shape[3]) - column : 0;
@@ -103,9 +102,10 @@ DEVICE void store_strip(const thin_tensor &to, const strip &rows, const float (&
   }
 }
 
-// The running state of a strip's softmax, in base 2.
+// The running state of a warp tile's softmax, in base 2.
 struct online_softmax {
-  // A row's reference moves only when a score passes it by this much, so the sums seldom need rescaling.
+  // A row's reference moves only when a score passes it by this much, so the accumulators seldom need
+  // rescaling.
   static constexpr float SLACK = 6;
 
   float reference[2] = {-FLT_MAX, -FLT_MAX};
@@ -113,11 +113,11 @@ struct online_softmax {
   float correction[2];
   bool has_moved;
 
-  DEVICE void start(const strip &queries) { total[0] = total[1] = queries.blank; }
+  DEVICE void start(const warp_tile &queries) { total[0] = total[1] = queries.blank; }
 
-  // Turns scores into weights. `rescale` must follow before they are used.
+  // Turns scores into probabilities. `rescale` must follow before they are used.
   template <int COUNT>
-  DEVICE void weigh(float (&scores)[COUNT], float scale_log2) {
+  DEVICE void update_softmax(float (&scores)[COUNT], float scale_log2) {
     float top[2];
     UNROLL for (int half = 0; half < 2; half++) {
       float even = scores[2 * half], odd = scores[2 * half + 1];
@@ -125,11 +125,11 @@ struct online_softmax {
                                                               odd = fmaxf(odd, scores[at + 1]);
       top[half] = fmaxf(even, odd) * scale_log2;
     }
-    has_moved = lanes_where(top[0] > reference[0] + SLACK || top[1] > reference[1] + SLACK);
+    has_moved = warp_ballot(top[0] > reference[0] + SLACK || top[1] > reference[1] + SLACK);
     if (has_moved) {
       UNROLL for (int half = 0; half < 2; half++) {
         UNROLL for (int distance = 1; distance < 4; distance *= 2) top[half] =
-            fmaxf(top[half], shuffle(top[half], strip::lane() ^ distance));
+            fmaxf(top[half], shuffle(top[half], warp_tile::lane() ^ distance));
         top[half] = fmaxf(top[half], reference[half]);
         correction[half] = fast_exp2(reference[half] - top[half]);
         reference[half] = top[half];
@@ -143,21 +143,21 @@ struct online_softmax {
   }
 
   template <int COUNT>
-  DEVICE void rescale(float (&sums)[COUNT]) const {
+  DEVICE void rescale(float (&acc)[COUNT]) const {
     if (!has_moved) return;
-    UNROLL for (int at = 0; at < COUNT; at++) sums[at] *= correction[at / 2 % 2];
+    UNROLL for (int at = 0; at < COUNT; at++) acc[at] *= correction[at / 2 % 2];
   }
 
   template <class T, int COUNT>
-  DEVICE void store(const attention_problem &p, const strip &queries, const float (&sums)[COUNT]) {
+  DEVICE void store(const attention_problem &p, const warp_tile &queries, const float (&acc)[COUNT]) {
     float factors[2];
     UNROLL for (int half = 0; half < 2; half++) {
       total[half] = sum_of_lanes<4>(total[half]);
       factors[half] = total[half] == 0 ? 0 : fast_reciprocal(total[half]);
     }
-    store_strip<T>(p.o, queries, sums, factors);
-    const int half = strip::lane() % 2, query = queries.token(half);
-    if (!p.lse.data || strip::lane() % 4 >= 2 || query >= p.lengths[BY_ROW]) return;
+    store_tile<T>(p.o, queries, acc, factors);
+    const int half = warp_tile::lane() % 2, query = queries.token(half);
+    if (!p.lse.data || warp_tile::lane() % 4 >= 2 || query >= p.lengths[BY_ROW]) return;
     const float lse = half ? reference[1] + log2f(total[1]) : reference[0] + log2f(total[0]);
     store_global((float *)p.lse.data + token_offset(&p.lse, queries.batch, queries.head, query), lse * LN_2);
   }
@@ -201,7 +201,7 @@ DEVICE float dot_product(const uint32_t (&a)[COUNT], const uint32_t (&b)[COUNT],
   return sum;
 }
 
-// The statistics of a strip of queries.
+// The statistics of a warp tile of queries.
 struct row_statistics {
   query_statistics of[2];
 
@@ -209,11 +209,11 @@ struct row_statistics {
   DEVICE packet<float, 2> delta_pair(int at) const { return {{of[at / 2 % 2].delta, of[at / 2 % 2].delta}}; }
 };
 
-// Those of the queries that a strip of keys meets, in shared memory.
+// Those of the queries that a warp tile of keys meets, in shared memory.
 struct column_statistics {
   shared_address mine;
 
-  DEVICE explicit column_statistics(shared_address first) : mine(first + strip::lane() % 4 * 16) {}
+  DEVICE explicit column_statistics(shared_address first) : mine(first + warp_tile::lane() % 4 * 16) {}
 
   DEVICE packet<float, 2> lse_pair(int at) const { return load_shared<packet<float, 2>>(mine + at / 4 * 64); }
   DEVICE packet<float, 2> delta_pair(int at) const {
@@ -222,7 +222,7 @@ struct column_statistics {
 };
 
 template <int COUNT, class Statistics>
-DEVICE void scores_to_weights(float (&scores)[COUNT], const Statistics &statistics, float scale_log2) {
+DEVICE void scores_to_probs(float (&scores)[COUNT], const Statistics &statistics, float scale_log2) {
   UNROLL for (int first = 0; first < COUNT; first += 4) {
     const packet<float, 2> lse[] = {statistics.lse_pair(first), statistics.lse_pair(first + 2)};
     UNROLL for (int at = 0; at < 4; at++) scores[first + at] =
@@ -230,25 +230,26 @@ DEVICE void scores_to_weights(float (&scores)[COUNT], const Statistics &statisti
   }
 }
 
-// From the gradients of the weights to those of the scores, without the scale.
+// From the gradients of the probabilities to those of the scores, without the scale.
 template <int COUNT, class Statistics>
-DEVICE void through_softmax(float (&slopes)[COUNT], const float (&weights)[COUNT],
+DEVICE void through_softmax(float (&d_scores)[COUNT], const float (&probs)[COUNT],
                             const Statistics &statistics) {
   UNROLL for (int first = 0; first < COUNT; first += 4) {
     const packet<float, 2> delta[] = {statistics.delta_pair(first), statistics.delta_pair(first + 2)};
-    UNROLL for (int at = 0; at < 4; at++) slopes[first + at] =
-        weights[first + at] * (slopes[first + at] - delta[at / 2].at[at % 2]);
+    UNROLL for (int at = 0; at < 4; at++) d_scores[first + at] =
+        probs[first + at] * (d_scores[first + at] - delta[at / 2].at[at % 2]);
   }
 }
 
 template <class T, int COUNT>
-DEVICE void store_query_gradient(const attention_problem &p, const strip &queries, const float (&dq)[COUNT]) {
-  store_strip<T>(p.dq, queries, dq, {p.scale + queries.blank, p.scale + queries.blank});
+DEVICE void store_query_gradient(const attention_problem &p, const warp_tile &queries,
+                                 const float (&dq)[COUNT]) {
+  store_tile<T>(p.dq, queries, dq, {p.scale + queries.blank, p.scale + queries.blank});
 }
 
 // Rows do not mix, so a padded key's gradients are simply dropped here.
 template <class T, int COUNT>
-DEVICE void store_key_gradients(const attention_problem &p, const strip &keys, float (&dk)[COUNT],
+DEVICE void store_key_gradients(const attention_problem &p, const warp_tile &keys, float (&dk)[COUNT],
                                 float (&dv)[COUNT], int first_column = 0) {
   if (p.key_mask.data) {
     const bool is_padding[] = {key_is_padding(p, keys.batch, keys.token(0)),
@@ -257,6 +258,6 @@ DEVICE void store_key_gradients(const attention_problem &p, const strip &keys, f
       if (is_padding[at / 2 % 2]) dk[at] = dv[at] = 0;
     }
   }
-  store_strip<T>(p.dk, keys, dk, {p.scale + keys.blank, p.scale + keys.blank}, first_column);
-  store_strip<T>(p.dv, keys, dv, {1 + keys.blank, 1 + keys.blank}, first_column);
+  store_tile<T>(p.dk, keys, dk, {p.scale + keys.blank, p.scale + keys.blank}, first_column);
+  store_tile<T>(p.dv, keys, dv, {1 + keys.blank, 1 + keys.blank}, first_column);
 }

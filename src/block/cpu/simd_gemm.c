@@ -77,15 +77,15 @@ static own_slice widen_own(const block_product *p, int64_t start, int64_t depth,
   return (own_slice){scratch, along_i ? 1 : pitch, along_i ? pitch : 1, depth};
 }
 
-/* Adds a slice's products to the sums, and meanwhile fetches as much of a panel at `next`. */
-ALWAYS_INLINE void multiply_slice(vec (*block_sums)[VECTORS], int block, own_slice own, const vec *panel,
+/* Adds a slice's products to the accumulators, and meanwhile fetches as much of a panel at `next`. */
+ALWAYS_INLINE void multiply_slice(vec (*block_acc)[VECTORS], int block, own_slice own, const vec *panel,
                                   const char *next, int vectors) {
   const int rows = vectors == VECTORS ? MAX_TILE_ROWS / 2 : MAX_TILE_ROWS;
   const size_t share = sizeof(vec) * (size_t)(vectors * rows) / (size_t)block;
   for (int i = 0; i < block; i += rows) {
-    vec sums[MAX_TILE_ROWS][VECTORS];
-    UNROLL for (int at = 0; at < rows * vectors; at++) sums[at / vectors][at % vectors] =
-        block_sums[i + at / vectors][at % vectors];
+    vec acc[MAX_TILE_ROWS][VECTORS];
+    UNROLL for (int at = 0; at < rows * vectors; at++) acc[at / vectors][at % vectors] =
+        block_acc[i + at / vectors][at % vectors];
     const float *column = own.data + i * own.i_stride, *ahead = column + OWN_AHEAD;
     for (const vec *x = panel; x < panel + own.depth * vectors;
          x += vectors, column += own.k_stride, next += share) {
@@ -94,16 +94,16 @@ ALWAYS_INLINE void multiply_slice(vec (*block_sums)[VECTORS], int block, own_sli
       ahead += rows;
       UNROLL for (int row = 0; row < rows; row++) {
         vec weight = vec_splat(column[row * own.i_stride]);
-        UNROLL for (int v = 0; v < vectors; v++) sums[row][v] = vec_fma(weight, x[v], sums[row][v]);
+        UNROLL for (int v = 0; v < vectors; v++) acc[row][v] = vec_fma(weight, x[v], acc[row][v]);
       }
     }
-    UNROLL for (int at = 0; at < rows * vectors; at++) block_sums[i + at / vectors][at % vectors] =
-        sums[at / vectors][at % vectors];
+    UNROLL for (int at = 0; at < rows * vectors; at++) block_acc[i + at / vectors][at % vectors] =
+        acc[at / vectors][at % vectors];
   }
 }
 
 /* Adds the products over `depth` of k, from element `start` of `own`. */
-static void multiply(const gemm_job *job, vec (*sums)[VECTORS], int64_t start, const float *panel,
+static void multiply(const gemm_job *job, vec (*acc)[VECTORS], int64_t start, const float *panel,
                      int64_t depth, const float *next_panel) {
   const block_product *p = job->p;
   float scratch[MAX_BLOCK * SLICE];
@@ -111,16 +111,16 @@ static void multiply(const gemm_job *job, vec (*sums)[VECTORS], int64_t start, c
     own_slice own = widen_own(p, start + k * p->own.strides[3], smaller(SLICE, depth - k), scratch);
     const char *next = (const char *)(k + SLICE < depth ? panel + SLICE * job->width : next_panel);
     if (VECTORS == 2 || job->width == WIDTH) {
-      multiply_slice(sums, p->layout.block, own, (const vec *)panel, next, VECTORS);
+      multiply_slice(acc, p->layout.block, own, (const vec *)panel, next, VECTORS);
     } else if (job->width == WIDTH / 2) {
-      multiply_slice(sums, p->layout.block, own, (const vec *)panel, next, 2);
+      multiply_slice(acc, p->layout.block, own, (const vec *)panel, next, 2);
     } else {
-      multiply_slice(sums, p->layout.block, own, (const vec *)panel, next, 1);
+      multiply_slice(acc, p->layout.block, own, (const vec *)panel, next, 1);
     }
   }
 }
 
-static void store_tile(const gemm_job *job, vec (*sums)[VECTORS], int batch, int plane, int64_t first_i,
+static void store_tile(const gemm_job *job, vec (*acc)[VECTORS], int batch, int plane, int64_t first_i,
                        int64_t first_j) {
   const block_product *p = job->p;
   const thin_tensor *out = &p->out;
@@ -129,7 +129,7 @@ static void store_tile(const gemm_job *job, vec (*sums)[VECTORS], int batch, int
     for (int64_t i = 0; i < smaller(p->layout.block, out->shape[2] - first_i); i++) {
       for (int64_t j = 0; j < width; j += LANES) {
         vec_store_strided(out->data, out->dtype, offset_in(out, batch, plane, first_i + i, first_j + j), 1,
-                          width - j, vec_activate(sums[i][j / LANES], p->activation));
+                          width - j, vec_activate(acc[i][j / LANES], p->activation));
       }
     }
     return;
@@ -137,7 +137,7 @@ static void store_tile(const gemm_job *job, vec (*sums)[VECTORS], int batch, int
   for (int64_t j = 0; j < width; j++) {
     for (int i = 0; i < p->layout.block; i += LANES) {
       vec column = {0};
-      UNROLL for (int lane = 0; lane < LANES; lane++) column[lane] = sums[i + lane][j / LANES][j % LANES];
+      UNROLL for (int lane = 0; lane < LANES; lane++) column[lane] = acc[i + lane][j / LANES][j % LANES];
       finish_along_i(p, batch, plane, first_i + i, first_j + j, column);
     }
   }
@@ -152,14 +152,14 @@ static void multiply_listed(const void *argument, int64_t item) {
   const int64_t tile = item / lines % job->tiles, block_floats = block * job->width;
   const line_work line = layout_work(&p->layout, p->side, batch, head, (int)(item % lines));
   const float *panel = panel_of(job, plane, tile);
-  vec sums[MAX_BLOCK][VECTORS];
-  memset(sums, 0, (size_t)block * sizeof sums[0]);
+  vec acc[MAX_BLOCK][VECTORS];
+  memset(acc, 0, (size_t)block * sizeof acc[0]);
   for (int at = 0; at < line.count; at++) {
     const layout_entry entry = line.entries[at], next = line.entries[smaller(at + 1, line.count - 1)];
-    multiply(job, sums, offset_in(&p->own, batch, line.slot_base + entry.slot, 0, 0),
+    multiply(job, acc, offset_in(&p->own, batch, line.slot_base + entry.slot, 0, 0),
              panel + entry.index * block_floats, block, panel + next.index * block_floats);
   }
-  store_tile(job, sums, batch, head, (int64_t)line.index * block, tile * job->width);
+  store_tile(job, acc, batch, head, (int64_t)line.index * block, tile * job->width);
 }
 
 /* An item is one line. */
@@ -169,14 +169,14 @@ static void multiply_sampled(const void *argument, int64_t item) {
   const int lines = p->layout.lengths[BY_ROW], block = p->layout.block;
   const int plane = (int)(item / lines), batch = plane / p->heads, head = plane % p->heads;
   const line_work line = layout_work(&p->layout, BY_ROW, batch, head, (int)(item % lines));
-  vec sums[MAX_BLOCK][VECTORS];
+  vec acc[MAX_BLOCK][VECTORS];
   for (const layout_entry *entry = line.entries; entry < line.entries + line.count; entry++) {
     for (int64_t j = 0; j < block; j += job->width) {
       const float *panel = panel_of(job, plane, (entry->index * block + j) / job->width);
-      memset(sums, 0, (size_t)block * sizeof sums[0]);
-      multiply(job, sums, offset_in(&p->own, batch, head, (int64_t)line.index * block, 0), panel,
+      memset(acc, 0, (size_t)block * sizeof acc[0]);
+      multiply(job, acc, offset_in(&p->own, batch, head, (int64_t)line.index * block, 0), panel,
                p->other.shape[3], panel);
-      store_tile(job, sums, batch, line.slot_base + entry->slot, 0, j);
+      store_tile(job, acc, batch, line.slot_base + entry->slot, 0, j);
     }
   }
 }

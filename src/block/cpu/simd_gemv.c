@@ -11,10 +11,10 @@ typedef struct {
   int64_t pitch;
 } block_batch;
 
-ALWAYS_INLINE void add_blocks(vec *sums, const block_batch *batch, int streams, int block, thin_dtype dtype) {
+ALWAYS_INLINE void add_blocks(vec *acc, const block_batch *batch, int streams, int block, thin_dtype dtype) {
   const int64_t bytes = dtype == THIN_F32 ? 4 : 2;
   for (int i = 0; i < block; i++) {
-    vec parts[STREAMS] = {sums[i]};
+    vec parts[STREAMS] = {acc[i]};
     UNROLL for (int k = 0; k < block; k += LANES) {
       UNROLL for (int at = 0; at < streams; at++) {
         const char *row = batch->weights[at] + i * batch->pitch * bytes;
@@ -22,28 +22,28 @@ ALWAYS_INLINE void add_blocks(vec *sums, const block_batch *batch, int streams, 
       }
     }
     UNROLL for (int at = 1; at < streams; at++) parts[0] += parts[at];
-    sums[i] = parts[0];
+    acc[i] = parts[0];
   }
 }
 
-ALWAYS_INLINE void add_blocks_of(vec *sums, const block_batch *batch, int streams, int block,
+ALWAYS_INLINE void add_blocks_of(vec *acc, const block_batch *batch, int streams, int block,
                                  thin_dtype dtype) {
   if (streams < STREAMS) {
-    add_blocks(sums, batch, 1, block, dtype);
+    add_blocks(acc, batch, 1, block, dtype);
   } else if (block == 16) {
-    add_blocks(sums, batch, STREAMS, 16, dtype);
+    add_blocks(acc, batch, STREAMS, 16, dtype);
   } else if (block == 32) {
-    add_blocks(sums, batch, STREAMS, 32, dtype);
+    add_blocks(acc, batch, STREAMS, 32, dtype);
   } else {
-    add_blocks(sums, batch, STREAMS, block, dtype);
+    add_blocks(acc, batch, STREAMS, block, dtype);
   }
 }
 
 static void multiply_token(const block_product *p, int batch, int head, const line_work *line, int64_t j) {
   const thin_tensor *own = &p->own, *other = &p->other;
   const int block = p->layout.block, bytes = dtype_bytes(own->dtype), length = line->count / STREAMS;
-  vec sums[MAX_BLOCK];
-  memset(sums, 0, (size_t)block * sizeof sums[0]);
+  vec acc[MAX_BLOCK];
+  memset(acc, 0, (size_t)block * sizeof acc[0]);
   block_batch blocks;
   blocks.pitch = own->strides[2];
   for (int turn = 0; turn < length + line->count % STREAMS; turn++) {
@@ -59,14 +59,14 @@ static void multiply_token(const block_product *p, int batch, int head, const li
           (const char *)own->data + bytes * offset_in(own, batch, line->slot_base + entry.slot, 0, 0);
     }
     switch (own->dtype) {
-      case THIN_F16: add_blocks_of(sums, &blocks, streams, block, THIN_F16); break;
-      case THIN_BF16: add_blocks_of(sums, &blocks, streams, block, THIN_BF16); break;
-      default: add_blocks_of(sums, &blocks, streams, block, THIN_F32); break;
+      case THIN_F16: add_blocks_of(acc, &blocks, streams, block, THIN_F16); break;
+      case THIN_BF16: add_blocks_of(acc, &blocks, streams, block, THIN_BF16); break;
+      default: add_blocks_of(acc, &blocks, streams, block, THIN_F32); break;
     }
   }
   for (int i = 0; i < block; i += LANES) {
     vec totals = {0};
-    for (int at = 0; at < LANES * LANES; at++) totals[at / LANES] += sums[i + at / LANES][at % LANES];
+    for (int at = 0; at < LANES * LANES; at++) totals[at / LANES] += acc[i + at / LANES][at % LANES];
     finish_along_i(p, batch, head, (int64_t)line->index * block + i, j, totals);
   }
 }

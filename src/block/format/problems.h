@@ -49,4 +49,4 @@ typedef struct {
 
 /* A GPU block normalises a strip of rows. In each of their blocks, a lane has one run of elements, and it
  * can keep SOFTMAX_KEPT runs in registers. */
-enum { SOFTMAX_MAX_WARPS = 16, SOFTMAX_RUN = 8, SOFTMAX_KEPT = 4, SOFTMAX_STRIP = 32 * SOFTMAX_RUN };
+enum { SOFTMAX_MAX_WARPS = 16, SOFTMAX_RUN = 8, SOFTMAX_KEPT = 4, SOFTMAX_GROUP_ELEMENTS = 32 * SOFTMAX_RUN };

@@ -4,8 +4,6 @@
 #pragma once
 
 #include "block/gpu/tile.cuh"
-#include "cuda/ptx/mma.cuh"
-#include "cuda/ptx/streaming.cuh"
 
 template <class T, bool IS_DEPENDENT>
 struct decode_kernel {
@@ -13,21 +11,21 @@ struct decode_kernel {
   static constexpr int RUN = 16 / sizeof(stored_as<T>), TOGETHER = 3;
 
   // For each 8 rows. In 16 bits they are laid out as for mma; in fp32, a lane has a share of every token's.
-  using lane_sums = float[2][is_fp32<T> ? DECODE_TOKENS : 4];
+  using lane_acc = float[2][is_fp32<T> ? DECODE_TOKENS : 4];
 
   const product_params &params;
   const block_product &p = params.product;
-  const int block = p.layout.block, strips = block / DECODE_ROWS;
+  const int block = p.layout.block, row_groups = block / DECODE_ROWS;
   const int shift = 4 + (block > 16) + (block > 32) + (block > 64);  // divides by the block
-  const product_task task = {params, block_index() / strips};
-  const int first_i = block_index() % strips * DECODE_ROWS, first_j = task.part * DECODE_TOKENS;
+  const product_task task = {params, block_index() / row_groups};
+  const int first_i = block_index() % row_groups * DECODE_ROWS, first_j = task.part * DECODE_TOKENS;
   const int warps = block_threads() / WARP, warp = shuffle(thread_index() / WARP, 0);
   const int g = thread_index() % WARP / 4, t = thread_index() % 4;
   const int token = int(smaller(first_j + (is_fp32<T> ? 0 : g), p.other.shape[2] - 1));
   const stored_as<T> *const x_row = address_in<T>(p.other, task.batch, task.head, token, 0);
 
   static DEVICE int read_early(const int32_t &from) {
-    return int(load_settled(reinterpret_cast<const uint32_t *>(&from)));
+    return int(load_early(reinterpret_cast<const uint32_t *>(&from)));
   }
 
   // This lane's place along the line's kept blocks.
@@ -41,7 +39,7 @@ struct decode_kernel {
   }
 
   // A lane whose k is negative has nothing to add.
-  DEVICE void add(lane_sums &sums, const run (&weights)[TOGETHER][2], const int (&k)[TOGETHER]) const {
+  DEVICE void add(lane_acc &acc, const run (&weights)[TOGETHER][2], const int (&k)[TOGETHER]) const {
     UNROLL for (int turn = 0; turn < (is_fp32<T> ? DECODE_TOKENS : 1); turn++) {
       if (turn > 0 && first_j + turn >= p.other.shape[2]) break;
       run x[TOGETHER];
@@ -57,9 +55,9 @@ struct decode_kernel {
         }
         UNROLL for (int word = 0; word < 4; word += is_fp32<T> ? 1 : 2) {
           if constexpr (is_fp32<T>) {
-            sums[each % 2][turn] += bits_to_float(a[word]) * bits_to_float(b[word]);
+            acc[each % 2][turn] += bits_to_float(a[word]) * bits_to_float(b[word]);
           } else {
-            mma<T>(sums[each % 2], {a[word], 0, a[word + 1], 0}, {b[word], b[word + 1]});
+            mma<T>(acc[each % 2], {a[word], 0, a[word + 1], 0}, {b[word], b[word + 1]});
           }
         }
       }
@@ -68,7 +66,7 @@ struct decode_kernel {
 
   // A packed weight never changes, so its first round is fetched while the previous kernel is still writing
   // x. Steps past the line's end read its last block again: under a condition, the loads would go one by one.
-  DEVICE void multiply(lane_sums &sums, const layout_entry *entries, int count) const {
+  DEVICE void multiply(lane_acc &acc, const layout_entry *entries, int count) const {
     const stored_as<T> *row =
         address_in<T>(p.own, task.batch, layout_slot_base(&p.layout, task.head), first_i + g, 0);
     const int length = count * block;
@@ -79,8 +77,8 @@ struct decode_kernel {
       UNROLL for (int at = 0; at < TOGETHER; at++) {
         const int place = place_in(step + at * warps), within = place & (block - 1);
         const stored_as<T> *from = row + shuffle(next.slot, 4 * at + t) * p.own.strides[1] + within;
-        weights[at][0] = load_settled(reinterpret_cast<const run *>(from));
-        weights[at][1] = load_settled(reinterpret_cast<const run *>(from + 8 * p.own.strides[2]));
+        weights[at][0] = load_early(reinterpret_cast<const run *>(from));
+        weights[at][1] = load_early(reinterpret_cast<const run *>(from + 8 * p.own.strides[2]));
         k[at] = shuffle(next.index, 4 * at + t) * block + within;
         k[at] = place < length && k[at] < int(p.other.shape[3]) ? k[at] : -1;
       }
@@ -88,7 +86,7 @@ struct decode_kernel {
       if constexpr (IS_DEPENDENT) {
         if (step == warp) wait_for_previous_kernel();
       }
-      add(sums, weights, k);
+      add(acc, weights, k);
     }
   }
 
@@ -96,10 +94,10 @@ struct decode_kernel {
     return shared_base() + 4 * ((of_warp * DECODE_TOKENS + j) * DECODE_ROWS + i);
   }
 
-  DEVICE void store_partials(const lane_sums &sums) const {
+  DEVICE void store_partials(const lane_acc &acc) const {
     UNROLL for (int each = 0; each < (is_fp32<T> ? 2 * DECODE_TOKENS : 4); each++) {
       const int half = each % 2, at = each / 2;
-      float sum = sums[half][at];
+      float sum = acc[half][at];
       if constexpr (is_fp32<T>) {
         UNROLL for (int gap = 1; gap < 4; gap *= 2) sum += shuffle(sum, 4 * g + (t ^ gap));
         if (t == 0) store_shared(partial(warp, 8 * half + g, at), sum);
@@ -113,7 +111,7 @@ struct decode_kernel {
     const int own_i = thread_index() % DECODE_ROWS, own_j = thread_index() / DECODE_ROWS;
     const int i = line.index * block + first_i + own_i, j = first_j + own_j;
     if (own_j >= DECODE_TOKENS || i >= p.out.shape[2] || j >= p.out.shape[3]) return;
-    float total[1] = {starting_sum<T>(p, line, i)};
+    float total[1] = {initial_acc<T>(p, line, i)};
     for (int each = 0; each < warps; each++) total[0] += load_shared<float>(partial(each, own_i, own_j));
     activate(total, p.activation);
     store_global(address_in<T>(p.out, task.batch, task.head, i, j), from_float<T>(total[0]));
@@ -126,14 +124,14 @@ struct decode_kernel {
     }
     const layout_line *queued =
         p.layout.queues[p.side] + layout_line_at(&p.layout, p.side, task.batch, task.head, task.rank);
-    const run words = load_settled(reinterpret_cast<const run *>(queued));
+    const run words = load_early(reinterpret_cast<const run *>(queued));
     layout_line line;
     memcpy(&line, &words, sizeof line);
-    lane_sums sums = {};
+    lane_acc acc = {};
     const int count = shuffle(line.count, 0);
-    if (count > 0) multiply(sums, layout_entries(&p.layout, p.side, task.batch) + line.first, count);
+    if (count > 0) multiply(acc, layout_entries(&p.layout, p.side, task.batch) + line.first, count);
     if constexpr (IS_DEPENDENT) wait_for_previous_kernel();  // for a warp that had no step
-    store_partials(sums);
+    store_partials(acc);
     sync_block();
     add_warps({nullptr, line.index, 0, 0, line.blank});
   }

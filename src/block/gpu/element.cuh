@@ -6,8 +6,7 @@
 
 #include "block/format/problems.h"
 #include "core/dtype.h"
-#include "cuda/ptx/memory.cuh"
-#include "cuda/ptx/number.cuh"
+#include "cuda/ptx/all.cuh"
 
 template <class T>
 constexpr bool is_fp32 = std::is_same_v<T, float>;

@@ -30,10 +30,10 @@ enum { SM80_WIDTH = 128, SM80_THREADS = 128, SM80_STAGES = 4, FP32_DEPTH = 16, F
 enum { DECODE_ROWS = 16, DECODE_TOKENS = 8, DECODE_MAX_WARPS = 8 };
 
 /* On Hopper, each consumer warpgroup takes CONSUMER_WIDTH of the tile. */
-enum { CONSUMER_WIDTH = 128, MAX_BOX_ROW = 64, OUTBOX_BYTES = 64 * 128, LINE_LOADERS = 2 };
+enum { CONSUMER_WIDTH = 128, MAX_BOX_ROW = 64, STORE_BUFFER_BYTES = 64 * 128, LINE_PRODUCERS = 2 };
 
-#define OUTBOXES(height) ((height) > 64 ? 2 : 1) /* of each consumer */
-#define LINE_THREADS(width) ((width) / CONSUMER_WIDTH * 128 + LINE_LOADERS * 32)
+#define STORE_BUFFERS(height) ((height) > 64 ? 2 : 1) /* of each consumer */
+#define LINE_THREADS(width) ((width) / CONSUMER_WIDTH * 128 + LINE_PRODUCERS * 32)
 
 /* How many of the widest tile an SM has registers for. */
 #define LINE_RESIDENTS(block) ((block) <= 32 ? 2 : 1)
@@ -46,9 +46,9 @@ enum {
   SWEEP_STAGES = 4,
   SWEEP_PEERS = 2,
   SWEEP_STAGE_BYTES = 2 * SWEEP_DEPTH * (SWEEP_WIDTH + SWEEP_HEIGHT),
-  SWEEP_EXTRA_BYTES = 2048, /* for barriers, and what the loaders tell the consumers */
-  SWEEP_LOADERS = 4,
-  SWEEP_THREADS = SWEEP_WIDTH / CONSUMER_WIDTH * 128 + SWEEP_LOADERS * 32,
+  SWEEP_EXTRA_BYTES = 2048, /* for barriers, and what the producers tell the consumers */
+  SWEEP_PRODUCERS = 4,
+  SWEEP_THREADS = SWEEP_WIDTH / CONSUMER_WIDTH * 128 + SWEEP_PRODUCERS * 32,
   PATCH_THREADS = SWEEP_WIDTH / CONSUMER_WIDTH * 128 + 32,
 };
 

@@ -1,6 +1,6 @@
 // The steps of pruning and copying block weights.
 #include "block/format/convert_steps.h"
-#include "cuda/ptx/memory.cuh"
+#include "cuda/ptx/all.cuh"
 
 KERNEL(sm80_block_convert, block_conversion, 256, 1) {
   const int64_t stride = int64_t(grid_blocks()) * block_threads();

@@ -1,8 +1,6 @@
 // Block-sparse products in 16 bits on any GPU: a cp.async pipeline that feeds mma through ldmatrix. Operands
 // keep their direction in shared memory. It takes any strides, at the price of copying element by element.
 #include "block/gpu/sm80_epilogue.cuh"
-#include "cuda/ptx/mma.cuh"
-#include "cuda/ptx/transpose.cuh"
 
 // WIDTH by DEPTH elements of an operand in shared memory, and this thread's part in fetching them.
 template <int WIDTH, int DEPTH>
@@ -49,9 +47,9 @@ struct panel {
       UNROLL for (int pass = 0; pass < PASSES; pass++) {
         const int piece = thread_index() + pass * SM80_THREADS;
         if (PIECES < SM80_THREADS && piece >= PIECES) break;
-        copy_async(place(stage, row_of(piece), k_of(piece)),
-                   start + larger(rows[pass], 0) * from.strides[2] + k_of(piece) * from.strides[3],
-                   rows[pass] >= 0);
+        cp_async(place(stage, row_of(piece), k_of(piece)),
+                 start + larger(rows[pass], 0) * from.strides[2] + k_of(piece) * from.strides[3],
+                 rows[pass] >= 0);
       }
       return;
     }
@@ -74,9 +72,9 @@ struct panel {
     const int lane = thread_index() % WARP;
     row += lane / 8 % 2 * 8, k += lane / 16 * 8;
     if (is_transposed()) {
-      load_matrices_transposed(to, place(stage, row, k + lane % 8));
+      ldmatrix_trans(to, place(stage, row, k + lane % 8));
     } else {
-      load_matrices(to, place(stage, row + lane % 8, k));
+      ldmatrix(to, place(stage, row + lane % 8, k));
     }
   }
 };
@@ -95,16 +93,16 @@ struct sm80_matmul_kernel {
     return shared_base() + step % SM80_STAGES * SM80_STAGE_BYTES(BLOCK);
   }
 
-  DEVICE void multiply(float (&sums)[2][BLOCK / 2], int step) const {
+  DEVICE void multiply(float (&acc)[2][BLOCK / 2], int step) const {
     KEEP_ROLLED for (int k = 0; k < DEPTH; k += 16) {
       uint32_t a[2][4], b[4];
-      UNROLL for (int strip = 0; strip < 2; strip++)
-          other.load(a[strip], stage_of(step), warp_j + 16 * strip, k);
+      UNROLL for (int warp_tile = 0; warp_tile < 2; warp_tile++)
+          other.load(a[warp_tile], stage_of(step), warp_j + 16 * warp_tile, k);
       UNROLL for (int i = 0; i < BLOCK; i += 16) {
         own.load(b, stage_of(step), i, k);
         UNROLL for (int at = 0; at < 4; at++) {
-          const int strip = at / 2, half = at % 2;
-          mma<T>(reinterpret_cast<float(&)[4]>(sums[strip][i / 2 + 4 * half]), a[strip],
+          const int warp_tile = at / 2, half = at % 2;
+          mma<T>(reinterpret_cast<float(&)[4]>(acc[warp_tile][i / 2 + 4 * half]), a[warp_tile],
                  {b[half], b[half + 2]});
         }
       }
@@ -112,8 +110,8 @@ struct sm80_matmul_kernel {
   }
 
   DEVICE void compute(const product_tile &tile) {
-    float sums[2][BLOCK / 2];
-    start_strips<T, BLOCK>(p, tile, sums);
+    float acc[2][BLOCK / 2];
+    init_acc<T, BLOCK>(p, tile, acc);
     const int steps = tile.steps<BLOCK, DEPTH>(p);
     const bool has_work = warp_j < (p.is_sampled ? tile.line.count * BLOCK : p.out.shape[3] - tile.first_j);
     auto other_j = [&](int place) { return tile.other_j<BLOCK>(p, place); };
@@ -122,17 +120,17 @@ struct sm80_matmul_kernel {
     own.aim(own_i);
     step_source next = tile.source_of<BLOCK, DEPTH>(p, 0);  // read a step early, to hide its latency
     KEEP_ROLLED for (int step = 1 - SM80_STAGES; step < steps; step++) {
-      wait_for_copies<SM80_STAGES - 2>();
+      cp_async_wait<SM80_STAGES - 2>();
       sync_block();
       if (const int ahead = step + SM80_STAGES - 1; ahead < steps) {
         other.fetch(stage_of(ahead), tile.batch, tile.head, next.other_k, other_j);
         own.fetch(stage_of(ahead), tile.batch, next.own_plane, next.own_k, own_i);
         next = tile.source_of<BLOCK, DEPTH>(p, ahead + 1);
       }
-      commit_copies();
-      if (step >= 0 && has_work) multiply(sums, step);
+      cp_async_commit();
+      if (step >= 0 && has_work) multiply(acc, step);
     }
-    store_strips<T, BLOCK>(params, tile, warp_j, sums);
+    store_warp_tiles<T, BLOCK>(params, tile, warp_j, acc);
   }
 
   DEVICE void run() {

@@ -39,8 +39,8 @@ DEVICE void compute_fp32_tile(const product_params &params, const product_tile &
   const fp32_panel<SM80_WIDTH> other = {shared_base()};
   const fp32_panel<BLOCK> own = {other.place(0, FP32_DEPTH)};
   const int warp_j = thread_index() / WARP * 32, g = thread_index() % WARP / 4, t = thread_index() % 4;
-  float sums[2][BLOCK / 2];
-  start_strips<float, BLOCK>(p, tile, sums);
+  float acc[2][BLOCK / 2];
+  init_acc<float, BLOCK>(p, tile, acc);
   KEEP_ROLLED for (int step = 0; step < tile.steps<BLOCK, FP32_DEPTH>(p); step++) {
     const step_source from = tile.source_of<BLOCK, FP32_DEPTH>(p, step);
     sync_block();
@@ -53,11 +53,11 @@ DEVICE void compute_fp32_tile(const product_params &params, const product_tile &
       UNROLL for (int at = 0; at < 4; at++) a[at] = load_shared<float>(other.place(warp_j + 8 * at + g, k));
       UNROLL for (int i = 0; i < BLOCK; i += 8) {
         const auto b = load_shared<packet<float, 2>>(own.place(i + 2 * t, k));
-        UNROLL for (int at = 0; at < 8; at++) sums[at / 4][i / 2 + at % 4] += a[at / 2] * b.at[at % 2];
+        UNROLL for (int at = 0; at < 8; at++) acc[at / 4][i / 2 + at % 4] += a[at / 2] * b.at[at % 2];
       }
     }
   }
-  store_strips<float, BLOCK>(params, tile, warp_j, sums);
+  store_warp_tiles<float, BLOCK>(params, tile, warp_j, acc);
 }
 
 #define FP32_KERNEL(block)                                                                                \

@@ -1,4 +1,4 @@
-// Block-sparse softmax. A GPU block takes a strip of rows, so that a warp reads one contiguous piece of a
+// Block-sparse softmax. A GPU block takes a group of rows, so that a warp reads one contiguous piece of a
 // stored block, and the warps share out the line's entries. Each thread keeps its last runs in registers, so
 // a short row is read once. The rest of a long one is read again, from the cache.
 #include <cmath>
@@ -86,14 +86,15 @@ DEVICE void apply_mask(float_run &scores, const thin_tensor &mask, int64_t offse
 
 // Only a GENERAL kernel takes masks, and tensors that are not aligned.
 template <class T, bool GENERAL>
-struct softmax_strip {
+struct softmax_kernel {
   const softmax_problem &p;
-  const int block = p.layout.block, strips = block * block / SOFTMAX_STRIP, lines = p.layout.lengths[BY_ROW];
-  const int plane = block_index() / strips / lines, batch = plane / p.heads, head = plane % p.heads;
-  const line_work line = layout_work(&p.layout, BY_ROW, batch, head, block_index() / strips % lines);
+  const int block = p.layout.block, row_groups = block * block / SOFTMAX_GROUP_ELEMENTS,
+            lines = p.layout.lengths[BY_ROW];
+  const int plane = block_index() / row_groups / lines, batch = plane / p.heads, head = plane % p.heads;
+  const line_work line = layout_work(&p.layout, BY_ROW, batch, head, block_index() / row_groups % lines);
   const int first_slot = first_slot_of(&p.layout, batch, &line);
   const int warps = block_threads() / WARP, warp = thread_index() / WARP, lane = thread_index() % WARP;
-  const int place = block_index() % strips * SOFTMAX_STRIP + lane * SOFTMAX_RUN;
+  const int place = block_index() % row_groups * SOFTMAX_GROUP_ELEMENTS + lane * SOFTMAX_RUN;
   const int row = place / block, column = place % block;
   const bool is_aligned = !GENERAL || p.is_aligned;
 
@@ -214,16 +215,16 @@ struct softmax_strip {
   }
 
   DEVICE void blank_spares() const {
-    blank_spare_slots<T>(p.layout, p.out, batch, head, block_index() % (strips * lines), strips * lines,
-                         thread_index(), block_threads());
+    blank_spare_slots<T>(p.layout, p.out, batch, head, block_index() % (row_groups * lines),
+                         row_groups * lines, thread_index(), block_threads());
   }
 };
 
 #define SOFTMAX_KERNEL(name, T, general, pass, residents)               \
   KERNEL(name, softmax_problem, SOFTMAX_MAX_WARPS *WARP, (residents)) { \
-    const softmax_strip<T, general> strip = {params};                   \
-    strip.blank_spares();                                               \
-    strip.pass();                                                       \
+    const softmax_kernel<T, general> row_group = {params};              \
+    row_group.blank_spares();                                           \
+    row_group.pass();                                                   \
   }
 #define ALL_PASSES(suffix, T)                                                        \
   SOFTMAX_KERNEL(sm80_block_softmax_##suffix, T, false, forward, is_fp32<T> ? 1 : 2) \

@@ -1,7 +1,7 @@
-// What the GPU's product kernels share: which tiles a task has, and how their sums start.
+// What the GPU's product kernels share: which tiles a task has, and how their accumulators start.
 //
-// j is the tensor cores' M and i their N, so that every block size fills an instruction. A strip is the 16 of
-// j by BLOCK of i that a warp holds in BLOCK / 2 sums, laid out as for wgmma.
+// j is the tensor cores' M and i their N, so that every block size fills an instruction. A warp tile is the
+// 16 of j by BLOCK of i that a warp holds in BLOCK / 2 accumulators, laid out as for wgmma.
 #pragma once
 
 #include "block/gpu/element.cuh"
@@ -88,24 +88,24 @@ struct product_task {
   }
 };
 
-// What the sums of one i start from.
+// What the accumulators of one i start from.
 template <class T>
-DEVICE float starting_sum(const block_product &p, const line_work &line, int i) {
+DEVICE float initial_acc(const block_product &p, const line_work &line, int i) {
   if (!p.bias.data || i >= p.bias.shape[0]) return line.blank;
   return line.blank +
          to_float<T>(load_global(static_cast<const stored_as<T> *>(p.bias.data) + i * p.bias.strides[0]));
 }
 
 template <class T, int BLOCK>
-DEVICE void start_strips(const block_product &p, const product_tile &tile, float (&sums)[2][BLOCK / 2]) {
-  UNROLL for (int at = 0; at < BLOCK / 2; at++) sums[0][at] = sums[1][at] = tile.line.blank;
+DEVICE void init_acc(const block_product &p, const product_tile &tile, float (&acc)[2][BLOCK / 2]) {
+  UNROLL for (int at = 0; at < BLOCK / 2; at++) acc[0][at] = acc[1][at] = tile.line.blank;
   if (!p.bias.data) return;
   const int lane = thread_index() % WARP;
   UNROLL for (int first = 0; first < BLOCK; first += WARP) {
-    const float mine = starting_sum<T>(p, tile.line, tile.line.index * BLOCK + first + lane);
+    const float mine = initial_acc<T>(p, tile.line, tile.line.index * BLOCK + first + lane);
     UNROLL for (int pair = 0; pair < (BLOCK < WARP ? BLOCK : WARP) / 4; pair++) {
       const int at = first / 2 + pair / 2 * 4 + pair % 2;
-      sums[0][at] = sums[0][at + 2] = sums[1][at] = sums[1][at + 2] =
+      acc[0][at] = acc[0][at + 2] = acc[1][at] = acc[1][at + 2] =
           shuffle(mine, pair / 2 * 8 + lane % 4 * 2 + pair % 2);
     }
   }

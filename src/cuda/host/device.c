@@ -93,7 +93,7 @@ static thin_status count_cluster_slots(thin_context *context) {
 static thin_status prepare(thin_context *context) {
   TRY(cuda_load_images(context, cuda_images));
   TRY(count_cluster_slots(context));
-  return DRIVER(cuMemAlloc, &context->cuda->verdict, sizeof(uint64_t));
+  return DRIVER(cuMemAlloc, &context->cuda->first_fault, sizeof(uint64_t));
 }
 
 static thin_status identify(thin_context *context, int index) {
@@ -123,7 +123,7 @@ thin_status cuda_open(thin_context *context, int index) {
   TRY(driver_load());
   cuda_device *device = context->cuda = calloc(1, sizeof *device);
   if (!device) return FAIL(THIN_OUT_OF_MEMORY, "no memory for a context");
-  pthread_mutex_init(&device->verdict_lock, NULL);
+  pthread_mutex_init(&device->fault_lock, NULL);
   TRY(identify(context, index));
   TRY(DRIVER(cuDevicePrimaryCtxRetain, &device->primary_context, device->handle));
   bool switched;
@@ -137,12 +137,12 @@ void cuda_close(thin_context *context) {
   cuda_device *device = context->cuda;
   if (!device) return;
   if (device->primary_context && cuda_driver.cuCtxPushCurrent(device->primary_context) == DRIVER_SUCCESS) {
-    if (device->verdict) cuda_driver.cuMemFree(device->verdict);
+    if (device->first_fault) cuda_driver.cuMemFree(device->first_fault);
     for (int at = 0; at < device->library_count; at++) cuda_driver.cuLibraryUnload(device->libraries[at]);
     cuda_leave(true);
     cuda_driver.cuDevicePrimaryCtxRelease(device->handle);
   }
-  pthread_mutex_destroy(&device->verdict_lock);
+  pthread_mutex_destroy(&device->fault_lock);
   free(device->functions);
   free(device);
 }

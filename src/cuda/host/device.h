@@ -30,8 +30,8 @@ typedef struct cuda_device {
   size_t function_count;
 
   /* Where a validating kernel reports to a set-up call. */
-  pthread_mutex_t verdict_lock;
-  void *verdict;
+  pthread_mutex_t fault_lock;
+  void *first_fault;
 } cuda_device;
 
 thin_status cuda_open(thin_context *context, int index);

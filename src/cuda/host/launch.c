@@ -51,23 +51,23 @@ thin_status cuda_check_may_wait(const kernel_job *job) {
   return FAIL(THIN_UNSUPPORTED, "packing waits for the GPU, so a CUDA graph cannot capture it");
 }
 
-static thin_status run_for_verdict(const kernel_job *job, const cuda_grid *grid, const void *parameters,
-                                   uint64_t *first) {
-  void *verdict = job->context->cuda->verdict;
-  TRY(DRIVER(cuMemsetD8Async, verdict, 0xFF, sizeof *first, job->stream));
+static thin_status run_validation(const kernel_job *job, const cuda_grid *grid, const void *parameters,
+                                  uint64_t *first) {
+  void *first_fault = job->context->cuda->first_fault;
+  TRY(DRIVER(cuMemsetD8Async, first_fault, 0xFF, sizeof *first, job->stream));
   TRY(cuda_launch(job, grid, parameters));
-  TRY(DRIVER(cuMemcpyAsync, first, verdict, sizeof *first, job->stream));
+  TRY(DRIVER(cuMemcpyAsync, first, first_fault, sizeof *first, job->stream));
   return DRIVER(cuStreamSynchronize, job->stream);
 }
 
 thin_status cuda_find_first(const kernel_job *job, const cuda_grid *grid, const void *parameters,
-                            uint64_t **verdict_field, uint64_t *first) {
+                            uint64_t **fault_field, uint64_t *first) {
   TRY(cuda_check_may_wait(job));
   cuda_device *device = job->context->cuda;
-  *verdict_field = device->verdict;
-  pthread_mutex_lock(&device->verdict_lock);
-  thin_status status = run_for_verdict(job, grid, parameters, first);
-  pthread_mutex_unlock(&device->verdict_lock);
+  *fault_field = device->first_fault;
+  pthread_mutex_lock(&device->fault_lock);
+  thin_status status = run_validation(job, grid, parameters, first);
+  pthread_mutex_unlock(&device->fault_lock);
   return status;
 }
 
@@ -87,7 +87,7 @@ thin_status cuda_map_matrix(tensor_map *map, const thin_tensor *matrix, int box_
                 MAP_SWIZZLE_128, MAP_L2_PROMOTION_256, 0);
 }
 
-/* Rows of the copy start on 128-byte lines, which the copy engine reads fastest. */
+/* Rows of the copy start on 128-byte lines, which TMA reads fastest. */
 static int64_t padded_columns(const thin_tensor *matrix) {
   return round_up(larger(matrix->shape[1], 1), COPY_TILE);
 }

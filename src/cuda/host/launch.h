@@ -32,12 +32,12 @@ thin_status cuda_fence(const kernel_job *job);
 /* That the stream is not being captured. */
 thin_status cuda_check_may_wait(const kernel_job *job);
 
-/* Runs a kernel that lowers the word at `*verdict_field`, which lies in `parameters`, from UINT64_MAX to the
+/* Runs a kernel that lowers the word at `*fault_field`, which lies in `parameters`, from UINT64_MAX to the
  * number of the first bad item. Waits for it, so only set-up calls may use this. */
 thin_status cuda_find_first(const kernel_job *job, const cuda_grid *grid, const void *parameters,
-                            uint64_t **verdict_field, uint64_t *first);
+                            uint64_t **fault_field, uint64_t *first);
 
-/* Whether the copy engine can address a matrix. */
+/* Whether TMA can address a matrix. */
 bool cuda_can_map(const thin_tensor *matrix);
 
 /* Describes such a matrix in boxes of `box_rows` by 128 bytes, with the 128-byte swizzle. Loads read zero

@@ -1,4 +1,4 @@
-/* Stacks of 16-bit matrices, [batch, plane, row, column], for the copy engine. */
+/* Stacks of 16-bit matrices, [batch, plane, row, column], for TMA. */
 #pragma once
 
 #include "cuda/host/tensor_map_type.h"

@@ -1,4 +1,4 @@
-/* The descriptor that Hopper's copy engine reads. Kernels receive it inside their parameter struct. */
+/* The descriptor that TMA reads. Kernels receive it inside their parameter struct. */
 #pragma once
 
 #include <stdint.h>

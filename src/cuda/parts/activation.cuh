@@ -2,7 +2,7 @@
 #pragma once
 
 #include "core/activation_constants.h"
-#include "cuda/ptx/number.cuh"
+#include "cuda/ptx/all.cuh"
 #include "thinmat.h"
 
 constexpr float LOG2_E = 1.44269504F;

@@ -1,39 +1,40 @@
-// A ring of stages in shared memory, filled by loaders and drained by consumers. Each stage has two
+// A ring of stages in shared memory, filled by producers and drained by consumers. Each stage has two
 // barriers: `full` ends when its bytes have landed, and `empty` when every consumer that shares it has let
 // go.
 #pragma once
 
-#include "cuda/ptx/bulk.cuh"
+#include "cuda/ptx/all.cuh"
 
 // One thread's place in the ring.
-struct ring {
+struct pipeline {
   shared_address barriers;
   int stages;
   int stage = 0;
-  int lap = 0;  // its parity
+  int phase = 0;  // its parity
 
   DEVICE shared_address full(int at) const { return barriers + 16 * at; }
   DEVICE shared_address empty(int at) const { return barriers + 16 * at + 8; }
 
   // One thread calls this, and the cluster must sync before any use.
-  DEVICE void init(int loaders, int releases) const {
+  DEVICE void init(int producers, int releases) const {
     for (int at = 0; at < stages; at++) {
-      barrier_init(full(at), loaders);
-      barrier_init(empty(at), releases);
+      mbarrier_init(full(at), producers);
+      mbarrier_init(empty(at), releases);
     }
-    publish_barriers();
+    fence_mbarrier_init();
   }
 
-  DEVICE void wait_until_empty() const { barrier_wait(empty(stage), lap ^ 1); }
+  DEVICE void wait_until_empty() const { mbarrier_wait(empty(stage), phase ^ 1); }
 
-  // A loader waits for the stage to be free, and says how many bytes it adds. Gives the barrier to report to.
-  DEVICE shared_address claim(int bytes) const {
+  // A producer waits for the stage to be free, and says how many bytes it adds. Gives the barrier to report
+  // to.
+  DEVICE shared_address acquire(int bytes) const {
     wait_until_empty();
-    barrier_arrive_expecting(full(stage), bytes);
+    mbarrier_arrive_expect_tx(full(stage), bytes);
     return full(stage);
   }
 
-  DEVICE void wait_until_full() const { barrier_wait(full(stage), lap); }
+  DEVICE void wait_until_full() const { mbarrier_wait(full(stage), phase); }
 
   // For a stage that threads read with ordinary loads. Each then releases it for itself, which is no slower
   // than gathering them first, and is what racecheck can follow. `peers` is 1, or 2 if a pair of blocks
@@ -41,13 +42,13 @@ struct ring {
   static DEVICE int releases_by_all(int peers) { return WARPGROUP + peers - 1; }  // for each warpgroup
 
   DEVICE void release_by_all(int at, int peers) const {
-    barrier_arrive(empty(at));
+    mbarrier_arrive(empty(at));
     if (peers > 1 && thread_index() % WARPGROUP == 0)
-      barrier_arrive_remote(in_block(empty(at), ~block_index() & 1));
+      mbarrier_arrive_remote(in_block(empty(at), ~block_index() & 1));
   }
 
-  // A loader's last act, if other blocks release its stages. A release that reached a block which had exited
-  // would be a fault, and the cluster's barrier can overtake one.
+  // A producer's last act, if other blocks release its stages. A release that reached a block which had
+  // exited would be a fault, and the cluster's barrier can overtake one.
   DEVICE void wait_for_releases() {
     KEEP_ROLLED for (int left = stages; left > 0; left--, advance()) wait_until_empty();
   }
@@ -55,7 +56,7 @@ struct ring {
   DEVICE void advance() {
     if (++stage == stages) {
       stage = 0;
-      lap ^= 1;
+      phase ^= 1;
     }
   }
 };

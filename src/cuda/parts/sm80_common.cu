@@ -1,6 +1,6 @@
 // Kernels that every family uses.
 #include "cuda/host/copy_params.h"
-#include "cuda/ptx/memory.cuh"
+#include "cuda/ptx/all.cuh"
 
 KERNEL(sm80_fence, int, 128, 1) { (void)params; }
 

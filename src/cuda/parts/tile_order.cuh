@@ -1,7 +1,7 @@
 // The order in which a product's tiles are handed out.
 #pragma once
 
-#include "cuda/ptx/types.cuh"
+#include "cuda/ptx/all.cuh"
 
 struct tile_place {
   int row, column;

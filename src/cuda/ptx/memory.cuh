@@ -1,9 +1,7 @@
-// Loads and stores that a thread makes itself, and sm_80's asynchronous copies.
+// A thread's own loads and stores: ld, st, atom and mapa. All shared memory is dynamic.
 #pragma once
 
-#include "cuda/ptx/thread.cuh"
-
-// ---- Global memory ----
+#include "cuda/ptx/types.cuh"
 
 template <class Value>
 DEVICE Value load_global(const Value *from) {
@@ -22,9 +20,29 @@ DEVICE uint32_t load_weight(const uint32_t *from) {
   return word;
 }
 
-DEVICE void atomic_min(uint64_t *at, uint64_t value) { atomicMin((unsigned long long *)at, value); }
+// Reads from L2. It may precede wait_for_previous_kernel, if whatever wrote the value is known to have ended.
+DEVICE uint32_t load_early(const uint32_t *from) {
+  uint32_t word;
+  asm volatile("ld.global.cg.b32 %0, [%1];" : "=r"(word) : "l"(from));
+  return word;
+}
 
-// ---- Shared memory, all of it dynamic ----
+DEVICE packet<uint32_t, 4> load_early(const packet<uint32_t, 4> *from) {
+  packet<uint32_t, 4> value;
+  asm volatile("ld.global.cg.v4.b32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(value.at[0]), "=r"(value.at[1]), "=r"(value.at[2]), "=r"(value.at[3])
+               : "l"(from));
+  return value;
+}
+
+// Sixteen bytes that are read once, and that no running kernel writes.
+DEVICE packet<uint32_t, 4> load_streaming(const packet<uint32_t, 4> *from) {
+  packet<uint32_t, 4> value;
+  asm volatile("ld.global.nc.L1::no_allocate.L2::256B.v4.b32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(value.at[0]), "=r"(value.at[1]), "=r"(value.at[2]), "=r"(value.at[3])
+               : "l"(from));
+  return value;
+}
 
 // Aligned to 1024 bytes.
 DEVICE shared_address shared_base() {
@@ -42,38 +60,6 @@ DEVICE void store_shared(shared_address to, Value value) {
   *(Value *)__cvta_shared_to_generic(to) = value;
 }
 
-// Four 8x8 matrices of 16-bit elements. Lane 8i + r gives the address of row r of matrix i; lane 4g + t
-// receives elements 2t and 2t + 1 of row g.
-DEVICE void load_matrices(uint32_t (&to)[4], shared_address row) {
-  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
-               : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])
-               : "r"(row)
-               : "memory");
-}
-
-// Copies 16 bytes, or writes 16 zero bytes and reads nothing.
-DEVICE void copy_async(shared_address to, const void *from, bool real = true) {
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(real ? 16 : 0)
-               : "memory");
-}
-
-DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
-
-// Waits until at most PENDING of this thread's committed groups are unfinished.
-template <int PENDING>
-DEVICE void wait_for_copies() {
-  asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory");
-}
-
-// ---- The rest needs sm_90 ----
-
-// The inverse of load_matrices, with each matrix transposed.
-DEVICE void store_matrices_transposed(shared_address row, const uint32_t (&from)[4]) {
-  asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(row),
-               "r"(from[0]), "r"(from[1]), "r"(from[2]), "r"(from[3])
-               : "memory");
-}
-
 // The same place in the shared memory of another block of the cluster.
 DEVICE shared_address in_block(shared_address local, int rank) {
   shared_address remote;
@@ -88,4 +74,13 @@ DEVICE packet<float, 4> load_cluster(shared_address from, bool real = true) {
                : "+f"(value.at[0]), "+f"(value.at[1]), "+f"(value.at[2]), "+f"(value.at[3])
                : "r"(from), "r"(int(real)));
   return value;
+}
+
+DEVICE void atomic_min(uint64_t *at, uint64_t value) { atomicMin((unsigned long long *)at, value); }
+
+// Adds one to a counter in global memory, and gives what it held.
+DEVICE int atomic_increment(int *counter) { return atomicAdd(counter, 1); }
+
+DEVICE void atomic_increment_shared(shared_address counter) {
+  atomicAdd((unsigned *)__cvta_shared_to_generic(counter), 1U);
 }

@@ -1,6 +1,8 @@
-// Where a thread is, and how it meets others. Grids and blocks are one-dimensional.
+// Where a thread is, and how it meets others: bar, barrier.cluster, griddepcontrol and setmaxnreg. Grids and
+// blocks are one-dimensional.
 //
-// Each file in this folder has a CPU twin of the same name in tests/sim/twins.
+// Each header in this folder wraps one family of PTX instructions, and has a CPU twin of the same name in
+// tests/sim/twins. A wrapper says so if it needs sm_90.
 #pragma once
 
 #include "cuda/ptx/types.cuh"
@@ -14,29 +16,16 @@ DEVICE int thread_index() { return threadIdx.x; }
 DEVICE int block_threads() { return blockDim.x; }
 DEVICE int block_index() { return blockIdx.x; }
 DEVICE int grid_blocks() { return gridDim.x; }
-
 DEVICE void sync_block() { __syncthreads(); }
-DEVICE void sync_warp() { __syncwarp(); }
 
 // Meets `threads` threads, in whole warps, at one of the barriers 1 to 15.
 DEVICE void sync_threads(int barrier, int threads) {
   asm volatile("bar.sync %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
 }
 
-// The whole warp must take part.
-template <class Word>
-DEVICE Word shuffle(Word value, int from_lane) {
-  return __shfl_sync(~0U, value, from_lane);
-}
-
-// The rest needs sm_90.
-
-// True for one lane of a warp, all of which must call it. Unlike a test of the lane's number, it lets the
-// compiler issue copies from uniform registers.
-DEVICE bool elect_one() {
-  int elected;
-  asm volatile("{ .reg .pred p; elect.sync _|p, -1; selp.b32 %0, 1, 0, p; }" : "=r"(elected));
-  return elected;
+// Counts towards a sync_threads of the same barrier and number, and goes on.
+DEVICE void arrive_threads(int barrier, int threads) {
+  asm volatile("bar.arrive %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
 }
 
 // Every thread of the cluster meets. No memory is ordered.

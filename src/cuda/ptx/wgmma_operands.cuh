@@ -1,5 +1,6 @@
-// Operand lists for wgmma, whose sums must each be named in the instruction. For each width N: the names of
-// the sums, the sums themselves, and the names of the four operands that follow them.
+// Operand lists for wgmma, whose inline assembly must name every accumulator. For each width N, NAMES_N are
+// their placeholders, and ACC_N(constraint) binds them. FOR_EACH_WGMMA_WIDTH gives the next four
+// placeholders.
 #pragma once
 
 // clang-format off
@@ -21,25 +22,25 @@
 #define NAMES_N240 NAMES_N224 ", %112, %113, %114, %115, %116, %117, %118, %119"
 #define NAMES_N256 NAMES_N240 ", %120, %121, %122, %123, %124, %125, %126, %127"
 
-#define SUMS_4(at) "+f"(sums[at]), "+f"(sums[(at) + 1]), "+f"(sums[(at) + 2]), "+f"(sums[(at) + 3])
-#define SUMS_8(at) SUMS_4(at), SUMS_4((at) + 4)
-#define SUMS_N8 SUMS_4(0)
-#define SUMS_N16 SUMS_8(0)
-#define SUMS_N32 SUMS_N16, SUMS_8(8)
-#define SUMS_N48 SUMS_N32, SUMS_8(16)
-#define SUMS_N64 SUMS_N48, SUMS_8(24)
-#define SUMS_N80 SUMS_N64, SUMS_8(32)
-#define SUMS_N96 SUMS_N80, SUMS_8(40)
-#define SUMS_N112 SUMS_N96, SUMS_8(48)
-#define SUMS_N128 SUMS_N112, SUMS_8(56)
-#define SUMS_N144 SUMS_N128, SUMS_8(64)
-#define SUMS_N160 SUMS_N144, SUMS_8(72)
-#define SUMS_N176 SUMS_N160, SUMS_8(80)
-#define SUMS_N192 SUMS_N176, SUMS_8(88)
-#define SUMS_N208 SUMS_N192, SUMS_8(96)
-#define SUMS_N224 SUMS_N208, SUMS_8(104)
-#define SUMS_N240 SUMS_N224, SUMS_8(112)
-#define SUMS_N256 SUMS_N240, SUMS_8(120)
+#define ACC_4(as, at) as(acc[at]), as(acc[(at) + 1]), as(acc[(at) + 2]), as(acc[(at) + 3])
+#define ACC_8(as, at) ACC_4(as, at), ACC_4(as, (at) + 4)
+#define ACC_N8(as) ACC_4(as, 0)
+#define ACC_N16(as) ACC_8(as, 0)
+#define ACC_N32(as) ACC_N16(as), ACC_8(as, 8)
+#define ACC_N48(as) ACC_N32(as), ACC_8(as, 16)
+#define ACC_N64(as) ACC_N48(as), ACC_8(as, 24)
+#define ACC_N80(as) ACC_N64(as), ACC_8(as, 32)
+#define ACC_N96(as) ACC_N80(as), ACC_8(as, 40)
+#define ACC_N112(as) ACC_N96(as), ACC_8(as, 48)
+#define ACC_N128(as) ACC_N112(as), ACC_8(as, 56)
+#define ACC_N144(as) ACC_N128(as), ACC_8(as, 64)
+#define ACC_N160(as) ACC_N144(as), ACC_8(as, 72)
+#define ACC_N176(as) ACC_N160(as), ACC_8(as, 80)
+#define ACC_N192(as) ACC_N176(as), ACC_8(as, 88)
+#define ACC_N208(as) ACC_N192(as), ACC_8(as, 96)
+#define ACC_N224(as) ACC_N208(as), ACC_8(as, 104)
+#define ACC_N240(as) ACC_N224(as), ACC_8(as, 112)
+#define ACC_N256(as) ACC_N240(as), ACC_8(as, 120)
 
 #define FOR_EACH_WGMMA_WIDTH(X) \
   X(8, "%4, %5", "%6, %7") \

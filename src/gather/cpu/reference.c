@@ -1,7 +1,7 @@
 /* The gathered products in the plainest C: what the tuned kernels compute. It runs only when forced. */
 #include "cpu/activation.h"
-#include "gather/gather.h"
 #include "gather/format/ranking.h"
+#include "gather/gather.h"
 
 static double dot(const thin_tensor *x, int64_t token, const thin_tensor *weight, const thin_tensor *bias,
                   int64_t neuron) {

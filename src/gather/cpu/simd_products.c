@@ -2,17 +2,17 @@
  * misses in flight, and reuse them for every token while they are in the cache. */
 #include "cpu/activation.h"
 #include "cpu/cpu.h"
-#include "gather/gather.h"
 #include "gather/format/ranking.h"
+#include "gather/gather.h"
 
 enum {
   DOT_ROWS = 4,
   DOT_TOKENS = VECTOR_REGISTERS / 8,
   BAND_ENTRIES = LANES < 8 ? 8 : LANES, /* of the list, in one item of the projecting stage */
   BAND_TOKENS = 16,
-  BLEND_ROWS = 8,
-  STRIP_SUMS = 8192, /* floats that an item of the combining stage adds into, which L1 holds */
-  LEAST_STRIP = 512,
+  COMBINE_ROWS = 8,
+  TILE_FLOATS = 8192, /* floats that an item of the combining stage adds into, which L1 holds */
+  LEAST_SEGMENT = 512,
   MOST_SHARES = 32,
   LEAST_SHARE = 128,
   PREFETCH_BYTES = 512,
@@ -22,8 +22,8 @@ typedef struct {
   gather_problem p;
   int64_t count;
   int64_t pitch;  /* `hidden`, in whole vectors */
-  float *scratch; /* x, widened; then each share's sums, [shares][tokens][pitch] */
-  int64_t shares, strip;
+  float *scratch; /* x, widened; then each share's accumulators, [shares][tokens][pitch] */
+  int64_t shares, segment;
 } cpu_job;
 
 /* Columns that whole-vector loads can cover. */
@@ -57,7 +57,7 @@ typedef struct {
 
 ALWAYS_INLINE void dot_tile(const cpu_job *job, const thin_tensor *weight, const int64_t *neurons,
                             const float *x, float (*dots)[DOT_ROWS], thin_dtype dtype, int tokens) {
-  vec sums[DOT_TOKENS][DOT_ROWS] = {0};
+  vec acc[DOT_TOKENS][DOT_ROWS] = {0};
   const char *rows[DOT_ROWS];
   UNROLL for (int row = 0; row < DOT_ROWS; row++) rows[row] = row_start(weight, dtype, neurons[row]);
   int64_t column = 0;
@@ -65,12 +65,13 @@ ALWAYS_INLINE void dot_tile(const cpu_job *job, const thin_tensor *weight, const
     UNROLL for (int row = 0; row < DOT_ROWS; row++) {
       vec weights = stream_from(rows[row], dtype, column);
       UNROLL for (int token = 0; token < tokens; token++) {
-        sums[token][row] = vec_fma(weights, vec_load(x + token * job->pitch + column), sums[token][row]);
+        acc[token][row] = vec_fma(weights, vec_load(x + token * job->pitch + column), acc[token][row]);
       }
     }
   }
-  vec finished[DOT_TOKENS * DOT_ROWS]; /* a copy that may be indexed, so that `sums` stays in registers */
-  UNROLL for (int at = 0; at < tokens * DOT_ROWS; at++) finished[at] = sums[at / DOT_ROWS][at % DOT_ROWS];
+  vec finished[DOT_TOKENS *
+               DOT_ROWS]; /* a copy that may be indexed, so that `accumulators` stays in registers */
+  UNROLL for (int at = 0; at < tokens * DOT_ROWS; at++) finished[at] = acc[at / DOT_ROWS][at % DOT_ROWS];
   for (; column < job->p.hidden; column += LANES) {
     for (int row = 0; row < DOT_ROWS; row++) {
       vec weights = load_row_part(weight, neurons[row], column);
@@ -184,60 +185,60 @@ static void widen(int64_t begin, int64_t end, void *argument) {
 
 typedef struct {
   int64_t first_token, tokens, first_column, end_column;
-  float *sums; /* of the first token, from column zero */
-  int64_t neurons[BLEND_ROWS];
-  float scales[BAND_TOKENS][BLEND_ROWS];
-} blend;
+  float *acc; /* of the first token, from column zero */
+  int64_t neurons[COMBINE_ROWS];
+  float scales[BAND_TOKENS][COMBINE_ROWS];
+} combiner;
 
-ALWAYS_INLINE void blend_columns_as(const cpu_job *job, const blend *b, int64_t end, thin_dtype dtype) {
-  const char *rows[BLEND_ROWS];
-  UNROLL for (int row = 0; row < BLEND_ROWS; row++) {
+ALWAYS_INLINE void combine_columns_as(const cpu_job *job, const combiner *b, int64_t end, thin_dtype dtype) {
+  const char *rows[COMBINE_ROWS];
+  UNROLL for (int row = 0; row < COMBINE_ROWS; row++) {
     rows[row] = row_start(&job->p.combine.weight, dtype, b->neurons[row]);
   }
   const int64_t tokens = b->tokens, pitch = job->pitch;
-  float *first_sums = b->sums;
+  float *first_acc = b->acc;
   for (int64_t column = b->first_column; column < end; column += LANES) {
-    vec weights[BLEND_ROWS];
-    UNROLL for (int row = 0; row < BLEND_ROWS; row++) weights[row] = stream_from(rows[row], dtype, column);
+    vec weights[COMBINE_ROWS];
+    UNROLL for (int row = 0; row < COMBINE_ROWS; row++) weights[row] = stream_from(rows[row], dtype, column);
     for (int64_t token = 0; token < tokens; token++) {
-      float *sums = first_sums + token * pitch + column;
+      float *acc = first_acc + token * pitch + column;
       vec sum = weights[0] * b->scales[token][0];
-      UNROLL for (int row = 1; row < BLEND_ROWS; row++) {
+      UNROLL for (int row = 1; row < COMBINE_ROWS; row++) {
         sum = vec_fma(weights[row], vec_splat(b->scales[token][row]), sum);
       }
-      vec_store(sums, vec_load(sums) + sum);
+      vec_store(acc, vec_load(acc) + sum);
     }
   }
 }
 
-static void blend_rows(const cpu_job *job, const blend *b, int rows) {
+static void combine_rows(const cpu_job *job, const combiner *b, int rows) {
   const thin_tensor *weight = &job->p.combine.weight;
   int64_t end = b->first_column;
-  if (rows == BLEND_ROWS) end = larger(end, smaller(b->end_column, contiguous_columns(weight)));
+  if (rows == COMBINE_ROWS) end = larger(end, smaller(b->end_column, contiguous_columns(weight)));
   switch (weight->dtype) {
-    case THIN_F16: blend_columns_as(job, b, end, THIN_F16); break;
-    case THIN_BF16: blend_columns_as(job, b, end, THIN_BF16); break;
-    default: blend_columns_as(job, b, end, THIN_F32);
+    case THIN_F16: combine_columns_as(job, b, end, THIN_F16); break;
+    case THIN_BF16: combine_columns_as(job, b, end, THIN_BF16); break;
+    default: combine_columns_as(job, b, end, THIN_F32);
   }
   for (int64_t column = end; column < b->end_column; column += LANES) {
     for (int row = 0; row < rows; row++) {
       vec weights = load_row_part(weight, b->neurons[row], column);
       for (int64_t token = 0; token < b->tokens; token++) {
-        float *sums = b->sums + token * job->pitch + column;
-        vec_store(sums, vec_load(sums) + weights * b->scales[token][row]);
+        float *acc = b->acc + token * job->pitch + column;
+        vec_store(acc, vec_load(acc) + weights * b->scales[token][row]);
       }
     }
   }
 }
 
-static void blend_share(const cpu_job *job, blend *b, int64_t share) {
+static void combine_share(const cpu_job *job, combiner *b, int64_t share) {
   const combine_stage *stage = &job->p.combine;
   for (int64_t token = 0; token < b->tokens; token++) {
-    memset(b->sums + token * job->pitch + b->first_column, 0,
+    memset(b->acc + token * job->pitch + b->first_column, 0,
            (size_t)(b->end_column - b->first_column) * sizeof(float));
   }
   int rows = 0;
-  int64_t size = round_up(divide_up(job->count, job->shares), BLEND_ROWS);
+  int64_t size = round_up(divide_up(job->count, job->shares), COMBINE_ROWS);
   for (int64_t entry = share * size; entry < smaller((share + 1) * size, job->count); entry++) {
     bool needed = !stage->masks_x;
     for (int64_t token = 0; token < b->tokens; token++) {
@@ -247,25 +248,25 @@ static void blend_share(const cpu_job *job, blend *b, int64_t share) {
     }
     b->neurons[rows] = neuron_of(&job->p.list, entry);
     rows += needed;
-    if (rows < BLEND_ROWS) continue;
-    blend_rows(job, b, rows);
+    if (rows < COMBINE_ROWS) continue;
+    combine_rows(job, b, rows);
     rows = 0;
   }
-  if (rows > 0) blend_rows(job, b, rows);
+  if (rows > 0) combine_rows(job, b, rows);
 }
 
 static void combine(int64_t begin, int64_t end, void *argument) {
   const cpu_job *job = argument;
-  int64_t strips = divide_up(job->pitch, job->strip);
+  int64_t segments = divide_up(job->pitch, job->segment);
   for (int64_t item = begin; item < end; item++) {
-    int64_t share = item / strips, column = item % strips * job->strip;
+    int64_t share = item / segments, column = item % segments * job->segment;
     for (int64_t token = 0; token < job->p.tokens; token += BAND_TOKENS) {
-      blend b = {.first_token = token,
-                 .tokens = smaller(BAND_TOKENS, job->p.tokens - token),
-                 .first_column = column,
-                 .end_column = smaller(column + job->strip, job->pitch),
-                 .sums = job->scratch + (share * job->p.tokens + token) * job->pitch};
-      blend_share(job, &b, share);
+      combiner b = {.first_token = token,
+                    .tokens = smaller(BAND_TOKENS, job->p.tokens - token),
+                    .first_column = column,
+                    .end_column = smaller(column + job->segment, job->pitch),
+                    .acc = job->scratch + (share * job->p.tokens + token) * job->pitch};
+      combine_share(job, &b, share);
     }
   }
 }
@@ -313,9 +314,9 @@ static thin_status launch(const kernel_job *call) {
   }
   if (!p->combines) return THIN_OK;
   job.shares = shares_for(p, job.count);
-  int64_t strips = divide_up(job.pitch, larger(LEAST_STRIP, STRIP_SUMS / p->tokens));
-  job.strip = round_up(divide_up(job.pitch, strips), LANES);
-  cpu_parallel_for(call->context, job.shares * divide_up(job.pitch, job.strip), work, combine, &job);
+  int64_t segments = divide_up(job.pitch, larger(LEAST_SEGMENT, TILE_FLOATS / p->tokens));
+  job.segment = round_up(divide_up(job.pitch, segments), LANES);
+  cpu_parallel_for(call->context, job.shares * divide_up(job.pitch, job.segment), work, combine, &job);
   cpu_parallel_for(call->context, p->tokens * job.pitch / LANES, floats * (double)job.shares / 4, finish,
                    &job);
   return THIN_OK;

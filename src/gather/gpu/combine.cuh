@@ -1,24 +1,22 @@
 // The sum of listed rows of a weight, each scaled by an element of x.
 //
-// A block owns a strip of columns, and the blocks of a cluster share out the list. A block stages its share
+// A block owns a segment of columns, and the blocks of a cluster share out the list. A block stages its share
 // in shared memory, dropping what no token needs. Its warps then stream those rows through registers, DEPTH
 // steps ahead of the products. Sums meet in a fixed order: lanes, warps, then blocks.
 #pragma once
 
-#include "cuda/ptx/bulk.cuh"
-#include "cuda/ptx/mma.cuh"
-#include "gather/gpu/combine_epilogue.cuh"
 #include "gather/format/ranking.h"
+#include "gather/gpu/combine_epilogue.cuh"
 #include "gather/gpu/scan.cuh"
 
 // In a step, a lane holds the same piece of each of four rows: a quad.
 using quad = piece[4];
 
-// A warp's sums on the ordinary cores. `scales` is the address of the first token's four for this lane's
-// quad.
+// A warp's accumulators on the ordinary cores. `scales` is the address of the first token's four for this
+// lane's quad.
 template <class T, int TOKENS>
-struct fma_blend {
-  float sums[TOKENS][PIECE_ELEMENTS<T>] = {};
+struct fma_combiner {
+  float acc[TOKENS][PIECE_ELEMENTS<T>] = {};
 
   static DEVICE int piece_index() { return thread_index() % 8; }
   static DEVICE int quad_index() { return thread_index() % WARP / 8; }
@@ -28,7 +26,7 @@ struct fma_blend {
       auto scale = load_shared<packet<bits_of<T>, 4>>(scales + token * token_bytes);
       UNROLL for (int row = 0; row < 4; row++) {
         UNROLL for (int at = 0; at < PIECE_ELEMENTS<T>; at++) {
-          sums[token][at] += to_float<T>(scale.at[row]) * element_of<T>(rows[row], at);
+          acc[token][at] += to_float<T>(scale.at[row]) * element_of<T>(rows[row], at);
         }
       }
     }
@@ -40,7 +38,7 @@ struct fma_blend {
       UNROLL for (int first = 0; first < PIECE_ELEMENTS<T>; first += 4) {
         four_floats four;
         UNROLL for (int at = 0; at < 4; at++) {
-          float pair = sums[token][first + at] + shuffle(sums[token][first + at], thread_index() ^ 8);
+          float pair = acc[token][first + at] + shuffle(acc[token][first + at], thread_index() ^ 8);
           four.at[at] = pair + shuffle(pair, thread_index() ^ 16);
         }
         if (quad_index() == 0) put(token, first, four);
@@ -52,8 +50,8 @@ struct fma_blend {
 // The same on tensor cores, which want two rows' elements of a column in one register. Product `word` covers
 // the two columns that this word of each lane's pieces holds.
 template <class T, int TOKENS>
-struct mma_blend {
-  float sums[TOKENS / 8][4][4] = {};
+struct mma_combiner {
+  float acc[TOKENS / 8][4][4] = {};
 
   static DEVICE int piece_index() { return thread_index() % WARP / 4; }
   static DEVICE int quad_index() { return thread_index() % 4; }
@@ -65,7 +63,7 @@ struct mma_blend {
       auto scale = load_shared<packet<uint32_t, 2>>(scales + (8 * octet + piece_index()) * token_bytes);
       UNROLL for (int word = 0; word < 4; word++) {
         uint32_t a = rows[0].at[word], b = rows[1].at[word], c = rows[2].at[word], d = rows[3].at[word];
-        mma<T>(sums[octet][word], {lows(a, b), highs(a, b), lows(c, d), highs(c, d)}, scale.at);
+        mma<T>(acc[octet][word], {lows(a, b), highs(a, b), lows(c, d), highs(c, d)}, scale.at);
       }
     }
   }
@@ -75,7 +73,7 @@ struct mma_blend {
     UNROLL for (int octet = 0; octet < TOKENS / 8; octet++) {
       UNROLL for (int at = 0; at < 4; at++) {
         const int odd = at % 2, word = at / 2 * 2;
-        const float *left = sums[octet][word] + odd, *right = sums[octet][word + 1] + odd;
+        const float *left = acc[octet][word] + odd, *right = acc[octet][word + 1] + odd;
         put(8 * octet + 2 * quad_index() + odd, 2 * word,
             four_floats{{left[0], left[2], right[0], right[2]}});
       }
@@ -85,29 +83,31 @@ struct mma_blend {
 
 template <class T, method METHOD, int TOKENS, int DEPTH, bool HOPPER>
 struct combine_kernel {
-  using blend = std::conditional_t<METHOD == method::mma, mma_blend<T, TOKENS>, fma_blend<T, TOKENS>>;
+  using combiner =
+      std::conditional_t<METHOD == method::mma, mma_combiner<T, TOKENS>, fma_combiner<T, TOKENS>>;
   using bits = bits_of<T>;
   static constexpr int HELD = ENTRIES_PER_THREAD(TOKENS), CHUNK = HELD * COMBINE_THREADS;
-  static constexpr int PITCH = CHUNK_PITCH(TOKENS), STRIP = STRIP_BYTES / sizeof(bits);
+  static constexpr int PITCH = CHUNK_PITCH(TOKENS), SEGMENT = SEGMENT_BYTES / sizeof(bits);
   static constexpr int NO_ROW = OUT_OF_RANGE;
 
   const combine_params &p;
   const int warp = thread_index() / WARP;
-  const int down = COMBINE_WARPS / p.across;  // warps that take turns on one strip
+  const int down = COMBINE_WARPS / p.across;  // warps that take turns on one segment
   const int rank = block_index() % p.split, tile = block_index() / p.split;
   const int token_tiles = (p.tokens + TOKENS - 1) / TOKENS;
-  const int first_token = tile % token_tiles * TOKENS, first_column = tile / token_tiles * p.across * STRIP;
+  const int first_token = tile % token_tiles * TOKENS, first_column = tile / token_tiles * p.across * SEGMENT;
   const int turn = warp / p.across;
-  const int column = first_column + warp % p.across * STRIP + blend::piece_index() * PIECE_ELEMENTS<T>;
+  const int column = first_column + warp % p.across * SEGMENT + combiner::piece_index() * PIECE_ELEMENTS<T>;
   const uint32_t row_bytes = uint32_t(p.weight.row_stride * sizeof(bits));  // unless strided
 
-  // Shared memory: the scan's words, a chunk's rows, and its scales for each token. Later, each warp's sums.
+  // Shared memory: the scan's words, a chunk's rows, and its scales for each token. Later, each warp's
+  // accumulators.
   static DEVICE shared_address row_at(int slot) { return shared_base() + 4 * (COMBINE_WARPS + slot); }
   static DEVICE shared_address scale_at(int token, int slot) {
     return row_at(PITCH) + (token * PITCH + slot) * sizeof(bits);
   }
-  static DEVICE shared_address sum_at(int of_warp, int token, int strip_column) {
-    return shared_base() + ((of_warp * TOKENS + token) * sums_pitch(STRIP) + strip_column) * 4;
+  static DEVICE shared_address acc_at(int of_warp, int token, int segment_column) {
+    return shared_base() + ((of_warp * TOKENS + token) * acc_pitch(SEGMENT) + segment_column) * 4;
   }
 
   static DEVICE int slot_of(int held) { return held * COMBINE_THREADS + thread_index(); }
@@ -179,7 +179,7 @@ struct combine_kernel {
   }
 
   DEVICE void load_step(quad &to, int step) const {
-    auto rows = load_shared<packet<int, 4>>(row_at(step * STEP_ROWS + 4 * blend::quad_index()));
+    auto rows = load_shared<packet<int, 4>>(row_at(step * STEP_ROWS + 4 * combiner::quad_index()));
     UNROLL for (int at = 0; at < 4; at++) {
       to[at] = {};
       if (rows.at[at] == NO_ROW || column >= p.hidden) continue;
@@ -193,7 +193,7 @@ struct combine_kernel {
     }
   }
 
-  DEVICE void add_chunk(blend &sums, int first, int size) const {
+  DEVICE void add_chunk(combiner &acc, int first, int size) const {
     int staged = size;
     if (p.masks_x) {
       staged = stage_passing(first, size);
@@ -215,30 +215,32 @@ struct combine_kernel {
       UNROLL for (int slot = 0; slot < DEPTH; slot++) {
         int step = oldest + slot * down, next = step + DEPTH * down;
         if (step >= steps) break;
-        sums.add(ahead[slot], scale_at(0, step * STEP_ROWS + 4 * blend::quad_index()), PITCH * sizeof(bits));
+        acc.add(ahead[slot], scale_at(0, step * STEP_ROWS + 4 * combiner::quad_index()),
+                PITCH * sizeof(bits));
         if (next < steps) load_step(ahead[slot], next);
       }
     }
     sync_block();
   }
 
-  // Calls visit(token, column within the block, address in the first turn's sums) for every fourth column.
+  // Calls visit(token, column within the block, address in the first turn's accumulators) for every fourth
+  // column.
   template <class Visit>
   DEVICE void for_each_four(int first, int stride, Visit visit) const {
     const int tokens = int(smaller(TOKENS, p.tokens - first_token));
-    for (int at = first; at < tokens * p.across * (STRIP / 4); at += stride) {
-      int within = at % (STRIP / 4) * 4, strip = at / (STRIP / 4) & (p.across - 1);
-      int token = at / (STRIP / 4) / p.across;
-      visit(token, strip * STRIP + within, sum_at(strip, token, within));
+    for (int at = first; at < tokens * p.across * (SEGMENT / 4); at += stride) {
+      int within = at % (SEGMENT / 4) * 4, segment = at / (SEGMENT / 4) & (p.across - 1);
+      int token = at / (SEGMENT / 4) / p.across;
+      visit(token, segment * SEGMENT + within, acc_at(segment, token, within));
     }
   }
 
-  DEVICE void finish(const blend &sums, bool poisoned) const {
-    sums.drain([&](int token, int within, four_floats four) {
-      store_shared(sum_at(warp, token, blend::piece_index() * PIECE_ELEMENTS<T> + within), four);
+  DEVICE void finish(const combiner &acc, bool poisoned) const {
+    acc.drain([&](int token, int within, four_floats four) {
+      store_shared(acc_at(warp, token, combiner::piece_index() * PIECE_ELEMENTS<T> + within), four);
     });
     sync_block();
-    const int turn_bytes = sum_at(p.across, 0, 0) - sum_at(0, 0, 0);
+    const int turn_bytes = acc_at(p.across, 0, 0) - acc_at(0, 0, 0);
     for_each_four(thread_index(), COMBINE_THREADS, [&](int token, int block_column, shared_address at) {
       const float start = poisoned ? not_a_number() : 0;
       four_floats total = {{start, start, start, start}};
@@ -266,8 +268,8 @@ struct combine_kernel {
   DEVICE void prefetch_first_rows() const {
     const int row = rank * share_of(p.list.length) + thread_index();
     if (thread_index() >= p.guessed_rows || row >= p.list.length) return;
-    const int columns = int(smaller(p.across * STRIP, p.hidden - first_column));
-    prefetch_to_l2(address_of<T>(p.weight, row, first_column), columns * sizeof(bits));
+    const int columns = int(smaller(p.across * SEGMENT, p.hidden - first_column));
+    tma_prefetch_bytes(address_of<T>(p.weight, row, first_column), columns * sizeof(bits));
   }
 
   DEVICE int share_of(int count) const {
@@ -282,14 +284,14 @@ struct combine_kernel {
     const int count = load_count<true>(p.list);
     const int share = share_of(count);
     const int end = int(smaller(count, (rank + 1) * share));
-    blend sums;
+    combiner acc;
     KEEP_ROLLED for (int first = rank * share; first < end; first += CHUNK) {
-      add_chunk(sums, first, int(smaller(CHUNK, end - first)));
+      add_chunk(acc, first, int(smaller(CHUNK, end - first)));
     }
     if constexpr (HOPPER) {
       if (!p.follows_project) allow_next_kernel();
       wait_for_previous_kernel();  // a block with no share has not waited yet
     }
-    finish(sums, count == OUT_OF_RANGE);
+    finish(acc, count == OUT_OF_RANGE);
   }
 };

@@ -13,7 +13,7 @@ DEVICE four_floats sum_over_cluster(shared_address at, int blocks) {
   return total;
 }
 
-// Adds the bias to four columns' sums, activates them, and stores those that exist.
+// Adds the bias to four columns' accumulators, activates them, and stores those that exist.
 template <class T>
 DEVICE void store_combined(const combine_params &p, int token, int first, four_floats total) {
   UNROLL for (int at = 0; at < 4; at++) {

@@ -6,8 +6,6 @@
 #include <type_traits>
 
 #include "cuda/parts/activation.cuh"
-#include "cuda/ptx/memory.cuh"
-#include "cuda/ptx/streaming.cuh"
 #include "gather/gpu/params.h"
 
 struct f32 {};
@@ -99,7 +97,7 @@ struct raw_integer {
 template <bool EARLY>
 DEVICE raw_integer load_integer(const void *data, int64_t at, bool wide, bool exists, uint32_t otherwise) {
   const uint32_t *words = (const uint32_t *)data + (exists ? at * (wide ? 2 : 1) : 0);
-  auto load = [](const uint32_t *from) { return EARLY ? load_settled(from) : load_global(from); };
+  auto load = [](const uint32_t *from) { return EARLY ? load_early(from) : load_global(from); };
   return {exists ? load(words) : otherwise, exists && wide ? load(words + 1) : 0};
 }
 

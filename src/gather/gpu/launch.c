@@ -1,7 +1,7 @@
 /* Launching this family's GPU kernels. */
+#include "cuda/host/launch.h"
 #include "core/status.h"
 #include "core/tensor.h"
-#include "cuda/host/launch.h"
 #include "gather/gather.h"
 #include "gather/gpu/params.h"
 
@@ -108,17 +108,17 @@ typedef struct {
   int64_t blocks;
 } combine_shape;
 
-/* Memory serves wide strips best, and a second wave of blocks costs most of the first's time. So take the
- * widest strips that still give every SM work, and the largest clusters that all run at once. */
+/* Memory serves wide segments best, and a second wave of blocks costs most of the first's time. So take the
+ * widest segments that still give every SM work, and the largest clusters that all run at once. */
 static combine_shape shape_combine(const kernel_job *job) {
   const gather_problem *p = job->problem;
   const tile_config *tile = job->config;
   const cuda_device *gpu = job->context->cuda;
-  int64_t strips = divide_up(p->hidden * dtype_bytes(p->dtype), STRIP_BYTES);
+  int64_t segments = divide_up(p->hidden * dtype_bytes(p->dtype), SEGMENT_BYTES);
   int64_t most_split = tile->hopper ? smaller(MAX_SPLIT, divide_up(p->list.length, 4L * STEP_ROWS)) : 1;
   bool is_tiled = tile->method == METHOD_tiled;
-  for (int across = is_tiled ? TILED_OUTPUTS * 2 / STRIP_BYTES : COMBINE_WARPS;; across /= 2) {
-    int64_t tiles = divide_up(strips, across) * divide_up(p->tokens, tile->tokens),
+  for (int across = is_tiled ? TILED_OUTPUTS * 2 / SEGMENT_BYTES : COMBINE_WARPS;; across /= 2) {
+    int64_t tiles = divide_up(segments, across) * divide_up(p->tokens, tile->tokens),
             split = larger(most_split, 1);
     while (split > 1 && tiles > (int64_t)gpu->cluster_slots[split] * tile->blocks_per_sm) split--;
     if (is_tiled || across <= (split > 1 ? 2 : 1) ||
@@ -151,7 +151,7 @@ static thin_status launch_combine(const kernel_job *job, const gather_problem *p
       .activation = stage->activation,
       .threshold = stage->threshold,
       .masks_x = stage->masks_x,
-      .guessed_rows = (int)(guessed_bytes(p) / (shape.blocks * shape.across * STRIP_BYTES)),
+      .guessed_rows = (int)(guessed_bytes(p) / (shape.blocks * shape.across * SEGMENT_BYTES)),
       .follows_project = follows_project && !stage->masks_x};
   cuda_grid grid = {.entry = tile->combine_entries[p->dtype],
                     .blocks = shape.blocks,

@@ -60,8 +60,8 @@ enum {
   PROJECT_MAX_WARPS = 8,
   COMBINE_WARPS = 8,
   COMBINE_THREADS = 32 * COMBINE_WARPS,
-  STEP_ROWS = 16, /* in a step, a warp combines this many rows, STRIP_BYTES of each */
-  STRIP_BYTES = 128,
+  STEP_ROWS = 16, /* in a step, a warp combines this many rows, SEGMENT_BYTES of each */
+  SEGMENT_BYTES = 128,
   MAX_SPLIT = 8,
   TILED_THREADS = COMBINE_THREADS,
   TILED_OUTPUTS = 128,
@@ -74,12 +74,12 @@ enum {
   SELECT_SCRATCH_BYTES = 2048,
 };
 
-/* A tile of fp32 sums, [tokens][rows], padded against bank conflicts. */
-HOST_DEVICE int sums_pitch(int rows) { return rows < 16 ? rows : rows + 4; }
+/* A tile of fp32 accumulators, [tokens][rows], padded against bank conflicts. */
+HOST_DEVICE int acc_pitch(int rows) { return rows < 16 ? rows : rows + 4; }
 
 /* One tile for each warp, and one for the gates. */
 HOST_DEVICE int project_shared_bytes(int rows, int tokens, int warps) {
-  return (warps + 1) * tokens * sums_pitch(rows) * 4;
+  return (warps + 1) * tokens * acc_pitch(rows) * 4;
 }
 
 /* A combining block stages the list a chunk at a time, and each thread holds this many of its entries. */
@@ -88,11 +88,11 @@ HOST_DEVICE int project_shared_bytes(int rows, int tokens, int warps) {
 /* With room to pad a chunk to whole steps, which also spreads the tokens over the banks. */
 #define CHUNK_PITCH(tokens) (ENTRIES_PER_THREAD(tokens) * COMBINE_THREADS + STEP_ROWS)
 
-/* The staged chunk and the warps' sums take turns in the same memory. */
+/* The staged chunk and the warps' accumulators take turns in the same memory. */
 HOST_DEVICE int combine_shared_bytes(int tokens, int element_bytes) {
   int staged = 4 * COMBINE_WARPS + CHUNK_PITCH(tokens) * (4 + tokens * element_bytes);
-  int sums = COMBINE_WARPS * tokens * sums_pitch(STRIP_BYTES / element_bytes) * 4;
-  return staged > sums ? staged : sums;
+  int acc = COMBINE_WARPS * tokens * acc_pitch(SEGMENT_BYTES / element_bytes) * 4;
+  return staged > acc ? staged : acc;
 }
 
 /* TILE(arch, types, method, tokens, rows that a block projects, project depth, combine depth, blocks to an

@@ -4,15 +4,15 @@
 // registers, and blocks are small, so that the hardware's scheduler balances any length of list.
 #pragma once
 
-#include "cuda/ptx/mma.cuh"
-#include "gather/gpu/elements.cuh"
 #include "gather/format/ranking.h"
+#include "gather/gpu/elements.cuh"
 
-// A warp's sums on the ordinary cores. Its lanes lie along the row, and each meets every row and token.
+// A warp's accumulators on the ordinary cores. Its lanes lie along the row, and each meets every row and
+// token.
 template <class T, int ROWS, int TOKENS>
 struct fma_dots {
   static constexpr int LANE_ROWS = ROWS, LANE_TOKENS = TOKENS, LANES_ALONG = WARP;
-  float sums[ROWS][TOKENS] = {};
+  float acc[ROWS][TOKENS] = {};
 
   static DEVICE int place(int slot) { return slot; }
 
@@ -20,7 +20,7 @@ struct fma_dots {
     UNROLL for (int at = 0; at < PIECE_ELEMENTS<T>; at++) {
       UNROLL for (int row = 0; row < ROWS; row++) {
         UNROLL for (int token = 0; token < TOKENS; token++) {
-          sums[row][token] += element_of<T>(weights[row], at) * element_of<T>(x[token], at);
+          acc[row][token] += element_of<T>(weights[row], at) * element_of<T>(x[token], at);
         }
       }
     }
@@ -30,7 +30,7 @@ struct fma_dots {
   DEVICE void drain(Put put) const {
     const int lane = thread_index() % WARP;
     UNROLL for (int cell = 0; cell < ROWS * TOKENS; cell++) {
-      float sum = sums[cell % ROWS][cell / ROWS];
+      float sum = acc[cell % ROWS][cell / ROWS];
       UNROLL for (int flip = WARP / 2; flip > 0; flip /= 2) sum += shuffle(sum, lane ^ flip);
       if (lane == 0) put(cell % ROWS, cell / ROWS, sum);
     }
@@ -42,7 +42,7 @@ struct fma_dots {
 template <class T, int ROWS, int TOKENS>
 struct mma_dots {
   static constexpr int LANE_ROWS = ROWS / 8, LANE_TOKENS = TOKENS / 8, LANES_ALONG = 4;
-  float sums[ROWS / 16][LANE_TOKENS][4] = {};
+  float acc[ROWS / 16][LANE_TOKENS][4] = {};
 
   static DEVICE int place(int slot) { return 8 * slot + thread_index() % WARP / 4; }
 
@@ -51,7 +51,7 @@ struct mma_dots {
       UNROLL for (int slot = 0; slot < LANE_ROWS; slot += 2) {
         const uint32_t *low = weights[slot].at + word, *high = weights[slot + 1].at + word;
         UNROLL for (int octet = 0; octet < LANE_TOKENS; octet++) {
-          mma<T>(sums[slot / 2][octet], {low[0], high[0], low[1], high[1]},
+          mma<T>(acc[slot / 2][octet], {low[0], high[0], low[1], high[1]},
                  {x[octet].at[word], x[octet].at[word + 1]});
         }
       }
@@ -63,7 +63,7 @@ struct mma_dots {
     UNROLL for (int slot = 0; slot < LANE_ROWS; slot++) {
       UNROLL for (int at = 0; at < 2 * LANE_TOKENS; at++) {
         put(place(slot), at / 2 * 8 + thread_index() % 4 * 2 + at % 2,
-            sums[slot / 2][at / 2][slot % 2 * 2 + at % 2]);
+            acc[slot / 2][at / 2][slot % 2 * 2 + at % 2]);
       }
     }
   }
@@ -103,9 +103,9 @@ struct project_kernel {
     return READ_ONCE ? load_streaming(from) : load_global(from);
   }
 
-  // Tile `warps` holds the gates, and each one before it a warp's sums.
+  // Tile `warps` holds the gates, and each one before it a warp's accumulators.
   static DEVICE shared_address cell(int tile, int row, int token) {
-    return shared_base() + ((tile * TOKENS + token) * sums_pitch(ROWS) + row) * 4;
+    return shared_base() + ((tile * TOKENS + token) * acc_pitch(ROWS) + row) * 4;
   }
 
   DEVICE void multiply(const lane_rows &rows) const {
@@ -114,7 +114,7 @@ struct project_kernel {
       int token = first_token + dots::place(slot);
       tokens[slot] = row_of(p.x, token, token < p.tokens);
     }
-    dots sums;
+    dots acc;
     KEEP_ROLLED for (int first = warp * DEPTH * SPAN; first < p.hidden; first += warps * DEPTH * SPAN) {
       piece weights[DEPTH][dots::LANE_ROWS], x[DEPTH][dots::LANE_TOKENS];
       int column = first + thread_index() % dots::LANES_ALONG * PIECE_ELEMENTS<T>;
@@ -128,9 +128,9 @@ struct project_kernel {
           x[step][slot] = load<false>(tokens[slot], column + step * SPAN);
         }
       }
-      UNROLL for (int step = 0; step < DEPTH; step++) sums.add(weights[step], x[step]);
+      UNROLL for (int step = 0; step < DEPTH; step++) acc.add(weights[step], x[step]);
     }
-    sums.drain([&](int row, int token, float sum) { store_shared(cell(warp, row, token), sum); });
+    acc.drain([&](int row, int token, float sum) { store_shared(cell(warp, row, token), sum); });
     sync_block();
   }
 

@@ -1,7 +1,7 @@
-// Prefix sums over a block's threads.
+// Prefix accumulators over a block's threads.
 #pragma once
 
-#include "cuda/ptx/memory.cuh"
+#include "cuda/ptx/all.cuh"
 
 struct prefix_sum {
   int before, total;

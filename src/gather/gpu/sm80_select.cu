@@ -1,7 +1,6 @@
 // Selection by threshold and top-k, in one block: a layer's scores are too few to share out.
-#include "cuda/ptx/counter.cuh"
-#include "gather/gpu/elements.cuh"
 #include "gather/format/ranking.h"
+#include "gather/gpu/elements.cuh"
 #include "gather/gpu/scan.cuh"
 
 struct select_kernel {
@@ -15,7 +14,7 @@ struct select_kernel {
   // Shared memory: a histogram, words for three scans, the verdict on a digit, and as many keys as fit.
   static DEVICE shared_address bin(int digit) { return shared_base() + 4 * digit; }
   static DEVICE shared_address scan_words(int scan) { return bin(DIGIT_VALUES) + 4 * WARPS * scan; }
-  static DEVICE shared_address verdict() { return scan_words(3); }
+  static DEVICE shared_address digit_result() { return scan_words(3); }
   static DEVICE shared_address cached(int neuron) {
     return shared_base() + SELECT_SCRATCH_BYTES + 4 * neuron;
   }
@@ -77,16 +76,16 @@ struct select_kernel {
       sync_block();
       for (int neuron = begin; neuron < end; neuron++) {
         uint32_t head = key_of(neuron) >> shift;
-        if (head >> DIGIT_BITS == found.key) increment_shared(bin(head % DIGIT_VALUES));
+        if (head >> DIGIT_BITS == found.key) atomic_increment_shared(bin(head % DIGIT_VALUES));
       }
       sync_block();
       int here = digit >= 0 ? load_shared<int>(bin(digit)) : 0;
       int higher = scan_block<WARPS>(here, scan_words(0)).before;
       if (higher < found.ties && found.ties <= higher + here) {
-        store_shared(verdict(), cut{found.key << DIGIT_BITS | digit, found.ties - higher});
+        store_shared(digit_result(), cut{found.key << DIGIT_BITS | digit, found.ties - higher});
       }
       sync_block();
-      found = load_shared<cut>(verdict());
+      found = load_shared<cut>(digit_result());
     }
     return {found.key, found.key == 0 ? 0 : found.ties};
   }

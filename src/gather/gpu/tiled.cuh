@@ -1,13 +1,10 @@
 // Both stages for dozens of tokens, where x is too large to fetch again for every few rows.
 //
-// Each is a tiled product, sums[output][token] += weights[output][k] * x[token][k], whose weights are
+// Each is a tiled product, accumulators[output][token] += weights[output][k] * x[token][k], whose weights are
 // gathered into a ring in shared memory. Projecting, an output is a listed row and k a column. Combining, it
 // is the other way round, and the blocks of a cluster share out k.
 #pragma once
 
-#include "cuda/ptx/counter.cuh"
-#include "cuda/ptx/mma.cuh"
-#include "cuda/ptx/transpose.cuh"
 #include "gather/gpu/combine_epilogue.cuh"
 
 // A warp has 32 outputs by 32 tokens. A stage holds the weights, then x, all in swizzled rows of 128 bytes.
@@ -20,7 +17,7 @@ struct tiled_product {
   const int tokens, first_token;
   const int lane = thread_index() % WARP, warp = thread_index() / WARP;
   const int warp_output = warp % 4 * 32, warp_token = warp / 4 * 32;
-  float sums[2][4][4] = {};
+  float acc[2][4][4] = {};
 
   static DEVICE shared_address stage_of(int step) {
     return shared_base() + step % TILED_STAGES * TILED_STAGE_BYTES;
@@ -31,8 +28,8 @@ struct tiled_product {
     UNROLL for (int pass = 0; pass < TILED_TOKENS * 8 / TILED_THREADS; pass++) {
       const int token = pass * TILED_THREADS / 8 + thread_index() / 8;
       const bool real = first_token + token < tokens && k < end;
-      copy_async(stage + WEIGHT_BYTES + swizzled(token, thread_index() % 8),
-                 (const uint16_t *)x.data + (real ? (first_token + token) * x.row_stride + k : 0), real);
+      cp_async(stage + WEIGHT_BYTES + swizzled(token, thread_index() % 8),
+               (const uint16_t *)x.data + (real ? (first_token + token) * x.row_stride + k : 0), real);
     }
   }
 
@@ -45,13 +42,13 @@ struct tiled_product {
       UNROLL for (int half = 0; half < 2; half++) {
         const int output = warp_output + 16 * half + 8 * odd;
         if constexpr (K_ROWS) {
-          load_matrices_transposed(
-              weights[half], stage + swizzled(output / 64 * 64 + k + 8 * upper + line, output % 64 / 8));
+          ldmatrix_trans(weights[half],
+                         stage + swizzled(output / 64 * 64 + k + 8 * upper + line, output % 64 / 8));
         } else {
-          load_matrices(weights[half], stage + swizzled(output + line, k / 8 + upper));
+          ldmatrix(weights[half], stage + swizzled(output + line, k / 8 + upper));
         }
-        load_matrices(inputs[half], stage + WEIGHT_BYTES +
-                                        swizzled(warp_token + 16 * half + 8 * upper + line, k / 8 + odd));
+        ldmatrix(inputs[half],
+                 stage + WEIGHT_BYTES + swizzled(warp_token + 16 * half + 8 * upper + line, k / 8 + odd));
       }
       if (K_ROWS && left < TILED_STEP) {  // a count can end inside a piece of x, whose rest may hold anything
         UNROLL for (int at = 0; at < 8; at++) {
@@ -62,7 +59,7 @@ struct tiled_product {
       UNROLL for (int half = 0; half < 2; half++) {
         UNROLL for (int octet = 0; octet < 4; octet++) {
           const uint32_t *input = inputs[octet / 2] + octet % 2 * 2;
-          mma<T>(sums[half][octet], weights[half], {input[0], input[1]});
+          mma<T>(acc[half][octet], weights[half], {input[0], input[1]});
         }
       }
     }
@@ -73,29 +70,29 @@ struct tiled_product {
   DEVICE void run(int begin, int end, Copy copy_weights) {
     const int steps = (end - begin + TILED_STEP - 1) / TILED_STEP;
     KEEP_ROLLED for (int step = 1 - TILED_STAGES; step < steps; step++) {
-      wait_for_copies<TILED_STAGES - 2>();
+      cp_async_wait<TILED_STAGES - 2>();
       sync_block();
       if (const int next = step + TILED_STAGES - 1; next < steps) {
         copy_weights(stage_of(next), begin + next * TILED_STEP);
         copy_x(stage_of(next), begin + next * TILED_STEP, end);
       }
-      commit_copies();
+      cp_async_commit();
       if (step >= 0) multiply<K_ROWS>(stage_of(step), end - begin - step * TILED_STEP);
     }
     sync_block();
   }
 
-  // Leaves the sums in shared memory, where the ring was.
-  static DEVICE shared_address sum_at(int token, int output) {
-    return shared_base() + (token * sums_pitch(TILED_OUTPUTS) + output) * 4;
+  // Leaves the accumulators in shared memory, where the ring was.
+  static DEVICE shared_address acc_at(int token, int output) {
+    return shared_base() + (token * acc_pitch(TILED_OUTPUTS) + output) * 4;
   }
 
-  DEVICE void share_sums(bool poisoned) const {
+  DEVICE void share_acc(bool poisoned) const {
     UNROLL for (int at = 0; at < 32; at++) {
       const int half = at / 16, octet = at / 4 % 4;
-      store_shared(sum_at(warp_token + 8 * octet + lane % 4 * 2 + at % 2,
+      store_shared(acc_at(warp_token + 8 * octet + lane % 4 * 2 + at % 2,
                           warp_output + 16 * half + lane / 4 + at % 4 / 2 * 8),
-                   poisoned ? not_a_number() : sums[half][octet][at % 4]);
+                   poisoned ? not_a_number() : acc[half][octet][at % 4]);
     }
   }
 };
@@ -127,11 +124,11 @@ DEVICE void project_tiled(const project_params &p) {
     const int column = first + thread_index() % 8 * 8;
     UNROLL for (int copy = 0; copy < product::COPIES; copy++) {
       const bool real = rows[copy] && column < p.hidden;
-      copy_async(stage + swizzled(output_of(copy), thread_index() % 8), real ? rows[copy] + column : p.x.data,
-                 real);
+      cp_async(stage + swizzled(output_of(copy), thread_index() % 8), real ? rows[copy] + column : p.x.data,
+               real);
     }
   });
-  tile.share_sums(false);
+  tile.share_acc(false);
   sync_block();
 
   const int output = thread_index() & (entries - 1), entry = first_entry + output, neuron = neuron_at(output);
@@ -141,8 +138,8 @@ DEVICE void project_tiled(const project_params &p) {
   const float up_bias = computed ? load_bias<T>(p.up_bias, neuron) : 0;
   const int tokens = int(smaller(TILED_TOKENS, p.tokens - tile.first_token));
   for (int token = thread_index() / entries; token < tokens; token += TILED_THREADS / entries) {
-    float value = activated(load_shared<float>(product::sum_at(token, output)) + bias, p.activation);
-    if (p.gated) value *= load_shared<float>(product::sum_at(token, output + entries)) + up_bias;
+    float value = activated(load_shared<float>(product::acc_at(token, output)) + bias, p.activation);
+    if (p.gated) value *= load_shared<float>(product::acc_at(token, output + entries)) + up_bias;
     if (!computed) value = unused ? 0 : not_a_number();
     store_global(address_of<T>(p.y, tile.first_token + token, entry), to_bits<T>(value));
   }
@@ -174,15 +171,15 @@ DEVICE void combine_tiled(const combine_params &p) {
     const int column = first_column + 8 * piece_index;
     UNROLL for (int copy = 0; copy < product::COPIES; copy++) {
       const int neuron = listed[copy].below(p.list.neurons);
-      if (neuron == OUT_OF_RANGE && first + k_of(copy) < end) increment_shared(poison_flag);
+      if (neuron == OUT_OF_RANGE && first + k_of(copy) < end) atomic_increment_shared(poison_flag);
       const bool real = neuron != OUT_OF_RANGE && column < p.hidden;
-      copy_async(stage + swizzled(piece_index / 8 * 64 + k_of(copy), piece_index % 8),
-                 (const uint16_t *)p.weight.data + (real ? neuron * p.weight.row_stride + column : 0), real);
+      cp_async(stage + swizzled(piece_index / 8 * 64 + k_of(copy), piece_index % 8),
+               (const uint16_t *)p.weight.data + (real ? neuron * p.weight.row_stride + column : 0), real);
     }
     load_listed(first + TILED_STEP);
   });
   if constexpr (HOPPER) allow_next_kernel();
-  tile.share_sums(count == OUT_OF_RANGE || load_shared<int>(poison_flag) != 0);
+  tile.share_acc(count == OUT_OF_RANGE || load_shared<int>(poison_flag) != 0);
 
   const bool clustered = HOPPER && p.split > 1;
   sync_block();
@@ -191,7 +188,7 @@ DEVICE void combine_tiled(const combine_params &p) {
   }
   const int tokens = int(smaller(TILED_TOKENS, p.tokens - tile.first_token)), output = 4 * tile.lane;
   for (int token = tile.warp * p.split + rank; token < tokens; token += p.split * TILED_THREADS / WARP) {
-    const shared_address at = product::sum_at(token, output);
+    const shared_address at = product::acc_at(token, output);
     four_floats total = load_shared<four_floats>(at);
     if constexpr (HOPPER) {
       if (clustered) total = sum_over_cluster(at, p.split);

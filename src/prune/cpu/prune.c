@@ -1,7 +1,7 @@
 /* Pruning on the CPU. The dense algebra around these kernels takes far longer, so plain C serves. */
 #include "cpu/cpu.h"
-#include "prune/ranking.h"
 #include "prune/format/steps.h"
+#include "prune/ranking.h"
 
 enum { WIDTH = THIN_MAX_SWEEP_COLUMNS };
 

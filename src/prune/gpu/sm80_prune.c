@@ -1,8 +1,8 @@
 /* Launching the kernels of sm80_prune.cu, which serve Hopper too. */
 #include "core/status.h"
 #include "cuda/host/launch.h"
-#include "prune/ranking.h"
 #include "prune/format/steps.h"
+#include "prune/ranking.h"
 
 /* The host cannot know when the search has ended, so it launches every pass. The needless ones read nothing.
  */

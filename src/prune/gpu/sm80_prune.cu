@@ -1,6 +1,5 @@
 // Pruning on a GPU: the search for unstructured cutoffs, masks, and SparseGPT's sweep.
-#include "cuda/ptx/counter.cuh"
-#include "cuda/ptx/memory.cuh"
+#include "cuda/ptx/all.cuh"
 #include "prune/format/steps.h"
 
 // A block counts one chunk, and a thread looks after one digit's counter.
@@ -14,7 +13,7 @@ KERNEL(sm80_count_digits, ranking, DIGITS, 1) {
   const int64_t stop = chunk_start(&params, chunk + 1);
   for (int64_t index = chunk_start(&params, chunk) + thread_index(); index < stop; index += DIGITS) {
     const uint64_t digit = digit_at(&params, found, segment, index);
-    if (digit < DIGITS) increment_shared(shared_base() + 4 * uint32_t(digit));
+    if (digit < DIGITS) atomic_increment_shared(shared_base() + 4 * uint32_t(digit));
   }
   sync_block();
   store_global(params.counts + int64_t(block_index()) * DIGITS + thread_index(), load_shared<uint32_t>(own));

@@ -3,9 +3,7 @@
 // again.
 #pragma once
 
-#include "cuda/ptx/eight_bit.cuh"
-#include "cuda/ptx/memory.cuh"
-#include "cuda/ptx/number.cuh"
+#include "cuda/ptx/all.cuh"
 #include "quantize/problem.h"
 
 template <bool ON_HOPPER>

@@ -1,11 +1,11 @@
 /* What the two CPU linear kernels share. */
 #pragma once
 
-#include "quantize/eight_bit.h"
 #include "core/status.h"
 #include "core/view.h"
 #include "cpu/activation.h"
 #include "cpu/cpu.h"
+#include "quantize/eight_bit.h"
 #include "two_four/rounded_x.h"
 
 /* A problem whose x has been widened to fp32, zero-padded and cut into tiles of tokens. */
@@ -54,23 +54,23 @@ ALWAYS_INLINE vec load_values(const char *values, thin_dtype dtype, int64_t at) 
   return dtype == THIN_F8_E4M3 ? vec_load_e4m3(values + at) : vec_load_as(values, dtype, at);
 }
 
-/* Products of int8 numbers add up exactly in fp32 over this many blocks. Their sums then move to int32
- * totals. */
+/* Products of int8 numbers add up exactly in fp32 over this many blocks. Their accumulators then move to
+ * int32 totals. */
 enum { EXACT_BLOCKS = (1 << 24) / (128 * 128 * BLOCK_SLOTS) };
 
-static inline bool has_exact_sums(const linear_problem *p) { return p->x.dtype == THIN_I8; }
+static inline bool is_exact_product(const linear_problem *p) { return p->x.dtype == THIN_I8; }
 
-/* Scales the sums of LANES rows, adds the bias, activates them, and stores those that exist. */
-static inline void finish_rows(const linear_problem *p, int64_t token, int64_t row, vec sums) {
+/* Scales the accumulators of LANES rows, adds the bias, activates them, and stores those that exist. */
+static inline void finish_rows(const linear_problem *p, int64_t token, int64_t row, vec acc) {
   int64_t count = p->rows - row;
   if (token >= p->tokens || count <= 0) return;
-  if (p->value_dtype == THIN_F8_E4M3) sums *= 256;
-  if (p->quantizes_x) sums *= load_float(p->x_scale.data, THIN_F32, token * p->x_scale.strides[0]);
-  if (p->scale) sums *= vec_load_strided(p->scale, THIN_F32, row, 1, count);
+  if (p->value_dtype == THIN_F8_E4M3) acc *= 256;
+  if (p->quantizes_x) acc *= load_float(p->x_scale.data, THIN_F32, token * p->x_scale.strides[0]);
+  if (p->scale) acc *= vec_load_strided(p->scale, THIN_F32, row, 1, count);
   if (p->bias.data)
-    sums += vec_load_strided(p->bias.data, p->dtype, row * p->bias.strides[0], p->bias.strides[0], count);
+    acc += vec_load_strided(p->bias.data, p->dtype, row * p->bias.strides[0], p->bias.strides[0], count);
   vec_store_strided(p->y.data, p->dtype, matrix_offset(&p->y, token, row), p->y.strides[1], count,
-                    vec_activate(sums, p->activation));
+                    vec_activate(acc, p->activation));
 }
 
 /* Rounds x if the weight wants that, runs `widen` over the blocks of every tile of x, then `multiply` over

@@ -6,7 +6,7 @@
 enum {
   VECTORS = 4,
   WIDTH = VECTORS * LANES,
-  TILE_ROWS = VECTOR_REGISTERS / 2 / VECTORS, /* sums take half of the registers */
+  TILE_ROWS = VECTOR_REGISTERS / 2 / VECTORS, /* accumulators take half of the registers */
   SLICE_BLOCKS = 16384 / (BLOCK_COLUMNS * WIDTH * sizeof(float)),
   BAND_PANELS = 16,
 };
@@ -28,16 +28,16 @@ static void widen(int64_t begin, int64_t end, void *argument) {
 
 /* The layout of an fp32 block. */
 typedef struct {
-  uint32_t positions[PANEL_ROWS];
+  uint32_t metadata[PANEL_ROWS];
   float values[BLOCK_SLOTS][PANEL_ROWS];
 } wide_block;
 
 ALWAYS_INLINE const wide_block *widen_blocks_as(const char *from, thin_dtype dtype, int64_t stride,
                                                 int64_t count, wide_block *scratch) {
   for (int64_t block = 0; block < count; block++, from += stride) {
-    memcpy(scratch[block].positions, from, BLOCK_POSITION_BYTES);
+    memcpy(scratch[block].metadata, from, BLOCK_METADATA_BYTES);
     for (int64_t at = 0; at < (int64_t)BLOCK_SLOTS * PANEL_ROWS; at += LANES) {
-      vec_store((float *)scratch[block].values + at, load_values(from + BLOCK_POSITION_BYTES, dtype, at));
+      vec_store((float *)scratch[block].values + at, load_values(from + BLOCK_METADATA_BYTES, dtype, at));
     }
   }
   return scratch;
@@ -54,35 +54,36 @@ static const wide_block *widen_blocks(const char *from, thin_dtype dtype, int64_
   }
 }
 
-/* Adds a slice's products to TILE_ROWS rows of sums, and meanwhile fetches a share of the weights at `next`.
+/* Adds a slice's products to TILE_ROWS rows of accumulators, and meanwhile fetches a share of the weights at
+ * `next`.
  */
 ALWAYS_INLINE void multiply_tile(const wide_block *blocks, int64_t count, int first_row, const float *x,
-                                 vec (*band_sums)[VECTORS], const char *next) {
-  vec sums[TILE_ROWS][VECTORS];
-  UNROLL for (int at = 0; at < TILE_ROWS * VECTORS; at++) sums[at / VECTORS][at % VECTORS] =
-      band_sums[at / VECTORS][at % VECTORS];
+                                 vec (*band_acc)[VECTORS], const char *next) {
+  vec acc[TILE_ROWS][VECTORS];
+  UNROLL for (int at = 0; at < TILE_ROWS * VECTORS; at++) acc[at / VECTORS][at % VECTORS] =
+      band_acc[at / VECTORS][at % VECTORS];
   for (const wide_block *block = blocks; block < blocks + count;
        block++, x += (int64_t)BLOCK_COLUMNS * WIDTH) {
-    uint64_t positions[TILE_ROWS]; /* scaled, so that masking gives a byte offset into x */
-    UNROLL for (int row = 0; row < TILE_ROWS; row++) positions[row] =
-        block->positions[first_row + row] * sizeof(float[WIDTH]);
+    uint64_t metadata[TILE_ROWS]; /* scaled, so that masking gives a byte offset into x */
+    UNROLL for (int row = 0; row < TILE_ROWS; row++) metadata[row] =
+        block->metadata[first_row + row] * sizeof(float[WIDTH]);
     for (int64_t slot = 0; slot < BLOCK_SLOTS;
          slot += 2, next += sizeof *block * TILE_ROWS / PANEL_ROWS / 8) {
       __builtin_prefetch(next);
       const char *group = (const char *)(x + slot * 2 * WIDTH);
       UNROLL for (int at = 0; at < 2 * TILE_ROWS; at++) {
         int row = at % TILE_ROWS;
-        const vec *inputs = (const vec *)(group + (positions[row] & 3 * sizeof(float[WIDTH])));
+        const vec *inputs = (const vec *)(group + (metadata[row] & 3 * sizeof(float[WIDTH])));
         __asm__(""
                 : "+r"(inputs)); /* an indexed address would split each multiply-add in two on Intel cores */
         vec weight = vec_splat(block->values[slot + at / TILE_ROWS][first_row + row]);
-        UNROLL for (int v = 0; v < VECTORS; v++) sums[row][v] = vec_fma(weight, inputs[v], sums[row][v]);
-        positions[row] >>= 2;
+        UNROLL for (int v = 0; v < VECTORS; v++) acc[row][v] = vec_fma(weight, inputs[v], acc[row][v]);
+        metadata[row] >>= 2;
       }
     }
   }
-  UNROLL for (int at = 0; at < TILE_ROWS * VECTORS; at++) band_sums[at / VECTORS][at % VECTORS] =
-      sums[at / VECTORS][at % VECTORS];
+  UNROLL for (int at = 0; at < TILE_ROWS * VECTORS; at++) band_acc[at / VECTORS][at % VECTORS] =
+      acc[at / VECTORS][at % VECTORS];
 }
 
 _Static_assert(EXACT_BLOCKS - SLICE_BLOCKS >= 0, "a slice's int8 sums must be exact");
@@ -97,9 +98,9 @@ static void add_as_integers(vec (*totals)[VECTORS], vec (*part)[VECTORS]) {
 static void multiply_band(const tiled_problem *job, int64_t tile, int64_t first_panel, int64_t panels) {
   const linear_problem *p = job->problem;
   const int64_t stride = block_bytes(dtype_bytes(p->value_dtype)), panel_bytes = job->blocks * stride;
-  const bool is_exact = has_exact_sums(p);
-  vec sums[BAND_PANELS * PANEL_ROWS][VECTORS]; /* int32 ones, if they are exact */
-  memset(sums, 0, (size_t)panels * PANEL_ROWS * sizeof sums[0]);
+  const bool is_exact = is_exact_product(p);
+  vec acc[BAND_PANELS * PANEL_ROWS][VECTORS]; /* int32 ones, if they are exact */
+  memset(acc, 0, (size_t)panels * PANEL_ROWS * sizeof acc[0]);
 
   for (int64_t block = 0; block < job->blocks; block += SLICE_BLOCKS) {
     int64_t count = smaller(SLICE_BLOCKS, job->blocks - block);
@@ -109,7 +110,7 @@ static void multiply_band(const tiled_problem *job, int64_t tile, int64_t first_
       const wide_block *blocks = widen_blocks(slice + panel * panel_bytes, p->value_dtype, count, scratch);
       const char *next = panel + 1 < panels ? slice + (panel + 1) * panel_bytes : slice + count * stride;
       for (int row = 0; row < PANEL_ROWS; row += TILE_ROWS) {
-        vec(*totals)[VECTORS] = &sums[panel * PANEL_ROWS + row], part[TILE_ROWS][VECTORS];
+        vec(*totals)[VECTORS] = &acc[panel * PANEL_ROWS + row], part[TILE_ROWS][VECTORS];
         if (is_exact) memset(part, 0, sizeof part);
         multiply_tile(blocks, count, row, x_block(job, tile, block), is_exact ? part : totals,
                       next + count * stride * row / PANEL_ROWS);
@@ -122,7 +123,7 @@ static void multiply_band(const tiled_problem *job, int64_t tile, int64_t first_
     for (int64_t token = 0; token < smaller(WIDTH, p->tokens - tile * WIDTH); token++) {
       vec column = {0};
       UNROLL for (int lane = 0; lane < LANES; lane++) column[lane] =
-          sums[row + lane][token / LANES][token % LANES];
+          acc[row + lane][token / LANES][token % LANES];
       if (is_exact) column = __builtin_convertvector((ivec)column, vec);
       finish_rows(p, tile * WIDTH + token, first_panel * PANEL_ROWS + row, column);
     }

@@ -3,9 +3,9 @@
 #include "two_four/cpu/linear.h"
 
 enum {
-  MAX_WIDTH = VECTOR_REGISTERS / 2, /* sums take half of the registers */
-  MAX_STRIPS = 4,                   /* a strip is one vector's rows; several hide latency */
-  BAND_ROWS = MAX_STRIPS * LANES,
+  MAX_WIDTH = VECTOR_REGISTERS / 2, /* accumulators take half of the registers */
+  MAX_VECTORS = 4,                  /* a vector is one vector's rows; several hide latency */
+  BAND_ROWS = MAX_VECTORS * LANES,
   PREFETCH_BLOCKS = 2,
 };
 
@@ -32,69 +32,69 @@ static void widen(int64_t begin, int64_t end, void *argument) {
   }
 }
 
-ALWAYS_INLINE void multiply_strips(const tiled_problem *job, int64_t first_row, int64_t tile,
-                                   thin_dtype dtype, int width, int strips) {
+ALWAYS_INLINE void multiply_vectors(const tiled_problem *job, int64_t first_row, int64_t tile,
+                                    thin_dtype dtype, int width, int vectors) {
   const int64_t element_bytes = dtype == THIN_F32 ? 4 : 1 + !(DTYPES_8_BIT & DTYPE_BIT(dtype)),
                 stride = block_bytes(element_bytes);
-  const char *blocks[MAX_STRIPS];
-  vec sums[MAX_STRIPS][MAX_WIDTH];
-  int64_t lanes[MAX_STRIPS]; /* where each strip starts within its panel */
-  UNROLL for (int64_t strip = 0; strip < strips; strip++) {
-    int64_t row = first_row + strip * LANES;
-    blocks[strip] = job->problem->weight + smaller(row / PANEL_ROWS, job->panels - 1) * job->blocks * stride;
-    lanes[strip] = row % PANEL_ROWS;
-    UNROLL for (int token = 0; token < width; token++) sums[strip][token] = vec_splat(0);
+  const char *blocks[MAX_VECTORS];
+  vec acc[MAX_VECTORS][MAX_WIDTH];
+  int64_t lanes[MAX_VECTORS]; /* where each vector starts within its panel */
+  UNROLL for (int64_t vector = 0; vector < vectors; vector++) {
+    int64_t row = first_row + vector * LANES;
+    blocks[vector] = job->problem->weight + smaller(row / PANEL_ROWS, job->panels - 1) * job->blocks * stride;
+    lanes[vector] = row % PANEL_ROWS;
+    UNROLL for (int token = 0; token < width; token++) acc[vector][token] = vec_splat(0);
   }
 
-  const bool is_exact = dtype == THIN_I8 && has_exact_sums(job->problem);
+  const bool is_exact = dtype == THIN_I8 && is_exact_product(job->problem);
   ivec totals[MAX_WIDTH];
   if (is_exact) memset(totals, 0, sizeof totals);
 
   const float *x = x_block(job, tile, 0);
   for (int64_t block = 0; block < job->blocks; block++) {
-    uvec positions[MAX_STRIPS];
-    UNROLL for (int strip = 0; strip < strips; strip++) positions[strip] =
-        (uvec)vec_load(blocks[strip] + 4 * lanes[strip]);
+    uvec metadata[MAX_VECTORS];
+    UNROLL for (int vector = 0; vector < vectors; vector++) metadata[vector] =
+        (uvec)vec_load(blocks[vector] + 4 * lanes[vector]);
     for (int64_t slot = 0; slot < BLOCK_SLOTS; slot += 2, x += 4L * width) {
-      UNROLL for (int strip = 0; strip < strips; strip++) {
-        const char *values = blocks[strip] + BLOCK_POSITION_BYTES + slot * PANEL_ROWS * element_bytes;
+      UNROLL for (int vector = 0; vector < vectors; vector++) {
+        const char *values = blocks[vector] + BLOCK_METADATA_BYTES + slot * PANEL_ROWS * element_bytes;
         __builtin_prefetch(values + PREFETCH_BLOCKS * stride);
         if (dtype == THIN_F32) __builtin_prefetch(values + PREFETCH_BLOCKS * stride + 64);
         UNROLL for (int64_t kept = 0; kept < 2; kept++) {
-          vec weights = load_values(values, dtype, kept * PANEL_ROWS + lanes[strip]);
+          vec weights = load_values(values, dtype, kept * PANEL_ROWS + lanes[vector]);
           UNROLL for (int64_t token = 0; token < width; token++) {
-            sums[strip][token] = vec_fma(weights, vec_pick(vec_load_four(x + 4 * token), positions[strip]),
-                                         sums[strip][token]);
+            acc[vector][token] = vec_fma(weights, vec_pick(vec_load_four(x + 4 * token), metadata[vector]),
+                                         acc[vector][token]);
           }
-          positions[strip] >>= 2;
+          metadata[vector] >>= 2;
         }
       }
     }
-    UNROLL for (int strip = 0; strip < strips; strip++) {
-      blocks[strip] += stride;
-      __builtin_prefetch(blocks[strip] + PREFETCH_BLOCKS * stride);
+    UNROLL for (int vector = 0; vector < vectors; vector++) {
+      blocks[vector] += stride;
+      __builtin_prefetch(blocks[vector] + PREFETCH_BLOCKS * stride);
     }
     if (is_exact && (job->blocks - 1 - block) % EXACT_BLOCKS == 0) {
-      UNROLL for (int at = 0; at < strips * width; at++) {
-        totals[at] += __builtin_convertvector(sums[at / width][at % width], ivec);
-        sums[at / width][at % width] = vec_splat(0);
+      UNROLL for (int at = 0; at < vectors * width; at++) {
+        totals[at] += __builtin_convertvector(acc[at / width][at % width], ivec);
+        acc[at / width][at % width] = vec_splat(0);
       }
     }
   }
 
-  vec finished[MAX_WIDTH]; /* a copy that may be indexed, so that `sums` stays in registers */
-  UNROLL for (int at = 0; at < strips * width; at++) finished[at] = sums[at / width][at % width];
-  for (int64_t at = 0; at < (int64_t)strips * width; at++) {
+  vec finished[MAX_WIDTH]; /* a copy that may be indexed, so that `accumulators` stays in registers */
+  UNROLL for (int at = 0; at < vectors * width; at++) finished[at] = acc[at / width][at % width];
+  for (int64_t at = 0; at < (int64_t)vectors * width; at++) {
     if (is_exact) finished[at] = __builtin_convertvector(totals[at], vec);
     finish_rows(job->problem, tile * width + at % width, first_row + at / width * LANES, finished[at]);
   }
 }
 
 ALWAYS_INLINE void multiply_band(const tiled_problem *job, int64_t band, thin_dtype dtype, int width) {
-  int strips = MAX_WIDTH / width < MAX_STRIPS ? MAX_WIDTH / width : MAX_STRIPS;
+  int vectors = MAX_WIDTH / width < MAX_VECTORS ? MAX_WIDTH / width : MAX_VECTORS;
   int64_t end = smaller((band + 1) * BAND_ROWS, job->problem->rows);
-  for (int64_t row = band * BAND_ROWS; row < end; row += (int64_t)strips * LANES) {
-    for (int64_t tile = 0; tile < job->tiles; tile++) multiply_strips(job, row, tile, dtype, width, strips);
+  for (int64_t row = band * BAND_ROWS; row < end; row += (int64_t)vectors * LANES) {
+    for (int64_t tile = 0; tile < job->tiles; tile++) multiply_vectors(job, row, tile, dtype, width, vectors);
   }
 }
 

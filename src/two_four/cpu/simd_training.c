@@ -96,14 +96,14 @@ static uint32_t mask_around(const patch *from, int row, int column) {
 
 /* Writes the block of a panel whose rows are the patch's rows, or columns, from `first` on. */
 ALWAYS_INLINE void write_block(const patch *from, bool transpose, int first, int element_bytes, char *block) {
-  uint32_t positions[PANEL_ROWS] = {0}, values[BLOCK_SLOTS][PANEL_ROWS];
+  uint32_t metadata[PANEL_ROWS] = {0}, values[BLOCK_SLOTS][PANEL_ROWS];
   for (int group = 0; group < TILES_ACROSS; group++) {
     UNROLL for (int row = 0; row < PANEL_ROWS; row++) {
       int along = TILE * group, line = first + row;
       uint32_t kept = transpose ? column_of_mask(mask_around(from, along, line), row % TILE)
                                 : row_of_mask(mask_around(from, line, along), row % TILE);
       uint32_t nibble = nibble_of_line(kept);
-      positions[row] |= nibble << along;
+      metadata[row] |= nibble << along;
       UNROLL for (int slot = 0; slot < 2; slot++) {
         int at = (int)(nibble >> 2 * slot & 3);
         uint32_t bits = transpose ? from->bits[along + at][line] : from->bits[line][along + at];
@@ -111,12 +111,12 @@ ALWAYS_INLINE void write_block(const patch *from, bool transpose, int first, int
       }
     }
   }
-  memcpy(block, positions, sizeof positions);
+  memcpy(block, metadata, sizeof metadata);
   if (element_bytes == 4) {
-    memcpy(block + sizeof positions, values, sizeof values);
+    memcpy(block + sizeof metadata, values, sizeof values);
     return;
   }
-  uint16_t *narrow = (uint16_t *)(block + sizeof positions);
+  uint16_t *narrow = (uint16_t *)(block + sizeof metadata);
   for (int slot = 0; slot < BLOCK_SLOTS; slot++) {
     for (int row = 0; row < PANEL_ROWS; row++) narrow[slot * PANEL_ROWS + row] = (uint16_t)values[slot][row];
   }

@@ -139,7 +139,7 @@ HOST_DEVICE chunk_place place_of(const conversion *job, const weight_view *view,
     int64_t r = row % PANEL_ROWS, number = row / PANEL_ROWS * blocks_along(job->columns) + index / 2;
     char *block = (char *)view->data + number * block_bytes(job->element_bytes);
     place.values =
-        block + BLOCK_POSITION_BYTES + (index % 2 * CHUNK_VALUES * PANEL_ROWS + r) * job->element_bytes;
+        block + BLOCK_METADATA_BYTES + (index % 2 * CHUNK_VALUES * PANEL_ROWS + r) * job->element_bytes;
     place.value_stride = PANEL_ROWS;
     place.group_stride = 2 * place.value_stride;
     place.nibbles = (uint16_t *)block + 2 * r + index % 2;
@@ -276,7 +276,7 @@ HOST_DEVICE int fault_of_group(const conversion *job, int64_t row, int64_t group
 }
 
 /* One number that says where and what the fault is, lower for earlier groups; or NO_FAULT. */
-HOST_DEVICE uint64_t verdict_on_group(const conversion *job, int64_t row, int64_t group) {
+HOST_DEVICE uint64_t encoded_fault(const conversion *job, int64_t row, int64_t group) {
   int fault = fault_of_group(job, row, group);
   return fault < 0 ? NO_FAULT : (uint64_t)((row * groups_to_validate(job) + group) * FAULT_KINDS + fault);
 }

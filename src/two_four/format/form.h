@@ -1,8 +1,8 @@
 /* The kernel forms of a 2:4 weight. They take nine bits a weight with 16-bit values and five with 8-bit
- * ones, and pad to whole units with zeros at positions 0 and 1. An 8-bit weight's fp32 scales, one for each
+ * ones, and pad to whole units with zeros at metadata 0 and 1. An 8-bit weight's fp32 scales, one for each
  * row, follow its last unit.
  *
- * A group is four dense columns. Its two kept positions make a nibble, the first in the low two bits. */
+ * A group is four dense columns. Its two kept metadata make a nibble, the first in the low two bits. */
 #pragma once
 
 #include "core/common.h"
@@ -21,28 +21,28 @@ typedef enum {
  *
  * The kept values come first, as 8x8 core matrices: eight row groups, each of four matrices along K. wgmma
  * reads that in place, and ldmatrix or one word a lane makes it an mma fragment. Then comes one word of
- * positions for each thread of a warpgroup. A quarter is the 16 rows that one warp multiplies. */
+ * metadata for each thread of a warpgroup. A quarter is the 16 rows that one warp multiplies. */
 enum {
   SLAB_ROWS = 64,
   SLAB_COLUMNS = 64,
   CORE_BYTES = 128,
   ROW_GROUP_BYTES = 4 * CORE_BYTES,
   QUARTER_VALUE_BYTES = 2 * ROW_GROUP_BYTES,
-  QUARTER_POSITION_BYTES = 128,
+  QUARTER_METADATA_BYTES = 128,
   SLAB_VALUE_BYTES = 4 * QUARTER_VALUE_BYTES,
-  SLAB_BYTES = SLAB_VALUE_BYTES + 4 * QUARTER_POSITION_BYTES,
+  SLAB_BYTES = SLAB_VALUE_BYTES + 4 * QUARTER_METADATA_BYTES,
 };
 
 /* 8-bit values make two more kinds of slab.
  *
  * A W8A8 slab meets an 8-bit x. The same core matrices then cover 128 columns, and a thread has two words of
- * positions. A W8 slab is widened in registers to meet a 16-bit x. It has the columns and positions of a
+ * metadata. A W8 slab is widened in registers to meet a 16-bit x. It has the columns and metadata of a
  * 16-bit slab, but each thread's 16 values lie together, in the order of its fragments, and an int8 value is
  * recoded by to_sign_and_magnitude. */
-#define POSITION_WORDS_OF(form) ((form) == FORM_W8A8_SLABS ? 2 : 1)
-#define SLAB_COLUMNS_OF(form) (SLAB_COLUMNS * POSITION_WORDS_OF(form))
+#define METADATA_WORDS_OF(form) ((form) == FORM_W8A8_SLABS ? 2 : 1)
+#define SLAB_COLUMNS_OF(form) (SLAB_COLUMNS * METADATA_WORDS_OF(form))
 #define VALUE_BYTES_OF(form) (SLAB_VALUE_BYTES / ((form) == FORM_W8_SLABS ? 2 : 1))
-#define SLAB_BYTES_OF(form) (VALUE_BYTES_OF(form) + 4 * QUARTER_POSITION_BYTES * POSITION_WORDS_OF(form))
+#define SLAB_BYTES_OF(form) (VALUE_BYTES_OF(form) + 4 * QUARTER_METADATA_BYTES * METADATA_WORDS_OF(form))
 
 /* At least one, so that kernels need no case for a weight without columns. */
 HOST_DEVICE int64_t steps_along(packed_form form, int64_t columns) {
@@ -56,15 +56,15 @@ HOST_DEVICE uint32_t to_sign_and_magnitude(uint32_t byte) { return byte & 0x80 ?
 
 /* ---- CPU: panels of 16 rows, cut into blocks of 32 dense columns ----
  *
- * A block starts with one word of positions for each row. Its 16 slots follow, each one kept value of all 16
+ * A block starts with one word of metadata for each row. Its 16 slots follow, each one kept value of all 16
  * rows, so that a vector runs down the rows. Slot s belongs to group s / 2, and its position is bits 2s and
  * 2s + 1. */
-enum { PANEL_ROWS = 16, BLOCK_COLUMNS = 32, BLOCK_SLOTS = 16, BLOCK_POSITION_BYTES = PANEL_ROWS * 4 };
+enum { PANEL_ROWS = 16, BLOCK_COLUMNS = 32, BLOCK_SLOTS = 16, BLOCK_METADATA_BYTES = PANEL_ROWS * 4 };
 
 HOST_DEVICE int64_t blocks_along(int64_t columns) { return larger(1, divide_up(columns, BLOCK_COLUMNS)); }
 
 HOST_DEVICE int64_t block_bytes(int64_t element_bytes) {
-  return BLOCK_POSITION_BYTES + element_bytes * BLOCK_SLOTS * PANEL_ROWS;
+  return BLOCK_METADATA_BYTES + element_bytes * BLOCK_SLOTS * PANEL_ROWS;
 }
 
 /* The bytes of all units, which is where the scales start. */

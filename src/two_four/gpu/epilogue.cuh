@@ -1,9 +1,8 @@
-// The end that the GPU linear kernels share: scales, bias, partial sums through shared memory, activation and
-// the store.
+// The end that the GPU linear kernels share: scales, bias, partial accumulators through shared memory,
+// activation and the store.
 #pragma once
 
 #include "cuda/parts/activation.cuh"
-#include "cuda/ptx/memory.cuh"
 #include "two_four/gpu/formats.cuh"
 
 // One of a lane's two rows of a 16-row fragment.
@@ -12,8 +11,8 @@ DEVICE int fragment_row_of(int first_row, int half) {
 }
 
 // The scale and the bias for those rows. They are loaded before the products, to hide their latency. Of
-// several partial sums, one brings the bias. W8A8 sums stay as they are until they are complete, so that int8
-// totals are exact.
+// several partial accumulators, one brings the bias. W8A8 accumulators stay as they are until they are
+// complete, so that int8 totals are exact.
 template <class F>
 struct row_terms {
   uint16_t bits[2] = {0, 0};
@@ -37,12 +36,12 @@ struct row_terms {
   }
 
   template <int COUNT>
-  DEVICE void apply(const linear_params &p, typename F::sum (&sums)[COUNT]) const {
+  DEVICE void apply(const linear_params &p, typename F::acc_type (&acc)[COUNT]) const {
     if constexpr (!F::ROUNDS_X) {
       float bias[2] = {F::widen_result(p, bits[0]), F::widen_result(p, bits[1])};
       UNROLL for (int at = 0; at < COUNT; at++) {
         float factor = F::WIDENS ? __builtin_bit_cast(float, scales[at / 2 % 2]) * p.widen.unit : 1;
-        sums[at] = sums[at] * factor + bias[at / 2 % 2];
+        acc[at] = acc[at] * factor + bias[at / 2 % 2];
       }
     }
   }
@@ -53,39 +52,38 @@ DEVICE uint32_t partial_offset(int token, int row) {
   return partial_bytes(ROWS, token) + row * 4;
 }
 
-// Writes a warp's fragments, 16 rows by 2 * COUNT tokens, into a tile of partial sums.
-template <int ROWS, class Sum, int COUNT>
-DEVICE void store_partials(shared_address tile, int first_token, int first_row, const Sum (&sums)[COUNT]) {
+// Writes a warp's fragments, 16 rows by 2 * COUNT tokens, into a tile of partial accumulators.
+template <int ROWS, class Acc, int COUNT>
+DEVICE void store_partials(shared_address tile, int first_token, int first_row, const Acc (&acc)[COUNT]) {
   int lane = thread_index() % WARP;
   shared_address corner = tile + partial_offset<ROWS>(first_token + lane % 4 * 2, first_row + lane / 4);
   UNROLL for (int at = 0; at < COUNT; at++) {
-    store_shared(corner + partial_offset<ROWS>(at / 4 * 8 + at % 2, at / 2 % 2 * 8), sums[at]);
+    store_shared(corner + partial_offset<ROWS>(at / 4 * 8 + at % 2, at / 2 % 2 * 8), acc[at]);
   }
 }
 
 template <class F>
-using four_sums = packet<typename F::sum, 4>;
+using four_acc = packet<typename F::acc_type, 4>;
 
-template <class Sum>
-DEVICE void accumulate(packet<Sum, 4> &total, const packet<Sum, 4> &part) {
+template <class Acc>
+DEVICE void accumulate(packet<Acc, 4> &total, const packet<Acc, 4> &part) {
   UNROLL for (int at = 0; at < 4; at++) total.at[at] += part.at[at];
 }
 
-// Gives the complete sums of four rows whatever terms their parts did not bring.
+// Gives the complete accumulators of four rows whatever terms their parts did not bring.
 template <class F>
-DEVICE packet<float, 4> with_last_terms(const linear_params &p, int token, int row,
-                                        const four_sums<F> &sums) {
+DEVICE packet<float, 4> with_last_terms(const linear_params &p, int token, int row, const four_acc<F> &acc) {
   if constexpr (F::ROUNDS_X) {
     packet<float, 4> values;
     float x_scale = load_global(p.x_scale + token * p.x_scale_stride);
     UNROLL for (int at = 0; at < 4; at++) {
       int64_t own = smaller(row + at, p.rows - 1);
       float bias = p.bias ? F::widen_result(p, load_global(p.bias + own * p.bias_stride)) : 0;
-      values.at[at] = float(sums.at[at]) * x_scale * load_global(p.scale + own) + bias;
+      values.at[at] = float(acc.at[at]) * x_scale * load_global(p.scale + own) + bias;
     }
     return values;
   } else {
-    return sums;
+    return acc;
   }
 }
 
@@ -104,15 +102,15 @@ DEVICE void store_four(const linear_params &p, int token, int row, const packet<
 }
 
 // Finishes a tile whose corner is at (first_token, first_row). `workers` threads share it, four rows at a
-// time. total(offset) gives the complete sums at that offset of the tile, and is called BATCH times between
-// stores.
+// time. total(offset) gives the complete accumulators at that offset of the tile, and is called BATCH times
+// between stores.
 template <class F, int ROWS, int TOKENS, int BATCH = 1, class Total>
 DEVICE void finish_partials(const linear_params &p, int first_token, int first_row, int worker, int workers,
                             Total total) {
   constexpr int ACROSS = ROWS / 4;
   int items = int(smaller(TOKENS, p.tokens - first_token)) * ACROSS;
   KEEP_ROLLED for (int first = worker; first < items; first += BATCH * workers) {
-    four_sums<F> values[BATCH];
+    four_acc<F> values[BATCH];
     UNROLL for (int at = 0; at < BATCH; at++) {
       int item = int(smaller(first + at * workers, items - 1));
       values[at] = total(partial_offset<ROWS>(item / ACROSS, item % ACROSS * 4));
@@ -127,25 +125,25 @@ DEVICE void finish_partials(const linear_params &p, int first_token, int first_r
   }
 }
 
-// Finishes a tile whose warps have each taken a share of K, adding their sums in a fixed order. Each warp has
-// `warp_bytes` of shared memory for them.
+// Finishes a tile whose warps have each taken a share of K, adding their accumulators in a fixed order. Each
+// warp has `warp_bytes` of shared memory for them.
 template <class F, int ROWS, int TOKENS, int WARPS>
 DEVICE void add_warps(const linear_params &p, int first_token, int first_row, int warp_bytes,
-                      typename F::sum (&sums)[ROWS / 16][TOKENS / 8][4],
+                      typename F::acc_type (&acc)[ROWS / 16][TOKENS / 8][4],
                       const row_terms<F> (&terms)[ROWS / 16]) {
   UNROLL for (int quarter = 0; quarter < ROWS / 16; quarter++) {
     UNROLL for (int octet = 0; octet < TOKENS / 8; octet++) {
-      terms[quarter].apply(p, sums[quarter][octet]);
+      terms[quarter].apply(p, acc[quarter][octet]);
       store_partials<ROWS>(shared_base() + thread_index() / WARP * warp_bytes, 8 * octet, 16 * quarter,
-                           sums[quarter][octet]);
+                           acc[quarter][octet]);
     }
   }
   sync_block();
   finish_partials<F, ROWS, TOKENS>(
       p, first_token, first_row, thread_index(), WARPS * WARP, [&](uint32_t offset) {
-        four_sums<F> total = {};
+        four_acc<F> total = {};
         UNROLL for (int from = 0; from < WARPS; from++) {
-          accumulate(total, load_shared<four_sums<F>>(shared_base() + from * warp_bytes + offset));
+          accumulate(total, load_shared<four_acc<F>>(shared_base() + from * warp_bytes + offset));
         }
         return total;
       });

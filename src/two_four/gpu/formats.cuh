@@ -4,11 +4,7 @@
 // kernel whether its results are fp16 or bf16.
 #pragma once
 
-#include "cuda/ptx/eight_bit.cuh"
-#include "cuda/ptx/memory.cuh"
-#include "cuda/ptx/mma.cuh"
-#include "cuda/ptx/number.cuh"
-#include "cuda/ptx/wgmma.cuh"
+#include "cuda/ptx/all.cuh"
 #include "two_four/gpu/params.h"
 
 template <packed_form SLAB_FORM>
@@ -16,15 +12,15 @@ struct slab_format {
   static constexpr packed_form FORM = SLAB_FORM;
   static constexpr bool WIDENS = FORM == FORM_W8_SLABS, ROUNDS_X = FORM == FORM_W8A8_SLABS;
   static constexpr int BYTES = SLAB_BYTES_OF(FORM), VALUE_BYTES = VALUE_BYTES_OF(FORM);
-  static constexpr int POSITION_WORDS = POSITION_WORDS_OF(FORM);
-  using positions = packet<uint32_t, POSITION_WORDS>;  // one thread's
+  static constexpr int METADATA_WORDS = METADATA_WORDS_OF(FORM);
+  using metadata = packet<uint32_t, METADATA_WORDS>;  // one thread's
 };
 
 // x, y and the products are of the 16-bit type T.
 template <class T, packed_form FORM>
 struct wide_format : slab_format<FORM> {
   using number = T;
-  using sum = float;
+  using acc_type = float;
 
   static DEVICE float widen_result(const linear_params &, uint16_t bits) { return widen<T>(bits); }
   static DEVICE uint32_t round_results(const linear_params &, float low, float high) {
@@ -32,7 +28,7 @@ struct wide_format : slab_format<FORM> {
   }
 
   static DEVICE uint32_t widen_pair(const widening &how, uint32_t extended) {
-    return multiply_add_pair<T>((extended * how.shift & how.keep) | how.set, how.times, how.plus);
+    return fma_pair<T>((extended * how.shift & how.keep) | how.set, how.times, how.plus);
   }
 
   // Eight W8 values make the fragment for half of a slab's columns.
@@ -52,9 +48,9 @@ struct wide_format : slab_format<FORM> {
 };
 
 // Both operands are int8, with Sum int32_t, or fp8, with Sum float.
-template <class Sum>
+template <class Acc>
 struct byte_format : slab_format<FORM_W8A8_SLABS> {
-  using sum = Sum;
+  using acc_type = Acc;
 
   static DEVICE float widen_result(const linear_params &p, uint16_t bits) {
     return p.is_bf16 ? widen<bf16>(bits) : widen<f16>(bits);
@@ -75,24 +71,24 @@ using w8a8_e4m3 = byte_format<float>;
 }  // namespace formats
 
 template <class F>
-DEVICE typename F::positions load_positions(shared_address slab, int thread) {
-  return load_shared<typename F::positions>(slab + F::VALUE_BYTES + 4 * F::POSITION_WORDS * thread);
+DEVICE typename F::metadata load_metadata(shared_address slab, int thread) {
+  return load_shared<typename F::metadata>(slab + F::VALUE_BYTES + 4 * F::METADATA_WORDS * thread);
 }
 
 // A warp's fragment for half of a slab's columns, from a quarter's core matrices.
 DEVICE void load_fragment(uint32_t (&to)[4], shared_address quarter, int half) {
   int lane = thread_index() % WARP;
-  load_matrices(
-      to, quarter + lane / 8 % 2 * ROW_GROUP_BYTES + (2 * half + lane / 16) * CORE_BYTES + lane % 8 * 16);
+  ldmatrix(to,
+           quarter + lane / 8 % 2 * ROW_GROUP_BYTES + (2 * half + lane / 16) * CORE_BYTES + lane % 8 * 16);
 }
 
 // Adds the product of half a slab's columns, for 16 rows and 8 tokens.
 template <class F, int HALF>
-DEVICE void warp_product(typename F::sum (&sums)[4], const uint32_t (&values)[4], const uint32_t (&x)[4],
-                         const typename F::positions &positions) {
+DEVICE void warp_product(typename F::acc_type (&acc)[4], const uint32_t (&values)[4], const uint32_t (&x)[4],
+                         const typename F::metadata &metadata) {
   if constexpr (F::ROUNDS_X) {
-    mma_sparse_bytes(sums, values, x, positions.at[HALF]);
+    mma_sparse_8_bit(acc, values, x, metadata.at[HALF]);
   } else {
-    mma_sparse<typename F::number, HALF>(sums, values, x, positions.at[0]);
+    mma_sparse<typename F::number, HALF>(acc, values, x, metadata.at[0]);
   }
 }

@@ -68,20 +68,20 @@ HOST_DEVICE int stage_bytes(packed_form form, int rows, int tokens) {
 /* Whether a tile's partial sums fit where its stages were. */
 #define SM90_CAN_SPLIT(rows, tokens) ((rows) * (tokens) <= 128 * 256)
 
-/* Large tiles need the loaders' registers, and only a whole warpgroup can give them up.
+/* Large tiles need the producers' registers, and only a whole warpgroup can give them up.
  */
 #define SM90_MOVES_REGISTERS(rows, tokens) ((rows) * (tokens) >= 128 * 256)
 #define SM90_THREADS(rows, tokens) \
-  (128 * SM90_CONSUMERS(rows) + (SM90_MOVES_REGISTERS(rows, tokens) ? 128 : 32 * SM90_LOADERS))
+  (128 * SM90_CONSUMERS(rows) + (SM90_MOVES_REGISTERS(rows, tokens) ? 128 : 32 * SM90_PRODUCERS))
 
 enum {
-  OUTBOX_BYTES = 4096, /* results wait here for the copy engine; each consumer has two */
+  STORE_BUFFER_BYTES = 4096, /* results wait here for TMA; each consumer has two */
   STAGE_BARRIER_BYTES = 16,
-  SM90_LOADERS = 2, /* warps */
+  SM90_PRODUCERS = 2, /* warps */
   SM90_MAX_SPLITS = 4,
 };
 
-/* Tokens in one outbox. */
+/* Tokens in one store buffer. */
 #define SM90_STORE_TOKENS(tokens) ((tokens) % 32 == 0 ? 32 : 16)
 
 /* A cluster is either a pair of peers, which have the same tokens and each load half of x for both, or up to

@@ -1,5 +1,5 @@
 // Validation and conversion of 2:4 weights. A thread takes one group or chunk at a time.
-#include "cuda/ptx/memory.cuh"
+#include "cuda/ptx/all.cuh"
 #include "two_four/format/convert.h"
 
 template <class Visit>
@@ -13,9 +13,9 @@ DEVICE void for_each_cell(int64_t rows, int64_t columns, Visit visit) {
 
 KERNEL(sm80_two_four_validate, conversion, 256, 1) {
   for_each_cell(params.rows, groups_to_validate(&params), [&](int64_t row, int64_t group) {
-    uint64_t verdict = verdict_on_group(&params, row, group);
-    if (verdict != NO_FAULT) atomic_min(params.first_bad, verdict);
-    return verdict == NO_FAULT;
+    uint64_t first_fault = encoded_fault(&params, row, group);
+    if (first_fault != NO_FAULT) atomic_min(params.first_bad, first_fault);
+    return first_fault == NO_FAULT;
   });
 }
 

@@ -8,7 +8,7 @@ struct sm80_linear_kernel {
   static constexpr int OCTETS = WARP_TOKENS / 8;
   static constexpr int BAND =
       2048 / TOKENS;  // token tiles that are walked together, so that their x stays in L2
-  using tile_sums = typename F::sum[4][OCTETS][4];
+  using tile_acc = typename F::acc_type[4][OCTETS][4];
 
   const linear_params &p;
   const int lane = thread_index() % WARP, warp = thread_index() / WARP;
@@ -33,22 +33,22 @@ struct sm80_linear_kernel {
             p.weight + (smaller(first_row / SLAB_ROWS + slab, p.slab_rows - 1) * p.steps + step) * F::BYTES;
         UNROLL for (int pass = 0; pass * THREADS * 16 < F::BYTES; pass++) {
           int byte = (pass * THREADS + thread_index()) * 16;
-          if (byte < F::BYTES) copy_async(slab_of(stage, slab) + byte, from + byte);
+          if (byte < F::BYTES) cp_async(slab_of(stage, slab) + byte, from + byte);
         }
       }
       int piece = thread_index() % 8, column = step * SLAB_COLUMNS + 8 * piece;
       UNROLL for (int pass = 0; pass < TOKENS * 8 / THREADS; pass++) {
         int token = (pass * THREADS + thread_index()) / 8;
         bool real = first_token + token < p.tokens && column < p.x_columns;
-        copy_async(x_of(stage) + swizzled(token, piece),
-                   real ? p.x + (first_token + token) * p.x_token_stride + column : p.x, real);
+        cp_async(x_of(stage) + swizzled(token, piece),
+                 real ? p.x + (first_token + token) * p.x_token_stride + column : p.x, real);
       }
     }
-    commit_copies();
+    cp_async_commit();
   }
 
   template <int HALF>
-  DEVICE void multiply(tile_sums &sums, int stage, const typename F::positions (&positions)[4]) const {
+  DEVICE void multiply(tile_acc &acc, int stage, const typename F::metadata (&metadata)[4]) const {
     uint32_t values[4][4];
     UNROLL for (int quarter = 0; quarter < 4; quarter++) {
       if constexpr (F::WIDENS) {
@@ -61,25 +61,25 @@ struct sm80_linear_kernel {
     }
     UNROLL for (int octet = 0; octet < OCTETS; octet++) {
       uint32_t x[4];
-      load_matrices(x, x_of(stage) + swizzled(warp_token + 8 * octet + lane % 8, 4 * HALF + lane / 8));
+      ldmatrix(x, x_of(stage) + swizzled(warp_token + 8 * octet + lane % 8, 4 * HALF + lane / 8));
       UNROLL for (int quarter = 0; quarter < 4; quarter++) {
-        warp_product<F, HALF>(sums[quarter][octet], values[quarter], x, positions[quarter]);
+        warp_product<F, HALF>(acc[quarter][octet], values[quarter], x, metadata[quarter]);
       }
     }
   }
 
-  DEVICE void finish(tile_sums &sums, const row_terms<F> (&terms)[4]) const {
-    sync_block();  // the partial sums overwrite the stages
+  DEVICE void finish(tile_acc &acc, const row_terms<F> (&terms)[4]) const {
+    sync_block();  // the partial accumulators overwrite the stages
     UNROLL for (int quarter = 0; quarter < 4; quarter++) {
       UNROLL for (int octet = 0; octet < OCTETS; octet++) {
-        terms[quarter].apply(p, sums[quarter][octet]);
+        terms[quarter].apply(p, acc[quarter][octet]);
         store_partials<ROWS>(shared_base(), warp_token + 8 * octet, warp_slab * SLAB_ROWS + 16 * quarter,
-                             sums[quarter][octet]);
+                             acc[quarter][octet]);
       }
     }
     sync_block();
     finish_partials<F, ROWS, TOKENS>(p, first_token, first_row, thread_index(), THREADS, [](uint32_t offset) {
-      return load_shared<four_sums<F>>(shared_base() + offset);
+      return load_shared<four_acc<F>>(shared_base() + offset);
     });
   }
 
@@ -90,21 +90,21 @@ struct sm80_linear_kernel {
       terms[quarter].load(p, first_row + warp_slab * SLAB_ROWS + 16 * quarter, true);
     }
 
-    tile_sums sums = {};
+    tile_acc acc = {};
     for (int step = 0, stage = 0, freed = STAGES - 1; step < p.steps; step++) {
-      wait_for_copies<STAGES - 2>();
+      cp_async_wait<STAGES - 2>();
       sync_block();
       fetch(step + STAGES - 1, freed);
-      typename F::positions positions[4];
+      typename F::metadata metadata[4];
       UNROLL for (int quarter = 0; quarter < 4; quarter++) {
-        positions[quarter] = load_positions<F>(slab_of(stage, warp_slab), quarter * WARP + lane);
+        metadata[quarter] = load_metadata<F>(slab_of(stage, warp_slab), quarter * WARP + lane);
       }
-      multiply<0>(sums, stage, positions);
-      multiply<1>(sums, stage, positions);
+      multiply<0>(acc, stage, metadata);
+      multiply<1>(acc, stage, metadata);
       freed = stage;
       stage = stage + 1 == STAGES ? 0 : stage + 1;
     }
-    finish(sums, terms);
+    finish(acc, terms);
   }
 };
 

@@ -6,9 +6,7 @@
 #include <cstring>
 #include <type_traits>
 
-#include "cuda/ptx/bytes.cuh"
-#include "cuda/ptx/memory.cuh"
-#include "cuda/ptx/number.cuh"
+#include "cuda/ptx/all.cuh"
 #include "two_four/format/training.h"
 
 using piece = packet<uint32_t, 4>;
@@ -115,8 +113,8 @@ struct tile {
 
   DEVICE four_values column(int index) const {
     uint32_t halves = index % 2 ? 0x7632 : 0x5410;
-    return {{pick_bytes(rows[0].at[index / 2], rows[1].at[index / 2], halves),
-             pick_bytes(rows[2].at[index / 2], rows[3].at[index / 2], halves)}};
+    return {{byte_permute(rows[0].at[index / 2], rows[1].at[index / 2], halves),
+             byte_permute(rows[2].at[index / 2], rows[3].at[index / 2], halves)}};
   }
 };
 
@@ -124,7 +122,7 @@ struct tile {
 
 // How to compact a line, for each value of its four mask bits.
 struct alignas(8) line_recipe {
-  uint32_t selector;  // for pick_bytes, with the line's nibble in the top four bits
+  uint32_t selector;  // for byte_permute, with the line's nibble in the top four bits
   uint32_t kept;      // clears the partner of a lone cell
 };
 
@@ -146,8 +144,8 @@ struct staged_slab {
   DEVICE void add_patch(const tile (&tiles)[2][2], unsigned down, unsigned across) const {
     shared_address values =
         start + down * STAGED_ROW_GROUP_BYTES + across / 2 * STAGED_CORE_BYTES + across % 2 * 8;
-    shared_address positions = start + STAGED_VALUE_BYTES + down / 2 * QUARTER_POSITION_BYTES +
-                               across / 2 * 4 + down % 2 * 2 + across % 2;
+    shared_address metadata = start + STAGED_VALUE_BYTES + down / 2 * QUARTER_METADATA_BYTES +
+                              across / 2 * 4 + down % 2 * 2 + across % 2;
     UNROLL for (int row = 0; row < PATCH; row++) {
       four_values kept;
       uint32_t nibbles = 0;
@@ -156,11 +154,11 @@ struct staged_slab {
         four_values line = TRANSPOSE ? from.column(row % TILE) : from.rows[row % TILE];
         auto recipe = load_shared<line_recipe>(recipe_address(
             TRANSPOSE ? column_of_mask(from.mask, row % TILE) : row_of_mask(from.mask, row % TILE)));
-        kept.at[group] = pick_bytes(line.at[0], line.at[1], recipe.selector) & recipe.kept;
+        kept.at[group] = byte_permute(line.at[0], line.at[1], recipe.selector) & recipe.kept;
         nibbles = nibbles << 4 | recipe.selector >> 28;
       }
       store_shared(values + 16 * row, kept);
-      store_shared(positions + 16 * row, uint8_t(nibbles));
+      store_shared(metadata + 16 * row, uint8_t(nibbles));
     }
   }
 

@@ -3,8 +3,6 @@
 #pragma once
 
 #include "block/gpu/tile.cuh"
-#include "cuda/ptx/stack.cuh"
-#include "cuda/ptx/transpose.cuh"
 
 // Where an element of a tile belongs in the output. A negative plane means nowhere.
 struct out_place {
@@ -12,10 +10,10 @@ struct out_place {
 };
 
 template <class T, int BLOCK>
-struct outbox {
-  static constexpr int HEIGHT = BLOCK < 64 ? BLOCK : 64, BOXES = OUTBOXES(BLOCK),
-                       BYTES = BOXES * OUTBOX_BYTES;
-  using tile_sums = float[2][BLOCK / 2];
+struct tile_epilogue {
+  static constexpr int HEIGHT = BLOCK < 64 ? BLOCK : 64, BOXES = STORE_BUFFERS(BLOCK),
+                       BYTES = BOXES * STORE_BUFFER_BYTES;
+  using tile_acc = float[2][BLOCK / 2];
 
   const sm90_product_params &all;
   const shared_address boxes;
@@ -23,18 +21,17 @@ struct outbox {
   const block_product &p = all.common.product;
   const bool along_i = all.common.out_runs != ALONG_SECOND && p.out.strides[2] == 1;
 
-  DEVICE void fill(shared_address box, const float *sums) const {
+  DEVICE void fill(shared_address box, const float *acc) const {
     const int lane = thread_index() % WARP, warp = thread_index() % WARPGROUP / WARP;
     UNROLL for (int i = 0; i < HEIGHT; i += 16) {
       uint32_t pairs[4];  // j's half changes first, and then i's
       UNROLL for (int at = 0; at < 4; at++) {
-        pairs[at] = round_pair<T>(sums[i / 2 + 2 * at], sums[i / 2 + 2 * at + 1]);
+        pairs[at] = round_pair<T>(acc[i / 2 + 2 * at], acc[i / 2 + 2 * at + 1]);
       }
       if (along_i) {
-        store_matrices(box + swizzled(16 * warp + lane % 16, i / 8 + lane / 16), pairs);
+        stmatrix(box + swizzled(16 * warp + lane % 16, i / 8 + lane / 16), pairs);
       } else {
-        store_matrices_transposed(box + swizzled(i + lane / 16 * 8 + lane % 8, 2 * warp + lane / 8 % 2),
-                                  pairs);
+        stmatrix_trans(box + swizzled(i + lane / 16 * 8 + lane % 8, 2 * warp + lane / 8 % 2), pairs);
       }
     }
   }
@@ -65,30 +62,30 @@ struct outbox {
     }
   }
 
-  // `first_j` is where the consumer's share starts in the tile. The copy engine takes a box that is all of
+  // `first_j` is where the consumer's share starts in the tile. TMA takes a box that is all of
   // one piece in the output.
   template <class Locate>
-  DEVICE void store(int batch, int first_j, const tile_sums &sums, bool is_mapped, Locate locate) const {
+  DEVICE void store(int batch, int first_j, const tile_acc &acc, bool is_mapped, Locate locate) const {
     const bool sends = is_mapped && thread_index() % WARPGROUP == 0;
     UNROLL for (int turn = 0; turn < 2 * BLOCK / HEIGHT; turn++) {
-      const shared_address box = boxes + turn % BOXES * OUTBOX_BYTES;
+      const shared_address box = boxes + turn % BOXES * STORE_BUFFER_BYTES;
       const int i = turn / 2 * HEIGHT, j = first_j + turn % 2 * 64;
-      if (sends && turn % BOXES == 0) wait_for_store_reads<0>();
+      if (sends && turn % BOXES == 0) tma_store_wait<0>();
       if (turn % BOXES == 0) sync_threads(barrier, WARPGROUP);
-      fill(box, sums[turn % 2] + i / 2);
-      if (is_mapped) publish_shared_writes();
+      fill(box, acc[turn % 2] + i / 2);
+      if (is_mapped) fence_proxy_async();
       sync_threads(barrier, WARPGROUP);
       if (!is_mapped) {
         drain(box, batch, [&](int own_i, int own_j) { return locate(i + own_i, j + own_j); });
       } else if (const out_place at = locate(i, j); sends && exists(at)) {
-        stack_store(&all.out_map, batch, at.plane, along_i ? at.j : at.i, along_i ? at.i : at.j, box);
+        tma_store_4d(&all.out_map, batch, at.plane, along_i ? at.j : at.i, along_i ? at.i : at.j, box);
       }
     }
   }
 
-  DEVICE void store(const product_tile &tile, int first_j, tile_sums &sums) const {
-    activate(reinterpret_cast<float(&)[BLOCK]>(sums), p.activation);
-    store(tile.batch, first_j, sums, HEIGHT == 64 && all.out_is_mapped, [&](int i, int j) -> out_place {
+  DEVICE void store(const product_tile &tile, int first_j, tile_acc &acc) const {
+    activate(reinterpret_cast<float(&)[BLOCK]>(acc), p.activation);
+    store(tile.batch, first_j, acc, HEIGHT == 64 && all.out_is_mapped, [&](int i, int j) -> out_place {
       if (!p.is_sampled) return {tile.head, tile.line.index * BLOCK + i, tile.first_j + j};
       return {j / BLOCK < tile.line.count ? tile.first_slot + j / BLOCK : -1, i, j % BLOCK};
     });

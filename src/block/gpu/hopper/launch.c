@@ -87,9 +87,9 @@ static thin_status launch_lines(const kernel_job *job) {
   const bool is_short = p->is_sampled && p->other.shape[3] < LONG_SUM;
   const int residents = width == CONSUMER_WIDTH ? 2 : is_short ? 1 : LINE_RESIDENTS(block);
   const bool persists = residents == 1 && (!p->is_sampled || is_short);
-  const int outboxes = width / CONSUMER_WIDTH * OUTBOXES(block) * OUTBOX_BYTES;
+  const int store_buffers = width / CONSUMER_WIDTH * STORE_BUFFERS(block) * STORE_BUFFER_BYTES;
   const int budget = (job->context->cuda->shared_bytes + RESERVED_SHARED_BYTES) / residents -
-                     RESERVED_SHARED_BYTES - outboxes;
+                     RESERVED_SHARED_BYTES - store_buffers;
   const int stage_bytes = 2 * depth * (width + block) + BARRIER_BYTES;
   sm90_product_params params = {.stages = (int)smaller(budget / stage_bytes, MAX_STAGES),
                                 .peers = config->peers};
@@ -103,7 +103,7 @@ static thin_status launch_lines(const kernel_job *job) {
   const entry_name entry =
       name_entry(p->out.dtype, "sm90_block_%s_%d", depth > block ? "sampled" : "lines", block);
   const cuda_grid grid = {entry.text,          clusters * config->peers,
-                          LINE_THREADS(width), outboxes + params.stages * stage_bytes,
+                          LINE_THREADS(width), store_buffers + params.stages * stage_bytes,
                           config->peers,       .dependent = true};
   return cuda_launch(job, &grid, &params);
 }
@@ -139,9 +139,9 @@ static double sweep_cost(const kernel_job *job) {
 /* For sweeps and patches. */
 static thin_status launch_whole_stages(const kernel_job *job, const sm90_product_params *params,
                                        entry_name entry, int threads) {
-  const int outboxes = SWEEP_WIDTH / CONSUMER_WIDTH * OUTBOXES(SWEEP_HEIGHT) * OUTBOX_BYTES;
+  const int store_buffers = SWEEP_WIDTH / CONSUMER_WIDTH * STORE_BUFFERS(SWEEP_HEIGHT) * STORE_BUFFER_BYTES;
   const cuda_grid grid = {entry.text,    smaller(params->common.tasks, slots_for(job)) * params->peers,
-                          threads,       outboxes + SWEEP_STAGES * SWEEP_STAGE_BYTES + SWEEP_EXTRA_BYTES,
+                          threads,       store_buffers + SWEEP_STAGES * SWEEP_STAGE_BYTES + SWEEP_EXTRA_BYTES,
                           params->peers, .dependent = true};
   return cuda_launch(job, &grid, params);
 }

@@ -2,10 +2,9 @@
 #pragma once
 
 #include "block/gpu/hopper/epilogue.cuh"
-#include "cuda/ptx/wgmma_oriented.cuh"
 #include "cuda/parts/pipeline.cuh"
 
-// One matrix of an operand, for the copy engine. A panel is some rows by DEPTH of k.
+// One matrix of an operand, for TMA. A panel is some rows by DEPTH of k.
 template <int DEPTH>
 struct panel_source {
   const tensor_map *map;
@@ -25,9 +24,9 @@ struct panel_source {
     KEEP_ROLLED do {
       const int first = is_transposed ? k : row, second = is_transposed ? row : k;
       if (blocks) {
-        stack_multicast(to, map, batch, has_planes ? plane : 0, first, second, full, blocks);
+        tma_multicast_4d(to, map, batch, has_planes ? plane : 0, first, second, full, blocks);
       } else {
-        stack_load(to, map, batch, has_planes ? plane : 0, first, second, full);
+        tma_load_4d(to, map, batch, has_planes ? plane : 0, first, second, full);
       }
       to += MAX_BOX_ROW * DEPTH * 2;
     }
@@ -36,7 +35,7 @@ struct panel_source {
   }
 };
 
-// The rows of `other` that one load brings, of the `wanted` from `first_j`. The copy engine is slow to fill
+// The rows of `other` that one load brings, of the `wanted` from `first_j`. TMA is slow to fill
 // rows with zeros, so the last load is short. Its stage keeps leftovers, which only reach dropped results.
 template <int DEPTH>
 struct other_panel : panel_source<DEPTH> {
@@ -100,9 +99,9 @@ DEVICE void for_each_task(const sm90_product_params &params, Visit visit) {
 }
 
 // The `peers` blocks of a cluster share stages, so each waits for the others' barriers.
-DEVICE void start_block(const ring &stages, int loaders, int releases, int peers) {
+DEVICE void start_block(const pipeline &stages, int producers, int releases, int peers) {
   allow_next_kernel();
-  if (thread_index() == 0) stages.init(loaders, releases);
+  if (thread_index() == 0) stages.init(producers, releases);
   sync_block();
   if (peers > 1) sync_cluster_relaxed();
   wait_for_previous_kernel();
@@ -110,12 +109,12 @@ DEVICE void start_block(const ring &stages, int loaders, int releases, int peers
 
 // A consumer tells every block of its cluster that it has finished with a stage, and moves on.
 template <bool BY_ALL>
-DEVICE void release_stage(ring &stages, int peers) {
+DEVICE void release_stage(pipeline &stages, int peers) {
   const int thread = thread_index() % WARPGROUP;
   if constexpr (BY_ALL) {
     stages.release_by_all(stages.stage, peers);
   } else if (thread < peers) {
-    barrier_arrive_remote(in_block(stages.empty(stages.stage), thread));
+    mbarrier_arrive_remote(in_block(stages.empty(stages.stage), thread));
   }
   stages.advance();
 }
@@ -123,20 +122,20 @@ DEVICE void release_stage(ring &stages, int peers) {
 // A consumer's two slabs of `other` times `own`. Loads set the pace, so the stage is given back at once,
 // while the other consumer keeps the tensor cores busy.
 template <class T, bool RELEASED_BY_ALL, int COUNT, int DEPTH, bool OTHER_TRANSPOSED, bool OWN_TRANSPOSED>
-DEVICE void multiply_stage(float (&sums)[2][COUNT], ring &stages, int peers,
+DEVICE void multiply_stage(float (&acc)[2][COUNT], pipeline &stages, int peers,
                            const panel_operand<DEPTH, OTHER_TRANSPOSED> &other, int other_offset,
                            const panel_operand<DEPTH, OWN_TRANSPOSED> &own, int own_offset) {
   stages.wait_until_full();
-  UNROLL for (int slab = 0; slab < 2; slab++) pin_sums(sums[slab]);
-  wgmma_begin();
+  UNROLL for (int slab = 0; slab < 2; slab++) pin_registers(acc[slab]);
+  wgmma_fence();
   UNROLL for (int k = 0; k < DEPTH; k += 16) {
     UNROLL for (int slab = 0; slab < 2; slab++) {
-      wgmma_oriented<T, OTHER_TRANSPOSED, OWN_TRANSPOSED>(
-          sums[slab], other.at(other_offset + slab * 64 * DEPTH * 2, k), own.at(own_offset, k));
+      wgmma<T, OTHER_TRANSPOSED, OWN_TRANSPOSED>(acc[slab], other.at(other_offset + slab * 64 * DEPTH * 2, k),
+                                                 own.at(own_offset, k));
     }
   }
   wgmma_commit();
   wgmma_wait<0>();
-  UNROLL for (int slab = 0; slab < 2; slab++) pin_sums(sums[slab]);
+  UNROLL for (int slab = 0; slab < 2; slab++) pin_registers(acc[slab]);
   release_stage<RELEASED_BY_ALL>(stages, peers);
 }

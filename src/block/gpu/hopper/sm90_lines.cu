@@ -1,22 +1,22 @@
-// Block-sparse products on Hopper, a line at a time. Only the two loader warps, one for each operand, know
-// the pattern. They feed a ring of stages through the copy engine, and consumer warpgroups drain it with
+// Block-sparse products on Hopper, a line at a time. Only the two producer warps, one for each operand, know
+// the pattern. They feed a ring of stages through TMA, and consumer warpgroups drain it with
 // wgmma. The blocks of a cluster take the same line for neighbouring j, and share its loads of `own`.
 #include "block/gpu/hopper/mainloop.cuh"
 
 template <class T, int BLOCK, int DEPTH>
 struct lines_kernel {
   static constexpr int ROW_BYTES = 2 * DEPTH, OWN_BYTES = BLOCK * ROW_BYTES;
-  using box = outbox<T, BLOCK>;
-  using tile_sums = float[2][BLOCK / 2];
+  using box = tile_epilogue<T, BLOCK>;
+  using tile_acc = float[2][BLOCK / 2];
 
   const sm90_product_params &all;
   const product_params &params = all.common;
   const block_product &p = params.product;
 
   const int consumers = params.width / CONSUMER_WIDTH, other_bytes = params.width * ROW_BYTES;
-  const shared_address outboxes = shared_base(), other_stages = outboxes + consumers * box::BYTES;
+  const shared_address store_buffers = shared_base(), other_stages = store_buffers + consumers * box::BYTES;
   const shared_address own_stages = other_stages + all.stages * other_bytes;
-  ring stages = {own_stages + all.stages * OWN_BYTES, all.stages};
+  pipeline stages = {own_stages + all.stages * OWN_BYTES, all.stages};
 
   // The shuffle tells the compiler that a warp agrees on the role.
   const int warp = shuffle(thread_index() / WARP, 0), lane = thread_index() % WARP;
@@ -34,7 +34,7 @@ struct lines_kernel {
     });
   }
 
-  // ---- The loaders ----
+  // ---- The producers ----
 
   // Calls load(entry, k) from one lane for each stage. The warp reads entries 32 at a time, so that their
   // latency is seldom paid.
@@ -53,7 +53,7 @@ struct lines_kernel {
   DEVICE void load_listed_own(const product_tile &tile) {
     const panel_source<DEPTH> own(all.own_map, p.own, params.own_runs, tile.batch);
     for_each_step(tile.line, [&](layout_entry entry, int k) {
-      const shared_address full = stages.claim(OWN_BYTES);
+      const shared_address full = stages.acquire(OWN_BYTES);
       if ((stages.stage & (all.peers - 1)) != peer) return;
       own.load(own_stage(), tile.line.slot_base + entry.slot, 0, k, BLOCK, full,
                all.peers > 1 ? (1 << all.peers) - 1 : 0);
@@ -63,29 +63,29 @@ struct lines_kernel {
   DEVICE void load_listed_other(const product_tile &tile) {
     const other_panel<DEPTH> other(all, tile.batch, tile.first_j, params.width);
     for_each_step(tile.line, [&](layout_entry entry, int k) {
-      const shared_address full = stages.claim(other.bytes());
+      const shared_address full = stages.acquire(other.bytes());
       if (other.rows == 0) return;
       other.load(other_stage(), tile.head, tile.first_j, entry.index * BLOCK + k, other.rows, full);
     });
   }
 
-  // Each entry is a panel of its own, so the loaders take them in turn. A tile with few leaves stale panels
+  // Each entry is a panel of its own, so the producers take them in turn. A tile with few leaves stale panels
   // in the stage, and drops their results.
   DEVICE void load_sampled(const product_tile &tile, bool is_own) {
-    constexpr int MOST = 256 / BLOCK / LINE_LOADERS;
+    constexpr int MOST = 256 / BLOCK / LINE_PRODUCERS;
     const panel_source<DEPTH> own(all.own_map, p.own, params.own_runs, tile.batch);
     const panel_source<DEPTH> other(all.other_map, p.other, params.other_runs, tile.batch);
-    const int panels = shuffle((tile.line.count + !is_own) / LINE_LOADERS, 0);
+    const int panels = shuffle((tile.line.count + !is_own) / LINE_PRODUCERS, 0);
     const int mine = lane < tile.line.count ? load_global(&tile.line.entries[lane].index) : 0;
     int rows[MOST];
-    UNROLL for (int at = 0; at < MOST; at++) rows[at] = shuffle(mine, LINE_LOADERS * at + is_own) * BLOCK;
+    UNROLL for (int at = 0; at < MOST; at++) rows[at] = shuffle(mine, LINE_PRODUCERS * at + is_own) * BLOCK;
     KEEP_ROLLED for (int k = 0; k < p.other.shape[3]; k += DEPTH, stages.advance()) {
       if (!elect_one()) continue;
-      const shared_address full = stages.claim((panels + is_own) * OWN_BYTES);
+      const shared_address full = stages.acquire((panels + is_own) * OWN_BYTES);
       if (is_own) own.load(own_stage(), tile.head, tile.line.index * BLOCK, k, BLOCK, full);
       UNROLL for (int at = 0; at < MOST; at++) {
         if (at >= panels) break;
-        other.load(other_stage() + (LINE_LOADERS * at + is_own) * OWN_BYTES, tile.head, rows[at], k, BLOCK,
+        other.load(other_stage() + (LINE_PRODUCERS * at + is_own) * OWN_BYTES, tile.head, rows[at], k, BLOCK,
                    full);
       }
     }
@@ -103,29 +103,29 @@ struct lines_kernel {
   // ---- The consumers ----
 
   template <bool OTHER_TRANSPOSED, bool OWN_TRANSPOSED>
-  DEVICE void multiply(tile_sums &sums, int steps) {
+  DEVICE void multiply(tile_acc &acc, int steps) {
     const panel_operand<DEPTH, OTHER_TRANSPOSED> a(other_stages + warp / 4 * CONSUMER_WIDTH * ROW_BYTES,
                                                    p.is_sampled ? BLOCK : MAX_BOX_ROW);
     const panel_operand<DEPTH, OWN_TRANSPOSED> b(own_stages, BLOCK);
     KEEP_ROLLED for (; steps > 0; steps--) {
-      multiply_stage<T, false>(sums, stages, all.peers, a, stages.stage * other_bytes, b,
+      multiply_stage<T, false>(acc, stages, all.peers, a, stages.stage * other_bytes, b,
                                stages.stage * OWN_BYTES);
     }
   }
 
   DEVICE void compute(const product_tile &tile) {
-    tile_sums sums;
-    start_strips<T, BLOCK>(p, tile, sums);
+    tile_acc acc;
+    init_acc<T, BLOCK>(p, tile, acc);
     const int steps = shuffle(tile.steps<BLOCK, DEPTH>(p), 0), consumer = warp / 4;
-    with_directions(params, [&](auto other, auto own) { multiply<other.value, own.value>(sums, steps); });
-    box{all, outboxes + consumer * box::BYTES, 1 + consumer}.store(tile, consumer * CONSUMER_WIDTH, sums);
+    with_directions(params, [&](auto other, auto own) { multiply<other.value, own.value>(acc, steps); });
+    box{all, store_buffers + consumer * box::BYTES, 1 + consumer}.store(tile, consumer * CONSUMER_WIDTH, acc);
   }
 
   DEVICE void run() {
-    start_block(stages, LINE_LOADERS, consumers * all.peers, all.peers);
+    start_block(stages, LINE_PRODUCERS, consumers * all.peers, all.peers);
     if (warp >= 4 * consumers) return load(warp == 4 * consumers);
     for_each_tile(true, [&](const product_tile &tile) { compute(tile); });
-    if (thread_index() % WARPGROUP == 0) wait_for_store_reads<0>();
+    if (thread_index() % WARPGROUP == 0) tma_store_wait<0>();
   }
 };
 

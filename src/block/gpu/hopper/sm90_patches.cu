@@ -2,16 +2,15 @@
 // would swamp L2, so this takes whole patches of the result, skips those that have no block, and stores the
 // kept blocks of the rest. The two blocks of a cluster take neighbouring i, and share their loads of `other`.
 #include "block/gpu/hopper/mainloop.cuh"
-#include "cuda/ptx/vote.cuh"
 
 // What one line keeps of a patch.
-struct alignas(16) line_note {
+struct alignas(16) line_info {
   int batch;  // negative after the last patch
   int first_slot;
   uint32_t kept;  // a bit for each place
 
   DEVICE int slot_at(int place) const {
-    return kept >> place & 1 ? first_slot + count_bits(kept & ((1U << place) - 1)) : -1;
+    return kept >> place & 1 ? first_slot + popcount(kept & ((1U << place) - 1)) : -1;
   }
 };
 
@@ -20,18 +19,18 @@ struct patches_kernel {
   static constexpr int HALF_BYTES = CONSUMER_WIDTH * SWEEP_DEPTH * 2,
                        CONSUMERS = SWEEP_WIDTH / CONSUMER_WIDTH;
   static constexpr int MAX_LINES = SWEEP_HEIGHT / 16;
-  using box = outbox<T, SWEEP_HEIGHT>;
-  using tile_sums = float[2][SWEEP_HEIGHT / 2];
+  using box = tile_epilogue<T, SWEEP_HEIGHT>;
+  using tile_acc = float[2][SWEEP_HEIGHT / 2];
 
   const sm90_product_params &all;
   const product_params &params = all.common;
   const block_product &p = params.product;
 
-  // A stage is `other` and then `own`. The loader is at most a patch for each stage ahead of the consumers,
+  // A stage is `other` and then `own`. The producer is at most a patch for each stage ahead of the consumers,
   // so its notes outlast their use.
-  const shared_address outboxes = shared_base(), first_stage = outboxes + CONSUMERS * box::BYTES;
-  const shared_address notes = first_stage + SWEEP_STAGES * SWEEP_STAGE_BYTES;
-  ring stages = {notes + 2 * SWEEP_STAGES * MAX_LINES * int(sizeof(line_note)), SWEEP_STAGES};
+  const shared_address store_buffers = shared_base(), first_stage = store_buffers + CONSUMERS * box::BYTES;
+  const shared_address infos = first_stage + SWEEP_STAGES * SWEEP_STAGE_BYTES;
+  pipeline stages = {infos + 2 * SWEEP_STAGES * MAX_LINES * int(sizeof(line_info)), SWEEP_STAGES};
   unsigned patches = 0;
 
   // The shuffle tells the compiler that a warp agrees on the role.
@@ -39,13 +38,13 @@ struct patches_kernel {
   const int shift = p.layout.block == 16 ? 4 : 5, lines = SWEEP_HEIGHT >> shift;
   const int steps = int(divide_up(p.other.shape[3], SWEEP_DEPTH));
 
-  DEVICE shared_address note_at(int line) const {
-    return notes + (patches % (2 * SWEEP_STAGES) * MAX_LINES + line) * sizeof(line_note);
+  DEVICE shared_address info_at(int line) const {
+    return infos + (patches % (2 * SWEEP_STAGES) * MAX_LINES + line) * sizeof(line_info);
   }
 
-  // ---- The loader ----
+  // ---- The producer ----
 
-  DEVICE line_note look_up(const product_task &task, int index) const {
+  DEVICE line_info look_up(const product_task &task, int index) const {
     if (index >= p.layout.lengths[BY_ROW]) return {task.batch, 0, 0};
     const layout_line line =
         load_global(p.layout.lines[BY_ROW] + layout_line_at(&p.layout, BY_ROW, task.batch, task.head, index));
@@ -67,22 +66,22 @@ struct patches_kernel {
 
   // Lanes hold the lines of both blocks. The lane that will fill the stage writes them all, so that its
   // arrival alone publishes them.
-  DEVICE void leave_notes(const line_note &note) {
+  DEVICE void write_infos(const line_info &info) {
     KEEP_ROLLED for (int line = 0; line < lines; line++) {
       const int lane = peer * lines + line;
-      const line_note own = {note.batch, shuffle(note.first_slot, lane), shuffle(note.kept, lane)};
-      if (elect_one()) store_shared(note_at(line), own);
+      const line_info own = {info.batch, shuffle(info.first_slot, lane), shuffle(info.kept, lane)};
+      if (elect_one()) store_shared(info_at(line), own);
     }
     patches++;
   }
 
   DEVICE void load(const product_task &task) {
     const int lane = thread_index() % WARP;
-    const line_note note = look_up(task, lane < 2 * lines ? task.rank * 2 * lines + lane : INT32_MAX);
-    if (!lanes_where(note.kept != 0)) return;
-    leave_notes(note);
+    const line_info info = look_up(task, lane < 2 * lines ? task.rank * 2 * lines + lane : INT32_MAX);
+    if (!warp_ballot(info.kept != 0)) return;
+    write_infos(info);
 
-    // The copy engine is slow to fill rows with zeros, so a panel past the end repeats the first.
+    // TMA is slow to fill rows with zeros, so a panel past the end repeats the first.
     int i = (task.rank * 2 + peer) * SWEEP_HEIGHT, j = task.part * SWEEP_WIDTH + peer * CONSUMER_WIDTH;
     i = i < p.own.shape[2] ? i : 0, j = j < p.other.shape[2] ? j : 0;
     const panel_source<SWEEP_DEPTH> own(all.own_map, p.own, params.own_runs, task.batch);
@@ -90,7 +89,7 @@ struct patches_kernel {
     KEEP_ROLLED for (int k = 0; k < steps * SWEEP_DEPTH; k += SWEEP_DEPTH, stages.advance()) {
       if (!elect_one()) continue;
       const shared_address to = first_stage + stages.stage * SWEEP_STAGE_BYTES;
-      const shared_address full = stages.claim(SWEEP_STAGE_BYTES);
+      const shared_address full = stages.acquire(SWEEP_STAGE_BYTES);
       other.load(to + peer * HALF_BYTES, task.head, j, k, CONSUMER_WIDTH, full, 0b11);
       own.load(to + 2 * HALF_BYTES, task.head, i, k, SWEEP_HEIGHT, full);
     }
@@ -99,8 +98,8 @@ struct patches_kernel {
 
   DEVICE void load_all() {
     for_each_task(all, [&](const product_task &task) { load(task); });
-    leave_notes({-1, 0, 0});
-    if (elect_one()) stages.claim(0);
+    write_infos({-1, 0, 0});
+    if (elect_one()) stages.acquire(0);
     stages.advance();
     stages.wait_for_releases();
   }
@@ -108,11 +107,11 @@ struct patches_kernel {
   // ---- The consumers ----
 
   template <bool OTHER_TRANSPOSED, bool OWN_TRANSPOSED>
-  DEVICE void multiply(tile_sums &sums) {
+  DEVICE void multiply(tile_acc &acc) {
     const panel_operand<SWEEP_DEPTH, OTHER_TRANSPOSED> a(first_stage + warp / 4 * HALF_BYTES, 64);
     const panel_operand<SWEEP_DEPTH, OWN_TRANSPOSED> b(first_stage + 2 * HALF_BYTES, SWEEP_HEIGHT);
     KEEP_ROLLED for (int step = 0; step < steps; step++) {
-      multiply_stage<T, true>(sums, stages, 2, a, stages.stage * SWEEP_STAGE_BYTES, b,
+      multiply_stage<T, true>(acc, stages, 2, a, stages.stage * SWEEP_STAGE_BYTES, b,
                               stages.stage * SWEEP_STAGE_BYTES);
     }
   }
@@ -121,13 +120,13 @@ struct patches_kernel {
     const int consumer = warp / 4, inside = p.layout.block - 1;
     for (;; patches++) {
       stages.wait_until_full();
-      const int batch = shuffle(load_shared<int>(note_at(0)), 0);
+      const int batch = shuffle(load_shared<int>(info_at(0)), 0);
       if (batch < 0) break;
-      tile_sums sums = {};
-      with_directions(params, [&](auto other, auto own) { multiply<other.value, own.value>(sums); });
-      box{all, outboxes + consumer * box::BYTES, 1 + consumer}.store(
-          batch, consumer * CONSUMER_WIDTH, sums, false, [&](int i, int j) {
-            return out_place{load_shared<line_note>(note_at(i >> shift)).slot_at(j >> shift), i & inside,
+      tile_acc acc = {};
+      with_directions(params, [&](auto other, auto own) { multiply<other.value, own.value>(acc); });
+      box{all, store_buffers + consumer * box::BYTES, 1 + consumer}.store(
+          batch, consumer * CONSUMER_WIDTH, acc, false, [&](int i, int j) {
+            return out_place{load_shared<line_info>(info_at(i >> shift)).slot_at(j >> shift), i & inside,
                              j & inside};
           });
     }
@@ -138,7 +137,7 @@ struct patches_kernel {
   }
 
   DEVICE void run() {
-    start_block(stages, 1, CONSUMERS * ring::releases_by_all(2), 2);
+    start_block(stages, 1, CONSUMERS * pipeline::releases_by_all(2), 2);
     warp == 4 * CONSUMERS ? load_all() : compute_all();
   }
 };

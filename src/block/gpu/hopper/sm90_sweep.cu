@@ -4,7 +4,6 @@
 // with a bit for each place that a block can have. With blocks of 64, a cluster has so few lines that it
 // pays to skip the steps where none has a block.
 #include "block/gpu/hopper/mainloop.cuh"
-#include "cuda/ptx/vote.cuh"
 
 // A line's blocks, 32 places at a time. The warp reads their entries one turn early, one to a lane.
 struct line_window {
@@ -21,9 +20,9 @@ struct line_window {
 
   DEVICE void move_to(int first_place) {
     const int place = upcoming.index - first_place;
-    kept = bits_of_all_lanes(place < WARP ? 1U << place : 0);
+    kept = warp_or(place < WARP ? 1U << place : 0);
     slots = upcoming.slot, taken = 0;
-    next += count_bits(kept), left -= count_bits(kept);
+    next += popcount(kept), left -= popcount(kept);
     read();
   }
 
@@ -32,24 +31,26 @@ struct line_window {
 
 template <class T, int BLOCK>
 struct sweep_kernel {
-  static constexpr int LINES = SWEEP_HEIGHT / BLOCK, OWN_LINES = (LINES + SWEEP_LOADERS - 1) / SWEEP_LOADERS;
+  static constexpr int LINES = SWEEP_HEIGHT / BLOCK,
+                       OWN_LINES = (LINES + SWEEP_PRODUCERS - 1) / SWEEP_PRODUCERS;
   static constexpr int ACROSS = SWEEP_DEPTH / BLOCK, BLOCK_BYTES = 2 * BLOCK * BLOCK;
   static constexpr int SLAB_BYTES = 64 * SWEEP_DEPTH * 2, OTHER_BYTES = SWEEP_WIDTH * SWEEP_DEPTH * 2;
   static constexpr int CONSUMERS = SWEEP_WIDTH / CONSUMER_WIDTH;
   static constexpr int WINDOW_STEPS = WARP / ACROSS;
   static constexpr bool SKIPS = BLOCK == SWEEP_DEPTH;
   static constexpr uint8_t TILE_ENDS = 0x80;  // the header of an empty stage that follows skipping steps
-  using box = outbox<T, SWEEP_HEIGHT>;
-  using tile_sums = float[2][SWEEP_HEIGHT / 2];
+  using box = tile_epilogue<T, SWEEP_HEIGHT>;
+  using tile_acc = float[2][SWEEP_HEIGHT / 2];
 
   const sm90_product_params &all;
   const product_params &params = all.common;
   const block_product &p = params.product;
 
-  // A stage is `other` and then every place of a block. Its header has a byte of bits from each loader.
-  const shared_address zeros = shared_base(), headers = zeros + 128, outboxes = zeros + SWEEP_EXTRA_BYTES;
-  const shared_address first_stage = outboxes + CONSUMERS * box::BYTES;
-  ring stages = {headers + SWEEP_STAGES * SWEEP_LOADERS, SWEEP_STAGES};
+  // A stage is `other` and then every place of a block. Its header has a byte of bits from each producer.
+  const shared_address zeros = shared_base(), headers = zeros + 128,
+                       store_buffers = zeros + SWEEP_EXTRA_BYTES;
+  const shared_address first_stage = store_buffers + CONSUMERS * box::BYTES;
+  pipeline stages = {headers + SWEEP_STAGES * SWEEP_PRODUCERS, SWEEP_STAGES};
 
   // The shuffle tells the compiler that a warp agrees on the role.
   const int warp = shuffle(thread_index() / WARP, 0), peer = block_index() % SWEEP_PEERS;
@@ -72,7 +73,7 @@ struct sweep_kernel {
     return p.layout.lines[p.side] + layout_line_at(&p.layout, p.side, batch, head, index);
   }
 
-  // ---- The loaders. Each warp has a slab of 64 of j, and its share of the lines. ----
+  // ---- The producers. Each warp has a slab of 64 of j, and its share of the lines. ----
 
   DEVICE line_window window_on(const product_tile &tile, int index, bool is_wanted = true) const {
     line_window window;
@@ -110,19 +111,19 @@ struct sweep_kernel {
   }
 
   DEVICE void announce(uint8_t header, int bytes) const {
-    store_shared(headers + stages.stage * SWEEP_LOADERS + warp % SWEEP_LOADERS, header);
-    barrier_arrive_expecting(stages.full(stages.stage), bytes);
+    store_shared(headers + stages.stage * SWEEP_PRODUCERS + warp % SWEEP_PRODUCERS, header);
+    mbarrier_arrive_expect_tx(stages.full(stages.stage), bytes);
   }
 
   DEVICE void load(const product_tile &tile) {
-    const int loader = warp % SWEEP_LOADERS, first_j = tile.first_j + 64 * loader;
+    const int producer = warp % SWEEP_PRODUCERS, first_j = tile.first_j + 64 * producer;
     const int slot_base = layout_slot_base(&p.layout, tile.head);
     const panel_source<BLOCK> own(all.own_map, p.own, params.own_runs, tile.batch);
     const other_panel<SWEEP_DEPTH> other(all, tile.batch, first_j, 64);
-    const bool loads_other = other.rows > 0 && loader % SWEEP_PEERS == peer;
+    const bool loads_other = other.rows > 0 && producer % SWEEP_PEERS == peer;
     line_window windows[OWN_LINES];
     UNROLL for (int at = 0; at < OWN_LINES; at++) {
-      const int line = loader * OWN_LINES + at;
+      const int line = producer * OWN_LINES + at;
       windows[at] = window_on(tile, tile.line.index * LINES + line, line < LINES);
     }
 
@@ -136,15 +137,15 @@ struct sweep_kernel {
       const shared_address full = stages.full(stages.stage);
       stages.wait_until_empty();
       if (elect_one()) {
-        announce(uint8_t(kept), other.bytes() + count_bits(kept) * BLOCK_BYTES);
+        announce(uint8_t(kept), other.bytes() + popcount(kept) * BLOCK_BYTES);
         if (loads_other) {
-          other.load(stage + loader * SLAB_BYTES, tile.head, first_j, step * SWEEP_DEPTH, 64, full,
+          other.load(stage + producer * SLAB_BYTES, tile.head, first_j, step * SWEEP_DEPTH, 64, full,
                      (1 << SWEEP_PEERS) - 1);
         }
       }
       UNROLL for (int at = 0; at < OWN_LINES; at++) {
         KEEP_ROLLED for (uint32_t left = of_line[at]; left; left &= left - 1) {
-          const int place = (loader * OWN_LINES + at) * ACROSS + lowest_bit(left);
+          const int place = (producer * OWN_LINES + at) * ACROSS + lowest_bit(left);
           const int slot = slot_base + windows[at].take_slot();
           if (elect_one()) own.load(stage + OTHER_BYTES + place * BLOCK_BYTES, slot, 0, 0, BLOCK, full);
         }
@@ -154,74 +155,74 @@ struct sweep_kernel {
 
   // ---- The consumers ----
 
-  static DEVICE auto &of_line(float *sums, int line) {
-    return *reinterpret_cast<float(*)[BLOCK / 2]>(sums + line * BLOCK / 2);
+  static DEVICE auto &of_line(float *acc, int line) {
+    return *reinterpret_cast<float(*)[BLOCK / 2]>(acc + line * BLOCK / 2);
   }
 
   template <bool OTHER_TRANSPOSED, bool OWN_TRANSPOSED>
-  DEVICE void multiply(tile_sums &sums) {
+  DEVICE void multiply(tile_acc &acc) {
     KEEP_ROLLED for (int step = 0; SKIPS || step < steps; step++) {
       const shared_address stage = first_stage + stages.stage * SWEEP_STAGE_BYTES;
       const panel_operand<SWEEP_DEPTH, OTHER_TRANSPOSED> a(stage + warp / 4 * 2 * SLAB_BYTES, 64);
       const panel_operand<BLOCK, OWN_TRANSPOSED> b(stage + OTHER_BYTES, BLOCK);
       stages.wait_until_full();
-      const uint32_t kept = shuffle(load_shared<uint32_t>(headers + stages.stage * SWEEP_LOADERS), 0);
-      UNROLL for (int slab = 0; slab < 2; slab++) pin_sums(sums[slab]);
+      const uint32_t kept = shuffle(load_shared<uint32_t>(headers + stages.stage * SWEEP_PRODUCERS), 0);
+      UNROLL for (int slab = 0; slab < 2; slab++) pin_registers(acc[slab]);
       UNROLL for (int line = 0; line < LINES; line++) {
         uint32_t places = kept >> (line / OWN_LINES * 8 + line % OWN_LINES * ACROSS) & ((1 << ACROSS) - 1);
         if (!places) continue;
         UNROLL for (int place = 0; place < ACROSS; place++) {
           if (!(places >> place & 1)) continue;
-          wgmma_begin();
+          wgmma_fence();
           UNROLL for (int k = 0; k < BLOCK; k += 16) {
             UNROLL for (int slab = 0; slab < 2; slab++) {
-              wgmma_oriented<T, OTHER_TRANSPOSED, OWN_TRANSPOSED>(
-                  of_line(sums[slab], line), a.at(slab * SLAB_BYTES, place * BLOCK + k),
-                  b.at((line * ACROSS + place) * BLOCK_BYTES, k));
+              wgmma<T, OTHER_TRANSPOSED, OWN_TRANSPOSED>(of_line(acc[slab], line),
+                                                         a.at(slab * SLAB_BYTES, place * BLOCK + k),
+                                                         b.at((line * ACROSS + place) * BLOCK_BYTES, k));
             }
           }
           wgmma_commit();
         }
       }
       wgmma_wait<0>();
-      UNROLL for (int slab = 0; slab < 2; slab++) pin_sums(sums[slab]);
+      UNROLL for (int slab = 0; slab < 2; slab++) pin_registers(acc[slab]);
       release_stage<true>(stages, SWEEP_PEERS);
       if (SKIPS && (kept & TILE_ENDS)) break;
     }
   }
 
-  // ptxas lets products that may be skipped overlap only if their sums last came from a product.
-  DEVICE void add_zeros(tile_sums &sums) const {
+  // ptxas lets products that may be skipped overlap only if their accumulators last came from a product.
+  DEVICE void add_zeros(tile_acc &acc) const {
     const uint64_t nothing = core_matrix_descriptor(zeros, 0, 0);
-    UNROLL for (int slab = 0; slab < 2; slab++) pin_sums(sums[slab]);
-    wgmma_begin();
+    UNROLL for (int slab = 0; slab < 2; slab++) pin_registers(acc[slab]);
+    wgmma_fence();
     UNROLL for (int slab = 0; slab < 2; slab++) {
-      UNROLL for (int line = 0; line < LINES; line++) wgmma<T>(of_line(sums[slab], line), nothing, nothing);
+      UNROLL for (int line = 0; line < LINES; line++) wgmma<T>(of_line(acc[slab], line), nothing, nothing);
     }
     wgmma_commit();
     wgmma_wait<0>();
-    UNROLL for (int slab = 0; slab < 2; slab++) pin_sums(sums[slab]);
+    UNROLL for (int slab = 0; slab < 2; slab++) pin_registers(acc[slab]);
   }
 
   DEVICE void compute(const product_tile &tile) {
     const int consumer = warp / 4;
-    tile_sums sums;
-    start_strips<T, SWEEP_HEIGHT>(p, tile, sums);
-    add_zeros(sums);
-    with_directions(params, [&](auto other, auto own) { multiply<other.value, own.value>(sums); });
-    box{all, outboxes + consumer * box::BYTES, 1 + consumer}.store(tile, consumer * CONSUMER_WIDTH, sums);
+    tile_acc acc;
+    init_acc<T, SWEEP_HEIGHT>(p, tile, acc);
+    add_zeros(acc);
+    with_directions(params, [&](auto other, auto own) { multiply<other.value, own.value>(acc); });
+    box{all, store_buffers + consumer * box::BYTES, 1 + consumer}.store(tile, consumer * CONSUMER_WIDTH, acc);
   }
 
   DEVICE void run() {
     if (warp == 0) store_shared(zeros + 4 * thread_index(), 0);
-    publish_shared_writes();
-    start_block(stages, SWEEP_LOADERS, CONSUMERS * ring::releases_by_all(SWEEP_PEERS), SWEEP_PEERS);
+    fence_proxy_async();
+    start_block(stages, SWEEP_PRODUCERS, CONSUMERS * pipeline::releases_by_all(SWEEP_PEERS), SWEEP_PEERS);
     if (warp >= 4 * CONSUMERS) {
       for_each_tile([&](const product_tile &tile) { load(tile); });
       return stages.wait_for_releases();
     }
     for_each_tile([&](const product_tile &tile) { compute(tile); });
-    if (thread_index() % WARPGROUP == 0) wait_for_store_reads<0>();
+    if (thread_index() % WARPGROUP == 0) tma_store_wait<0>();
   }
 };
 

@@ -5,8 +5,6 @@
 // previous kernel runs.
 #pragma once
 
-#include "cuda/ptx/bulk.cuh"
-#include "cuda/ptx/mma.cuh"
 #include "two_four/gpu/epilogue.cuh"
 
 template <class T, int ROWS, int TOKENS, int WARPS, int DEPTH, bool DEPENDENT>
@@ -17,7 +15,7 @@ struct decode_kernel {
   // One step's operands. The last index but one is the half of the slab's columns.
   struct operands {
     uint32_t values[QUARTERS][2][4];
-    uint32_t positions[QUARTERS];
+    uint32_t metadata[QUARTERS];
     uint32_t x[OCTETS][2][4];
   };
 
@@ -33,19 +31,19 @@ struct decode_kernel {
     return slabs + int64_t(step) * SLAB_BYTES + first_quarter * QUARTER_VALUE_BYTES;
   }
 
-  DEVICE const char *positions_of(int step) const {
-    return slabs + int64_t(step) * SLAB_BYTES + SLAB_VALUE_BYTES + first_quarter * QUARTER_POSITION_BYTES;
+  DEVICE const char *metadata_of(int step) const {
+    return slabs + int64_t(step) * SLAB_BYTES + SLAB_VALUE_BYTES + first_quarter * QUARTER_METADATA_BYTES;
   }
 
   DEVICE void load_weights(operands &to, int step) const {
     const uint32_t *values = (const uint32_t *)values_of(step) + lane;
-    const uint32_t *positions = (const uint32_t *)positions_of(step) + lane;
+    const uint32_t *metadata = (const uint32_t *)metadata_of(step) + lane;
     UNROLL for (int quarter = 0; quarter < QUARTERS; quarter++) {
       UNROLL for (int core = 0; core < 8; core++) {
         to.values[quarter][core / 2 % 2][core % 2 * 2 + core / 4] =
             load_weight(values + (quarter * 8 + core) * WARP);
       }
-      to.positions[quarter] = load_weight(positions + quarter * WARP);
+      to.metadata[quarter] = load_weight(metadata + quarter * WARP);
     }
   }
 
@@ -66,17 +64,17 @@ struct decode_kernel {
   DEVICE void prefetch_weights() const {
     int step = DEPTH * WARPS + thread_index();
     if (thread_index() >= WARPS || step >= p.steps) return;
-    prefetch_to_l2(values_of(step), QUARTERS * QUARTER_VALUE_BYTES);
-    prefetch_to_l2(positions_of(step), QUARTERS * QUARTER_POSITION_BYTES);
+    tma_prefetch_bytes(values_of(step), QUARTERS * QUARTER_VALUE_BYTES);
+    tma_prefetch_bytes(metadata_of(step), QUARTERS * QUARTER_METADATA_BYTES);
   }
 
-  static DEVICE void multiply(float (&sums)[QUARTERS][OCTETS][4], const operands &step) {
+  static DEVICE void multiply(float (&acc)[QUARTERS][OCTETS][4], const operands &step) {
     UNROLL for (int quarter = 0; quarter < QUARTERS; quarter++) {
       UNROLL for (int octet = 0; octet < OCTETS; octet++) {
-        mma_sparse<T, 0>(sums[quarter][octet], step.values[quarter][0], step.x[octet][0],
-                         step.positions[quarter]);
-        mma_sparse<T, 1>(sums[quarter][octet], step.values[quarter][1], step.x[octet][1],
-                         step.positions[quarter]);
+        mma_sparse<T, 0>(acc[quarter][octet], step.values[quarter][0], step.x[octet][0],
+                         step.metadata[quarter]);
+        mma_sparse<T, 1>(acc[quarter][octet], step.values[quarter][1], step.x[octet][1],
+                         step.metadata[quarter]);
       }
     }
   }
@@ -99,18 +97,18 @@ struct decode_kernel {
       if (warp == 0) terms[quarter].load_bias(p, first_row + 16 * quarter);
     }
 
-    float sums[QUARTERS][OCTETS][4] = {};
+    float acc[QUARTERS][OCTETS][4] = {};
     for (int first = warp; first < p.steps; first += DEPTH * WARPS) {
       UNROLL for (int slot = 0; slot < DEPTH; slot++) {
         int step = first + slot * WARPS, next = step + DEPTH * WARPS;
-        if (step < p.steps) multiply(sums, ahead[slot]);
+        if (step < p.steps) multiply(acc, ahead[slot]);
         if (next < p.steps) {
           load_weights(ahead[slot], next);
           load_x(ahead[slot], next);
         }
       }
     }
-    add_warps<F, ROWS, TOKENS, WARPS>(p, first_token, first_row, partial_bytes(ROWS, TOKENS), sums, terms);
+    add_warps<F, ROWS, TOKENS, WARPS>(p, first_token, first_row, partial_bytes(ROWS, TOKENS), acc, terms);
   }
 };
 

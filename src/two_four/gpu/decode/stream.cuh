@@ -6,22 +6,21 @@
 // DEPENDENT, the rings fill while the previous kernel runs.
 #pragma once
 
-#include "cuda/ptx/early_copy.cuh"
-#include "two_four/gpu/epilogue.cuh"
 #include "two_four/gpu/decode/stream_params.h"
+#include "two_four/gpu/epilogue.cuh"
 
 template <class F, int ROWS, int TOKENS, int WARPS, int DEPTH, bool DEPENDENT>
 struct stream_kernel {
   static constexpr int QUARTERS = ROWS / 16, OCTETS = TOKENS / 8, X_PASSES = TOKENS * 8 / WARP;
   static constexpr int VALUE_BYTES = F::VALUE_BYTES / 4,
-                       POSITION_BYTES = F::POSITION_WORDS * QUARTER_POSITION_BYTES;
-  static constexpr int POSITION_PIECES = POSITION_BYTES / 16;
-  static_assert(QUARTERS * POSITION_PIECES <= WARP, "one copy brings all the positions");
-  using tile_sums = typename F::sum[QUARTERS][OCTETS][4];
+                       METADATA_BYTES = F::METADATA_WORDS * QUARTER_METADATA_BYTES;
+  static constexpr int METADATA_PIECES = METADATA_BYTES / 16;
+  static_assert(QUARTERS * METADATA_PIECES <= WARP, "one copy brings all the positions");
+  using tile_acc = typename F::acc_type[QUARTERS][OCTETS][4];
   using piece = packet<uint32_t, 4>;
 
-  // A slot holds each quarter's values, each quarter's positions, and then a row of x for each real token.
-  static constexpr int POSITIONS_AT = QUARTERS * VALUE_BYTES, X_AT = POSITIONS_AT + QUARTERS * POSITION_BYTES;
+  // A slot holds each quarter's values, each quarter's metadata, and then a row of x for each real token.
+  static constexpr int METADATA_AT = QUARTERS * VALUE_BYTES, X_AT = METADATA_AT + QUARTERS * METADATA_BYTES;
 
   const linear_params &p;
   const int lane = thread_index() % WARP, warp = shuffle(thread_index() / WARP, 0);
@@ -33,7 +32,7 @@ struct stream_kernel {
   const shared_address ring = shared_base() + warp * DEPTH * slot_bytes;
 
   // Where this lane's share of the next step to be fetched lies.
-  const char *values[QUARTERS] = {}, *positions = nullptr;
+  const char *values[QUARTERS] = {}, *metadata = nullptr;
   const uint16_t *const own_x = p.x + (first_token + lane / 8) * p.x_token_stride + lane % 8 * 8;
 
   // A tile that overhangs the weight repeats its last slab, and drops the results.
@@ -46,12 +45,12 @@ struct stream_kernel {
   DEVICE void fetch_weights(shared_address slot) {
     UNROLL for (int quarter = 0; quarter < QUARTERS; quarter++) {
       UNROLL for (int byte = 0; byte < VALUE_BYTES; byte += 16 * WARP) {
-        copy_weights_async(slot + quarter * VALUE_BYTES + byte + 16 * lane, values[quarter] + byte);
+        cp_async_early(slot + quarter * VALUE_BYTES + byte + 16 * lane, values[quarter] + byte);
       }
       values[quarter] += WARPS * F::BYTES;
     }
-    if (lane < QUARTERS * POSITION_PIECES) copy_weights_async(slot + POSITIONS_AT + 16 * lane, positions);
-    positions += WARPS * F::BYTES;
+    if (lane < QUARTERS * METADATA_PIECES) cp_async_early(slot + METADATA_AT + 16 * lane, metadata);
+    metadata += WARPS * F::BYTES;
   }
 
   // A lane moves one piece in each pass over a step's x, and a pass covers four tokens.
@@ -66,7 +65,7 @@ struct stream_kernel {
 
   DEVICE void fetch_x(shared_address slot, int step) const {
     UNROLL for (int pass = 0; pass < X_PASSES; pass++) {
-      if (has_token(pass)) copy_async(x_place(slot, pass), x_source(step, pass), has_columns(step));
+      if (has_token(pass)) cp_async(x_place(slot, pass), x_source(step, pass), has_columns(step));
     }
   }
 
@@ -85,12 +84,12 @@ struct stream_kernel {
     }
   }
 
-  DEVICE void multiply(tile_sums &sums, shared_address slot) const {
+  DEVICE void multiply(tile_acc &acc, shared_address slot) const {
     uint32_t x[OCTETS][2][4];
     UNROLL for (int at = 0; at < 2 * OCTETS; at++) {
       // Columns past the last token repeat it, and are dropped.
       int token = int(smaller(at / 2 * 8 + lane % 8, tokens - 1));
-      load_matrices(x[at / 2][at % 2], slot + X_AT + token * STREAM_X_PITCH + (at % 2 * 4 + lane / 8) * 16);
+      ldmatrix(x[at / 2][at % 2], slot + X_AT + token * STREAM_X_PITCH + (at % 2 * 4 + lane / 8) * 16);
     }
     UNROLL for (int quarter = 0; quarter < QUARTERS; quarter++) {
       uint32_t fragments[2][4];
@@ -101,11 +100,11 @@ struct stream_kernel {
           load_fragment(fragments[half], slot + quarter * VALUE_BYTES, half);
         }
       }
-      using words = typename F::positions;
-      auto own = load_shared<words>(slot + POSITIONS_AT + (quarter * WARP + lane) * int(sizeof(words)));
+      using words = typename F::metadata;
+      auto own = load_shared<words>(slot + METADATA_AT + (quarter * WARP + lane) * int(sizeof(words)));
       UNROLL for (int octet = 0; octet < OCTETS; octet++) {
-        warp_product<F, 0>(sums[quarter][octet], fragments[0], x[octet][0], own);
-        warp_product<F, 1>(sums[quarter][octet], fragments[1], x[octet][1], own);
+        warp_product<F, 0>(acc[quarter][octet], fragments[0], x[octet][0], own);
+        warp_product<F, 1>(acc[quarter][octet], fragments[1], x[octet][1], own);
       }
     }
   }
@@ -115,10 +114,10 @@ struct stream_kernel {
     UNROLL for (int quarter = 0; quarter < QUARTERS; quarter++) {
       values[quarter] = first_piece(quarter, 0, VALUE_BYTES, lane);
     }
-    positions = first_piece(lane / POSITION_PIECES, F::VALUE_BYTES, POSITION_BYTES, lane % POSITION_PIECES);
+    metadata = first_piece(lane / METADATA_PIECES, F::VALUE_BYTES, METADATA_BYTES, lane % METADATA_PIECES);
     UNROLL for (int slot = 0; slot < DEPTH; slot++) {
       if (warp + slot * WARPS < p.steps) fetch_weights(ring + slot * slot_bytes);
-      commit_copies();
+      cp_async_commit();
     }
     row_terms<F> terms[QUARTERS];
     UNROLL for (int quarter = 0; quarter < QUARTERS; quarter++) {
@@ -130,23 +129,23 @@ struct stream_kernel {
       if (warp == 0 && !F::ROUNDS_X) terms[quarter].load_bias(p, first_row + 16 * quarter);
     }
 
-    tile_sums sums = {};
+    tile_acc acc = {};
     shared_address slot = ring;
     KEEP_ROLLED for (int step = warp; step < p.steps; step += WARPS) {
-      wait_for_copies<DEPTH - 1>();
+      cp_async_wait<DEPTH - 1>();
       sync_warp();
-      multiply(sums, slot);
+      multiply(acc, slot);
       if (step + DEPTH * WARPS < p.steps) {
         sync_warp();
         fetch_weights(slot);
         fetch_x(slot, step + DEPTH * WARPS);
       }
-      commit_copies();
+      cp_async_commit();
       slot = slot + slot_bytes == ring + DEPTH * slot_bytes ? ring : slot + slot_bytes;
     }
-    wait_for_copies<0>();
-    sync_warp();  // the warp's sums overwrite its ring
-    add_warps<F, ROWS, TOKENS, WARPS>(p, first_token, first_row, DEPTH * slot_bytes, sums, terms);
+    cp_async_wait<0>();
+    sync_warp();  // the warp's accumulators overwrite its ring
+    add_warps<F, ROWS, TOKENS, WARPS>(p, first_token, first_row, DEPTH * slot_bytes, acc, terms);
   }
 };
 

@@ -85,9 +85,9 @@ static thin_status map_operands(const kernel_job *job, const thin_tensor *x, sm9
 static thin_status launch(const kernel_job *job) {
   const linear_problem *p = job->problem;
   const sm90_config *config = job->config;
-  int outboxes = SM90_CONSUMERS(config->rows) * 2 * OUTBOX_BYTES;
+  int store_buffers = SM90_CONSUMERS(config->rows) * 2 * STORE_BUFFER_BYTES;
   int stage = stage_bytes(p->form, config->rows, config->tokens) + STAGE_BARRIER_BYTES;
-  sm90_params params = {.stages = (job->context->cuda->shared_bytes - outboxes) / stage,
+  sm90_params params = {.stages = (job->context->cuda->shared_bytes - store_buffers) / stage,
                         .peers = config->peers,
                         .splits = config->splits,
                         .row_tiles = (int)row_tiles(p, config),
@@ -103,7 +103,7 @@ static thin_status launch(const kernel_job *job) {
   cuda_grid grid = {.entry = gpu_linear_entry(config->entries, p),
                     .blocks = clusters * cluster_of(config),
                     .threads = SM90_THREADS(config->rows, config->tokens),
-                    .shared_bytes = params.stages * stage + outboxes,
+                    .shared_bytes = params.stages * stage + store_buffers,
                     .cluster = cluster_of(config),
                     .dependent = true};
   return cuda_launch(job, &grid, &params);

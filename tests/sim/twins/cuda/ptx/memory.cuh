@@ -1,12 +1,9 @@
 #pragma once
 
-#include "cuda/ptx/thread.cuh"
+#include "sim.h"
 
-using sim::commit_copies;
 using sim::in_block;
-using sim::load_matrices;
 using sim::shared_base;
-using sim::store_matrices_transposed;
 
 template <class Value>
 Value load_global(const Value *from) {
@@ -25,9 +22,13 @@ inline uint32_t load_weight(const uint32_t *from) {
   return *from;
 }
 
-inline void atomic_min(uint64_t *at, uint64_t value) {
-  if (value < load_global(at)) store_global(at, value);
+template <class Value>
+Value load_early(const Value *from) {
+  sim::check_global(from, sizeof *from, sizeof *from, sim::access::early_read);
+  return *from;
 }
+
+inline packet<uint32_t, 4> load_streaming(const packet<uint32_t, 4> *from) { return load_early(from); }
 
 template <class Value>
 Value load_shared(shared_address from) {
@@ -41,17 +42,22 @@ void store_shared(shared_address to, Value value) {
   sim::write_shared(to, &value, sizeof value);
 }
 
-inline void copy_async(shared_address to, const void *from, bool real = true) {
-  sim::copy_async(to, from, real);
-}
-
-template <int PENDING>
-void wait_for_copies() {
-  sim::wait_for_copies(PENDING);
-}
-
 inline packet<float, 4> load_cluster(shared_address from, bool real = true) {
   packet<float, 4> value = {};
   if (real) sim::read_cluster(&value, from, sizeof value);
   return value;
+}
+
+inline void atomic_min(uint64_t *at, uint64_t value) {
+  if (value < load_global(at)) store_global(at, value);
+}
+
+inline int atomic_increment(int *counter) {
+  const int ticket = load_global(counter);
+  store_global(counter, ticket + 1);
+  return ticket;
+}
+
+inline void atomic_increment_shared(shared_address counter) {
+  store_shared(counter, load_shared<uint32_t>(counter) + 1);
 }

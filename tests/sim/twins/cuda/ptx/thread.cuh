@@ -1,16 +1,9 @@
 // The files in this folder are the CPU twins of src/cuda/ptx, which they shadow on the include path.
 #pragma once
 
-#include <cstring>
-
 #include "sim.h"
 
-#define KERNEL(name, Params, threads, blocks_per_sm)                                             \
-  static void name(const Params &params);                                                        \
-  static const bool name##_registered = sim::register_kernel(                                    \
-      {#name, [](const void *params) { name(*static_cast<const Params *>(params)); }, threads}); \
-  static void name(const Params &params)
-
+using sim::arrive_threads;
 using sim::block_index;
 using sim::block_threads;
 using sim::grid_blocks;
@@ -19,27 +12,15 @@ using sim::sync_threads;
 using sim::thread_index;
 using sim::wait_for_previous_kernel;
 
+#define KERNEL(name, Params, threads, blocks_per_sm)                                             \
+  static void name(const Params &params);                                                        \
+  static const bool name##_registered = sim::register_kernel(                                    \
+      {#name, [](const void *params) { name(*static_cast<const Params *>(params)); }, threads}); \
+  static void name(const Params &params)
+
 inline void sync_block() { sync_threads(0, block_threads()); }
-inline void sync_warp() { sim::shuffle(0, 0); }
 inline void sync_cluster_relaxed() { sync_cluster(); }
 inline void allow_next_kernel() { sim::require_sm90("griddepcontrol"); }
-
-template <class Word>
-Word shuffle(Word value, int from_lane) {
-  static_assert(sizeof value == sizeof(uint32_t));
-  uint32_t bits;
-  memcpy(&bits, &value, sizeof bits);
-  bits = sim::shuffle(bits, from_lane);
-  memcpy(&value, &bits, sizeof bits);
-  return value;
-}
-
-// Hardware may pick any lane, so pick one that code is unlikely to assume.
-inline bool elect_one() {
-  sim::require_sm90("elect");
-  sync_warp();
-  return thread_index() % WARP == 5;
-}
 
 template <int COUNT>
 void shrink_registers() {
