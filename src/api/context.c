@@ -1,8 +1,6 @@
-#include "core/context.h"
-
+/* Opening and closing a context, on whichever back end it names. */
 #include <stdlib.h>
 
-#include "core/status.h"
 #include "cpu/cpu.h"
 #include "cuda/host/device.h"
 
@@ -38,7 +36,3 @@ void thin_context_destroy(thin_context *context) {
 }
 
 const char *thin_context_describe(const thin_context *context) { return context ? context->description : ""; }
-
-thin_status check_context(const thin_context *context) {
-  return context ? THIN_OK : FAIL(THIN_INVALID, "context is null");
-}

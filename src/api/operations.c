@@ -7,7 +7,7 @@
 #include "two_four/two_four.h"
 
 static const kernel_table *const operations[] = {
-    &two_four_convert_table,     &two_four_quantize_table,
+    &two_four_convert_table,     &quantize_table,
     &two_four_linear_table,      &two_four_linear_w8_table,
     &two_four_linear_w8a8_table, &two_four_prune_and_pack_table,
     &two_four_decay_table,       &gather_products_table,

@@ -5,8 +5,15 @@
 #include "core/kernel.h"
 #include "core/layout.h"
 #include "core/view.h"
+#include "core/weights.h"
 
+extern const weight_format block_format;
 extern const kernel_table block_layout_table, block_convert_table, block_matmul_table, block_softmax_table;
+
+/* The share of a weight's blocks that must be empty for it to beat dense, and the relative time of one kept
+ * value. */
+double block_break_even(thin_device device, thin_dtype dtype, int block);
+double block_value_cost(int block);
 
 /* Builds a layout from its mask, as a step of a kernel that is running. */
 thin_status build_layout_in(const kernel_job *job, const layout_view *layout, const thin_tensor *mask);

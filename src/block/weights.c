@@ -1,7 +1,5 @@
 /* The calls on block weights: check, choose, launch. The packed bytes are the kept blocks, their layout, and
  * its mask. */
-#include "block/weights.h"
-
 #include <inttypes.h>
 
 #include "block/convert.h"
@@ -49,8 +47,7 @@ static thin_status describe(block_weight *w) {
 }
 
 static thin_status open_weight(const thin_context *context, const thin_packed *packed, block_weight *w) {
-  if (!packed->data || packed->dtype < THIN_F32 || packed->dtype > THIN_BF16)
-    return FAIL(THIN_INVALID, "the packed weight's descriptor was not filled in by thin_pack or thin_import");
+  if (!packed->data || packed->dtype < THIN_F32 || packed->dtype > THIN_BF16) return FAIL_UNFILLED();
   TRY(check_form(packed, form_for(context)));
   TRY(check_unquantized(packed, NULL));
   w->packed = *packed;
@@ -75,9 +72,8 @@ static thin_status outline(block_weight *w, thin_pattern pattern, thin_dtype dty
   return describe(w);
 }
 
-thin_status block_prune_weight(const thin_context *context, const thin_tensor *weight,
-                               const thin_tensor *pruned, const thin_prune_options *settings,
-                               const thin_call *call) {
+static thin_status prune(const thin_context *context, const thin_tensor *weight, const thin_tensor *pruned,
+                         const thin_prune_options *settings, const thin_call *call) {
   TRY(check_sparsity(settings->sparsity));
   block_weight w;
   TRY(outline(&w, settings->pattern, weight->dtype, weight->shape[0], weight->shape[1]));
@@ -117,8 +113,8 @@ static thin_status pack_from(const thin_context *context, block_weight *w, const
   return THIN_OK;
 }
 
-thin_status block_pack_weight(const thin_context *context, const thin_tensor *weight, thin_packed *packed,
-                              const thin_call *call) {
+static thin_status pack(const thin_context *context, const thin_tensor *weight, thin_packed *packed,
+                        const thin_call *call) {
   TRY(check_unquantized(packed, NULL));
   block_weight w;
   TRY(outline(&w, packed->pattern, weight->dtype, weight->shape[0], weight->shape[1]));
@@ -135,8 +131,8 @@ static thin_status check_stored(const thin_stored *stored, const block_weight *w
   return check_matrix(&stored->mask, "mask", THIN_U8, w->mask.shape[0], w->mask.shape[1]);
 }
 
-thin_status block_import_weight(const thin_context *context, const thin_stored *from, thin_packed *packed,
-                                const thin_call *call) {
+static thin_status import_stored(const thin_context *context, const thin_stored *from, thin_packed *packed,
+                                 const thin_call *call) {
   TRY(check_tensor(&from->values, "values", 3, DTYPES_FLOAT));
   TRY(check_unquantized(packed, from));
   block_weight w;
@@ -145,8 +141,8 @@ thin_status block_import_weight(const thin_context *context, const thin_stored *
   return pack_from(context, &w, &from->values, &from->mask, packed, call);
 }
 
-thin_status block_unpack_weight(const thin_context *context, const thin_packed *packed,
-                                const thin_tensor *weight, const thin_call *call) {
+static thin_status unpack(const thin_context *context, const thin_packed *packed, const thin_tensor *weight,
+                          const thin_call *call) {
   block_weight w;
   TRY(open_weight(context, packed, &w));
   TRY(check_matrix(weight, "weight", w.packed.dtype, w.packed.rows, w.packed.columns));
@@ -155,8 +151,8 @@ thin_status block_unpack_weight(const thin_context *context, const thin_packed *
   return dispatch(&block_convert_table, context, w.packed.dtype, &problem, call);
 }
 
-thin_status block_export_weight(const thin_context *context, const thin_packed *packed, const thin_stored *to,
-                                const thin_call *call) {
+static thin_status export_stored(const thin_context *context, const thin_packed *packed,
+                                 const thin_stored *to, const thin_call *call) {
   block_weight w;
   TRY(open_weight(context, packed, &w));
   TRY(check_tensor(&to->values, "values", 3, DTYPES_FLOAT));
@@ -174,9 +170,8 @@ thin_status block_export_weight(const thin_context *context, const thin_packed *
   return dispatch(&block_convert_table, context, w.packed.dtype, &problem, call);
 }
 
-thin_status block_linear_weight(const thin_context *context, const thin_tensor *x, const thin_packed *weight,
-                                const thin_tensor *y, const thin_linear_options *options,
-                                const thin_call *call) {
+static thin_status linear(const thin_context *context, const thin_tensor *x, const thin_packed *weight,
+                          const thin_tensor *y, const thin_linear_options *options, const thin_call *call) {
   block_weight w;
   TRY(open_weight(context, weight, &w));
   thin_linear_options settings;
@@ -198,3 +193,5 @@ thin_status block_linear_weight(const thin_context *context, const thin_tensor *
   if (settings.bias) product.bias = *settings.bias;
   return dispatch(&block_matmul_table, context, w.packed.dtype, tensor_is_empty(y) ? NULL : &product, call);
 }
+
+const weight_format block_format = {prune, pack, NULL, unpack, export_stored, import_stored, linear};

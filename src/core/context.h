@@ -2,7 +2,7 @@
 #pragma once
 
 #include "core/common.h"
-#include "thinmat.h"
+#include "core/status.h"
 
 /* The instructions that a kernel needs. */
 typedef enum {
@@ -13,6 +13,9 @@ typedef enum {
   TARGET_SM90,
 } kernel_target;
 
+struct kernel;
+struct kernel_job;
+
 struct thin_context {
   unsigned targets; /* a bit for each kernel_target that the device runs */
   char description[192];
@@ -20,10 +23,15 @@ struct thin_context {
   void *pool;
   struct thread_pool *own_pool;
   struct cuda_device *cuda; /* null on the CPU */
+
+  /* Calls a kernel's `launch` with the device ready. Null if the device needs no such step. */
+  thin_status (*launch)(const struct kernel *row, const struct kernel_job *job);
 };
 
 static inline bool context_runs(const thin_context *context, kernel_target target) {
   return context->targets >> target & 1;
 }
 
-thin_status check_context(const thin_context *context);
+static inline thin_status check_context(const thin_context *context) {
+  return context ? THIN_OK : FAIL(THIN_INVALID, "context is null");
+}

@@ -5,7 +5,6 @@
 
 #include "core/dtype.h"
 #include "core/status.h"
-#include "cuda/host/device.h"
 
 static thin_status launch_nothing(const kernel_job *job) {
   (void)job;
@@ -77,15 +76,6 @@ static thin_status report_plan(thin_plan *plan, const char *name, size_t workspa
   return THIN_OK;
 }
 
-static thin_status launch_on_device(const kernel *row, const kernel_job *job) {
-  if (!job->context->cuda) return row->launch(job);
-  bool switched;
-  TRY(cuda_enter(job->context->cuda, &switched));
-  thin_status status = row->launch(job);
-  cuda_leave(switched);
-  return status;
-}
-
 thin_status dispatch(const kernel_table *op, const thin_context *context, thin_dtype dtype,
                      const void *problem, const thin_call *call) {
   thin_call how;
@@ -107,5 +97,5 @@ thin_status dispatch(const kernel_table *op, const thin_context *context, thin_d
     job.workspace = (char *)how.workspace + -(uintptr_t)how.workspace % WORKSPACE_ALIGNMENT;
   }
   job.stream = how.stream;
-  return launch_on_device(row, &job);
+  return context->launch ? context->launch(row, &job) : row->launch(&job);
 }

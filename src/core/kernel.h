@@ -6,7 +6,7 @@
 enum { WORKSPACE_ALIGNMENT = 256 };
 
 /* One checked call, as a kernel sees it. */
-typedef struct {
+typedef struct kernel_job {
   const thin_context *context;
   const void *problem; /* the operation's own struct */
   const void *config;  /* from the kernel's row */
@@ -14,7 +14,7 @@ typedef struct {
   void *workspace;     /* aligned to WORKSPACE_ALIGNMENT */
 } kernel_job;
 
-typedef struct {
+typedef struct kernel {
   const char *name;
   kernel_target target;
   unsigned dtypes;
@@ -30,6 +30,14 @@ typedef struct {
   /* A null-terminated list of arrays, one for each kernel file. An array ends with a row that has no name. */
   const kernel *const *files;
 } kernel_table;
+
+/* Declares the named constants of a cost model, whose names must be unique in the library. They are variables
+ * only in the build that scripts/fit_costs.py loads, which fits them to measured times. */
+#ifdef THINMAT_FITTING
+#define COST_TERMS THIN_API __attribute__((weak)) double
+#else
+#define COST_TERMS static const double
+#endif
 
 /* The cost of a reference kernel, which runs only when forced. */
 double reference_cost(const kernel_job *job);

@@ -1,23 +1,27 @@
-/* What a family of sparse weights provides, and the checks that all share. */
+/* What a format of sparse weights provides, and the checks that all share. */
 #pragma once
 
 #include "core/context.h"
 
-/* The public calls of the same names, for the family's own patterns. The context has been checked, and so
- * have the tensors of thin_prune and thin_pack. Descriptors and pruning options are copies in this release's
- * layout. */
-typedef thin_status prune_function(const thin_context *, const thin_tensor *weight, const thin_tensor *pruned,
-                                   const thin_prune_options *, const thin_call *);
-typedef thin_status pack_function(const thin_context *, const thin_tensor *, thin_packed *,
-                                  const thin_call *);
-typedef thin_status unpack_function(const thin_context *, const thin_packed *, const thin_tensor *,
-                                    const thin_call *);
-typedef thin_status export_function(const thin_context *, const thin_packed *, const thin_stored *,
-                                    const thin_call *);
-typedef thin_status import_function(const thin_context *, const thin_stored *, thin_packed *,
-                                    const thin_call *);
-typedef thin_status linear_function(const thin_context *, const thin_tensor *x, const thin_packed *,
-                                    const thin_tensor *y, const thin_linear_options *, const thin_call *);
+/* A weight format: the public calls of the same names, for the patterns that src/api/weights.c lists it
+ * under. The context has been checked, and so have the dense tensors that are pruned or packed. Descriptors
+ * and pruning options are copies in this release's layout. */
+typedef struct {
+  thin_status (*prune)(const thin_context *, const thin_tensor *weight, const thin_tensor *pruned,
+                       const thin_prune_options *, const thin_call *);
+  thin_status (*pack)(const thin_context *, const thin_tensor *, thin_packed *, const thin_call *);
+  thin_status (*pack_quantized)(const thin_context *, const thin_tensor *values, const thin_tensor *scale,
+                                thin_packed *, const thin_call *); /* optional */
+  thin_status (*unpack)(const thin_context *, const thin_packed *, const thin_tensor *, const thin_call *);
+  thin_status (*export_stored)(const thin_context *, const thin_packed *, const thin_stored *,
+                               const thin_call *);
+  thin_status (*import_stored)(const thin_context *, const thin_stored *, thin_packed *, const thin_call *);
+  thin_status (*linear)(const thin_context *, const thin_tensor *x, const thin_packed *, const thin_tensor *y,
+                        const thin_linear_options *, const thin_call *);
+} weight_format;
+
+#define FAIL_UNFILLED() \
+  FAIL(THIN_INVALID, "the packed weight's descriptor was not filled in by thin_pack or thin_import")
 
 /* Checks the context, and copies a caller's descriptor to `own`. */
 thin_status read_descriptor(const thin_context *context, const thin_packed *packed, const char *name,

@@ -13,6 +13,8 @@
 #define DECLARE_VECTOR_KERNELS(name) extern const kernel name##_plain[]
 #endif
 
+enum { CPU_CYCLES_PER_US = 3000 }; /* for cost models, which only compare one CPU's kernels */
+
 thin_status cpu_open(thin_context *context, const thin_context_options *options);
 void cpu_close(thin_context *context);
 

@@ -2,11 +2,12 @@
 #pragma once
 
 #include "core/kernel.h"
-#include "core/weights.h"
 
 extern const kernel_table prune_mask_table, prune_sweep_table;
 
 /* Whether the options ask for more than the packable patterns' own pruning by magnitude. */
 bool needs_scores(const thin_prune_options *settings);
 
-prune_function prune_by_score;
+/* As a weight_format's `prune`. */
+thin_status prune_by_score(const thin_context *context, const thin_tensor *weight, const thin_tensor *pruned,
+                           const thin_prune_options *settings, const thin_call *call);

@@ -1,5 +1,5 @@
 /* thin_quantize, which is also the first pass of a linear call that rounds x. */
-#include "two_four/rounded_x.h"
+#include "quantize/quantize.h"
 
 #include "core/status.h"
 #include "core/tensor.h"
@@ -57,7 +57,7 @@ static const kernel kernels[] = {
 
 static const kernel *const files[] = {kernels, NULL};
 
-const kernel_table two_four_quantize_table = {"quantize", files};
+const kernel_table quantize_table = {"quantize", files};
 
 thin_status thin_quantize(const thin_context *context, const thin_tensor *matrix, const thin_tensor *values,
                           const thin_tensor *scale, const thin_call *call) {
@@ -72,34 +72,32 @@ thin_status thin_quantize(const thin_context *context, const thin_tensor *matrix
   TRY(check_apart(scale, "scale", matrix, "matrix"));
   TRY(check_apart(scale, "scale", values, "values"));
   quantize_problem problem = {.matrix = *matrix, .values = *values, .scale = *scale};
-  return dispatch(&two_four_quantize_table, context, values->dtype, matrix->shape[0] ? &problem : NULL, call);
+  return dispatch(&quantize_table, context, values->dtype, matrix->shape[0] ? &problem : NULL, call);
 }
 
-/* On a GPU, rows start on 128-byte lines, which TMA reads fastest. */
-static int64_t rounded_columns(const kernel_job *job) {
-  int64_t columns = ((const linear_problem *)job->problem)->columns;
-  return job->context->cuda ? round_up(larger(columns, 1), 128) : columns;
+/* On a GPU, rows start on 128-byte cache lines, which TMA reads fastest. */
+static int64_t rounded_columns(const kernel_job *job, const thin_tensor *matrix) {
+  return job->context->cuda ? round_up(larger(matrix->shape[1], 1), 128) : matrix->shape[1];
 }
 
-static int64_t scale_bytes(const linear_problem *p) {
-  return round_up(p->tokens * (int64_t)sizeof(float), WORKSPACE_ALIGNMENT);
+static int64_t scale_bytes(int64_t rows) {
+  return round_up(rows * (int64_t)sizeof(float), WORKSPACE_ALIGNMENT);
 }
 
-size_t rounded_x_bytes(const kernel_job *job) {
-  const linear_problem *p = job->problem;
-  bool is_ready = p->x.dtype == p->value_dtype && (!job->context->cuda || cuda_can_map(&p->x));
-  if (!p->quantizes_x || is_ready) return 0;
-  return (size_t)(scale_bytes(p) + round_up(p->tokens * rounded_columns(job), WORKSPACE_ALIGNMENT));
+size_t rounded_operand_bytes(const kernel_job *job, const thin_tensor *matrix, thin_dtype dtype) {
+  if (matrix->dtype == dtype && (!job->context->cuda || cuda_can_map(matrix))) return 0;
+  const int64_t rows = matrix->shape[0];
+  return (size_t)(scale_bytes(rows) + round_up(rows * rounded_columns(job, matrix), WORKSPACE_ALIGNMENT));
 }
 
-thin_status with_rounded_x(const kernel_job *job, linear_problem *rounded) {
-  const linear_problem *p = job->problem;
-  *rounded = *p;
-  if (rounded_x_bytes(job) == 0) return THIN_OK;
-  rounded->x =
-      thin_matrix((char *)job->workspace + scale_bytes(p), p->value_dtype, p->tokens, rounded_columns(job));
-  if (p->x.dtype != p->value_dtype) rounded->x_scale = thin_vector(job->workspace, THIN_F32, p->tokens);
+thin_status round_operand(const kernel_job *job, thin_tensor *matrix, thin_tensor *scale, thin_dtype dtype) {
+  if (rounded_operand_bytes(job, matrix, dtype) == 0) return THIN_OK;
+  const thin_tensor given = *matrix;
+  const int64_t rows = given.shape[0];
+  *matrix =
+      thin_matrix((char *)job->workspace + scale_bytes(rows), dtype, rows, rounded_columns(job, &given));
+  if (given.dtype != dtype) *scale = thin_vector(job->workspace, THIN_F32, rows);
   kernel_job pass = *job;
-  pass.problem = &(quantize_problem){.matrix = p->x, .values = rounded->x, .scale = rounded->x_scale};
-  return kernel_at(&two_four_quantize_table, job->context, 0)->launch(&pass);
+  pass.problem = &(quantize_problem){.matrix = given, .values = *matrix, .scale = *scale};
+  return kernel_at(&quantize_table, job->context, 0)->launch(&pass);
 }

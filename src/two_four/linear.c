@@ -4,29 +4,27 @@
 #include "core/tensor.h"
 #include "cpu/cpu.h"
 #include "two_four/two_four.h"
-#include "two_four/weights.h"
 
 DECLARE_VECTOR_KERNELS(two_four_gemv);
 DECLARE_VECTOR_KERNELS(two_four_gemm);
 extern const kernel two_four_reference[];
 
 /* Each form of slab has GPU kernels of its own. The CPU's serve all three tables. */
-#define LINEAR_TABLE(suffix, few_tokens)                                                    \
-  extern const kernel two_four_sm90_linear##suffix[], two_four_##few_tokens##suffix[],      \
+#define LINEAR_TABLE(suffix)                                                                \
+  extern const kernel two_four_sm90_linear##suffix[], two_four_decode##suffix[],            \
       two_four_sm80_linear##suffix[];                                                       \
   const kernel_table two_four_linear##suffix##_table = {                                    \
       "linear" #suffix,                                                                     \
-      (const kernel *const[]){two_four_sm90_linear##suffix, two_four_##few_tokens##suffix,  \
+      (const kernel *const[]){two_four_sm90_linear##suffix, two_four_decode##suffix,        \
                               two_four_sm80_linear##suffix, VECTOR_VARIANTS(two_four_gemv), \
                               VECTOR_VARIANTS(two_four_gemm), two_four_reference, NULL}}
 
-LINEAR_TABLE(, decode);
-LINEAR_TABLE(_w8, stream);
-LINEAR_TABLE(_w8a8, stream);
+LINEAR_TABLE();
+LINEAR_TABLE(_w8);
+LINEAR_TABLE(_w8a8);
 
-thin_status two_four_linear_weight(const thin_context *context, const thin_tensor *x,
-                                   const thin_packed *weight, const thin_tensor *y,
-                                   const thin_linear_options *options, const thin_call *call) {
+thin_status two_four_linear(const thin_context *context, const thin_tensor *x, const thin_packed *weight,
+                            const thin_tensor *y, const thin_linear_options *options, const thin_call *call) {
   thin_packed packed;
   TRY(two_four_check_packed(context, weight, &packed));
   thin_linear_options settings;

@@ -7,13 +7,8 @@
 #include "core/tensor.h"
 #include "two_four/format/convert.h"
 #include "two_four/two_four.h"
-#include "two_four/weights.h"
 
 enum { MAX_EXACT_COLUMNS = INT32_MAX / (128 * 128) / 2 * 4 }; /* no int32 sum of this many can overflow */
-
-static thin_status check_pattern(thin_pattern pattern) {
-  return pattern == THIN_2_4 ? THIN_OK : FAIL(THIN_INVALID, "%d is not a pattern", (int)pattern);
-}
 
 static bool is_one_of(thin_dtype dtype, unsigned dtypes) {
   return dtype_bytes(dtype) != 0 && dtypes & DTYPE_BIT(dtype);
@@ -50,10 +45,9 @@ static bool is_size(int64_t size) { return size >= 0 && size <= THIN_MAX_SIZE; }
 thin_status two_four_check_packed(const thin_context *context, const thin_packed *packed,
                                   thin_packed *weight) {
   *weight = *packed;
-  if (weight->pattern != THIN_2_4 || !is_size(weight->rows) || !is_size(weight->columns) ||
-      !is_one_of(weight->dtype, DTYPES_FLOAT) ||
+  if (!is_size(weight->rows) || !is_size(weight->columns) || !is_one_of(weight->dtype, DTYPES_FLOAT) ||
       ((weight->value_dtype || weight->quantizes_x) && !is_one_of(weight->value_dtype, DTYPES_8_BIT))) {
-    return FAIL(THIN_INVALID, "the packed weight's descriptor was not filled in by thin_pack or thin_import");
+    return FAIL_UNFILLED();
   }
   thin_packed expected = with_form(context, *weight);
   TRY(check_form(weight, expected.form));
@@ -126,7 +120,6 @@ static thin_status check_device_takes(const thin_context *context, const thin_te
 /* The descriptor of an 8-bit weight, with the choices that the caller made in `given`. */
 static thin_status describe_quantized(const thin_context *context, const thin_tensor *values, int64_t columns,
                                       const thin_packed *given, thin_packed *made) {
-  if (given->pattern != THIN_2_4) return FAIL(THIN_UNSUPPORTED, "an 8-bit weight must have the 2:4 pattern");
   if (!is_one_of(given->dtype, DTYPES_FLOAT)) {
     return FAIL(THIN_INVALID, "the dtype of an 8-bit weight's x and y is %s; expected fp32, fp16 or bf16",
                 dtype_name(given->dtype));
@@ -162,7 +155,6 @@ static thin_status check_stored(const thin_stored *stored, const thin_packed *sh
 }
 
 thin_status two_four_adopt_storage(const thin_packed *given, thin_packed *made) {
-  TRY(check_pattern(given->pattern));
   if (!made->value_dtype) TRY(check_unquantized(given, NULL));
   if (given->data) TRY(check_storage(given, made->bytes));
   made->data = given->data;
@@ -176,18 +168,16 @@ static thin_status pack_from(const thin_context *context, weight_view from, cons
   return dispatch(&two_four_convert_table, context, two_four_value_dtype(made), NULL, call);
 }
 
-thin_status two_four_prune_weight(const thin_context *context, const thin_tensor *weight,
-                                  const thin_tensor *pruned, const thin_prune_options *settings,
-                                  const thin_call *call) {
-  if (settings->pattern) TRY(check_pattern(settings->pattern));
+static thin_status prune(const thin_context *context, const thin_tensor *weight, const thin_tensor *pruned,
+                         const thin_prune_options *settings, const thin_call *call) {
   if (settings->sparsity != 0)
     return FAIL(THIN_INVALID, "2:4 takes no sparsity, since it always zeroes half");
   thin_packed shape = two_four_describe(context, weight->dtype, weight->shape[0], weight->shape[1]);
   return convert(context, &shape, dense_view(weight), dense_view(pruned), call);
 }
 
-thin_status two_four_pack_weight(const thin_context *context, const thin_tensor *weight, thin_packed *packed,
-                                 const thin_call *call) {
+static thin_status pack(const thin_context *context, const thin_tensor *weight, thin_packed *packed,
+                        const thin_call *call) {
   TRY(check_device_takes(context, weight, "weight"));
   thin_packed made = two_four_describe(context, weight->dtype, weight->shape[0], weight->shape[1]);
   TRY(two_four_adopt_storage(packed, &made));
@@ -196,25 +186,21 @@ thin_status two_four_pack_weight(const thin_context *context, const thin_tensor 
   return pack_from(context, dense_view(weight), &made, call);
 }
 
-thin_status thin_pack_quantized(const thin_context *context, const thin_tensor *values,
-                                const thin_tensor *scale, thin_packed *packed, const thin_call *call) {
-  thin_packed given, made;
-  TRY(read_descriptor(context, packed, "packed", &given));
-  TRY(check_tensor(values, "values", 2, DTYPES_8_BIT));
-  TRY(check_vector(scale, "scale", THIN_F32, values->shape[0]));
-  TRY(describe_quantized(context, values, values->shape[1], &given, &made));
-  TRY(two_four_adopt_storage(&given, &made));
+static thin_status pack_quantized(const thin_context *context, const thin_tensor *values,
+                                  const thin_tensor *scale, thin_packed *packed, const thin_call *call) {
+  thin_packed made;
+  TRY(describe_quantized(context, values, values->shape[1], packed, &made));
+  TRY(two_four_adopt_storage(packed, &made));
   if (made.data) {
     TRY(check_outside_weight(values, "values", &made));
     TRY(check_outside_weight(scale, "scale", &made));
   }
-  TRY(pack_from(context, scaled_view(values, scale), &made, call));
-  WRITE_STRUCT(packed, &made);
-  return THIN_OK;
+  *packed = made;
+  return pack_from(context, scaled_view(values, scale), &made, call);
 }
 
-thin_status two_four_import_weight(const thin_context *context, const thin_stored *from, thin_packed *packed,
-                                   const thin_call *call) {
+static thin_status import_stored(const thin_context *context, const thin_stored *from, thin_packed *packed,
+                                 const thin_call *call) {
   TRY(check_tensor(&from->values, "values", 2, DTYPES_FLOAT | DTYPES_8_BIT));
   if (!is_size(from->columns))
     return FAIL(THIN_INVALID, "columns is %" PRId64 "; expected 0 to 2^30", from->columns);
@@ -233,8 +219,8 @@ thin_status two_four_import_weight(const thin_context *context, const thin_store
   return pack_from(context, stored_view(from), &made, call);
 }
 
-thin_status two_four_unpack_weight(const thin_context *context, const thin_packed *packed,
-                                   const thin_tensor *weight, const thin_call *call) {
+static thin_status unpack(const thin_context *context, const thin_packed *packed, const thin_tensor *weight,
+                          const thin_call *call) {
   thin_packed from;
   TRY(two_four_check_packed(context, packed, &from));
   TRY(check_tensor(weight, "weight", 2, DTYPE_BIT(from.dtype) | DTYPE_BIT(two_four_value_dtype(&from))));
@@ -243,8 +229,8 @@ thin_status two_four_unpack_weight(const thin_context *context, const thin_packe
   return convert(context, &from, packed_view(&from), dense_view(weight), call);
 }
 
-thin_status two_four_export_weight(const thin_context *context, const thin_packed *packed,
-                                   const thin_stored *to, const thin_call *call) {
+static thin_status export_stored(const thin_context *context, const thin_packed *packed,
+                                 const thin_stored *to, const thin_call *call) {
   thin_packed from;
   TRY(two_four_check_packed(context, packed, &from));
   if (to->columns != from.columns) {
@@ -261,3 +247,6 @@ thin_status two_four_export_weight(const thin_context *context, const thin_packe
   }
   return convert(context, &from, packed_view(&from), stored_view(to), call);
 }
+
+const weight_format two_four_format = {prune,         pack,          pack_quantized, unpack,
+                                       export_stored, import_stored, two_four_linear};

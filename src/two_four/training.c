@@ -59,6 +59,8 @@ static thin_status describe_output(const thin_context *context, thin_dtype dtype
                                    int64_t columns, const thin_packed *packed, thin_packed *made) {
   thin_packed given;
   TRY(read_descriptor(context, packed, "packed", &given));
+  if (given.pattern != THIN_2_4)
+    return FAIL(THIN_INVALID, "%d is not a pattern that training packs", (int)given.pattern);
   *made = two_four_describe(context, dtype, rows, columns);
   return two_four_adopt_storage(&given, made);
 }

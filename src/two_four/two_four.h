@@ -3,13 +3,18 @@
 
 #include "core/kernel.h"
 #include "core/weights.h"
+#include "quantize/quantize.h"
 #include "two_four/format/form.h"
 
+extern const weight_format two_four_format;
 extern const kernel_table two_four_convert_table, two_four_linear_table, two_four_prune_and_pack_table,
     two_four_decay_table;
 
 /* For 8-bit weights. A W8 kernel is listed by the type of x, and a W8A8 kernel by that of the values. */
-extern const kernel_table two_four_quantize_table, two_four_linear_w8_table, two_four_linear_w8a8_table;
+extern const kernel_table two_four_linear_w8_table, two_four_linear_w8a8_table;
+
+thin_status two_four_linear(const thin_context *context, const thin_tensor *x, const thin_packed *weight,
+                            const thin_tensor *y, const thin_linear_options *options, const thin_call *call);
 
 /* The descriptor of a weight on this device, without its data. */
 thin_packed two_four_describe(const thin_context *context, thin_dtype dtype, int64_t rows, int64_t columns);
@@ -44,3 +49,15 @@ typedef struct {
   bool quantizes_x;
   thin_tensor x_scale; /* when x is 8-bit */
 } linear_problem;
+
+/* For a linear job: the workspace that with_rounded_x takes, and a copy of its problem whose x is 8-bit if
+ * the weight quantises x. */
+static inline size_t rounded_x_bytes(const kernel_job *job) {
+  const linear_problem *p = job->problem;
+  return p->quantizes_x ? rounded_operand_bytes(job, &p->x, p->value_dtype) : 0;
+}
+
+static inline thin_status with_rounded_x(const kernel_job *job, linear_problem *p) {
+  *p = *(const linear_problem *)job->problem;
+  return p->quantizes_x ? round_operand(job, &p->x, &p->x_scale, p->value_dtype) : THIN_OK;
+}

@@ -1,7 +1,5 @@
 #include "attention/gpu/launch.h"
 
-#include <stdio.h>
-
 #include "core/status.h"
 #include "cuda/host/stack.h"
 
@@ -65,9 +63,9 @@ static thin_status copy_stacks(const kernel_job *job, const stack_list *from, co
 }
 
 static thin_status find_statistics(const kernel_job *job, const attention_params *params) {
-  static const char *const entries[] = ENTRIES_16_BIT("sm80_attention_statistics");
   const attention_problem *p = &params->problem;
-  const cuda_grid grid = {.entry = entry_for(entries, p->q.dtype),
+  const entry_name entry = name_entry(p->q.dtype, "sm80_attention_statistics");
+  const cuda_grid grid = {.entry = entry.text,
                           .blocks = (int64_t)p->batch * p->heads * params->padded_queries / 32,
                           .threads = 32 * LANES_PER_QUERY};
   return cuda_launch(job, &grid, params);
@@ -104,11 +102,4 @@ void plan_attention_tasks(const kernel_job *job, attention_params *params, layou
   params->tasks_per_plane = (int32_t)divide_up((int64_t)p->layout.lengths[side] * p->layout.block, tokens);
   params->candidates =
       params->section_planes < params->planes ? (int32_t)divide_up(params->tasks_per_plane, 16) : 0;
-}
-
-void name_attention_entry(char entry[ENTRY_BYTES], const char *prefix, const attention_problem *p,
-                          layout_side side) {
-  const char *pass = !p->d_o.data ? "forward" : side == BY_ROW ? "query_gradient" : "key_gradients";
-  snprintf(entry, ENTRY_BYTES, "%s_attention_%s_%d_%s", prefix, pass, padded_head_size(p),
-           p->q.dtype == THIN_BF16 ? "bf16" : "f16");
 }

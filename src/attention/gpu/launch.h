@@ -25,8 +25,7 @@ static inline int padded_head_size(const attention_problem *p) {
   return p->size <= 64 ? 64 : p->size <= 128 ? 128 : MAX_HEAD_SIZE;
 }
 
-enum { ENTRY_BYTES = 64 };
-
-/* That instance's name, such as sm80_attention_forward_64_f16. */
-void name_attention_entry(char entry[ENTRY_BYTES], const char *prefix, const attention_problem *p,
-                          layout_side side);
+/* As the kernels' names spell it. */
+static inline const char *pass_name(const attention_problem *p, layout_side side) {
+  return !p->d_o.data ? "forward" : side == BY_ROW ? "query_gradient" : "key_gradients";
+}

@@ -9,10 +9,9 @@ static thin_status launch_side(const kernel_job *job, attention_params *params, 
   const int size = padded_head_size(p);
   const int tokens = (int)smaller(p->layout.block, 64);
   plan_attention_tasks(job, params, side, tokens);
-  char entry[ENTRY_BYTES];
-  name_attention_entry(entry, "sm80", p, side);
+  const entry_name entry = name_entry(p->q.dtype, "sm80_attention_%s_%d", pass_name(p, side), size);
   const cuda_grid grid = {
-      .entry = entry,
+      .entry = entry.text,
       .blocks = count_work_ids(params) * (side == BY_COLUMN ? divide_up(size, SM80_KEY_COLUMNS) : 1),
       .threads = 2 * tokens,
       .shared_bytes =

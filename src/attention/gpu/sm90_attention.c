@@ -22,9 +22,9 @@ static thin_status launch_side(const kernel_job *job, attention_params *common, 
     TRY(cuda_map_stack(&params.own[which], attention_operand(p, side, which), tile, 64));
   for (int which = 0; which < 2; which++)
     TRY(cuda_map_stack(&params.streamed[which], attention_operand(p, 1 - (int)side, which), tile, 64));
-  char entry[ENTRY_BYTES];
-  name_attention_entry(entry, tile == 64 ? "sm90_64" : "sm90_128", p, side);
-  const cuda_grid grid = {.entry = entry,
+  const entry_name entry =
+      name_entry(p->q.dtype, "sm90_%d_attention_%s_%d", tile, pass_name(p, side), padded_head_size(p));
+  const cuda_grid grid = {.entry = entry.text,
                           .blocks = smaller(count_work_ids(common), job->context->cuda->sm_count),
                           .threads = SM90_THREADS(tile, is_backward),
                           .shared_bytes = SM90_SHARED_BYTES};

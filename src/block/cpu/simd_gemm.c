@@ -196,10 +196,13 @@ static size_t workspace(const kernel_job *call) {
   return (size_t)panel_floats(&job) * sizeof(float);
 }
 
+/* Vectors of multiply-adds in a microsecond. */
+COST_TERMS block_gemm_rate = 5e3;
+
 static double cost(const kernel_job *call) {
   const gemm_job job = describe(call);
   return (product_work(job.p) + 1) * (double)(job.tiles * job.width) / (double)job.p->other.shape[2] / LANES /
-         5e3;
+         block_gemm_rate;
 }
 
 static thin_status launch(const kernel_job *call) {

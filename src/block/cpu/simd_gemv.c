@@ -86,7 +86,12 @@ static const char *refuses(const kernel_job *call) {
                                                  : NULL;
 }
 
-static double cost(const kernel_job *call) { return (product_work(call->problem) + 1) / LANES / 1e3; }
+/* Vectors of multiply-adds in a microsecond. */
+COST_TERMS block_gemv_rate = 1e3;
+
+static double cost(const kernel_job *call) {
+  return (product_work(call->problem) + 1) / LANES / block_gemv_rate;
+}
 
 static thin_status launch(const kernel_job *call) {
   const block_product *p = call->problem;

@@ -14,6 +14,11 @@ static const char *refuses(const kernel_job *job) {
   return refuses_tasks(job, shape);
 }
 
+/* Microseconds to start with and without dependent launch, and for each task of an SM. Then the bytes that an
+ * SM reads from L2 in a microsecond. */
+COST_TERMS block_decode_dependent_launch = 1.9, block_decode_launch = 3.4, block_decode_task = 0.48,
+           block_decode_fp32_rate = 20e3, block_decode_rate = 32e3;
+
 /* Each DECODE_TOKENS take their own pass over the blocks: the first from memory, and the others through L2.
  */
 static double cost(const kernel_job *job) {
@@ -22,9 +27,11 @@ static double cost(const kernel_job *job) {
   const double later_tiles =
       load.tiles * (1 - 1 / fmax(1, (double)divide_up(p->other.shape[2], DECODE_TOKENS)));
   const double bytes = later_tiles * load.depth * p->layout.block * dtype_bytes(p->own.dtype);
-  const double passes = bytes / (p->own.dtype == THIN_F32 ? 20e3 : 32e3) / job->context->cuda->sm_count;
+  const double passes = bytes / (p->own.dtype == THIN_F32 ? block_decode_fp32_rate : block_decode_rate) /
+                        job->context->cuda->sm_count;
   const double tasks = load.tiles * p->layout.block / DECODE_ROWS / job->context->cuda->sm_count;
-  return (is_dependent(job) ? 1.9 : 3.4) + fmax(memory_cost(job) + passes, 0.48 * tasks);
+  return (is_dependent(job) ? block_decode_dependent_launch : block_decode_launch) +
+         fmax(memory_cost(job) + passes, block_decode_task * tasks);
 }
 
 static thin_status launch(const kernel_job *job) {

@@ -1,8 +1,5 @@
 #include "block/gpu/launch.h"
 
-#include <stdarg.h>
-#include <stdio.h>
-
 enum { TASKS_PER_SM = 4 };
 
 run_direction runs_of(const thin_tensor *stack) {
@@ -76,19 +73,11 @@ static double stack_bytes(const thin_tensor *stack) {
   return (double)stack->shape[0] * (double)stack->shape[1] * matrix_bytes(stack);
 }
 
+/* The share of the peak bandwidth that the kernels reach. */
+COST_TERMS block_memory_efficiency = 0.9;
+
 double memory_cost(const kernel_job *job) {
   const block_product *p = job->problem;
   return (stack_bytes(&p->own) + stack_bytes(&p->other) + stack_bytes(&p->out)) /
-         (0.9 * job->context->cuda->bytes_per_us);
-}
-
-entry_name name_entry(thin_dtype dtype, const char *stem, ...) {
-  static const char *const suffixes[] = {[THIN_F32] = "_f32", [THIN_F16] = "_f16", [THIN_BF16] = "_bf16"};
-  entry_name name;
-  va_list values;
-  va_start(values, stem);
-  const size_t length = (size_t)vsnprintf(name.text, sizeof name.text, stem, values);
-  va_end(values);
-  snprintf(name.text + length, sizeof name.text - length, "%s", suffixes[dtype]);
-  return name;
+         (block_memory_efficiency * job->context->cuda->bytes_per_us);
 }

@@ -1,5 +1,4 @@
-/* What the launchers of the GPU's kernels share. Their estimates are in microseconds, and are fitted to
- * `thinmat-bench --kernel '*'` on an H100. */
+/* What the launchers of the GPU's kernels share. */
 #pragma once
 
 #include <math.h>
@@ -38,10 +37,3 @@ tile_load estimate_tiles(const block_product *p, int width);
 
 /* The microseconds that the operands take to cross the memory bus once. */
 double memory_cost(const kernel_job *job);
-
-typedef struct {
-  char text[48];
-} entry_name;
-
-/* The formatted stem, and then the type. */
-__attribute__((format(printf, 2, 3))) entry_name name_entry(thin_dtype dtype, const char *stem, ...);

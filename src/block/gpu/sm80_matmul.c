@@ -5,14 +5,25 @@ static const task_shape shape = {1, SM80_WIDTH};
 
 static const char *refuses(const kernel_job *job) { return refuses_tasks(job, shape); }
 
+/* The cost model, in microseconds. */
+COST_TERMS
+/* Starting the kernel, and a tile's epilogue: its fixed part, and each row of its block. */
+block_mma_launch = 4, block_mma_tile = 1, block_mma_tile_row = 0.015625,
+                      /* Each k of a tile: its fixed part, each row of the block, and its latency if the tile
+                         has an SM to itself. */
+    block_mma_k = 9e-3, block_mma_k_row = 0.11e-3, block_mma_k_alone = 30e-3, block_fp32_k = 15e-3,
+                      block_fp32_k_row = 2.1e-3, block_fp32_k_alone = 0.23;
+
 static double cost(const kernel_job *job) {
   const block_product *p = job->problem;
   const tile_load load = estimate_tiles(p, SM80_WIDTH);
   const bool is_fp32 = p->out.dtype == THIN_F32;
-  const double each_k = is_fp32 ? 15e-3 + 2.1e-3 * p->layout.block : 9e-3 + 0.11e-3 * p->layout.block;
-  const double each_tile = 1 + p->layout.block / 64.0 + load.depth * each_k;
-  const double longest_tile = load.depth * (is_fp32 ? 0.23 : 30e-3);
-  return 4 + memory_cost(job) + fmax(load.tiles / job->context->cuda->sm_count * each_tile, longest_tile);
+  const double each_k = is_fp32 ? block_fp32_k + block_fp32_k_row * p->layout.block
+                                : block_mma_k + block_mma_k_row * p->layout.block;
+  const double each_tile = block_mma_tile + block_mma_tile_row * p->layout.block + load.depth * each_k;
+  const double longest_tile = load.depth * (is_fp32 ? block_fp32_k_alone : block_mma_k_alone);
+  return block_mma_launch + memory_cost(job) +
+         fmax(load.tiles / job->context->cuda->sm_count * each_tile, longest_tile);
 }
 
 static thin_status launch(const kernel_job *job) {

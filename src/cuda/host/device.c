@@ -4,7 +4,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "core/status.h"
+#include "core/kernel.h"
 #include "cuda/host/driver.h"
 
 thin_status cuda_enter(const cuda_device *device, bool *switched) {
@@ -17,6 +17,14 @@ thin_status cuda_enter(const cuda_device *device, bool *switched) {
 void cuda_leave(bool switched) {
   void *ours;
   if (switched) cuda_driver.cuCtxPopCurrent(&ours);
+}
+
+static thin_status launch_on_device(const kernel *row, const kernel_job *job) {
+  bool switched;
+  TRY(cuda_enter(job->context->cuda, &switched));
+  thin_status status = row->launch(job);
+  cuda_leave(switched);
+  return status;
 }
 
 static int compare_names(const void *a, const void *b) {
@@ -32,9 +40,9 @@ void *cuda_find_function(const cuda_device *device, const char *name) {
 
 /* Loading a kernel can wait for the GPU, so all are loaded now and none at first use. */
 static thin_status load_function(cuda_device *device, void *library, const char *name) {
-  void *kernel, *function;
-  TRY(DRIVER(cuLibraryGetKernel, &kernel, library, name));
-  TRY(DRIVER(cuKernelGetFunction, &function, kernel));
+  void *handle, *function;
+  TRY(DRIVER(cuLibraryGetKernel, &handle, library, name));
+  TRY(DRIVER(cuKernelGetFunction, &function, handle));
   TRY(DRIVER(cuFuncSetAttribute, function, FUNCTION_MAX_DYNAMIC_SHARED_BYTES, device->shared_bytes));
   cuda_function *grown = realloc(device->functions, (device->function_count + 1) * sizeof *grown);
   if (!grown) return FAIL(THIN_OUT_OF_MEMORY, "no memory for the list of kernels");
@@ -124,6 +132,7 @@ thin_status cuda_open(thin_context *context, int index) {
   cuda_device *device = context->cuda = calloc(1, sizeof *device);
   if (!device) return FAIL(THIN_OUT_OF_MEMORY, "no memory for a context");
   pthread_mutex_init(&device->fault_lock, NULL);
+  context->launch = launch_on_device;
   TRY(identify(context, index));
   TRY(DRIVER(cuDevicePrimaryCtxRetain, &device->primary_context, device->handle));
   bool switched;

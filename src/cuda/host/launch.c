@@ -1,6 +1,8 @@
 #include "cuda/host/launch.h"
 
 #include <inttypes.h>
+#include <stdarg.h>
+#include <stdio.h>
 
 #include "core/dtype.h"
 #include "core/status.h"
@@ -9,6 +11,21 @@
 #include "cuda/host/driver.h"
 
 enum { PIECE_BYTES = 16, STRIDING_THREADS = 256, STRIDING_BLOCKS_PER_SM = 32 };
+
+entry_name name_entry(thin_dtype dtype, const char *stem, ...) {
+  static const char suffixes[][8] = {[THIN_F32] = "_f32",
+                                     [THIN_F16] = "_f16",
+                                     [THIN_BF16] = "_bf16",
+                                     [THIN_I8] = "_int8",
+                                     [THIN_F8_E4M3] = "_e4m3"};
+  entry_name name;
+  va_list values;
+  va_start(values, stem);
+  vsnprintf(name.text, sizeof name.text - sizeof *suffixes, stem, values);
+  va_end(values);
+  memcpy(name.text + strlen(name.text), suffixes[dtype], sizeof *suffixes);
+  return name;
+}
 
 thin_status cuda_launch(const kernel_job *job, const cuda_grid *grid, const void *parameters) {
   void *function = cuda_find_function(job->context->cuda, grid->entry);

@@ -5,12 +5,12 @@
 #include "cuda/host/device.h"
 #include "cuda/host/tensor_map_type.h"
 
-/* The names of a kernel's two instances, and the one for a type. */
-#define ENTRIES_16_BIT(stem) \
-  { stem "_f16", stem "_bf16" }
-static inline const char *entry_for(const char *const entries[2], thin_dtype dtype) {
-  return entries[dtype == THIN_BF16];
-}
+typedef struct {
+  char text[64];
+} entry_name;
+
+/* The name of a kernel's instance: the formatted stem, and then _f32, _f16, _bf16, _int8 or _e4m3. */
+__attribute__((format(printf, 2, 3))) entry_name name_entry(thin_dtype dtype, const char *stem, ...);
 
 typedef struct {
   const char *entry;

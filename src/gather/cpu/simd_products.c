@@ -324,7 +324,7 @@ static thin_status launch(const kernel_job *call) {
 
 static double cost(const kernel_job *call) {
   const gather_problem *p = call->problem;
-  return (double)p->tokens * (double)p->list.length * (double)p->hidden / LANES / 3000;
+  return (double)p->tokens * (double)p->list.length * (double)p->hidden / LANES / CPU_CYCLES_PER_US;
 }
 
 const kernel VECTOR_NAME(gather_products)[] = {

@@ -5,11 +5,6 @@
 #include "gather/gather.h"
 #include "gather/gpu/params.h"
 
-/* The names of a kernel's instances, by number type. */
-typedef const char *typed_entries[THIN_BF16 + 1];
-#define ENTRIES(stem) \
-  { [THIN_F32] = stem "_f32", [THIN_F16] = stem "_f16", [THIN_BF16] = stem "_bf16" }
-
 static matrix_params matrix_of(const thin_tensor *matrix) {
   return (matrix_params){matrix->data, matrix->strides[0], matrix->strides[1]};
 }
@@ -53,7 +48,7 @@ static double memory_cost(const kernel_job *job) {
 typedef enum { METHOD_fma, METHOD_mma, METHOD_tiled, METHOD_strided } tile_method;
 
 typedef struct {
-  typed_entries project_entries, combine_entries;
+  const char *project_stem, *combine_stem;
   bool hopper;
   tile_method method;
   int tokens, rows, project_depth, combine_depth, blocks_per_sm;
@@ -91,7 +86,8 @@ static thin_status launch_project(const kernel_job *job, const gather_problem *p
                            .gated = stage->up.rank != 0,
                            .gate_first = stage->gate_first};
   int warps = project_warps(p, tile);
-  cuda_grid grid = {.entry = tile->project_entries[p->dtype],
+  const entry_name entry = name_entry(p->dtype, "%s", tile->project_stem);
+  cuda_grid grid = {.entry = entry.text,
                     .blocks = project_blocks(p, tile),
                     .threads = 32 * warps,
                     .shared_bytes = tile->method == METHOD_tiled
@@ -153,7 +149,8 @@ static thin_status launch_combine(const kernel_job *job, const gather_problem *p
       .masks_x = stage->masks_x,
       .guessed_rows = (int)(guessed_bytes(p) / (shape.blocks * shape.across * SEGMENT_BYTES)),
       .follows_project = follows_project && !stage->masks_x};
-  cuda_grid grid = {.entry = tile->combine_entries[p->dtype],
+  const entry_name entry = name_entry(p->dtype, "%s", tile->combine_stem);
+  cuda_grid grid = {.entry = entry.text,
                     .blocks = shape.blocks,
                     .threads = COMBINE_THREADS,
                     .shared_bytes = tile->method == METHOD_tiled
@@ -174,15 +171,24 @@ static const char *refuses(const kernel_job *job) {
   return refuses_unless_in_whole_pieces(p);
 }
 
+/* The cost model: microseconds to start, and then factors on the time. */
+COST_TERMS gather_launch = 2,
+           /* What each token of a tile adds, by method. */
+    gather_fma_token = 0.03, gather_mma_token = 0.015, gather_tiled_token = 0.006,
+           /* Each further pass over the weights, loads of single elements, and the kernels for any GPU. */
+    gather_further_pass = 0.6, gather_strided_factor = 2, gather_sm80_factor = 1.5;
+
 /* Each tile of tokens reads the weights again, from L2 at best, and a wider tile streams them more slowly. */
 static double cost(const kernel_job *job) {
   const gather_problem *p = job->problem;
   const tile_config *tile = job->config;
-  double per_token = tile->method == METHOD_mma ? 0.015 : 0.03;
-  if (tile->method == METHOD_tiled) per_token = 0.006;
-  double passes = (0.4 + 0.6 * (double)divide_up(p->tokens, tile->tokens)) * (1 + per_token * tile->tokens);
-  if (tile->method == METHOD_strided) passes *= 2;
-  return (tile->hopper ? 1 : 1.5) * (2 + memory_cost(job)) * passes;
+  double per_token = tile->method == METHOD_mma ? gather_mma_token : gather_fma_token;
+  if (tile->method == METHOD_tiled) per_token = gather_tiled_token;
+  double passes =
+      (1 - gather_further_pass + gather_further_pass * (double)divide_up(p->tokens, tile->tokens)) *
+      (1 + per_token * tile->tokens);
+  if (tile->method == METHOD_strided) passes *= gather_strided_factor;
+  return (tile->hopper ? 1 : gather_sm80_factor) * (gather_launch + memory_cost(job)) * passes;
 }
 
 /* The tiled kernel copies x in whole pieces, which the caller's rows of `length` need not be. */
@@ -216,9 +222,8 @@ static thin_status launch(const kernel_job *job) {
    cost,                                                                                                \
    workspace,                                                                                           \
    launch,                                                                                              \
-   &(const tile_config){ENTRIES("sm" #arch "_project_" #method #tokens),                                \
-                        ENTRIES("sm" #arch "_combine_" #method #tokens), (arch) == 90, METHOD_##method, \
-                        tokens, r, pd, cd, __VA_ARGS__}},
+   &(const tile_config){"sm" #arch "_project_" #method #tokens, "sm" #arch "_combine_" #method #tokens, \
+                        (arch) == 90, METHOD_##method, tokens, r, pd, cd, __VA_ARGS__}},
 
 const kernel gather_gpu_products[] = {SM90_GATHER_TILES(ROW) SM80_GATHER_TILES(ROW){0}};
 

@@ -6,7 +6,7 @@
 #include "cpu/activation.h"
 #include "cpu/cpu.h"
 #include "quantize/eight_bit.h"
-#include "two_four/rounded_x.h"
+#include "two_four/two_four.h"
 
 /* A problem whose x has been widened to fp32, zero-padded and cut into tiles of tokens. */
 typedef struct {
@@ -91,5 +91,5 @@ static inline thin_status widen_and_multiply(const kernel_job *call, tiled_probl
 static inline double multiply_cost(const tiled_problem *job, double cycles) {
   double products =
       (double)(job->panels * job->blocks) * PANEL_ROWS * BLOCK_SLOTS * (double)(job->tiles * job->width);
-  return products / LANES * cycles / 3000;
+  return products / LANES * cycles / CPU_CYCLES_PER_US;
 }

@@ -3,7 +3,6 @@
 #include "core/view.h"
 #include "cpu/activation.h"
 #include "two_four/format/convert.h"
-#include "two_four/rounded_x.h"
 #include "two_four/two_four.h"
 
 static float element(const void *data, thin_dtype dtype, int64_t at) {

@@ -146,9 +146,12 @@ static size_t workspace(const kernel_job *call) {
   return rounded_x_bytes(call) + x_bytes(&job);
 }
 
+/* Cycles for a vector of multiply-adds. */
+COST_TERMS two_four_gemm_cycles = 1.4;
+
 static double cost(const kernel_job *call) {
   tiled_problem job = tile_problem(call, WIDTH);
-  return multiply_cost(&job, 1.4);
+  return multiply_cost(&job, two_four_gemm_cycles);
 }
 
 static thin_status launch(const kernel_job *call) {

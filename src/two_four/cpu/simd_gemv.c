@@ -130,9 +130,12 @@ static size_t workspace(const kernel_job *call) {
   return rounded_x_bytes(call) + x_bytes(&job);
 }
 
+/* Cycles for a vector of multiply-adds. */
+COST_TERMS two_four_gemv_cycles = 1.6;
+
 static double cost(const kernel_job *call) {
   tiled_problem job = tile_for_gemv(call);
-  return multiply_cost(&job, 1.6);
+  return multiply_cost(&job, two_four_gemv_cycles);
 }
 
 static thin_status launch(const kernel_job *call) {

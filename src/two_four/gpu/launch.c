@@ -1,8 +1,6 @@
 /* Getting the operands of a GPU linear kernel ready. */
 #include "two_four/gpu/launch.h"
 
-#include "two_four/rounded_x.h"
-
 static uint32_t in_both_halves(uint32_t bits) { return bits * 0x10001; }
 
 /* An fp8 value only has to move to the low end of the exponent, and be multiplied by the difference in bias.
@@ -57,4 +55,14 @@ thin_status gpu_linear_prepare(const kernel_job *job, linear_params *params, thi
                             .x_scale_stride = p.x_scale.strides[0]};
   if (p.form == FORM_W8_SLABS) params->widen = widening_for(p.value_dtype, p.dtype);
   return THIN_OK;
+}
+
+/* The share of the peak bandwidth that the kernels reach. */
+COST_TERMS two_four_memory_efficiency = 0.88;
+
+double gpu_linear_memory_cost(const kernel_job *job) {
+  const linear_problem *p = job->problem;
+  double weight = (double)units_bytes(p->form, p->rows, p->columns, 0);
+  return (weight + (double)p->tokens * (double)(2 * p->rows + (p->quantizes_x ? 1 : 2) * p->columns)) /
+         (two_four_memory_efficiency * job->context->cuda->bytes_per_us);
 }

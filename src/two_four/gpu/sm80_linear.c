@@ -2,7 +2,7 @@
 #include "two_four/gpu/launch.h"
 
 typedef struct {
-  const char *entries[2];
+  const char *stem;
   int rows, tokens, warp_tokens, stages;
 } sm80_config;
 
@@ -12,13 +12,16 @@ static int64_t block_count(const kernel_job *job) {
   return divide_up(p->rows, config->rows) * divide_up(p->tokens, config->tokens);
 }
 
+/* Microseconds to start, and the bytes that one SM moves through its stages in a microsecond. */
+COST_TERMS mma_launch = 4, mma_stage_rate = 45e3;
+
 static double cost(const kernel_job *job) {
   const linear_problem *p = job->problem;
   const sm80_config *config = job->config;
   double per_sm = (double)(divide_up(block_count(job), job->context->cuda->sm_count) * gpu_linear_steps(p)) *
                   stage_bytes(p->form, config->rows, config->tokens);
-  double bounds[] = {gpu_linear_memory_cost(job), per_sm / 45e3};
-  return 4 + longest_of(bounds, COUNT_OF(bounds));
+  double bounds[] = {gpu_linear_memory_cost(job), per_sm / mma_stage_rate};
+  return mma_launch + longest_of(bounds, COUNT_OF(bounds));
 }
 
 static thin_status launch(const kernel_job *job) {
@@ -28,22 +31,22 @@ static thin_status launch(const kernel_job *job) {
   thin_tensor x;
   TRY(gpu_linear_prepare(job, &params, &x));
   int pipeline_bytes = config->stages * stage_bytes(p->form, config->rows, config->tokens);
-  cuda_grid grid = {.entry = gpu_linear_entry(config->entries, p),
+  const entry_name entry = gpu_linear_entry(config->stem, p);
+  cuda_grid grid = {.entry = entry.text,
                     .blocks = block_count(job),
                     .threads = config->rows / SLAB_ROWS * (config->tokens / config->warp_tokens) * 32,
                     .shared_bytes = (int)larger(pipeline_bytes, partial_bytes(config->rows, config->tokens))};
   return cuda_launch(job, &grid, &params);
 }
 
-#define ROW(kind, rows, tokens, ...)                                                                       \
-  {"sm80_mma_" #rows "x" #tokens,                                                                          \
-   TARGET_SM80,                                                                                            \
-   kind##_DTYPES & ~DTYPE_BIT(THIN_F8_E4M3),                                                               \
-   .cost = cost,                                                                                           \
-   .workspace = gpu_linear_workspace,                                                                      \
-   .launch = launch,                                                                                       \
-   .config = &(const sm80_config){kind##_ENTRIES("sm80_two_four_linear_" #rows "x" #tokens), rows, tokens, \
-                                  __VA_ARGS__}},
+#define ROW(kind, rows, tokens, ...)         \
+  {"sm80_mma_" #rows "x" #tokens,            \
+   TARGET_SM80,                              \
+   kind##_DTYPES & ~DTYPE_BIT(THIN_F8_E4M3), \
+   .cost = cost,                             \
+   .workspace = gpu_linear_workspace,        \
+   .launch = launch,                         \
+   .config = &(const sm80_config){"sm80_two_four_linear_" #rows "x" #tokens, rows, tokens, __VA_ARGS__}},
 #define W16_ROW(...) ROW(W16, __VA_ARGS__)
 #define W8_ROW(...) ROW(W8, __VA_ARGS__)
 #define W8A8_ROW(...) ROW(W8A8, __VA_ARGS__)

@@ -7,19 +7,15 @@
 
 enum { PIECE_BYTES = 16 };
 
-/* A kernel's instances: for a 16-bit matrix, then for an fp32 one. */
-typedef const char *const instances[2][2];
-
-static const char *instance_for(instances entries, const training_problem *p) {
-  return entry_for(entries[p->matrix.dtype == THIN_F32], p->dtype);
+static entry_name instance_of(const char *stem, const training_problem *p) {
+  return name_entry(p->dtype, "%s%s", stem, p->matrix.dtype == THIN_F32 ? "_f32" : "");
 }
 
 static thin_status launch_packing(const kernel_job *job) {
-  static instances entries = {ENTRIES_16_BIT("sm80_prune_and_pack"),
-                              ENTRIES_16_BIT("sm80_prune_and_pack_f32")};
   training_problem p = *(const training_problem *)job->problem;
+  const entry_name entry = instance_of("sm80_prune_and_pack", &p);
   p.is_aligned = rows_are_aligned(&p.matrix, PIECE_BYTES);
-  cuda_grid grid = {.entry = instance_for(entries, &p),
+  cuda_grid grid = {.entry = entry.text,
                     .blocks = slabs_along(p.matrix.shape[0]) * slabs_along(p.matrix.shape[1]),
                     .threads = PACK_THREADS,
                     .shared_bytes = PACK_SHARED_BYTES};
@@ -28,13 +24,11 @@ static thin_status launch_packing(const kernel_job *job) {
 }
 
 static thin_status launch_decay(const kernel_job *job) {
-  static instances entries = {ENTRIES_16_BIT("sm80_decay_pruned"), ENTRIES_16_BIT("sm80_decay_pruned_f32")};
   training_problem p = *(const training_problem *)job->problem;
+  const entry_name entry = instance_of("sm80_decay_pruned", &p);
   p.is_aligned = rows_are_aligned(&p.matrix, PIECE_BYTES) && rows_are_aligned(&p.gradient, PIECE_BYTES);
   int64_t tiles = divide_up(p.matrix.shape[0], TILE) * divide_up(p.matrix.shape[1], TILE);
-  cuda_grid grid = {.entry = instance_for(entries, &p),
-                    .blocks = divide_up(tiles, DECAY_THREADS),
-                    .threads = DECAY_THREADS};
+  cuda_grid grid = {.entry = entry.text, .blocks = divide_up(tiles, DECAY_THREADS), .threads = DECAY_THREADS};
   return cuda_launch(job, &grid, &p);
 }
 

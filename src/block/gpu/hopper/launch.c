@@ -60,19 +60,33 @@ static const char *refuses_lines(const kernel_job *job) {
   return refuses_operands(job, line_shape(config));
 }
 
+/* The cost model, in microseconds unless a name says otherwise. */
+COST_TERMS
+/* Starting the kernel, and each block of a cluster. */
+lines_launch = 3.1,
+    lines_peer = 0.5,
+    /* Each k of a tile: a row that it loads, how many times that blocks of 16 take, and a multiply-add. */
+    lines_load = 35e-6, lines_narrow_factor = 1.9, lines_product = 0.37e-6,
+    /* The latency of each k for a tile that ends last: with blocks of 16, with others, and in a wide tile. */
+    lines_narrow_k_alone = 20e-3, lines_k_alone = 12e-3, lines_wide_factor = 1.15,
+    /* The epilogue of a tile of 256, for each 64 rows of its block and once more. */
+    lines_epilogue = 0.65, lines_sampled_epilogue = 1;
+
 static double lines_cost(const kernel_job *job) {
   const block_product *p = job->problem;
   const sm90_config *config = job->config;
   const tile_load load = estimate_tiles(p, config->width * config->peers);
   const double block = p->layout.block, width = config->width;
   const double loaded = p->is_sampled ? width : fmin(width, (double)p->other.shape[2]);
-  const double narrowness = block == 16 ? 1.9 : 1; /* L2 is slow to serve rows of 32 bytes */
-  const double each_k = fmax(35e-6 * narrowness * (loaded + block / config->peers), 0.37e-6 * block * width);
-  const double each_end = (1 + block / 64) * (p->is_sampled ? 1 : 0.65 * width / 256);
+  const double narrowness = block == 16 ? lines_narrow_factor : 1; /* L2 is slow to serve rows of 32 bytes */
+  const double each_k =
+      fmax(lines_load * narrowness * (loaded + block / config->peers), lines_product * block * width);
+  const double each_end =
+      (1 + block / 64) * (p->is_sampled ? lines_sampled_epilogue : lines_epilogue * width / 256);
   const double all_tiles = load.tiles / slots_for(job) * (load.depth * each_k + each_end);
-  const double longest_tile =
-      load.depth * (block == 16 ? 20e-3 : 12e-3) * (width > CONSUMER_WIDTH ? 1.15 : 1);
-  return 3.1 + 0.5 * config->peers + fmax(memory_cost(job), fmax(all_tiles, longest_tile));
+  const double longest_tile = load.depth * (block == 16 ? lines_narrow_k_alone : lines_k_alone) *
+                              (width > CONSUMER_WIDTH ? lines_wide_factor : 1);
+  return lines_launch + lines_peer * config->peers + fmax(memory_cost(job), fmax(all_tiles, longest_tile));
 }
 
 static thin_status launch_lines(const kernel_job *job) {
@@ -127,13 +141,19 @@ static double waves_of(const kernel_job *job) {
   return (double)divide_up(count_tasks(job, sweep_shape(job)), slots_for(job));
 }
 
+/* Microseconds to start, and for a tile's epilogue. Then for each k that a tile sweeps: its fixed part, and
+ * the part that falls with the block size. Then for each kept block of a line, of size 64 or smaller. */
+COST_TERMS sweep_launch = 3, sweep_epilogue = 3.2, sweep_k = 2.1e-3, sweep_k_lookup = 39e-3,
+           sweep_block_64 = 0.7, sweep_small_block = 0.27;
+
 static double sweep_cost(const kernel_job *job) {
   const block_product *p = job->problem;
   const double block = p->layout.block, kept = estimate_tiles(p, SWEEP_WIDTH).depth;
   const double depth = (double)p->other.shape[3], lines = sweep_shape(job).lines;
   const double swept = block == SWEEP_DEPTH ? depth * (1 - pow(fmax(0, 1 - kept / depth), lines)) : depth;
-  const double each_block = block == SWEEP_DEPTH ? 0.7 : 0.27;
-  return 3 + waves_of(job) * (3.2 + swept * (2.1e-3 + 39e-3 / block) + kept / block * each_block);
+  const double each_block = block == SWEEP_DEPTH ? sweep_block_64 : sweep_small_block;
+  return sweep_launch + waves_of(job) * (sweep_epilogue + swept * (sweep_k + sweep_k_lookup / block) +
+                                         kept / block * each_block);
 }
 
 /* For sweeps and patches. */
@@ -167,10 +187,13 @@ static const char *refuses_patches(const kernel_job *job) {
   return refuses_operands(job, sweep_shape(job));
 }
 
+/* Microseconds to start, for a patch's epilogue, and for each of its k. */
+COST_TERMS patches_launch = 3, patches_epilogue = 10, patches_k = 22e-3;
+
 /* As if no patch were empty. */
 static double patches_cost(const kernel_job *job) {
   const block_product *p = job->problem;
-  return 3 + waves_of(job) * (10 + 22e-3 * (double)p->other.shape[3]);
+  return patches_launch + waves_of(job) * (patches_epilogue + patches_k * (double)p->other.shape[3]);
 }
 
 static thin_status launch_patches(const kernel_job *job) {

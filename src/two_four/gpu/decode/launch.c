@@ -3,7 +3,7 @@
 #include "two_four/gpu/decode/stream_params.h"
 
 typedef struct {
-  const char *entries[2];
+  const char *stem;
   int rows, tokens, warps, depth;
   bool dependent;
 } decode_config;
@@ -14,7 +14,16 @@ static int64_t block_count(const kernel_job *job) {
   return divide_up(p->rows, config->rows) * divide_up(p->tokens, config->tokens);
 }
 
-/* The constants here and below are microseconds, fitted to Hopper. */
+/* The cost models of the two kernels, in microseconds. */
+COST_TERMS
+/* Starting the kernel with and without dependent launch, and each wave of blocks. */
+decode_dependent_launch = 0.4,
+    decode_launch = 2.2, decode_wave = 0.6, stream_dependent_launch = 1, stream_launch = 3, stream_wave = 0.7,
+    /* An SM's loads in one step, for each row and each token. */
+    decode_row = 0.0004, decode_token = 0.0065, stream_row = 0.00066, stream_token = 0.0051,
+    /* One warp's pace: a trip to memory, and widening a row's 8-bit values in one step. */
+    decode_latency = 1.05, stream_latency = 1.3, stream_widening_row = 0.0044;
+
 static double decode_cost(const kernel_job *job) {
   const linear_problem *p = job->problem;
   const decode_config *config = job->config;
@@ -25,11 +34,12 @@ static double decode_cost(const kernel_job *job) {
       gpu_linear_memory_cost(job),
       /* An SM's loads: those of x are the slow ones, at 16 bytes a token. */
       (double)(blocks_per_sm * steps) *
-          (0.0004 * config->rows + 0.0065 * (double)smaller(p->tokens, config->tokens)),
+          (decode_row * config->rows + decode_token * (double)smaller(p->tokens, config->tokens)),
       /* A trip to memory for each refill of the registers. */
-      waves * (double)divide_up(steps, (int64_t)config->warps * config->depth) * 1.05,
+      waves * (double)divide_up(steps, (int64_t)config->warps * config->depth) * decode_latency,
   };
-  return (config->dependent ? 0.4 : 2.2) + 0.6 * waves + longest_of(bounds, COUNT_OF(bounds));
+  return (config->dependent ? decode_dependent_launch : decode_launch) + decode_wave * waves +
+         longest_of(bounds, COUNT_OF(bounds));
 }
 
 static double stream_cost(const kernel_job *job) {
@@ -40,11 +50,12 @@ static double stream_cost(const kernel_job *job) {
   double bounds[] = {
       gpu_linear_memory_cost(job),
       (double)blocks_per_sm * steps *
-          (0.00066 * config->rows + 0.0051 * (double)smaller(p->tokens, config->tokens)),
+          (stream_row * config->rows + stream_token * (double)smaller(p->tokens, config->tokens)),
       /* One warp's pace: its trips to memory, and its widening. */
-      waves * steps / config->warps * (1.3 / config->depth + 0.0044 * config->rows),
+      waves * steps / config->warps * (stream_latency / config->depth + stream_widening_row * config->rows),
   };
-  return (config->dependent ? 1 : 3) + 0.7 * waves + longest_of(bounds, COUNT_OF(bounds));
+  return (config->dependent ? stream_dependent_launch : stream_launch) + stream_wave * waves +
+         longest_of(bounds, COUNT_OF(bounds));
 }
 
 static int bytes_for_a_warp(const linear_problem *p, const decode_config *config) {
@@ -57,7 +68,8 @@ static thin_status launch(const kernel_job *job) {
   linear_params params;
   thin_tensor x;
   TRY(gpu_linear_prepare(job, &params, &x));
-  cuda_grid grid = {.entry = gpu_linear_entry(config->entries, job->problem),
+  const entry_name entry = gpu_linear_entry(config->stem, job->problem);
+  cuda_grid grid = {.entry = entry.text,
                     .blocks = block_count(job),
                     .threads = 32 * config->warps,
                     .shared_bytes = config->warps * bytes_for_a_warp(job->problem, config),
@@ -66,23 +78,23 @@ static thin_status launch(const kernel_job *job) {
 }
 
 #define SHAPE(rows, tokens, warps, depth) #rows "x" #tokens "_w" #warps "d" #depth
-#define ROW(arch, family, kind, dtypes, ...)                                                                \
-  {"sm" #arch "_" #family "_" SHAPE(__VA_ARGS__),                                                           \
-   TARGET_SM##arch,                                                                                         \
-   dtypes,                                                                                                  \
-   .cost = family##_cost,                                                                                   \
-   .workspace = gpu_linear_workspace,                                                                       \
-   .launch = launch,                                                                                        \
-   .config = &(const decode_config){kind##_ENTRIES("sm" #arch "_two_four_" #family "_" SHAPE(__VA_ARGS__)), \
-                                    __VA_ARGS__, (arch) == 90}},
-#define SM80_ROW(...) ROW(80, decode, W16, W16_DTYPES, __VA_ARGS__)
-#define SM90_ROW(...) ROW(90, decode, W16, W16_DTYPES, __VA_ARGS__)
-#define SM80_W8_ROW(...) ROW(80, stream, W8, W8_DTYPES, __VA_ARGS__)
-#define SM90_W8_ROW(...) ROW(90, stream, W8, W8_DTYPES, __VA_ARGS__)
-#define SM80_W8A8_ROW(...) ROW(80, stream, W8A8, DTYPE_BIT(THIN_I8), __VA_ARGS__)
-#define SM90_W8A8_ROW(...) ROW(90, stream, W8A8, DTYPE_BIT(THIN_I8), __VA_ARGS__)
+#define ROW(arch, family, dtypes, ...)                                                                   \
+  {"sm" #arch "_" #family "_" SHAPE(__VA_ARGS__),                                                        \
+   TARGET_SM##arch,                                                                                      \
+   dtypes,                                                                                               \
+   .cost = family##_cost,                                                                                \
+   .workspace = gpu_linear_workspace,                                                                    \
+   .launch = launch,                                                                                     \
+   .config = &(const decode_config){"sm" #arch "_two_four_" #family "_" SHAPE(__VA_ARGS__), __VA_ARGS__, \
+                                    (arch) == 90}},
+#define SM80_ROW(...) ROW(80, decode, W16_DTYPES, __VA_ARGS__)
+#define SM90_ROW(...) ROW(90, decode, W16_DTYPES, __VA_ARGS__)
+#define SM80_W8_ROW(...) ROW(80, stream, W8_DTYPES, __VA_ARGS__)
+#define SM90_W8_ROW(...) ROW(90, stream, W8_DTYPES, __VA_ARGS__)
+#define SM80_W8A8_ROW(...) ROW(80, stream, DTYPE_BIT(THIN_I8), __VA_ARGS__)
+#define SM90_W8A8_ROW(...) ROW(90, stream, DTYPE_BIT(THIN_I8), __VA_ARGS__)
 
 const kernel two_four_decode[] = {SM90_DECODE_TILES(SM90_ROW) SM80_DECODE_TILES(SM80_ROW){0}};
-const kernel two_four_stream_w8[] = {SM90_W8_STREAM_TILES(SM90_W8_ROW) SM80_W8_STREAM_TILES(SM80_W8_ROW){0}};
-const kernel two_four_stream_w8a8[] = {SM90_W8A8_STREAM_TILES(SM90_W8A8_ROW)
+const kernel two_four_decode_w8[] = {SM90_W8_STREAM_TILES(SM90_W8_ROW) SM80_W8_STREAM_TILES(SM80_W8_ROW){0}};
+const kernel two_four_decode_w8a8[] = {SM90_W8A8_STREAM_TILES(SM90_W8A8_ROW)
                                            SM80_W8A8_STREAM_TILES(SM80_W8A8_ROW){0}};

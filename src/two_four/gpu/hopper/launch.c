@@ -4,7 +4,7 @@
 enum { BAND_TOKENS = 2048 };
 
 typedef struct {
-  const char *entries[2];
+  const char *stem;
   int rows, tokens;
   int peers, splits;
 } sm90_config;
@@ -32,6 +32,24 @@ static const char *refuses(const kernel_job *job) {
   return tile_count(p, config) > THIN_MAX_SIZE ? "there are too many tiles" : NULL;
 }
 
+/* The cost model, in microseconds unless a name says otherwise. A step is one slab along K. */
+COST_TERMS
+/* Starting the kernel, with single blocks or with pairs. */
+wgmma_launch = 1.15,
+    wgmma_pair_launch = 1.45,
+    /* One SM's pace: the shortest step, and each byte of its stage. */
+    wgmma_least_step = 0.125, wgmma_stage_byte = 8.6e-6,
+    /* A step that widens 8-bit values: its fixed part, and each row and token of the tile. */
+    widening_step = 0.14, widening_row = 370e-6, widening_token = 890e-6,
+    /* Each byte from L2, and how many times that x takes if its rows straddle cache lines, or also sectors.
+     */
+    wgmma_l2_byte = 10.4e-6, straddled_line_factor = 1.6, straddled_sector_factor = 2.4,
+    /* At the power limit: each output of a step, each byte that it moves, and the share of idle SMs' time
+       that the others win back. */
+    powered_output = 13e-6, powered_byte = 1.2e-6, powered_idle_share = 0.45,
+    /* The epilogue: each output, and with split-K also the reduction's fixed part and its outputs. */
+    epilogue_output = 70e-6, reduction_start = 0.9, reduction_output = 107e-6;
+
 /* How many times the usual a step of x takes to pass through L2. Rows that do not start on its lines of 128
  * bytes are slower, and most of all those that split its sectors of 32. */
 static double straddling(const kernel_job *job) {
@@ -39,11 +57,10 @@ static double straddling(const kernel_job *job) {
   const int64_t pitch = p->x.strides[0] * dtype_bytes(p->x.dtype);
   if (p->tokens == 1 || pitch % 128 == 0) return 1;
   const bool is_copied = gpu_linear_workspace(job) > 0;
-  return is_copied ? 1 : pitch % 32 == 0 ? 1.6 : 2.4;
+  return is_copied ? 1 : pitch % 32 == 0 ? straddled_line_factor : straddled_sector_factor;
 }
 
-/* The constants are microseconds, fitted to `thinmat-bench --suite random --kernel 'sm90_*'` on an H100 and
- * an H200. */
+/* The longest of four bounds, plus what cannot overlap them: the launch, and each tile's epilogue. */
 static double cost(const kernel_job *job) {
   const linear_problem *p = job->problem;
   const sm90_config *config = job->config;
@@ -55,20 +72,24 @@ static double cost(const kernel_job *job) {
   double shared_bytes = stage_bytes(p->form, config->rows, config->tokens);
   double x_bytes = tokens * X_STEP_BYTES / config->peers,
          l2_bytes = stage_bytes(p->form, config->rows, 0) + x_bytes;
-  double widening_step = 0.14 + 370e-6 * config->rows + 890e-6 * config->tokens;
-  double least_step = p->form == FORM_W8_SLABS ? widening_step : 0.125;
+  double widened = widening_step + widening_row * config->rows + widening_token * config->tokens;
+  double least_step = p->form == FORM_W8_SLABS ? widened : wgmma_least_step;
 
   /* Large products run at the card's power limit, so idle SMs in the last wave give some of their time back.
    */
-  double powered_waves = waves > 1 ? 0.55 * waves + 0.45 * full_waves : full_waves;
+  double powered_waves =
+      waves > 1 ? (1 - powered_idle_share) * waves + powered_idle_share * full_waves : full_waves;
   double bounds[] = {
       gpu_linear_memory_cost(job),
-      waves * steps * fmax(least_step, 8.6e-6 * shared_bytes), /* one SM's pace */
-      full_waves * steps * 10.4e-6 * (l2_bytes + (straddling(job) - 1) * x_bytes),
-      powered_waves * steps * (13e-6 * config->rows * config->tokens + 1.2e-6 * (shared_bytes + l2_bytes)),
+      waves * steps * fmax(least_step, wgmma_stage_byte * shared_bytes),
+      full_waves * steps * wgmma_l2_byte * (l2_bytes + (straddling(job) - 1) * x_bytes),
+      powered_waves * steps *
+          (powered_output * config->rows * config->tokens + powered_byte * (shared_bytes + l2_bytes)),
   };
-  double tile_end = 70e-6 * outputs + (config->splits > 1 ? 0.9 + 107e-6 * outputs : 0);
-  return (config->peers > 1 ? 1.45 : 1.15) + longest_of(bounds, COUNT_OF(bounds)) + waves * tile_end;
+  double epilogue =
+      epilogue_output * outputs + (config->splits > 1 ? reduction_start + reduction_output * outputs : 0);
+  return (config->peers > 1 ? wgmma_pair_launch : wgmma_launch) + longest_of(bounds, COUNT_OF(bounds)) +
+         waves * epilogue;
 }
 
 static thin_status map_operands(const kernel_job *job, const thin_tensor *x, sm90_params *params) {
@@ -100,7 +121,8 @@ static thin_status launch(const kernel_job *job) {
   /* Adding splits overwrites the stages, so then a cluster takes only one tile. */
   int64_t clusters =
       config->splits > 1 ? tile_count(p, config) : smaller(tile_count(p, config), slots_for(job));
-  cuda_grid grid = {.entry = gpu_linear_entry(config->entries, p),
+  const entry_name entry = gpu_linear_entry(config->stem, p);
+  cuda_grid grid = {.entry = entry.text,
                     .blocks = clusters * cluster_of(config),
                     .threads = SM90_THREADS(config->rows, config->tokens),
                     .shared_bytes = params.stages * stage + store_buffers,
@@ -109,16 +131,15 @@ static thin_status launch(const kernel_job *job) {
   return cuda_launch(job, &grid, &params);
 }
 
-#define ROW(kind, suffix, rows, tokens, peers, splits)                                                  \
-  {"sm90_wgmma_" #rows "x" #tokens suffix,                                                              \
-   TARGET_SM90,                                                                                         \
-   kind##_DTYPES,                                                                                       \
-   refuses,                                                                                             \
-   cost,                                                                                                \
-   gpu_linear_workspace,                                                                                \
-   launch,                                                                                              \
-   &(const sm90_config){kind##_ENTRIES("sm90_two_four_linear_" #rows "x" #tokens), rows, tokens, peers, \
-                        splits}},
+#define ROW(kind, suffix, rows, tokens, peers, splits) \
+  {"sm90_wgmma_" #rows "x" #tokens suffix,             \
+   TARGET_SM90,                                        \
+   kind##_DTYPES,                                      \
+   refuses,                                            \
+   cost,                                               \
+   gpu_linear_workspace,                               \
+   launch,                                             \
+   &(const sm90_config){"sm90_two_four_linear_" #rows "x" #tokens, rows, tokens, peers, splits}},
 #define ROW_OF(...) ROW(__VA_ARGS__)
 #define ALONE(rows, tokens) ROW_OF(KIND, "", rows, tokens, 1, 1)
 #define PAIR(rows, tokens) ROW_OF(KIND, "_pair", rows, tokens, 2, 1)
