@@ -67,10 +67,10 @@ function(plant_fault name source header right wrong symptom)
                      ARGS --only linear_kernels_at_their_seams --kernel sm90_wgmma_64x64)
 endfunction()
 
-plant_fault(removed_wgmma_wait planted_tile.cu two_four/gpu/hopper/kernel.cuh "wgmma_wait<1>()" ""
+plant_fault(removed_wgmma_wait planted_tile.cu two_four/gpu/hopper/mainloop.cuh "wgmma_wait<1>()" ""
             "(metadata changed under a running wgmma|invalid 2:4 metadata|is -?nan)")
 plant_fault(wrong_barrier_phase planted_tile.cu cuda/parts/pipeline.cuh "phase ^ 1" "phase" "deadlock")
 plant_fault(swapped_metadata_halves ${PROJECT_SOURCE_DIR}/src/two_four/gpu/sm80_convert.cu two_four/format/convert.h
             "+ r / 8 % 2" "+ 1 - r / 8 % 2" "expected -?[0-9]")
-plant_fault(off_by_one_at_a_tail planted_tile.cu two_four/gpu/hopper/kernel.cuh "first_row + row >= p.rows"
+plant_fault(off_by_one_at_a_tail planted_tile.cu two_four/gpu/hopper/epilogue.cuh "first_row + row >= p.rows"
             "first_row + row > p.rows" "(outside every allocation|no element)")

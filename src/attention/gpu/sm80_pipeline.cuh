@@ -36,8 +36,7 @@ struct sm80_pipeline {
 
   const attention_params &params;
   const attention_problem &p = params.problem;
-  const int lane = warp_tile::lane(), warp = shuffle(thread_index() / WARP, 0),
-            own_count = block_threads() / 2;
+  const int lane = warp_tile::lane(), warp = uniform_warp_index(), own_count = block_threads() / 2;
   int own_first = p.lengths[SIDE];
   warp_tile own = {};
 

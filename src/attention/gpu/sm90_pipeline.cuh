@@ -272,7 +272,7 @@ struct sm90_consumer {
 
 template <class Plan, class Consumer>
 DEVICE void run_pipeline(const sm90_attention_params &params) {
-  const int warp = shuffle(thread_index() / WARP, 0);  // tells the compiler that a warp agrees on its role
+  const int warp = uniform_warp_index();
   Plan::start();
   if (warp >= Plan::CONSUMER_WARPS) {
     shrink_registers<Plan::CONSUMER_WARPS == 8 ? 40 : 32>();

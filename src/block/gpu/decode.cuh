@@ -19,7 +19,7 @@ struct decode_kernel {
   const int shift = 4 + (block > 16) + (block > 32) + (block > 64);  // divides by the block
   const product_task task = {params, block_index() / row_groups};
   const int first_i = block_index() % row_groups * DECODE_ROWS, first_j = task.part * DECODE_TOKENS;
-  const int warps = block_threads() / WARP, warp = shuffle(thread_index() / WARP, 0);
+  const int warps = block_threads() / WARP, warp = uniform_warp_index();
   const int g = thread_index() % WARP / 4, t = thread_index() % 4;
   const int token = int(smaller(first_j + (is_fp32<T> ? 0 : g), p.other.shape[2] - 1));
   const stored_as<T> *const x_row = address_in<T>(p.other, task.batch, task.head, token, 0);

@@ -7,7 +7,7 @@
 #include "block/gpu/element.cuh"
 #include "block/gpu/params.h"
 #include "cuda/parts/activation.cuh"
-#include "cuda/parts/tile_order.cuh"
+#include "cuda/parts/scheduler.cuh"
 
 // Where one step of a tile finds its operands.
 struct step_source {

@@ -12,3 +12,7 @@
 #include "cuda/ptx/tma.cuh"
 #include "cuda/ptx/warp.cuh"
 #include "cuda/ptx/wgmma.cuh"
+
+// The warp's number in its block. The shuffle tells the compiler that all lanes agree on it, so that a branch
+// on a warp's role does not diverge, and its addresses can stay in uniform registers.
+DEVICE int uniform_warp_index() { return shuffle(thread_index() / WARP, 0); }

@@ -4,7 +4,6 @@
  * "Rows" are the weight's, and a step is one slab along K. */
 #pragma once
 
-#include "cuda/host/tensor_map_type.h"
 #include "thinmat.h"
 #include "two_four/format/form.h"
 
@@ -52,45 +51,3 @@ HOST_DEVICE int partial_bytes(int rows, int tokens) { return tokens * (rows + 4)
 HOST_DEVICE int stage_bytes(packed_form form, int rows, int tokens) {
   return rows / SLAB_ROWS * SLAB_BYTES_OF(form) + tokens * X_STEP_BYTES;
 }
-
-/* ---- sm_90 tiles: X(rows, tokens) ---- */
-// clang-format off
-#define SM90_TILES(X) \
-  X(64, 16) X(64, 64) X(128, 16) X(128, 32) X(128, 64) X(128, 128) X(128, 208) X(128, 256) X(192, 128) \
-  X(192, 192) X(256, 192)
-#define SM90_W8_TILES(X) X(64, 16) X(128, 32) X(128, 64) X(128, 128) X(128, 256) X(192, 192)
-#define SM90_W8A8_TILES(X) X(64, 16) X(128, 64) X(128, 128) X(128, 256) X(192, 192)
-// clang-format on
-
-/* Warpgroups that multiply. Each takes one slab, or two in the tallest tile. */
-#define SM90_CONSUMERS(rows) ((rows) == 256 ? 2 : (rows) / SLAB_ROWS)
-
-/* Whether a tile's partial sums fit where its stages were. */
-#define SM90_CAN_SPLIT(rows, tokens) ((rows) * (tokens) <= 128 * 256)
-
-/* Large tiles need the producers' registers, and only a whole warpgroup can give them up.
- */
-#define SM90_MOVES_REGISTERS(rows, tokens) ((rows) * (tokens) >= 128 * 256)
-#define SM90_THREADS(rows, tokens) \
-  (128 * SM90_CONSUMERS(rows) + (SM90_MOVES_REGISTERS(rows, tokens) ? 128 : 32 * SM90_PRODUCERS))
-
-enum {
-  STORE_BUFFER_BYTES = 4096, /* results wait here for TMA; each consumer has two */
-  STAGE_BARRIER_BYTES = 16,
-  SM90_PRODUCERS = 2, /* warps */
-  SM90_MAX_SPLITS = 4,
-};
-
-/* Tokens in one store buffer. */
-#define SM90_STORE_TOKENS(tokens) ((tokens) % 32 == 0 ? 32 : 16)
-
-/* A cluster is either a pair of peers, which have the same tokens and each load half of x for both, or up to
- * SM90_MAX_SPLITS blocks that have the same tile and divide K. */
-typedef struct {
-  tensor_map x_map, x_tail_map, y_map;
-  linear_params linear;
-  int stages;
-  int peers, splits;          /* at least one of them is 1 */
-  int row_tiles, token_tiles; /* a pair's two tiles count as one */
-  int band;                   /* token tiles that are walked together, so that their x stays in L2 */
-} sm90_params;

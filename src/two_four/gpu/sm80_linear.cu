@@ -1,5 +1,5 @@
 // 2:4 linear for many tokens on any GPU: a cp.async pipeline that feeds mma.sp through ldmatrix.
-#include "cuda/parts/tile_order.cuh"
+#include "cuda/parts/scheduler.cuh"
 #include "two_four/gpu/epilogue.cuh"
 
 template <class F, int ROWS, int TOKENS, int WARP_TOKENS, int STAGES>

@@ -18,8 +18,7 @@ struct lines_kernel {
   const shared_address own_stages = other_stages + all.stages * other_bytes;
   pipeline stages = {own_stages + all.stages * OWN_BYTES, all.stages};
 
-  // The shuffle tells the compiler that a warp agrees on the role.
-  const int warp = shuffle(thread_index() / WARP, 0), lane = thread_index() % WARP;
+  const int warp = uniform_warp_index(), lane = thread_index() % WARP;
   const int peer = block_index() % all.peers;
 
   DEVICE shared_address own_stage() const { return own_stages + stages.stage * OWN_BYTES; }

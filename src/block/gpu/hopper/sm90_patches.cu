@@ -33,8 +33,7 @@ struct patches_kernel {
   pipeline stages = {infos + 2 * SWEEP_STAGES * MAX_LINES * int(sizeof(line_info)), SWEEP_STAGES};
   unsigned patches = 0;
 
-  // The shuffle tells the compiler that a warp agrees on the role.
-  const int warp = shuffle(thread_index() / WARP, 0), peer = block_index() % 2;
+  const int warp = uniform_warp_index(), peer = block_index() % 2;
   const int shift = p.layout.block == 16 ? 4 : 5, lines = SWEEP_HEIGHT >> shift;
   const int steps = int(divide_up(p.other.shape[3], SWEEP_DEPTH));
 

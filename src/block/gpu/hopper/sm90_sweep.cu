@@ -52,8 +52,7 @@ struct sweep_kernel {
   const shared_address first_stage = store_buffers + CONSUMERS * box::BYTES;
   pipeline stages = {headers + SWEEP_STAGES * SWEEP_PRODUCERS, SWEEP_STAGES};
 
-  // The shuffle tells the compiler that a warp agrees on the role.
-  const int warp = shuffle(thread_index() / WARP, 0), peer = block_index() % SWEEP_PEERS;
+  const int warp = uniform_warp_index(), peer = block_index() % SWEEP_PEERS;
   const int steps = int(divide_up(p.other.shape[3], SWEEP_DEPTH));
 
   // A tile's line stands for its group of lines, and has no entries.

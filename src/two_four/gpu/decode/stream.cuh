@@ -23,7 +23,7 @@ struct stream_kernel {
   static constexpr int METADATA_AT = QUARTERS * VALUE_BYTES, X_AT = METADATA_AT + QUARTERS * METADATA_BYTES;
 
   const linear_params &p;
-  const int lane = thread_index() % WARP, warp = shuffle(thread_index() / WARP, 0);
+  const int lane = thread_index() % WARP, warp = uniform_warp_index();
   const int token_tiles = (p.tokens + TOKENS - 1) / TOKENS;
   const int first_token = block_index() % token_tiles * TOKENS,
             first_row = block_index() / token_tiles * ROWS;

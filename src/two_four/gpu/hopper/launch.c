@@ -1,5 +1,6 @@
 /* Launching Hopper's wgmma kernel (sm90_linear.cuh), and estimating its time. */
 #include "two_four/gpu/launch.h"
+#include "two_four/gpu/hopper/params.h"
 
 enum { BAND_TOKENS = 2048 };
 
@@ -108,12 +109,10 @@ static thin_status launch(const kernel_job *job) {
   const sm90_config *config = job->config;
   int store_buffers = SM90_CONSUMERS(config->rows) * 2 * STORE_BUFFER_BYTES;
   int stage = stage_bytes(p->form, config->rows, config->tokens) + STAGE_BARRIER_BYTES;
-  sm90_params params = {.stages = (job->context->cuda->shared_bytes - store_buffers) / stage,
-                        .peers = config->peers,
-                        .splits = config->splits,
-                        .row_tiles = (int)row_tiles(p, config),
-                        .token_tiles = (int)divide_up(p->tokens, config->tokens),
-                        .band = (int)divide_up(BAND_TOKENS, config->tokens)};
+  sm90_params params = {
+      .stages = (job->context->cuda->shared_bytes - store_buffers) / stage,
+      .schedule = {config->peers, config->splits, (int)row_tiles(p, config),
+                   (int)divide_up(p->tokens, config->tokens), (int)divide_up(BAND_TOKENS, config->tokens)}};
   thin_tensor x;
   TRY(gpu_linear_prepare(job, &params.linear, &x));
   TRY(map_operands(job, &x, &params));

@@ -1,0 +1,26 @@
+// What the parts of Hopper's kernel agree on: the tile, the warps' roles and shared memory. kernel.cuh draws
+// them.
+#pragma once
+
+#include "cuda/parts/scheduler.cuh"
+#include "two_four/gpu/formats.cuh"
+#include "two_four/gpu/hopper/params.h"
+
+template <class F, int ROWS_, int TOKENS_>
+struct sm90_block {
+  using format = F;
+  static constexpr int ROWS = ROWS_, TOKENS = TOKENS_, SLABS = ROWS / SLAB_ROWS;
+  static constexpr int CONSUMERS = SM90_CONSUMERS(ROWS), OWN_SLABS = SLABS / CONSUMERS;
+  static constexpr int X_BYTES = TOKENS * X_STEP_BYTES, WEIGHT_BYTES = SLABS * F::BYTES;
+  using tile_acc = typename F::acc_type[OWN_SLABS][TOKENS / 2];
+  static_assert(ROWS == CONSUMERS * OWN_SLABS * SLAB_ROWS, "consumers take whole slabs");
+  static_assert(X_BYTES % 1024 == 0 && STORE_BUFFER_BYTES % 1024 == 0,
+                "swizzled tiles are aligned to 1024 bytes");
+
+  const sm90_params &params;
+  const shared_address x_stages = shared_base();
+  const shared_address store_buffers = x_stages + params.stages * X_BYTES;
+  const shared_address weight_stages = store_buffers + CONSUMERS * 2 * STORE_BUFFER_BYTES;
+  const shared_address barriers = weight_stages + params.stages * WEIGHT_BYTES;
+  const int warp = uniform_warp_index(), warpgroup = warp / 4, thread = thread_index() % WARPGROUP;
+};
