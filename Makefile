@@ -80,7 +80,7 @@ format: $(VENV)/clang-tidy
 	$(VENV)/ruff format
 
 clean:
-	rm -rf build dist python/thinmat/_native.abi3.so python/thinmat/thinmat-bench
+	rm -rf build dist python/thinmat/_backend/_native.abi3.so python/thinmat/thinmat-bench
 
 $(VENV)/pip:
 	$(PYTHON) -m venv .venv

@@ -14,11 +14,11 @@ target_link_options(thinmat_python PRIVATE -Wl,--exclude-libs,ALL)
 set_target_properties(thinmat_python PROPERTIES OUTPUT_NAME _native PREFIX "" SUFFIX .abi3.so)
 
 if(SKBUILD)
-  install(TARGETS thinmat_python DESTINATION thinmat)
+  install(TARGETS thinmat_python DESTINATION thinmat/_backend)
 else()
   # Completes the package where it lies, for use through PYTHONPATH.
   set(package ${CMAKE_CURRENT_SOURCE_DIR}/thinmat)
-  set_target_properties(thinmat_python PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${package})
+  set_target_properties(thinmat_python PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${package}/_backend)
   add_custom_target(python ALL ${CMAKE_COMMAND} -E copy_if_different $<TARGET_FILE:thinmat-bench> ${package})
   add_dependencies(python thinmat_python thinmat-bench)
 endif()

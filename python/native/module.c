@@ -1,4 +1,4 @@
-/* thinmat._native: contexts, and the list of the other files' functions. */
+/* thinmat._backend._native: contexts, and the list of the other files' functions. */
 #include "binding.h"
 
 #include <dlfcn.h>
@@ -76,7 +76,7 @@ static PyMethodDef *const files[] = {
 };
 
 PyMODINIT_FUNC PyInit__native(void) { /* NOLINT(bugprone-reserved-identifier) */
-  static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "thinmat._native", .m_size = -1,
+  static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "thinmat._backend._native", .m_size = -1,
                                    .m_methods = context_methods};
   PyObject *module = PyModule_Create(&definition);
   bool failed = !module || PyModule_AddStringConstant(module, "version", thin_version()) < 0;

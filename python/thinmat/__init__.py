@@ -1,13 +1,24 @@
 """Sparse neural-network kernels for PyTorch that are faster than dense."""
 
-from thinmat import _native, patterns
-from thinmat._attention.models import register_attention
-from thinmat._attention.operation import attention
-from thinmat._block_layout import BlockLayout
-from thinmat._block_ops import block_matmul, block_softmax
-from thinmat._checkpoint import save_model
-from thinmat._gather.calibration import SparsityReport, calibrate_thresholds, measure_sparsity
-from thinmat._gather.functions import (
+from thinmat import patterns
+from thinmat._backend import _native
+from thinmat._backend.runtime import record_kernels
+from thinmat._compress.prune.layer import prune
+from thinmat._compress.prune.model import prune_model
+from thinmat._compress.thresholds import SparsityReport, calibrate_thresholds, measure_sparsity
+from thinmat._integrations.transformers import save_model
+from thinmat._integrations.transformers.attention import register_attention
+from thinmat._models.apply_thresholds import apply_thresholds
+from thinmat._models.report import LayerReport, Report
+from thinmat._models.sparsify import sparsify
+from thinmat._models.thresholds import Thresholds
+from thinmat._models.training import freeze, train_dense, train_sparse
+from thinmat._nn.sparse import SparseLinear
+from thinmat._nn.threshold import ThresholdLinear, ThresholdMLP
+from thinmat._nn.training import TrainingLinear
+from thinmat._ops.attention import attention
+from thinmat._ops.block import block_matmul, block_softmax
+from thinmat._ops.gather.functions import (
     gated_mlp,
     gather_gemv,
     gather_mlp,
@@ -15,20 +26,10 @@ from thinmat._gather.functions import (
     threshold_linear,
     threshold_mlp,
 )
-from thinmat._gather.layers import ThresholdLinear, ThresholdMLP
-from thinmat._gather.model import apply_thresholds
-from thinmat._gather.selection import select_neurons
-from thinmat._gather.thresholds import Thresholds
-from thinmat._layer import SparseLinear
-from thinmat._linear import linear
-from thinmat._model import sparsify
-from thinmat._packed import PackedWeight, pack
-from thinmat._pruning.layer import prune
-from thinmat._pruning.model import prune_model
-from thinmat._report import LayerReport, Report
-from thinmat._runtime import record_kernels
-from thinmat._training_layer import TrainingLinear
-from thinmat._training_model import freeze, train_dense, train_sparse
+from thinmat._ops.gather.selection import select_neurons
+from thinmat._ops.linear import linear
+from thinmat._weights.layout import BlockLayout
+from thinmat._weights.packed import PackedWeight, pack
 
 __version__: str = _native.version
 

@@ -17,10 +17,10 @@ from torch.distributed.tensor import (
     parallel,
 )
 
-from thinmat._activations import activate
-from thinmat._layer import SparseLinear, frozen
-from thinmat._linear import linear
-from thinmat._packed import PackedWeight
+from thinmat._nn.sparse import SparseLinear, frozen
+from thinmat._ops.activations import activate
+from thinmat._ops.linear import linear
+from thinmat._weights.packed import PackedWeight
 
 __all__ = ["ColwiseParallel", "RowwiseParallel", "prepare_for_ddp"]
 

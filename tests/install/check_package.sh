@@ -21,9 +21,9 @@ check() {
 
 check "$checkout"/dist/*.whl
 [[ $refusal != *"no CUDA kernels"* ]]
-grep -q sm90_two_four_linear_128x256_bf16 "$(site_of python)/thinmat/_native.abi3.so"
+grep -q sm90_two_four_linear_128x256_bf16 "$(site_of python)/thinmat/_backend/_native.abi3.so"
 
 THINMAT_CUDA=OFF check "git+file://$checkout" -Ccmake.build-type=Debug
 [[ $refusal == *"no CUDA kernels"* ]]
-python -c 'import thinmat._runtime as runtime, torch; runtime.context_of(torch.device("cuda:0"))' 2>error && exit 1
+python -c 'import thinmat._backend.runtime as runtime, torch; runtime.context_of(torch.device("cuda:0"))' 2>error && exit 1
 grep "no CUDA kernels" error

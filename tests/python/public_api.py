@@ -15,7 +15,8 @@ from pathlib import Path
 
 import thinmat
 from thinmat import _cli
-from thinmat._bench import command, program
+from thinmat._bench import program
+from thinmat._cli import bench_layers as command
 
 HEADER = Path(__file__).parents[2] / "include/thinmat.h"
 

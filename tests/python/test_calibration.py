@@ -7,8 +7,8 @@ import torch
 from torch import nn
 
 import thinmat
-from thinmat._layer import dense_weight_of
-from thinmat._pruning import calibration
+from thinmat._compress.prune import calibration
+from thinmat._nn.sparse import dense_weight_of
 from tiny_models import SETTINGS, tiny_model, tokens
 
 BATCHES = tokens(12).split(4)

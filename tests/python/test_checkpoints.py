@@ -15,7 +15,8 @@ from thinmat.compat import torchao
 from tiny_models import command, refusal, tiny_model, tokens, transformers
 
 from safetensors.torch import load_file, save_file  # isort: skip
-from thinmat._checkpoint import quantizer, writing  # isort: skip
+from thinmat._integrations.transformers import quantizer  # isort: skip
+from thinmat._integrations.transformers import writing  # isort: skip
 
 DATA = Path(__file__).parent / "data"
 LAYER = "model.layers.1.mlp.up_proj"

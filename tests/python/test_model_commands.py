@@ -19,8 +19,12 @@ from thinmat import _cli
 from tiny_models import command, prose, refusal, save_tiny_model, tiny_model, transformers
 
 from thinmat._checkpoint.destination import Destination  # isort: skip
-from thinmat._commands import common, journal, quality, speed, text  # isort: skip
-from thinmat._pruning.calibration import Calibration  # isort: skip
+from thinmat._cli import common  # isort: skip
+from thinmat._checkpoint import journal  # isort: skip
+from thinmat._compress import quality  # isort: skip
+from thinmat._bench import speed  # isort: skip
+from thinmat._compress import text  # isort: skip
+from thinmat._compress.prune.calibration import Calibration  # isort: skip
 
 load = transformers.AutoModelForCausalLM.from_pretrained
 SMALL = ["--window", 32, "--samples", 8, "--eval-tokens", 128]
@@ -200,7 +204,7 @@ def test_convert_changes_the_type_of_only_what_can_take_it(inputs, tmp_path, cap
 
 def test_experts_are_reported_before_the_work(tmp_path, capsys, monkeypatch):
     save_tiny_model(tmp_path / "in", "mixtral")
-    monkeypatch.setattr("thinmat._pruning.model.Pruning.run", interrupt)
+    monkeypatch.setattr("thinmat._compress.prune.model.Pruning.run", interrupt)
     assert (
         _cli.main(["prune", str(tmp_path / "in"), "--method", "magnitude", "--out", str(tmp_path / "out")])
         == 130

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import thinmat
-from thinmat._pruning import solver
+from thinmat._compress.prune import solver
 
 FP8 = torch.float8_e4m3fn
 CALIBRATED = ["wanda", "sparsegpt", "refit"]

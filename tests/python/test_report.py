@@ -5,8 +5,9 @@ import json
 
 import pytest
 
-from thinmat._bench import command, report, torchao_flags
-from thinmat._cli import main, make_parser
+from thinmat._bench import report
+from thinmat._cli import bench_layers as command
+from thinmat._cli import main, make_parser, torchao_flags
 
 pytest.importorskip("matplotlib")
 

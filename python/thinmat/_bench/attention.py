@@ -13,7 +13,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import thinmat
 from thinmat._bench.case import Case, Contest, ulp
-from thinmat._block_layout import BLOCK_SIZES
+from thinmat._weights.layout import BLOCK_SIZES
 
 HEADS = 16
 LEAST_FLEX_BLOCK = 64

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 import thinmat
 from thinmat._bench.case import Case, Contest, product_error, trying_a_peer, ulp
 from thinmat._bench.linear import contest_of
-from thinmat._block_layout import BLOCK_SIZES
+from thinmat._weights.layout import BLOCK_SIZES
 
 SAMPLED_LINES = 4
 

@@ -7,13 +7,13 @@ import torch
 import torch.nn.functional as F
 
 import thinmat
-from thinmat import _native
+from thinmat._backend import _native
+from thinmat._backend.runtime import run
 from thinmat._bench.case import Case, Contest, product_error, trying_a_peer
 from thinmat._bench.linear import cusparselt_calls
 from thinmat._bench.timing import Calls
-from thinmat._kernel_form import packed_view
-from thinmat._quantize import NAMES, quantize
-from thinmat._runtime import run
+from thinmat._weights.kernel_form import packed_view
+from thinmat._weights.quantize import NAMES, quantize
 
 FP8 = torch.float8_e4m3fn
 FP8_SUM_LOOSENESS = 512  # as in bench/support/numbers.h

@@ -10,7 +10,7 @@ from torch import Tensor
 
 import thinmat
 from thinmat._bench.case import Case, Contest, product_error
-from thinmat._gather.dense import is_dropped
+from thinmat._ops.gather.dense import is_dropped
 
 
 def _index_turns(case: Case, neurons: int, row_bytes: int) -> tuple[list[tuple[int, Tensor]], int]:

@@ -10,7 +10,7 @@ from torch import nn
 
 import thinmat
 from thinmat._bench.case import Case, Contest, product_error, trying_a_peer
-from thinmat._transposable import prune_operand
+from thinmat._ops.transposable import prune_operand
 
 
 def greedy_mask(matrix: torch.Tensor) -> torch.Tensor:

@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 
+from thinmat._backend.runtime import BYTE_DTYPES
 from thinmat._checkpoint.shards import Shards
-from thinmat._runtime import BYTE_DTYPES
 
 METHODS = ("compressed-tensors", "compressed_tensors", "sparseml")
 FORMATS = (

@@ -7,11 +7,11 @@ import torch
 import torch.nn.functional as F
 from torch.utils._pytree import tree_map_only
 
-from thinmat._kernel_form import Descriptor, dtype_of
-from thinmat._linear import linear
-from thinmat._packed import PackedWeight
-from thinmat._training_layer import common_dtype, sparse_activation_product
-from thinmat._transposable import Operand, product
+from thinmat._nn.training import common_dtype, sparse_activation_product
+from thinmat._ops.linear import linear
+from thinmat._ops.transposable import Operand, product
+from thinmat._weights.kernel_form import Descriptor, dtype_of
+from thinmat._weights.packed import PackedWeight
 
 
 class SparseSemiStructuredTensor(PackedWeight):

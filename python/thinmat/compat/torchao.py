@@ -12,13 +12,13 @@ import torch
 from torch import nn
 from torch.nn.modules.linear import NonDynamicallyQuantizableLinear
 
-from thinmat._block_layout import check_block
-from thinmat._packed import PackedWeight, pack
-from thinmat._pruning.layer import prune
-from thinmat._runtime import check_float_tensor
-from thinmat._training_layer import TrainingLinear, share_parameters
-from thinmat._training_model import leave_fused_paths
-from thinmat._transposable import compute_dtype, prune_operand
+from thinmat._backend.runtime import check_float_tensor
+from thinmat._compress.prune.layer import prune
+from thinmat._models.training import leave_fused_paths
+from thinmat._nn.training import TrainingLinear, share_parameters
+from thinmat._ops.transposable import compute_dtype, prune_operand
+from thinmat._weights.layout import check_block
+from thinmat._weights.packed import PackedWeight, pack
 from thinmat.compat._semi_structured import SparseSemiStructuredTensor, Sparsified, as_semi_structured
 
 __all__ = [

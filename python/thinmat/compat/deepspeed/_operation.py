@@ -2,7 +2,7 @@
 
 import torch
 
-from thinmat._block_layout import BlockLayout
+from thinmat._weights.layout import BlockLayout
 
 
 class LayoutOperation:

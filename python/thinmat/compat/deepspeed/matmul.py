@@ -2,7 +2,7 @@
 
 import torch
 
-from thinmat._block_ops import block_matmul, check_mode
+from thinmat._ops.block import block_matmul, check_mode
 from thinmat.compat.deepspeed._operation import LayoutOperation
 
 __all__ = ["MatMul"]

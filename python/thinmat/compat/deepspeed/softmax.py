@@ -2,8 +2,8 @@
 
 import torch
 
-from thinmat._block_layout import BlockLayout
-from thinmat._block_ops import block_softmax
+from thinmat._ops.block import block_softmax
+from thinmat._weights.layout import BlockLayout
 from thinmat.compat.deepspeed._operation import LayoutOperation
 
 __all__ = ["Softmax"]

@@ -1,1 +1,0 @@
-"""Fused block-sparse attention."""

@@ -1,0 +1,176 @@
+"""Hands PyTorch's tensors, streams and threads to the C library."""
+
+import contextlib
+import functools
+import os
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch._C import (
+    _are_functorch_transforms_active,
+    _is_any_autocast_enabled,
+    _is_tracing,
+    _len_torch_dispatch_stack,
+    is_grad_enabled,
+)
+from torch.autograd import forward_ad
+from torch.compiler import is_compiling
+
+from thinmat._backend import _native
+
+# The values of the enums in thinmat.h.
+DTYPE_CODES = {
+    torch.float32: 1,
+    torch.float16: 2,
+    torch.bfloat16: 3,
+    torch.uint8: 4,
+    torch.int32: 5,
+    torch.int64: 6,
+    torch.int8: 7,
+    torch.float8_e4m3fn: 8,
+}
+FLOAT_DTYPES = (torch.float16, torch.bfloat16, torch.float32)
+BYTE_DTYPES = (torch.float8_e4m3fn, torch.int8)
+
+library = torch.library.Library("thinmat", "DEF")
+
+_contexts: dict[torch.device, object] = {}
+_recordings: dict[int, list[str]] = {}
+
+
+def context_of(device: torch.device) -> object:
+    """Made on first use. Its functions give the current stream, and allocate and release a workspace."""
+    if device not in _contexts:
+        if device.type not in ("cpu", "cuda"):
+            raise RuntimeError(f"thinmat runs on the CPU and on CUDA, not on {device}")
+        _contexts.setdefault(device, _open_cpu(device) if device.type == "cpu" else _open_cuda(device))
+    return _contexts[device]
+
+
+def _open_cpu(device: torch.device) -> object:
+    workspaces: dict[int, torch.Tensor] = {}
+
+    def allocate(size: int, stream: int) -> int:
+        workspace = torch.empty(size, dtype=torch.uint8, device=device)
+        workspaces[address := workspace.data_ptr()] = workspace
+        return address
+
+    return _native.open_cpu(os.fsencode(torch._C.__file__), device, lambda: 0, allocate, workspaces.pop)
+
+
+def _open_cuda(device: torch.device) -> object:
+    index = device.index
+
+    def allocate(size: int, stream: int) -> int:
+        """From PyTorch's allocator, without the microseconds that making a tensor takes."""
+        if index == torch._C._cuda_getDevice():
+            return torch._C._cuda_cudaCachingAllocator_raw_alloc(size, stream)
+        with torch.cuda.device(index):
+            return torch._C._cuda_cudaCachingAllocator_raw_alloc(size, stream)
+
+    current_stream = functools.partial(torch._C._cuda_getCurrentRawStream, index)
+    return _native.open_cuda(
+        index, device, current_stream, allocate, torch._C._cuda_cudaCachingAllocator_raw_delete
+    )
+
+
+def view(tensor: torch.Tensor, device: torch.device, name: str) -> torch.Tensor:
+    """The C module calls this for a tensor that it cannot read as it is."""
+    if tensor.device != device:
+        raise ValueError(f"{name} is on {tensor.device}; expected {device}")
+    if tensor.dtype == torch.bool:
+        return tensor.view(torch.uint8)
+    if tensor.dtype not in DTYPE_CODES:
+        raise TypeError(f"{name} is {tensor.dtype}, which thinmat does not take")
+    # One that is mapped from a safetensors file can start at any byte, as GPT-2's weights do.
+    return tensor.clone() if tensor.data_ptr() % tensor.element_size() else tensor
+
+
+_native.connect(torch.Tensor, torch.nn.Parameter, view)
+
+
+def run(
+    operation: Callable[..., Any], device: torch.device, *operands: object, kernel: str | None = None
+) -> Any:
+    """Calls an operation of the C module, whose tensors must be on `device`."""
+    result = operation(_contexts.get(device) or context_of(device), kernel, *operands)
+    if _recordings and type(result) is str:
+        note_kernel(result)
+    return result
+
+
+def is_plain_call(*tensors: torch.Tensor | None) -> bool:
+    """Whether the dispatcher would do nothing but call the kernel, so that its microseconds can be saved."""
+    if is_compiling():
+        return False
+    if forward_ad._current_level >= 0:
+        raise NotImplementedError("thinmat has no forward-mode derivatives")
+    if _len_torch_dispatch_stack() or _are_functorch_transforms_active() or _is_tracing():
+        return False
+    return _native.are_plain(tensors, is_grad_enabled())
+
+
+def autocast_dtype(tensor: torch.Tensor) -> torch.dtype | None:
+    """The type to which autocast would now convert the tensor, if any."""
+    if not _is_any_autocast_enabled() or tensor.dtype not in FLOAT_DTYPES:
+        return None
+    device_type = "cuda" if tensor.is_cuda else "cpu"
+    return torch.get_autocast_dtype(device_type) if torch.is_autocast_enabled(device_type) else None
+
+
+def without_autocast(tensor: torch.Tensor) -> contextlib.AbstractContextManager[object]:
+    """For the tensor's device. Switching it off takes microseconds, so that is skipped where it is off."""
+    if is_compiling() or _is_any_autocast_enabled():
+        return torch.autocast("cuda" if tensor.is_cuda else "cpu", enabled=False)
+    return contextlib.nullcontext()
+
+
+def cast(tensor: torch.Tensor, dtype: torch.dtype | None) -> torch.Tensor:
+    """`Tensor.to` takes a microsecond to find that it has nothing to do."""
+    return tensor if dtype is None or tensor.dtype == dtype else tensor.to(dtype)
+
+
+def check_float_tensor(tensor: torch.Tensor, name: str, others: tuple[torch.dtype, ...] = ()) -> None:
+    if not isinstance(tensor, torch.Tensor):
+        raise TypeError(f"{name} is a {type(tensor).__name__}; expected a tensor")
+    if tensor.dtype not in FLOAT_DTYPES + others:
+        raise TypeError(f"{name} is {tensor.dtype}; expected float16, bfloat16 or float32")
+    if tensor.layout != torch.strided or tensor.is_nested:
+        raise TypeError(f"{name} is sparse or nested; expected an ordinary dense tensor")
+
+
+def holding_its_values(tensor: torch.Tensor, name: str) -> torch.Tensor:
+    """For calls that bypass the dispatcher: some tensors have an address that does not hold their values."""
+    if not is_plain_call(tensor := tensor.detach().resolve_neg()):
+        raise TypeError(
+            f"{name} must be an ordinary tensor with data, outside torch.compile; "
+            f"got a {type(tensor).__name__} on {tensor.device}"
+        )
+    return tensor
+
+
+def has_hooks(module: torch.nn.Module) -> bool:
+    """They stay behind when a module is swapped for another."""
+    forward = module._forward_hooks or module._forward_pre_hooks
+    return bool(forward or module._backward_hooks or module._backward_pre_hooks)
+
+
+def note_kernel(name: str) -> None:
+    if not is_compiling():
+        for names in list(_recordings.values()):
+            names.append(name)
+
+
+@contextlib.contextmanager
+def record_kernels() -> Iterator[list[str]]:
+    """Yields a list that collects the name of each kernel that thinmat launches, from any thread.
+
+    Work handed to PyTorch's dense product appears as "dense". Replays of a CUDA graph do not appear.
+    """
+    names: list[str] = []
+    _recordings[id(names)] = names
+    try:
+        yield names
+    finally:
+        del _recordings[id(names)]

@@ -1,0 +1,130 @@
+"""The model commands' flags."""
+
+import argparse
+import importlib
+import importlib.util
+from collections.abc import Callable
+from typing import Any
+
+from thinmat._cli.flags import DTYPES, add_device, at_least
+from thinmat._compress.prune.solver import METHODS
+
+MEASURES = ("layers", "prefill", "decode", "generate", "pruning")
+MODEL_HELP = "a folder, or a name on the Hugging Face hub"
+TEXT_HELP = "a plain or JSON Lines file, or hf:NAME[:CONFIG[:SPLIT]] for a data set"
+
+
+def runner(command: str) -> Callable[[argparse.Namespace], int]:
+    def run(options: argparse.Namespace) -> int:
+        if importlib.util.find_spec("transformers") is None:
+            raise RuntimeError("this command needs transformers; run: pip install 'transformers>=5'")
+        importlib.import_module("thinmat._cli.common").start(options)
+        status: int = importlib.import_module(f"thinmat._cli.{command}").run(options)
+        return status
+
+    return run
+
+
+def _pattern(text: str) -> str | float:
+    try:
+        return float(text[:-1]) / 100 if text.endswith("%") else float(text)
+    except ValueError:
+        return text
+
+
+def _add_command(commands: Any, name: str, summary: str) -> Any:
+    parser = commands.add_parser(name, help=summary, description=f"{summary[0].upper()}{summary[1:]}.")
+    parser.add_argument("model", metavar="MODEL", help=MODEL_HELP)
+    parser.add_argument(
+        "--json",
+        nargs="?",
+        const="-",
+        metavar="FILE",
+        help="also write the results there; alone, to standard output",
+    )
+    parser.add_argument("--threads", type=at_least(1), help="CPU threads; default: PyTorch's")
+    parser.set_defaults(run=runner(name))
+    return parser
+
+
+def _add_output(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--out", required=True, metavar="FOLDER", help="where the model is saved")
+    parser.add_argument("--force", action="store_true", help="replace a model that is already there")
+    parser.add_argument("--dtype", choices=DTYPES, help="the saved weights' type; default: the model's")
+
+
+def _add_text_options(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--field", default="text", help="which field of a JSON line or data set has the text")
+    parser.add_argument(
+        "--window", type=at_least(2), help="tokens in a window; default: 2048, or 512 on the CPU"
+    )
+    parser.add_argument(
+        "--eval-tokens", type=at_least(2), help="tokens scored; default: 65536, or 8192 on the CPU"
+    )
+
+
+def add_model_commands(commands: Any) -> None:
+    prune = _add_command(
+        commands, "prune", "prune, pack and save a model, then compare it with the dense one"
+    )
+    add_device(prune)
+    _add_output(prune)
+    prune.add_argument(
+        "--pattern",
+        type=_pattern,
+        default="2:4",
+        help="n:m, block16 to block128, or a share such as 0.5; default: 2:4",
+    )
+    prune.add_argument("--sparsity", type=float, help="for a block pattern, the share of blocks to zero")
+    prune.add_argument("--method", choices=METHODS, help="default: refit, or magnitude for blocks")
+    prune.add_argument("--calibration", metavar="TEXT", help=TEXT_HELP)
+    prune.add_argument(
+        "--samples", type=at_least(1), help="calibration windows; default: 128, or 32 on the CPU"
+    )
+    prune.add_argument(
+        "--eval", metavar="TEXT", help="held-out text; default: the end of the calibration text"
+    )
+    _add_text_options(prune)
+    prune.add_argument(
+        "--skip", action="append", default=[], metavar="GLOB", help="keep layers of this name dense"
+    )
+    prune.add_argument(
+        "--keep-dense",
+        type=float,
+        default=0.0,
+        metavar="SHARE",
+        help="keep this share of the weights dense: the most sensitive",
+    )
+    prune.add_argument("--no-compare", action="store_true", help="stop once the model is saved")
+
+    inspect = _add_command(
+        commands, "inspect", "list a model's layers, with their patterns, sizes and kernels"
+    )
+    add_device(inspect)
+
+    evaluate = _add_command(commands, "eval", "measure a model's perplexity, and its distance from another")
+    add_device(evaluate)
+    evaluate.add_argument("--text", required=True, metavar="TEXT", help=TEXT_HELP)
+    evaluate.add_argument(
+        "--baseline", metavar="MODEL", help="the model to compare with, such as the dense one"
+    )
+    _add_text_options(evaluate)
+
+    convert = _add_command(commands, "convert", "save a pruned model packed, or dense with zeros")
+    _add_output(convert)
+    convert.add_argument("--to", choices=("packed", "dense"), default="packed", help="default: packed")
+
+
+def add_bench_arguments(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("a whole model")
+    group.add_argument("model", nargs="?", metavar="MODEL", help=f"{MODEL_HELP}; a dense one is timed as 2:4")
+    group.add_argument(
+        "--random", action="store_true", help="use random weights; MODEL may be a config file alone"
+    )
+    group.add_argument(
+        "--measure",
+        action="append",
+        default=[],
+        choices=MEASURES,
+        help="may repeat; default: the first three",
+    )

@@ -1,0 +1,87 @@
+"""thinmat inspect"""
+
+import argparse
+import dataclasses
+from typing import Any
+
+import torch
+
+from thinmat._backend.runtime import record_kernels
+from thinmat._bench.speed import PREFILL_TOKENS
+from thinmat._cli import common
+from thinmat._cli.flags import choose_device, name_of
+from thinmat._compress.prune.calibration import weight_of
+from thinmat._compress.prune.model import expert_weights
+from thinmat._integrations.transformers.quantizer import packed_layers
+from thinmat._integrations.transformers.source import Source
+from thinmat._models.report import Report, totals
+from thinmat._models.sparsify import sparsify
+from thinmat._nn.sparse import SparseLinear
+from thinmat._ops.linear import linear
+
+
+def _kernels(layer: SparseLinear, device: torch.device) -> list[str]:
+    """The kernels that serve decoding and prefill."""
+    weight: Any = layer.weight.to(device, common.working_dtype(layer.weight.dtype, device))
+    names = []
+    for tokens in (1, PREFILL_TOKENS[device.type]):
+        with record_kernels() as used:
+            linear(torch.zeros(tokens, layer.in_features, dtype=weight.dtype, device=device), weight)
+        names.append(used[-1])
+    return names
+
+
+def run(options: argparse.Namespace) -> int:
+    device, source = choose_device(options.device), Source(options.model)
+    model = source.load(source.dtype)
+    stored_packed = set(packed_layers(model))
+    report = sparsify(model)
+    kernels: dict[object, list[str]] = {}
+    layers: list[dict[str, Any]] = []
+    for each in report.layers:
+        layer, used = model.get_submodule(each.name), ["dense", "dense"]
+        if isinstance(layer, SparseLinear):
+            weight, kind = layer.weight.unpack(), tuple(layer.weight._descriptor)
+            used = kernels[kind] = kernels.get(kind) or _kernels(layer, device)
+        else:
+            weight = weight_of(layer)
+        layers.append(
+            dataclasses.asdict(each)
+            | {
+                "zeros": 1 - int(weight.count_nonzero()) / max(weight.numel(), 1),
+                "decode_kernel": used[0],
+                "prefill_kernel": used[1],
+            }
+        )
+    experts = expert_weights(model)
+    unknown = {"zeros": None, "decode_kernel": "dense", "prefill_kernel": "dense"}
+    layers += [dataclasses.asdict(each) | unknown for each in experts]
+
+    rows: list[list[object]] = [
+        ["layer", "out x in", "type", "zeros", "MB", "pattern", "kernels: decode, prefill"]
+    ]
+    for row in layers:
+        zeros = None if row["zeros"] is None else f"{row['zeros']:.0%}"
+        how = row["reason"] or f"{row['decode_kernel']}, {row['prefill_kernel']}"
+        how += f"; {row['warning']}" if row["warning"] else ""
+        shape = " x ".join(map(str, row["shape"]))
+        rows.append(
+            [
+                row["name"],
+                shape,
+                name_of(row["value_dtype"]),
+                zeros,
+                f"{row['bytes'] / 1e6:.2f}",
+                row["pattern"] or "dense",
+                how,
+            ]
+        )
+    lines = [common.table(rows, (0, 2, 5, 6)), "", totals(Report(layers=(*report.layers, *experts)))]
+    lines.append(
+        f"Format: {source.kind}, {source.file_bytes / 1e6:.1f} MB. Kernels are for {common.describe(device)}."
+    )
+    if any(each.pattern and each.name not in stored_packed for each in report.layers):
+        lines.append("Sparse layers are shown as they would be after `thinmat convert`.")
+    results = {"format": source.kind, "file_bytes": source.file_bytes, "device": common.describe(device)}
+    common.publish(options, "\n".join(lines), results | {"layers": layers})
+    return 0

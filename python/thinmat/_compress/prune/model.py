@@ -1,0 +1,216 @@
+"""Pruning whole models."""
+
+import contextlib
+import dataclasses
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from thinmat._compress.prune.calibration import Calibration, Layers, Outcome, overwrite, weight_of
+from thinmat._compress.prune.kernels import keep_largest
+from thinmat._compress.prune.layer import rounded
+from thinmat._compress.prune.pattern import parse_pattern
+from thinmat._compress.prune.sensitivity import most_sensitive
+from thinmat._compress.prune.solver import Recipe
+from thinmat._compress.replay import Batch, Replay, device_of, find_blocks, visiting
+from thinmat._integrations.transformers import teach_saving
+from thinmat._models.report import LayerReport, Report
+from thinmat._models.sparsify import describe_layer, linear_layers
+from thinmat._nn.sparse import SparseLinear
+from thinmat._weights.packed import pack
+
+
+class Journal:
+    """Hears of each finished block, and may know one from an earlier run. This one remembers nothing."""
+
+    def recall(self, index: int) -> tuple[dict[str, torch.Tensor], dict[str, Outcome]] | None:
+        """The block's pruned weights, and what became of its layers."""
+        return None
+
+    def record(self, index: int, layers: Layers, outcomes: Mapping[str, Outcome]) -> None:
+        pass
+
+
+def expert_weights(model: nn.Module) -> list[LayerReport]:
+    """Mixture-of-experts layers keep their matrices stacked in one parameter."""
+    return [
+        LayerReport(
+            name=name,
+            shape=tuple(weight.shape),
+            dense_bytes=weight.nbytes,
+            bytes=weight.nbytes,
+            value_dtype=weight.dtype,
+            reason="stacked expert weights cannot be pruned yet",
+        )
+        for name, weight in model.named_parameters()
+        if "expert" in name and not isinstance(weight, nn.UninitializedParameter) and weight.dim() == 3
+    ]
+
+
+@contextlib.contextmanager
+def _inferring(model: nn.Module) -> Iterator[None]:
+    modes = {module: module.training for module in model.modules()}
+    try:
+        model.eval()
+        with torch.no_grad(), torch.autocast("cpu", enabled=False), torch.autocast("cuda", enabled=False):
+            yield
+    finally:
+        for module, mode in modes.items():
+            module.training = mode
+
+
+def _batches_of(calibration: Iterable[Batch] | None, method: str) -> list[Batch]:
+    if calibration is None:
+        raise ValueError(f"method {method!r} needs calibration: a list of batches that the model takes")
+    batches = [calibration] if isinstance(calibration, torch.Tensor | Mapping) else list(calibration)
+    if not batches:
+        raise ValueError("calibration has no batches")
+    for batch in batches:
+        if not isinstance(batch, torch.Tensor | Mapping):
+            raise TypeError(
+                f"calibration holds a {type(batch).__name__}; expected tensors, such as token ids "
+                "[windows, tokens], or dicts of the model's arguments"
+            )
+    return batches
+
+
+class Pruning:
+    """Making one checks the request and sorts the layers, and changes nothing."""
+
+    def __init__(self, model: nn.Module, recipe: Recipe, skip: Iterable[str], keep_dense: float) -> None:
+        if not 0 <= keep_dense <= 1:
+            raise ValueError(f"keep_dense is {keep_dense}; expected a share of the weights, from 0 to 1")
+        if keep_dense and recipe.method == "magnitude":
+            raise ValueError(
+                "keep_dense measures layers on calibration data, which 'magnitude' does not take"
+            )
+        found = list(linear_layers(model, skip))
+        if recipe.is_eight_bit and any(module is model for _, module, _ in found):
+            raise TypeError("a single layer cannot be swapped in place; use thinmat.prune")
+        self.model, self.recipe, self.keep_dense = model, recipe, keep_dense
+        self.names = {names[0]: names for names, _, _ in found}
+        self.blocks = find_blocks(model)
+        head = model.get_output_embeddings() if hasattr(model, "get_output_embeddings") else None  # type: ignore[operator]
+        places = {
+            id(each): index for index, block in enumerate(self.blocks.values()) for each in block.modules()
+        }
+        self.outcomes: dict[str, Outcome] = {}
+        self.layers_by_block: list[dict[str, nn.Module]] = [{} for _ in self.blocks]
+        for (name, *_), module, obstacle in found:
+            reason = "it is the output head" if module is head else obstacle
+            if not reason and id(module) not in places and recipe.method != "magnitude":
+                reason = "it is outside the blocks, which alone are calibrated"
+            if reason or isinstance(module, SparseLinear):
+                self.outcomes[name] = Outcome(reason=reason)
+            else:
+                self.layers_by_block[places.get(id(module), 0)][name] = module
+
+    def run(
+        self,
+        batches: Sequence[Batch],
+        device: torch.device | None,
+        group: "dist.ProcessGroup | None",
+        journal: Journal,
+    ) -> Report:
+        with _inferring(self.model):
+            if self.recipe.method == "magnitude":
+                self._by_magnitude(device, journal)
+            else:
+                self._calibrated(Replay(self.model, batches, device), group, journal)
+        for layers in self.layers_by_block:
+            for name in list(layers):
+                self._finish(name, layers.pop(name))
+        teach_saving(self.model)
+        reports = (
+            describe_layer(
+                name, self.model.get_submodule(name), self.recipe.pattern.name, self.outcomes[name].reason
+            )
+            for name in self.names
+        )
+        return Report(layers=(*map(self._with_notes, reports), *expert_weights(self.model)))
+
+    def _by_magnitude(self, device: torch.device | None, journal: Journal) -> None:
+        for index, layers in enumerate(self.layers_by_block):
+            for name, layer in layers.items():
+                overwrite(
+                    layer, keep_largest(weight_of(layer).to(device or device_of(layer)), self.recipe.pattern)
+                )
+                self.outcomes[name] = Outcome()
+            journal.record(index, {}, {})
+
+    def _calibrated(self, replay: Replay, group: "dist.ProcessGroup | None", journal: Journal) -> None:
+        if self.keep_dense:
+            spared = [most_sensitive(replay, self.layers_by_block, self.recipe.pattern, self.keep_dense)]
+            if group is not None:
+                dist.broadcast_object_list(spared, group=group, group_src=0)
+            self.outcomes |= dict.fromkeys(spared[0], Outcome(reason="it is among the most sensitive"))
+        calibration = Calibration(replay, self.recipe, group)
+        for index, block in enumerate(replay.blocks):
+            layers = {
+                name: each for name, each in self.layers_by_block[index].items() if name not in self.outcomes
+            }
+            with visiting(block, replay.devices[index]):
+                if (earlier := journal.recall(index)) is None:
+                    outcomes = calibration.prune_block(index, layers)
+                else:
+                    weights, outcomes = earlier
+                    calibration.advance(index, calibration.dense_hidden)
+                    for name, layer in layers.items():
+                        overwrite(layer, weights[name])
+                    calibration.advance(index, calibration.hidden)
+            self.outcomes |= outcomes
+            journal.record(index, layers, outcomes)
+
+    def _finish(self, name: str, layer: nn.Module) -> None:
+        outcome, weight = self.outcomes[name], weight_of(layer)
+        if outcome.reason or self.recipe.dtype is None:
+            return
+        if not self.recipe.is_eight_bit:
+            overwrite(layer, rounded(weight.detach(), self.recipe))
+            return
+        scale = None if outcome.scale is None else outcome.scale.to(weight.device)
+        packed = pack(weight, dtype=self.recipe.dtype, scale=scale)
+        sparse = SparseLinear.from_packed(packed, getattr(layer, "bias", None)).train(layer.training)
+        for each in self.names[name]:
+            self.model.set_submodule(each, sparse)
+
+    def _with_notes(self, report: LayerReport) -> LayerReport:
+        notes = [report.warning, self.outcomes[report.name].note]
+        if report.pattern == self.recipe.pattern.name and not self.recipe.pattern.has_kernel:
+            notes.append("no kernel takes this pattern, so it will not be faster")
+        return dataclasses.replace(report, warning="; ".join(filter(None, notes)) or None)
+
+
+def prune_model(
+    model: nn.Module,
+    pattern: str | float = "2:4",
+    *,
+    method: str = "magnitude",
+    calibration: Iterable[Batch] | None = None,
+    sparsity: float | None = None,
+    dtype: torch.dtype | None = None,
+    skip: Iterable[str] = (),
+    keep_dense: float = 0.0,
+    device: torch.device | str | None = None,
+    process_group: "dist.ProcessGroup | None" = None,
+) -> Report:
+    """Prunes a model's linear layers in place, as `prune` does. They stay dense tensors until `sparsify`.
+
+    Every method but "magnitude" needs `calibration`: batches, each the model's first argument or a dict of
+    its arguments. Blocks then go in order, and visit `device` one at a time. Each member of a `process_group`
+    gives its own batches, and all end with the same weights.
+
+    Embeddings, tied weights and the output head are left alone, as are layers whose full name matches one of
+    the `skip` patterns, such as "*.down_proj". So are the most sensitive layers, up to the share `keep_dense`
+    of the weights. An 8-bit `dtype` needs scales, so its layers become SparseLinear at once.
+    """
+    recipe = Recipe(parse_pattern(pattern, sparsity), method, dtype)
+    pruning = Pruning(model, recipe, skip, keep_dense)
+    if method == "magnitude" and calibration is not None:
+        raise ValueError(
+            "method 'magnitude' takes no calibration; did you mean 'wanda', 'sparsegpt' or 'refit'?"
+        )
+    batches = [] if method == "magnitude" else _batches_of(calibration, method)
+    return pruning.run(batches, None if device is None else torch.device(device), process_group, Journal())

@@ -1,0 +1,197 @@
+"""Finding the thresholds that give a wanted sparsity, and measuring what they reach."""
+
+import contextlib
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from thinmat._models.apply_thresholds import candidates
+from thinmat._models.thresholds import Thresholds, check_method
+from thinmat._nn.sparse import dense_weight_of
+from thinmat._nn.threshold import ThresholdLinear, ThresholdMLP, activation_of
+from thinmat._ops.activations import activate
+from thinmat._ops.gather.dense import is_dropped
+
+# Token ids [batch, tokens], or any other first argument of the model, or a mapping of keyword arguments.
+Batch = Tensor | Mapping[str, Any]
+
+# A magnitude's bin is its fp32 exponent and first eight fraction bits, so a bin is at most 0.4% wide.
+BIN_SHIFT = 15
+BINS = 1 << (31 - BIN_SHIFT)
+FIRST_INFINITE_BIN = 0x7F800000 >> BIN_SHIFT
+
+
+class _Pass:
+    """Runs batches through a model in evaluation mode with hooks on it, and leaves it as it was."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self.model, self.hooks = model, contextlib.ExitStack()
+        self.padding_mask: Tensor | None = None
+
+    def real_tokens(self, values: Tensor) -> Tensor:
+        mask = self.padding_mask
+        if mask is None or mask.shape != values.shape[:-1]:
+            return values
+        return values[mask.to(values.device) != 0]
+
+    def run(self, batches: Iterable[Batch]) -> None:
+        modes = {module: module.training for module in self.model.modules()}
+        device = next(self.model.parameters()).device
+        with self.hooks, torch.no_grad():
+            try:
+                self.model.eval()
+                for batch in _checked(batches):
+                    self._run_batch(batch, device)
+            finally:
+                for module, training in modes.items():
+                    module.training = training
+
+    def _run_batch(self, batch: Batch, device: torch.device) -> None:
+        if isinstance(batch, Tensor):
+            self.padding_mask = None
+            self.model(batch.to(device))
+            return
+        self.padding_mask = batch.get("attention_mask")
+        self.model(
+            **{key: each.to(device) if isinstance(each, Tensor) else each for key, each in batch.items()}
+        )
+
+
+def _checked(batches: Iterable[Batch]) -> Iterator[Batch]:
+    batch = None
+    for batch in [batches] if isinstance(batches, Tensor | Mapping) else batches:
+        if not isinstance(batch, Tensor | Mapping):
+            raise TypeError(
+                f"a batch is a {type(batch).__name__}; expected token ids, or a tokenizer's output"
+            )
+        yield batch
+    if batch is None:
+        raise ValueError("there are no batches")
+
+
+class _Quantile:
+    """A histogram of one module's magnitudes, and the threshold that it gives so far."""
+
+    def __init__(self, name: str, sparsity: float) -> None:
+        self.name, self.sparsity = name, sparsity
+        self.counts = torch.zeros(BINS, dtype=torch.int64)
+        self.threshold: float | None = None
+
+    def add(self, values: Tensor) -> float:
+        bins = values.float().abs().flatten().view(torch.int32) >> BIN_SHIFT
+        self.counts += torch.bincount(bins, minlength=BINS).cpu()
+        if self.counts[FIRST_INFINITE_BIN:].any():
+            raise ValueError(f"{self.name} saw an infinity or a NaN during calibration")
+        below = self.counts.cumsum(0).double()
+        if not below[-1]:
+            return 0.0
+        last = int((below - self.sparsity * below[-1]).abs().argmin())  # of the bins that are dropped
+        edge = torch.tensor(((last + 1) << BIN_SHIFT) - 1, dtype=torch.int32).view(torch.float32)
+        self.threshold = float(edge) if last else 0.0
+        return self.threshold
+
+
+def _mask_input(run: _Pass, quantile: _Quantile, _: nn.Module, inputs: tuple[Tensor, ...]) -> Tensor:
+    return inputs[0].masked_fill(is_dropped(inputs[0], quantile.add(run.real_tokens(inputs[0]))), 0)
+
+
+def _mask_gate(run: _Pass, quantile: _Quantile, activation: str | None, *call: Any) -> Tensor:
+    gate: Tensor = call[-1]  # every activation takes zero to zero
+    active = activate(gate, activation)
+    return gate.masked_fill(is_dropped(active, quantile.add(run.real_tokens(active))), 0)
+
+
+def calibrate_thresholds(
+    model: nn.Module,
+    calibration: Iterable[Batch],
+    sparsity: float,
+    *,
+    method: str = "teal",
+    skip: Iterable[str] = (),
+) -> Thresholds:
+    """Finds, for each module, the magnitude below which a share `sparsity` of its activations lie.
+
+    "teal" thresholds the input of each linear layer, and "cats" the activated gate of each gated MLP. A batch
+    is token ids or a tokenizer's output, whose padding is ignored. Each module is calibrated with the earlier
+    ones already sparse. The model is not changed. `skip` is as for `sparsify`.
+    """
+    check_method(method)
+    if not 0 <= sparsity < 1:
+        raise ValueError(f"sparsity is {sparsity}; expected at least 0 and less than 1")
+    modules = {
+        name: module for name, (module, reason) in candidates(model, method, skip).items() if not reason
+    }
+    if any(isinstance(module, ThresholdLinear | ThresholdMLP) for module in model.modules()):
+        raise ValueError("the model has thresholds already; calibrate the dense model")
+    if not modules:
+        raise ValueError(
+            f"the model has no {'linear layer' if method == 'teal' else 'gated MLP'} to threshold"
+        )
+    run, quantiles = _Pass(model), {name: _Quantile(name, sparsity) for name in modules}
+    for name, module in modules.items():
+        if method == "teal":
+            hook = module.register_forward_pre_hook(partial(_mask_input, run, quantiles[name]))
+        else:
+            mask = partial(_mask_gate, run, quantiles[name], activation_of(module))
+            hook = module.get_submodule("gate_proj").register_forward_hook(mask)
+        run.hooks.enter_context(hook)
+    run.run(calibration)
+    # A module that saw no tokens gets no threshold, and stays dense.
+    values = {name: each.threshold for name, each in quantiles.items() if each.threshold is not None}
+    return Thresholds(method=method, values=values)
+
+
+@dataclass(frozen=True, kw_only=True)
+class SparsityReport:
+    """The share of activations that each thresholded module skipped. Print it for a table."""
+
+    layers: Mapping[str, float]
+    sparsity: float  # their mean, weighted by the modules' sizes
+    weights_skipped: float  # the share of all the model's linear weights that one token does not read
+
+    def __str__(self) -> str:
+        width = max([len("module"), *map(len, self.layers)])
+        lines = [
+            f"{'module':{width}}  skipped",
+            *(f"{name:{width}}  {share:7.1%}" for name, share in self.layers.items()),
+        ]
+        lines.append(
+            f"{self.sparsity:.1%} of the activations of {len(self.layers)} modules are skipped, "
+            f"and so {self.weights_skipped:.1%} of the model's linear weights"
+        )
+        return "\n".join(lines)
+
+
+def _count_dropped(run: _Pass, tally: list[int], module: Any, inputs: tuple[Tensor, ...]) -> None:
+    dropped = module._dropped(run.real_tokens(inputs[0]))
+    tally[0] += int(dropped.sum())
+    tally[1] += dropped.numel()
+
+
+def measure_sparsity(model: nn.Module, batches: Iterable[Batch]) -> SparsityReport:
+    """Runs a model that has thresholds, and reports the sparsity that they reach on these batches."""
+    run, tallies, sizes, linear_weights = _Pass(model), {}, {}, 0
+    for name, module in model.named_modules():
+        if isinstance(module, ThresholdLinear) or dense_weight_of(module) is not None:
+            linear_weights += module.get_parameter("weight").numel()
+        if isinstance(module, ThresholdLinear | ThresholdMLP):
+            is_linear = isinstance(module, ThresholdLinear)
+            sizes[name] = module.weight.numel() if is_linear else 2 * module.up_proj.weight.numel()  # type: ignore[union-attr, operator]
+            tallies[name] = [0, 0]
+            run.hooks.enter_context(
+                module.register_forward_pre_hook(partial(_count_dropped, run, tallies[name]))
+            )
+    if not tallies:
+        raise ValueError("the model has no thresholds; call apply_thresholds first")
+    run.run(batches)
+    layers = {name: dropped / seen for name, (dropped, seen) in tallies.items() if seen}
+    skipped = sum(share * sizes[name] for name, share in layers.items())
+    return SparsityReport(
+        layers=layers,
+        sparsity=skipped / max(1, sum(sizes[name] for name in layers)),
+        weights_skipped=skipped / max(1, linear_weights),
+    )

@@ -1,0 +1,1 @@
+"""What other libraries must be taught. None of them is imported until a user imports it."""

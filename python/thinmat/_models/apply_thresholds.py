@@ -1,0 +1,80 @@
+"""Swapping thresholded modules into a model."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from torch import nn
+
+from thinmat._backend.runtime import has_hooks
+from thinmat._models.sparsify import linear_layers
+from thinmat._models.thresholds import Thresholds, from_stored, to_stored
+from thinmat._nn.sparse import SparseLinear
+from thinmat._nn.threshold import PROJECTIONS, ThresholdLinear, ThresholdMLP, activation_of, is_gated_mlp
+
+CONFIG_KEY = "thinmat_thresholds"
+
+
+def candidates(model: Any, method: str, skip: Iterable[str] = ()) -> dict[str, tuple[nn.Module, str | None]]:
+    """By name, each dense module of the kind that the method thresholds, and why it cannot be, if so."""
+    head = model.get_output_embeddings() if hasattr(model, "get_output_embeddings") else None
+    layers: dict[str, tuple[nn.Module, str | None]] = {}
+    for names, module, reason in linear_layers(model, skip):
+        obstacles = [
+            (module is head, "it is the output head"),
+            (module is model, "it is the whole model; use ThresholdLinear"),
+            (isinstance(module, SparseLinear), "its weight is packed"),
+            (len(names) > 1, "it appears under several names"),
+        ]
+        layers[names[0]] = module, next((why for applies, why in obstacles if applies), reason)
+    if method == "teal":
+        return layers
+    return {
+        name: (module, _mlp_obstacle(name, module, layers))
+        for name, module in model.named_modules()
+        if name and is_gated_mlp(module) and not isinstance(module, ThresholdMLP)
+    }
+
+
+def _mlp_obstacle(name: str, mlp: nn.Module, layers: dict[str, tuple[nn.Module, str | None]]) -> str | None:
+    for projection in PROJECTIONS:
+        if reason := layers.get(f"{name}.{projection}", (None, "it appears under several names"))[1]:
+            return f"{projection}: {reason}"
+    if has_hooks(mlp):
+        return "it has hooks, which a new module would lose"
+    return None if activation_of(mlp) else "it is not a plain gated MLP with an activation that thinmat has"
+
+
+def apply_thresholds(model: nn.Module, thresholds: Thresholds | None = None) -> None:
+    """Swaps in a ThresholdLinear or ThresholdMLP for each module that has a threshold, or changes nothing.
+
+    On a Hugging Face model it also notes the thresholds in `model.config`, which `save_pretrained` stores.
+    After `from_pretrained`, call it with no thresholds to use those. Calling it again sets new values for the
+    same modules.
+    """
+    config = getattr(model, "config", None)
+    if thresholds is None:
+        if getattr(config, CONFIG_KEY, None) is None:
+            raise ValueError("the model was not saved with thresholds; pass those from calibrate_thresholds")
+        thresholds = from_stored(getattr(config, CONFIG_KEY))
+    if not isinstance(thresholds, Thresholds):
+        raise TypeError(f"thresholds is a {type(thresholds).__name__}; expected thinmat.Thresholds")
+    kind = ThresholdLinear if thresholds.method == "teal" else ThresholdMLP
+    dense = candidates(model, thresholds.method)
+    swapped = {
+        name: each for name, each in model.named_modules() if isinstance(each, ThresholdLinear | ThresholdMLP)
+    }
+    for name, module in swapped.items():
+        if not isinstance(module, kind) or name not in thresholds.values:
+            raise ValueError(f"{name} has a threshold already, and the new ones do not replace it")
+    for name in thresholds.values:
+        reason = dense[name][1] if name in dense else "the model has no such module of that kind"
+        if reason and name not in swapped:
+            raise ValueError(f"cannot threshold {name} by {thresholds.method}: {reason}")
+
+    for name, value in thresholds.values.items():
+        if name in swapped:
+            swapped[name].threshold = float(value)
+        else:
+            model.set_submodule(name, kind(dense[name][0], value))
+    if hasattr(config, "save_pretrained"):
+        setattr(config, CONFIG_KEY, to_stored(thresholds))

@@ -1,0 +1,192 @@
+"""thinmat.attention, and its registration with PyTorch's dispatcher and autograd."""
+
+import operator
+from collections.abc import Sequence
+from typing import Any, Literal, overload
+
+import torch
+
+from thinmat._backend import _native
+from thinmat._backend.runtime import autocast_dtype, cast, is_plain_call, library, run
+from thinmat._weights.layout import BlockLayout, LayoutDescriptor, check_on_device_of, check_operand
+
+MAX_HEAD_SIZE = 256
+
+
+@overload
+def attention(
+    q: torch.Tensor,
+    k: torch.Tensor,
+    v: torch.Tensor,
+    layout: BlockLayout,
+    causal: bool = ...,
+    *,
+    diagonal: int | None = ...,
+    key_padding_mask: torch.Tensor | None = ...,
+    scale: float | None = ...,
+    return_lse: Literal[False] = ...,
+    kernel: str | None = ...,
+) -> torch.Tensor: ...
+
+
+@overload
+def attention(
+    q: torch.Tensor,
+    k: torch.Tensor,
+    v: torch.Tensor,
+    layout: BlockLayout,
+    causal: bool = ...,
+    *,
+    diagonal: int | None = ...,
+    key_padding_mask: torch.Tensor | None = ...,
+    scale: float | None = ...,
+    return_lse: Literal[True],
+    kernel: str | None = ...,
+) -> tuple[torch.Tensor, torch.Tensor]: ...
+
+
+def attention(
+    q: torch.Tensor,
+    k: torch.Tensor,
+    v: torch.Tensor,
+    layout: BlockLayout,
+    causal: bool = False,
+    *,
+    diagonal: int | None = None,
+    key_padding_mask: torch.Tensor | None = None,
+    scale: float | None = None,
+    return_lse: bool = False,
+    kernel: str | None = None,
+) -> torch.Tensor | tuple[torch.Tensor, torch.Tensor]:
+    """softmax(scale * q @ k.mT) @ v over the blocks that `layout` keeps, without storing the scores.
+
+    Operands are [batch, heads, tokens, size], and k and v may have fewer heads. With `causal`, query i sees
+    the keys up to i + `diagonal`, which by default lines the last query up with the last key.
+    `key_padding_mask` is bool, [batch, keys], and False hides a key. A query that sees nothing gets zeros.
+    `return_lse` adds each query's log-sum-exp, in fp32. Gradients reach q, k and v, from both results.
+    `kernel` forces the forward pass's.
+    """
+    for name, tensor in ("q", q), ("k", k), ("v", v):
+        check_operand(tensor, name, layout)
+        if tensor.dim() != 4:
+            raise ValueError(f"{name} is {list(tensor.shape)}; expected [batch, heads, tokens, size]")
+    if autocast := autocast_dtype(q):
+        q, k, v = (cast(each, autocast) for each in (q, k, v))
+    if not q.dtype == k.dtype == v.dtype:
+        raise TypeError(f"q, k and v are {q.dtype}, {k.dtype} and {v.dtype}; expected one type")
+    if key_padding_mask is not None:
+        check_key_padding_mask(key_padding_mask)
+        check_on_device_of(layout, key_padding_mask, "key_padding_mask")
+    diagonal = diagonal_of(causal, diagonal, q.shape[2], k.shape[2])
+    operation = _forward if is_plain_call(q, k, v, key_padding_mask) else torch.ops.thinmat.attention.default
+    scale = None if scale is None else float(scale)
+    o, lse = operation(q, k, v, key_padding_mask, layout._data, layout._descriptor, scale, diagonal, kernel)
+    return (o, lse) if return_lse else o
+
+
+def check_key_padding_mask(mask: torch.Tensor) -> None:
+    if getattr(mask, "dtype", None) != torch.bool:
+        kind = getattr(mask, "dtype", type(mask).__name__)
+        raise TypeError(f"key_padding_mask is {kind}; expected a bool tensor in which False hides a key")
+
+
+def diagonal_of(causal: bool, diagonal: int | None, queries: int, keys: int) -> int | None:
+    """None unless the attention is causal."""
+    if diagonal is None:
+        return keys - queries if causal else None
+    if not causal:
+        raise ValueError("a diagonal is given, but the attention is not causal")
+    return diagonal if isinstance(diagonal, torch.SymInt) else operator.index(diagonal)
+
+
+def _allocate_like(x: torch.Tensor) -> torch.Tensor:
+    """Keeps the order of heads and tokens in memory, so that a model's transpose back is free."""
+    batch, heads, tokens, size = x.shape
+    if x.stride(1) < x.stride(2):
+        return x.new_empty_strided(x.shape, (tokens * heads * size, size, heads * size, 1))
+    return x.new_empty(batch, heads, tokens, size)
+
+
+def _allocate_results(q: torch.Tensor, *_: object) -> tuple[torch.Tensor, torch.Tensor]:
+    return _allocate_like(q), q.new_empty(q.shape[:3], dtype=torch.float32)
+
+
+def _forward(
+    q: torch.Tensor,
+    k: torch.Tensor,
+    v: torch.Tensor,
+    key_padding_mask: torch.Tensor | None,
+    data: torch.Tensor,
+    layout: LayoutDescriptor,
+    scale: float | None,
+    diagonal: int | None,
+    kernel: str | None,
+) -> tuple[torch.Tensor, torch.Tensor]:
+    o, lse = _allocate_results(q)
+    tensors = key_padding_mask, q, k, v, o, lse
+    run(_native.attention, data.device, (data, layout), scale, diagonal, *tensors, kernel=kernel)
+    return o, lse
+
+
+def _allocate_gradients(wanted: Sequence[bool], *operands: Any) -> tuple[torch.Tensor, ...]:
+    """`wanted` is for q, and for k and v together. One that is not wanted is empty."""
+    needs = (*wanted, wanted[1])
+    return tuple(
+        _allocate_like(x) if need else x.new_empty(0) for x, need in zip(operands, needs, strict=False)
+    )
+
+
+def _gradients(
+    wanted: Sequence[bool],
+    q: torch.Tensor,
+    k: torch.Tensor,
+    v: torch.Tensor,
+    key_padding_mask: torch.Tensor | None,
+    data: torch.Tensor,
+    o: torch.Tensor,
+    lse: torch.Tensor,
+    d_o: torch.Tensor,
+    d_lse: torch.Tensor | None,
+    layout: LayoutDescriptor,
+    scale: float | None,
+    diagonal: int | None,
+) -> tuple[torch.Tensor, ...]:
+    gradients = _allocate_gradients(wanted, q, k, v)
+    dq, dk, dv = (each if each.dim() == 4 else None for each in gradients)
+    tensors = key_padding_mask, q, k, v, o, lse, d_o, d_lse, dq, dk, dv
+    run(_native.attention_backward, data.device, (data, layout), scale, diagonal, *tensors)
+    return gradients
+
+
+def _remember(ctx: Any, inputs: tuple[Any, ...], output: tuple[torch.Tensor, torch.Tensor]) -> None:
+    ctx.save_for_backward(*inputs[:5], *output)
+    ctx.settings = inputs[5:8]
+
+
+def _backward(ctx: Any, d_o: torch.Tensor, d_lse: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
+    needs = ctx.needs_input_grad[:3]
+    gradients = torch.ops.thinmat.attention_backward(
+        [needs[0], needs[1] or needs[2]], *ctx.saved_tensors, d_o, d_lse, *ctx.settings
+    )
+    return *(each if need else None for each, need in zip(gradients, needs, strict=True)), *[None] * 6
+
+
+def _refuse_second_derivative(ctx: Any, *gradients: torch.Tensor) -> None:
+    raise NotImplementedError("attention has no second derivative")
+
+
+_OPERANDS = "Tensor q, Tensor k, Tensor v, Tensor? key_padding_mask, Tensor data"
+_SETTINGS = "SymInt[] layout, float? scale, SymInt? diagonal"
+
+library.define(f"attention({_OPERANDS}, {_SETTINGS}, str? kernel) -> (Tensor, Tensor)")
+library.impl("attention", _forward, "CompositeExplicitAutograd")
+torch.library.register_fake("thinmat::attention", _allocate_results, lib=library)
+torch.library.register_autograd("thinmat::attention", _backward, setup_context=_remember, lib=library)
+
+library.define(
+    f"attention_backward(bool[2] wanted, {_OPERANDS}, Tensor o, Tensor lse, Tensor d_o, Tensor? d_lse, "
+    f"{_SETTINGS}) -> (Tensor, Tensor, Tensor)"
+)
+library.impl("attention_backward", _gradients, "CompositeExplicitAutograd")
+torch.library.register_fake("thinmat::attention_backward", _allocate_gradients, lib=library)
+torch.library.register_autograd("thinmat::attention_backward", _refuse_second_derivative, lib=library)

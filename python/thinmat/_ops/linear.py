@@ -1,0 +1,130 @@
+"""The linear operation on a packed weight."""
+
+from typing import Any
+
+import torch
+
+from thinmat._backend import _native
+from thinmat._backend.runtime import (
+    autocast_dtype,
+    cast,
+    is_plain_call,
+    library,
+    note_kernel,
+    run,
+    without_autocast,
+)
+from thinmat._ops.activations import activation_backward, activation_code
+from thinmat._weights.kernel_form import Descriptor, dtype_of, packed_view
+from thinmat._weights.packed import FUNCTIONS, PackedWeight
+
+
+def linear(
+    x: torch.Tensor,
+    weight: PackedWeight,
+    bias: torch.Tensor | None = None,
+    *,
+    activation: str | None = None,
+    kernel: str | None = None,
+) -> torch.Tensor:
+    """As `F.linear`, then an optional "relu", "gelu", "gelu_tanh", "silu" or "squared_relu".
+
+    x and the bias have the weight's type and device. Under autocast they are cast to the weight's type, and
+    the result to autocast's. Gradients reach x and the bias. `kernel` forces one that `thinmat info` lists.
+    """
+    if not isinstance(weight, PackedWeight):
+        raise TypeError(f"weight is a {type(weight).__name__}; expected a PackedWeight, from thinmat.pack")
+    return linear_of_fields(x, weight._data, weight._descriptor, bias, activation, kernel, weight)
+
+
+def linear_of_fields(
+    x: torch.Tensor,
+    data: torch.Tensor,
+    descriptor: Descriptor,
+    bias: torch.Tensor | None,
+    activation: str | None,
+    kernel: str | None = None,
+    weight: PackedWeight | None = None,
+) -> torch.Tensor:
+    """The weight itself is needed only where gradients are enabled."""
+    if not isinstance(x, torch.Tensor):
+        raise TypeError(f"x is a {type(x).__name__}; expected a tensor")
+    if bias is not None and not isinstance(bias, torch.Tensor):
+        raise TypeError(f"bias is a {type(bias).__name__}; expected a tensor or None")
+    autocast = autocast_dtype(x)
+    if autocast:
+        dtype = dtype_of(descriptor)
+        x, bias = cast(x, dtype), None if bias is None else cast(bias, dtype)
+    if is_plain_call(x, bias):
+        y = _linear(x, data, bias, descriptor, activation, kernel)
+    elif weight is not None and torch.is_grad_enabled() and weight.requires_grad:
+        raise RuntimeError("a packed weight is frozen and gets no gradient; call requires_grad_(False) on it")
+    else:
+        y = torch.ops.thinmat.linear.default(x, data, bias, descriptor, activation, kernel)
+    return cast(y, autocast) if autocast else y
+
+
+def _allocate(
+    x: torch.Tensor, data: torch.Tensor, bias: torch.Tensor | None, descriptor: Descriptor, *_: object
+) -> torch.Tensor:
+    shape, dtype, device = list(x.shape), dtype_of(descriptor), data.device
+    if x.dtype != dtype:
+        raise TypeError(f"x is {x.dtype}, and the weight is {dtype}")
+    if bias is not None and bias.dtype != dtype:
+        raise TypeError(f"bias is {bias.dtype}, and the weight is {dtype}")
+    if x.device != device:
+        raise ValueError(f"x is on {x.device}, and the weight is on {device}")
+    if bias is not None and bias.device != device:
+        raise ValueError(f"bias is on {bias.device}, and the weight is on {device}")
+    if not shape or shape[-1] != descriptor[3]:
+        raise ValueError(f"x is {shape}; expected [..., {descriptor[3]}]")
+    shape[-1] = descriptor[2]
+    return x.new_empty(*shape)
+
+
+def _linear(
+    x: torch.Tensor,
+    data: torch.Tensor,
+    bias: torch.Tensor | None,
+    descriptor: Descriptor,
+    activation: str | None,
+    kernel: str | None,
+) -> torch.Tensor:
+    y, weight = _allocate(x, data, bias, descriptor), packed_view(data, descriptor)
+    run(_native.linear, data.device, x, weight, y, bias, activation_code(activation), None, kernel=kernel)
+    return y
+
+
+def _remember(ctx: Any, inputs: tuple[Any, ...], output: torch.Tensor) -> None:
+    x, data, bias, ctx.descriptor, ctx.activation, _ = inputs
+    ctx.save_for_backward(data, *((x, bias) if ctx.activation else ()))
+
+
+def _backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+    data, *operands = ctx.saved_tensors
+    grad_x = grad_bias = None
+    if ctx.activation:  # its input never reached memory, so it is computed again
+        before = torch.ops.thinmat.linear(operands[0], data, operands[1], ctx.descriptor, None, None)
+        grad = activation_backward(grad, before, ctx.activation)
+    if ctx.needs_input_grad[0]:  # no kernel reads a packed weight transposed
+        with without_autocast(grad):
+            grad_x = grad @ torch.ops.thinmat.unpack(data, ctx.descriptor)
+        note_kernel("dense")
+    if ctx.needs_input_grad[2]:
+        grad_bias = grad.unsqueeze(0).flatten(0, -2).sum(0)
+    return grad_x, None, grad_bias, None, None, None
+
+
+def _functional_linear(
+    input: torch.Tensor, weight: PackedWeight, bias: torch.Tensor | None = None
+) -> torch.Tensor:
+    return linear(input, weight, bias)
+
+
+library.define(
+    "linear(Tensor x, Tensor data, Tensor? bias, SymInt[] descriptor, str? activation, str? kernel) -> Tensor"
+)
+library.impl("linear", _linear, "CompositeExplicitAutograd")
+torch.library.register_fake("thinmat::linear", _allocate, lib=library)
+torch.library.register_autograd("thinmat::linear", _backward, setup_context=_remember, lib=library)
+FUNCTIONS[torch.nn.functional.linear] = _functional_linear

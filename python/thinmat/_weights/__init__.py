@@ -1,0 +1,1 @@
+"""Packed weights and block layouts: their formats, descriptors and stored forms."""

@@ -1,0 +1,202 @@
+"""Which blocks of a block-sparse tensor exist. Users' pickles name this file and its function `restore`."""
+
+import operator
+from collections.abc import Sequence
+from typing import Any, SupportsIndex
+
+import torch
+
+from thinmat._backend import _native
+from thinmat._backend.runtime import check_float_tensor, holding_its_values, run
+
+BLOCK_SIZES = (16, 32, 64, 128)
+PICKLE_VERSION = 1
+
+# (block, capacity, batch, heads, block rows, block columns), as in thin_layout.
+LayoutDescriptor = Sequence[int]
+
+
+def check_block(block: int) -> None:
+    if block not in BLOCK_SIZES:
+        raise ValueError(f"the block size is {block!r}; expected 16, 32, 64 or 128")
+
+
+def mask_of_bsr(crow_indices: torch.Tensor, col_indices: torch.Tensor, columns: int) -> torch.Tensor:
+    """The [block rows, block columns] mask of one matrix's BSR arrays, which are validated."""
+    for indices in crow_indices, col_indices:
+        if indices.dim() != 1 or indices.dtype not in (torch.int32, torch.int64):
+            raise TypeError(
+                f"BSR indices are {indices.dtype} {list(indices.shape)}; expected a vector of int32 or int64"
+            )
+    counts = crow_indices.diff()
+    if not len(counts) or crow_indices[0] != 0 or crow_indices[-1] != len(col_indices) or (counts < 0).any():
+        raise ValueError(f"crow_indices must rise from 0 to the number of blocks, {len(col_indices)}")
+    places = torch.repeat_interleave(counts.long()) * columns + col_indices
+    if ((col_indices < 0) | (col_indices >= columns)).any() or (places.diff() <= 0).any():
+        raise ValueError(f"each row's col_indices must rise strictly, from 0 up to {columns - 1}")
+    mask = torch.zeros(len(counts) * columns, dtype=torch.bool, device=places.device)
+    return mask.index_fill_(0, places, True).view(len(counts), columns)
+
+
+class BlockLayout:
+    """The blocks of a [batch, heads, M, N] tensor that exist. Make one with `from_mask` or `from_bsr`.
+
+    Such a tensor is packed as [batch, slots, block, block], with its blocks in rising (head, row, column)
+    order. `slots` is `capacity`, times the number of heads if they share a layout of one head.
+    """
+
+    _mask: torch.Tensor
+    _data: torch.Tensor
+    _descriptor: tuple[int, ...]
+
+    def __init__(self) -> None:
+        raise TypeError("make a BlockLayout with BlockLayout.from_mask or BlockLayout.from_bsr")
+
+    @classmethod
+    def from_mask(cls, mask: torch.Tensor, block: int, *, capacity: int | None = None) -> "BlockLayout":
+        """Builds a layout on the device of `mask`, [[[batch,] heads,] block rows, block columns].
+
+        Non-zero keeps a block. `capacity` is at least the number of blocks in any batch entry. Finding it
+        waits for a GPU, so pass it inside a CUDA graph. If it is too small, the CPU raises a ValueError, and
+        a GPU computes NaN.
+        """
+        check_block(block)
+        if not isinstance(mask, torch.Tensor):
+            raise TypeError(f"mask is a {type(mask).__name__}; expected a tensor")
+        if not 2 <= mask.dim() <= 4 or mask.numel() == 0:
+            raise ValueError(
+                f"mask is {list(mask.shape)}; expected [[[batch,] heads,] block rows, block columns], none 0"
+            )
+        layout, device = object.__new__(cls), mask.device
+        with torch.inference_mode(False):  # a cached layout may later be saved for a backward pass
+            layout._mask = kept = holding_its_values(mask, "mask")[(None,) * (4 - mask.dim())] != 0
+            capacity = int(kept.sum((1, 2, 3)).max()) if capacity is None else operator.index(capacity)
+            layout._descriptor = (int(block), capacity, *kept.shape)
+            size = run(_native.build_layout, device, (None, layout._descriptor), kept)
+            layout._data = torch.empty(size, dtype=torch.uint8, device=device)
+        run(_native.build_layout, device, (layout._data, layout._descriptor), kept)
+        return layout
+
+    @classmethod
+    def from_bsr(
+        cls, crow_indices: torch.Tensor, col_indices: torch.Tensor, block_columns: int, block: int
+    ) -> "BlockLayout":
+        """From a BSR tensor's indices, so that its values are packed. A leading axis is the heads."""
+        if crow_indices.dim() == 1:
+            return cls.from_mask(mask_of_bsr(crow_indices, col_indices, block_columns), block)
+        heads = [mask_of_bsr(*pair, block_columns) for pair in zip(crow_indices, col_indices, strict=True)]
+        return cls.from_mask(torch.stack(heads), block)
+
+    @classmethod
+    def from_flex(
+        cls,
+        block_mask: Any,
+        block: int | None = None,
+        *,
+        causal: bool = False,
+        diagonal: int | None = None,
+        key_padding_mask: torch.Tensor | None = None,
+    ) -> "BlockLayout":
+        """From FlexAttention's BlockMask, for `attention` with these same keyword arguments.
+
+        Raises a ValueError unless the two would see the very same scores. `block` divides the BlockMask's
+        own, and by default is the largest that does. It waits for a GPU.
+        """
+        from thinmat._weights.flex import mask_of_flex
+
+        return cls.from_mask(*mask_of_flex(block_mask, block, causal, diagonal, key_padding_mask))
+
+    @property
+    def block(self) -> int:
+        return self._descriptor[0]
+
+    @property
+    def capacity(self) -> int:
+        return self._descriptor[1]
+
+    @property
+    def device(self) -> torch.device:
+        return self._data.device
+
+    @property
+    def mask(self) -> torch.Tensor:
+        """A copy of the bool mask, [batch, heads, block rows, block columns]."""
+        return self._mask.clone()
+
+    def to(self, device: torch.device | str | int) -> "BlockLayout":
+        mask = self._mask.to(device)
+        return self if mask is self._mask else self.from_mask(mask, self.block, capacity=self.capacity)
+
+    def pack(self, dense: torch.Tensor) -> torch.Tensor:
+        """The kept blocks of a [batch, heads, M, N] tensor. Like `unpack`, it waits for a GPU."""
+        block, _, _, _, rows, columns = self._descriptor
+        if dense.dim() != 4 or dense.shape[2:] != (rows * block, columns * block):
+            raise ValueError(
+                f"dense is {list(dense.shape)}; expected [batch, heads, {rows * block}, {columns * block}]"
+            )
+        kept, places, slots = self._places(*dense.shape[:2])
+        blocks = dense.unflatten(3, (columns, block)).unflatten(2, (rows, block)).transpose(3, 4)
+        return dense.new_zeros(len(dense), slots, block, block).index_put(places, blocks[kept])
+
+    def unpack(self, packed: torch.Tensor) -> torch.Tensor:
+        """The [batch, heads, M, N] tensor, with zeros for absent blocks."""
+        block, _, _, _, rows, columns = self._descriptor
+        heads = heads_of(self._descriptor, packed.shape[1] if packed.dim() == 4 else 0)
+        kept, places, slots = self._places(len(packed), heads)
+        if packed.shape[1:] != (slots, block, block):
+            raise ValueError(f"packed is {list(packed.shape)}; expected [batch, {slots}, {block}, {block}]")
+        blocks = packed.new_zeros(*kept.shape, block, block).index_put((kept,), packed[places])
+        return blocks.transpose(3, 4).reshape(len(packed), heads, rows * block, columns * block)
+
+    def _places(self, batch: int, heads: int) -> tuple[torch.Tensor, tuple[torch.Tensor, torch.Tensor], int]:
+        """The broadcast mask, the batch entry and slot of each of its blocks, and the number of slots."""
+        if self._mask.shape[0] not in (1, batch) or self._mask.shape[1] not in (1, heads):
+            raise ValueError(
+                f"the batch and heads are {[batch, heads]}; the layout is for {list(self._mask.shape[:2])}"
+            )
+        numbers = self._mask.flatten(1).cumsum(1).view(self._mask.shape) - 1
+        if numbers.max() >= self.capacity:
+            raise ValueError(f"the mask has more blocks than the capacity, {self.capacity}")
+        if self._mask.shape[1] == 1:
+            numbers = numbers + self.capacity * torch.arange(heads, device=self.device)[:, None, None]
+        kept = self._mask.expand(batch, heads, -1, -1)
+        return kept, (kept.nonzero()[:, 0], numbers.expand_as(kept)[kept]), slots_of(self._descriptor, heads)
+
+    def __repr__(self) -> str:
+        shape = list(self._mask.shape)
+        return f"BlockLayout({shape}, block={self.block}, capacity={self.capacity}, device={self.device})"
+
+    def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[Any, ...]:
+        return restore, (PICKLE_VERSION, self._mask, self.block, self.capacity)
+
+
+def check_on_device_of(layout: BlockLayout, tensor: torch.Tensor, name: str) -> None:
+    if tensor.device != layout.device:
+        raise ValueError(f"{name} is on {tensor.device}, and the layout is on {layout.device}")
+
+
+def check_operand(tensor: torch.Tensor, name: str, layout: BlockLayout) -> None:
+    if not isinstance(layout, BlockLayout):
+        raise TypeError(f"layout is a {type(layout).__name__}; expected a BlockLayout")
+    check_float_tensor(tensor, name)
+    check_on_device_of(layout, tensor, name)
+
+
+def slots_of(descriptor: LayoutDescriptor, heads: int) -> int:
+    return descriptor[1] * (heads if descriptor[3] == 1 else 1)
+
+
+def heads_of(descriptor: LayoutDescriptor, slots: int) -> int:
+    return slots // descriptor[1] if descriptor[3] == 1 and descriptor[1] else descriptor[3]
+
+
+def restore(version: int, *fields: Any) -> BlockLayout:
+    if version != PICKLE_VERSION:
+        raise ValueError(
+            f"the layout has version {version}, and this release reads {PICKLE_VERSION}; upgrade thinmat"
+        )
+    mask, block, capacity = fields
+    return BlockLayout.from_mask(mask, block, capacity=capacity)
+
+
+torch.serialization.add_safe_globals([restore])
