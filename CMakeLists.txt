@@ -46,6 +46,14 @@ target_link_libraries(thinmat_internal PUBLIC thinmat_host)
 
 if(NOT SKBUILD)
   include(cmake/libraries.cmake)
+
+  # For scripts/fit_costs.py: the host code once more, with its cost terms as variables.
+  thinmat_add_host_code(thinmat_fitting)
+  set_target_properties(thinmat_fitting PROPERTIES EXCLUDE_FROM_ALL ON)
+  target_compile_definitions(thinmat_fitting PRIVATE THINMAT_FITTING)
+  target_compile_options(thinmat_fitting PRIVATE -O0)
+  add_library(thinmat-estimate MODULE EXCLUDE_FROM_ALL scripts/estimate.c $<TARGET_OBJECTS:thinmat_images>)
+  target_link_libraries(thinmat-estimate PRIVATE thinmat_fitting)
 endif()
 
 add_subdirectory(bench)

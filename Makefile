@@ -11,7 +11,7 @@ build = $(CMAKE) -S . -B $(BUILD) --log-level=WARNING \
 	  $(if $(NVCC),-DTHINMAT_CUDA=ON -DTHINMAT_NVCC=$(NVCC),-DTHINMAT_CUDA=OFF) $(if $(CI),-DTHINMAT_WERROR=ON) $(2) \
 	&& $(CMAKE) --build $(BUILD) -j $(JOBS) --target $(1)
 
-.PHONY: all run test test-c test-sim test-python test-gpu test-arm test-package dist fuzz lint format clean
+.PHONY: all run test test-c test-sim test-python test-gpu test-arm test-package dist fit-costs fuzz lint format clean
 
 all:
 	$(call build,thinmat thinmat_static thinmat-bench)
@@ -49,6 +49,11 @@ test-arm: NVCC :=
 test-arm:
 	$(call build,thinmat-tests,-DTHINMAT_TESTS=ON --toolchain cmake/aarch64.cmake)
 	$(CTEST) -L cpu
+
+# ARGS names the results to fit to (docs/architecture.md).
+fit-costs:
+	$(call build,thinmat-estimate)
+	$(PYTHON) scripts/fit_costs.py $(BUILD)/libthinmat-estimate.so $(ARGS)
 
 # Needs clang and libFuzzer.
 fuzz: BUILD := build/fuzz

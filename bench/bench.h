@@ -49,7 +49,7 @@ typedef struct {
 
 bench_case random_case(uint64_t *seed, int64_t multiple); /* a 2:4 layer whose sides are such multiples */
 void add_case(case_list *list, bench_case one);
-thin_status add_suite(case_list *list, const char *name, bool on_gpu);
+thin_status add_suite(case_list *list, const char *name);
 const char *suite_name(size_t index); /* null past the last */
 
 extern const bench_operation linear_operation;

@@ -15,7 +15,7 @@ static void add(case_list *list, gather_operation operation, int64_t out, int64_
 /* The layers of the `decode` suite, with half of each token's inputs dropped. */
 void threshold_suite(case_list *list) {
   size_t first = list->count;
-  add_suite(list, "decode", true);
+  add_suite(list, "decode");
   for (; first < list->count; first++) list->cases[first].operation = &gather_operations[THRESHOLD_LINEAR];
 }
 

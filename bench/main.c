@@ -82,7 +82,7 @@ static thin_status parse_option(int option, bench *run, arguments *given) {
   int64_t count = 0;
   switch (option) {
     case 's':
-      for (char *name; (name = strsep(&optarg, ","));) TRY(add_suite(&given->cases, name, false));
+      for (char *name; (name = strsep(&optarg, ","));) TRY(add_suite(&given->cases, name));
       break;
     case 'x': return parse_shape(optarg, &given->cases);
     case 'y': return parse_dtype(optarg, &run->dtype);
@@ -163,7 +163,7 @@ static thin_status benchmark(bench *run, arguments *given) {
   if (!run->dtype) run->dtype = on_gpu ? THIN_F16 : THIN_F32;
   if (run->milliseconds == 0)
     run->milliseconds = on_gpu ? DEFAULT_GPU_MILLISECONDS : DEFAULT_CPU_MILLISECONDS;
-  if (given->cases.count == 0) TRY(add_suite(&given->cases, NULL, on_gpu));
+  if (given->cases.count == 0) TRY(add_suite(&given->cases, on_gpu ? "default-gpu" : "cpu"));
   TRY(report_open(run, given->csv_path, given->json_path));
   TRY(find_limits(run));
   if (given->list_only) {

@@ -8,6 +8,8 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include "cuda/host/device.h"
+
 /* Users' scripts read these by name and by place, so new ones go at the end. */
 // clang-format off
 #define COLUMNS(TEXT, NUMBER) \
@@ -85,6 +87,14 @@ static void write_json_settings(const bench *run, FILE *file) {
   fprintf(file, ", \"dtype\": \"%s\", \"threads\": %d,\n", dtype_name(run->dtype), run->threads);
   fprintf(file, " \"bytes_per_us\": %.0f, \"multiply_adds_per_us\": %.0f, \"cache_bytes\": %zu,\n",
           run->bytes_per_us, run->multiply_adds_per_us, run->cache_bytes);
+  const cuda_device *gpu = run->context->cuda;
+  if (!gpu) return;
+  fprintf(
+      file,
+      " \"gpu\": {\"major\": %d, \"minor\": %d, \"shared_bytes\": %d, \"l2_bytes\": %d, \"cluster_slots\": [",
+      gpu->major, gpu->minor, gpu->shared_bytes, gpu->l2_bytes);
+  for (int size = 1; size <= MAX_CLUSTER; size++)
+    fprintf(file, "%d%s", gpu->cluster_slots[size], size < MAX_CLUSTER ? ", " : "]},\n");
 }
 
 static void write_json(const bench *run, FILE *file) {

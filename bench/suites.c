@@ -141,60 +141,74 @@ static void cpu(case_list *list) {
   }
 }
 
-enum { DEFAULT_ON_GPU = 1, DEFAULT_ON_CPU = 2 };
-
 static const struct {
   const char *name;
   void (*add)(case_list *);
-  int defaults;
 } suites[] = {
-    {"decode", decode, DEFAULT_ON_GPU},
-    {"batch", batch, DEFAULT_ON_GPU},
-    {"prefill", prefill, DEFAULT_ON_GPU},
-    {"awkward", awkward, 0},
-    {"random", random_shapes, 0},
-    {"llama3-8b-a", llama3_activations, 0},
-    {"llama3-8b-w", llama3_weights, 0},
-    {"opt-175b", opt_175b, 0},
-    {"bert-large", bert_large, 0},
-    {"vit-mlp", vit_mlp, 0},
-    {"nvidia-fixed-k", nvidia_fixed_k, 0},
-    {"nvidia-fixed-mn", nvidia_fixed_mn, 0},
-    {"training", training, 0},
-    {"training-sizes", training_sizes, 0},
-    {"training-inputs", training_inputs, 0},
-    {"gather", gather_suite, 0},
-    {"threshold", threshold_suite, 0},
-    {"gather-cpu", gather_cpu_suite, 0},
-    {"block", add_block_suite, 0},
-    {"block-80", add_block_80_suite, 0},
-    {"block-random", add_block_random_suite, 0},
-    {"block-tensors", add_block_tensor_suite, 0},
-    {"block-cpu", add_block_cpu_suite, 0},
-    {"attention", add_attention_suite, 0},
-    {"attention-cpu", add_attention_cpu_suite, 0},
-    {"cpu", cpu, DEFAULT_ON_CPU},
+    {"decode", decode},
+    {"batch", batch},
+    {"prefill", prefill},
+    {"awkward", awkward},
+    {"random", random_shapes},
+    {"llama3-8b-a", llama3_activations},
+    {"llama3-8b-w", llama3_weights},
+    {"opt-175b", opt_175b},
+    {"bert-large", bert_large},
+    {"vit-mlp", vit_mlp},
+    {"nvidia-fixed-k", nvidia_fixed_k},
+    {"nvidia-fixed-mn", nvidia_fixed_mn},
+    {"training", training},
+    {"training-sizes", training_sizes},
+    {"training-inputs", training_inputs},
+    {"gather", gather_suite},
+    {"threshold", threshold_suite},
+    {"gather-cpu", gather_cpu_suite},
+    {"block", add_block_suite},
+    {"block-80", add_block_80_suite},
+    {"block-random", add_block_random_suite},
+    {"block-tensors", add_block_tensor_suite},
+    {"block-cpu", add_block_cpu_suite},
+    {"attention", add_attention_suite},
+    {"attention-cpu", add_attention_cpu_suite},
+    {"cpu", cpu},
 };
 
-const char *suite_name(size_t index) { return index < COUNT_OF(suites) ? suites[index].name : NULL; }
+/* Names that stand for several suites. */
+static const struct {
+  const char *name, *members[20];
+} groups[] = {
+    {"default-gpu", {"decode", "batch", "prefill"}},
+    {"report-gpu",
+     {"decode", "batch", "prefill", "awkward", "bert-large", "vit-mlp", "decode-fp8", "decode-int8",
+      "prefill-fp8", "prefill-fp8-fp8", "prefill-int8-int8", "training", "training-sizes", "training-inputs",
+      "gather", "block", "block-tensors", "attention"}},
+    {"report-cpu", {"cpu", "cpu-int8", "gather-cpu", "block-cpu", "attention-cpu"}},
+};
 
-/* A null name means the device's default suites. */
-thin_status add_suite(case_list *list, const char *name, bool on_gpu) {
-  size_t before = list->count, stem = 0;
-  const bench_operation *linear = name ? split_8_bit_suffix(name, &stem) : &linear_operation;
+const char *suite_name(size_t index) {
+  if (index < COUNT_OF(suites)) return suites[index].name;
+  return index - COUNT_OF(suites) < COUNT_OF(groups) ? groups[index - COUNT_OF(suites)].name : NULL;
+}
+
+thin_status add_suite(case_list *list, const char *name) {
+  size_t first = list->count, stem = 0;
+  const bench_operation *linear = split_8_bit_suffix(name, &stem);
+  for (size_t at = 0; at < COUNT_OF(groups); at++) {
+    if (strcmp(name, groups[at].name) != 0) continue;
+    for (const char *const *member = groups[at].members; *member; member++) TRY(add_suite(list, *member));
+    return THIN_OK;
+  }
   for (size_t at = 0; at < COUNT_OF(suites); at++) {
-    bool is_default = suites[at].defaults & (on_gpu ? DEFAULT_ON_GPU : DEFAULT_ON_CPU);
-    if (name ? strncmp(name, suites[at].name, stem) != 0 || suites[at].name[stem] : !is_default) continue;
-    size_t first = list->count;
+    if (strncmp(name, suites[at].name, stem) != 0 || suites[at].name[stem]) continue;
     suites[at].add(list);
     for (bench_case *one = list->cases + first; one < list->cases + list->count; one++) {
-      one->suite = name ? name : suites[at].name;
+      one->suite = name;
       if (linear == &linear_operation) continue;
       if (one->operation != &linear_operation)
         return FAIL(THIN_INVALID, "suite '%s' has no 8-bit form", suites[at].name);
       one->operation = linear;
     }
+    return THIN_OK;
   }
-  return list->count > before ? THIN_OK
-                              : FAIL(THIN_INVALID, "there is no suite '%s'; --help lists them", name);
+  return FAIL(THIN_INVALID, "there is no suite '%s'; --help lists them", name);
 }

@@ -49,6 +49,10 @@ add_cpu_test(cpu_threads setarch -R $<TARGET_FILE:thinmat-tests-threads> cpu --c
 
 add_cpu_test(install ${CMAKE_CURRENT_SOURCE_DIR}/install/check.sh ${CMAKE_COMMAND} ${PROJECT_BINARY_DIR})
 
+find_package(Python 3.10 REQUIRED COMPONENTS Interpreter)
+add_dependencies(thinmat-tests-sanitized thinmat-estimate)
+add_cpu_test(fit_costs ${Python_EXECUTABLE} -B ${CMAKE_CURRENT_SOURCE_DIR}/check_fit_costs.py $<TARGET_FILE:thinmat-estimate>)
+
 add_executable(example-linear ../examples/linear.c)
 target_link_libraries(example-linear PRIVATE thinmat m)
 add_cpu_test(example_linear example-linear)

@@ -39,11 +39,11 @@ bool read_context(PyObject *object, const python_context **context) {
   return *context != NULL;
 }
 
-bool read_integers(PyObject *sequence, int64_t *values, Py_ssize_t least, Py_ssize_t most) {
+bool read_integers(PyObject *sequence, int64_t *values, Py_ssize_t expected) {
   PyObject *tuple = PySequence_Tuple(sequence);
   if (!tuple) return false;
   Py_ssize_t count = PyTuple_Size(tuple);
-  bool read = expect_arguments(count, count < least ? least : count > most ? most : count);
+  bool read = expect_arguments(count, expected);
   for (Py_ssize_t at = 0; read && at < count; at++)
     read = read_integer(PyTuple_GetItem(tuple, at), &values[at]);
   Py_DECREF(tuple);

@@ -14,7 +14,7 @@ typedef struct {
   thin_device kind;
   int32_t index;
   PyObject *torch_device;
-  PyObject *current_stream, *allocate, *release; /* the functions that _runtime.py describes */
+  PyObject *current_stream, *allocate, *release; /* the functions that runtime.py describes */
 } python_context;
 
 typedef struct {
@@ -51,8 +51,8 @@ bool read_double(PyObject *object, double *value);
 bool read_float(PyObject *object, float *value);
 bool read_context(PyObject *object, const python_context **context);
 
-/* From a sequence of `least` to `most` integers. */
-bool read_integers(PyObject *sequence, int64_t *values, Py_ssize_t least, Py_ssize_t most);
+/* From a sequence of `expected` integers. */
+bool read_integers(PyObject *sequence, int64_t *values, Py_ssize_t expected);
 
 /* From a PyTorch tensor on the call's device. Errors call it `name`. */
 bool read_tensor(python_call *call, PyObject *object, const char *name, thin_tensor *tensor);
@@ -68,7 +68,7 @@ bool read_rows(python_call *call, PyObject *object, const char *name, thin_tenso
 bool read_described_bytes(python_call *call, PyObject *pair, const char *name, void **data, size_t *bytes,
                           PyObject **descriptor);
 
-/* From such pairs. _block_layout.py and _kernel_form.py describe their descriptors. */
+/* From such pairs. The descriptors are LayoutDescriptor and Descriptor, of thinmat._weights. */
 bool read_layout(python_call *call, PyObject *pair, thin_layout *layout);
 bool read_packed(python_call *call, PyObject *pair, thin_packed *packed);
 

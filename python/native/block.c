@@ -1,6 +1,8 @@
 /* Bindings for block-sparse tensors. */
 #include "binding.h"
 
+#include "block/block.h"
+
 typedef struct {
   thin_layout layout;
   thin_tensor tensors[3], masks[3];
@@ -15,7 +17,7 @@ bool read_layout(python_call *call, PyObject *pair, thin_layout *layout) {
   void *data;
   size_t bytes;
   if (!read_described_bytes(call, pair, "layout", &data, &bytes, &descriptor) ||
-      !read_integers(descriptor, fields, 6, 6)) {
+      !read_integers(descriptor, fields, 6)) {
     return false;
   }
   *layout = (thin_layout){sizeof *layout, fields[0], fields[1], {fields[2], fields[3], fields[4], fields[5]},
@@ -67,9 +69,9 @@ static thin_status call_softmax_backward(const thin_context *context, void *oper
 OPERATION(build_layout, 2) {
   block_operands given;
   if (!read_operands(call, operands, (const char *[3]){"mask"}, &given)) return NULL;
-  PyObject *kernel = run_operation(call, call_build, &given);
-  if (!kernel || given.layout.data) return kernel;
-  Py_DECREF(kernel);
+  PyObject *name = run_operation(call, call_build, &given);
+  if (!name || given.layout.data) return name;
+  Py_DECREF(name);
   return PyLong_FromSize_t(given.layout.bytes);
 }
 
@@ -77,7 +79,7 @@ OPERATION(build_layout, 2) {
 OPERATION(block_matmul, 5) {
   block_operands given;
   bool read = read_operands(call, operands, (const char *[3]){"a", "b", "c"}, &given) &&
-              read_integers(operands[4], given.form, 3, 3);
+              read_integers(operands[4], given.form, 3);
   return read ? run_operation(call, call_matmul, &given) : NULL;
 }
 
@@ -107,6 +109,18 @@ OPERATION(block_softmax_backward, 5) {
   return read ? run_operation(call, call_softmax_backward, &given) : NULL;
 }
 
+/* (whether on a GPU, type, block size). Gives block_break_even and block_value_cost. */
+FUNCTION(break_even) {
+  int64_t dtype, block;
+  if (!expect_arguments(count, 3) || !read_integer(arguments[1], &dtype) ||
+      !read_integer(arguments[2], &block))
+    return NULL;
+  const thin_device device = arguments[0] == Py_True ? THIN_CUDA : THIN_CPU;
+  return Py_BuildValue("dd", block_break_even(device, (thin_dtype)dtype, (int)block),
+                       block_value_cost((int)block));
+}
+
 PyMethodDef block_methods[] = {
-    METHOD(build_layout), METHOD(block_matmul), METHOD(block_softmax), METHOD(block_softmax_backward), {0},
+    METHOD(break_even),    METHOD(build_layout),           METHOD(block_matmul),
+    METHOD(block_softmax), METHOD(block_softmax_backward), {0},
 };

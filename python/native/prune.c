@@ -14,8 +14,8 @@ static bool read_operands(python_call *call, PyObject *const *operands, prune_op
   double sparsity;
   const thin_tensor *scales;
   if (!read_tensor(call, operands[0], "weight", &given->weight) ||
-      !read_tensor(call, operands[1], "output", &given->output) ||
-      !read_integers(operands[2], pattern, 3, 3) || !read_double(operands[3], &sparsity) ||
+      !read_tensor(call, operands[1], "output", &given->output) || !read_integers(operands[2], pattern, 3) ||
+      !read_double(operands[3], &sparsity) ||
       !read_optional_tensor(call, operands[4], "scales", &given->scales, &scales)) {
     return false;
   }

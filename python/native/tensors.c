@@ -152,7 +152,7 @@ FUNCTION(are_plain) {
   return plain < 0 ? NULL : PyBool_FromLong(plain);
 }
 
-/* (torch.Tensor, nn.Parameter, _runtime.view). It comes before any other call. */
+/* (torch.Tensor, nn.Parameter, runtime.view). It comes before any other call. */
 FUNCTION(connect) {
   if (!expect_arguments(count, 3)) return NULL;
   PyObject *capsule = PyObject_GetAttrString(arguments[0], "__dlpack_c_exchange_api__");

@@ -10,11 +10,11 @@ typedef struct {
 
 bool read_packed(python_call *call, PyObject *pair, thin_packed *packed) {
   PyObject *descriptor;
-  int64_t fields[8] = {0};
+  int64_t fields[8];
   void *data;
   size_t bytes;
   if (!read_described_bytes(call, pair, "weight", &data, &bytes, &descriptor) ||
-      !read_integers(descriptor, fields, 5, 8)) {
+      !read_integers(descriptor, fields, 8)) {
     return false;
   }
   *packed = (thin_packed){.size = sizeof *packed,
@@ -92,8 +92,7 @@ OPERATION(unpack, 2) {
 /* From (packed, values, mask, (rows, columns), scale or None). */
 static bool read_packed_and_stored(python_call *call, PyObject *const *operands, weight_operands *given) {
   int64_t shape[2];
-  if (!read_packed(call, operands[0], &given->packed) || !read_integers(operands[3], shape, 2, 2))
-    return false;
+  if (!read_packed(call, operands[0], &given->packed) || !read_integers(operands[3], shape, 2)) return false;
   thin_stored *stored = &given->stored;
   *stored = (thin_stored){.size = sizeof *stored, .rows = shape[0], .columns = shape[1]};
   return read_tensor(call, operands[1], "values", &stored->values) &&

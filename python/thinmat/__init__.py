@@ -1,6 +1,6 @@
 """Sparse neural-network kernels for PyTorch that are faster than dense."""
 
-from thinmat import patterns
+from thinmat import patterns, serialization
 from thinmat._backend import _native
 from thinmat._backend.runtime import record_kernels
 from thinmat._compress.prune.layer import prune
@@ -64,9 +64,15 @@ __all__ = [
     "register_attention",
     "save_model",
     "select_neurons",
+    "serialization",
     "sparsify",
     "threshold_linear",
     "threshold_mlp",
     "train_dense",
     "train_sparse",
 ]
+
+# Pickles then hold public names, so the modules behind them may move.
+for _each in map(globals().get, __all__):
+    if isinstance(_each, type) and "._" in _each.__module__:
+        _each.__module__ = __name__

@@ -17,6 +17,7 @@ from torch.distributed.tensor import (
     parallel,
 )
 
+from thinmat._backend.private import hide_from_ddp
 from thinmat._nn.sparse import SparseLinear, frozen
 from thinmat._ops.activations import activate
 from thinmat._ops.linear import linear
@@ -52,8 +53,7 @@ def prepare_for_ddp(model: nn.Module, process_group: dist.ProcessGroup | None = 
     packed = {name: parameter for name, parameter in parameters if isinstance(parameter, PackedWeight)}
     for weight in packed.values():
         weight.data = _broadcast(weight, process_group, 0)
-    ignored = sorted({*packed, *getattr(model, "_ddp_params_and_buffers_to_ignore", ())})
-    nn.parallel.DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(model, ignored)  # type: ignore[no-untyped-call]
+    hide_from_ddp(model, set(packed))
     return model
 
 

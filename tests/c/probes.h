@@ -1,7 +1,7 @@
 /* Small kernels that each exercise a few PTX wrappers (test_wrappers.c). */
 #pragma once
 
-#include "cuda/host/tensor_map_type.h"
+#include "cuda/ptx/tensor_map.h"
 
 enum { PROBE_WIDTH = 32, PROBE_SHARED_BYTES = 16384 };
 

@@ -16,7 +16,7 @@ from pathlib import Path
 import thinmat
 from thinmat import _cli
 from thinmat._bench import program
-from thinmat._cli import bench_layers as command
+from thinmat._bench.layers import OWN_COLUMNS
 
 HEADER = Path(__file__).parents[2] / "include/thinmat.h"
 
@@ -111,7 +111,7 @@ def benchmark_lines():
     yield from (f"suite {name}" for name in suites.split())
     columns = program.listing(["--device=cpu"])["columns"]
     yield from (f"column thinmat-bench {at} {name}" for at, name in enumerate(columns))
-    yield from (f"column thinmat bench {name}" for name in columns + command.OWN_COLUMNS)
+    yield from (f"column thinmat bench {name}" for name in columns + OWN_COLUMNS)
 
 
 def lines():

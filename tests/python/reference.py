@@ -3,6 +3,8 @@
 import torch
 import torch.nn.functional as F
 
+from thinmat._reference import errors_of
+
 ACTIVATIONS = {
     None: lambda z: z,
     "relu": F.relu,
@@ -25,10 +27,8 @@ def two_four(rows, columns, device="cpu", dtype=torch.float16):
 
 def assert_within_bound(got, expected, magnitude):
     """Each element within ulp(y) + 32 * 2^-24 * magnitude."""
-    numbers = torch.finfo(got.dtype)
-    ulp = numbers.eps * expected.abs().clamp(min=numbers.tiny).log2().floor().exp2()
     assert got.shape == expected.shape
-    excess = (got.double() - expected).abs() / (ulp + 32 * 2.0**-24 * magnitude)
+    excess = errors_of(got, expected, magnitude)
     assert (excess <= 1).all(), f"the worst error is {excess.max():.3g} times the bound"
 
 

@@ -11,6 +11,7 @@ import pytest
 import torch
 
 import thinmat
+from thinmat._models.survey import packed_layers
 from thinmat.compat import torchao
 from tiny_models import command, refusal, tiny_model, tokens, transformers
 
@@ -77,7 +78,7 @@ def test_a_half_packed_model_comes_back_whole_from_many_shards(
     thinmat.save_model(model, tmp_path / "first")
     assert not hasattr(model.config, "quantization_config")
     places = json.loads((tmp_path / "first/model.safetensors.index.json").read_text())["weight_map"]
-    layers = quantizer.packed_layers(model)
+    layers = packed_layers(model)
     assert any(places[f"{name}.weight_values"] != places[f"{name}.weight"] for name in layers)
 
     loaded, info = load(tmp_path / "first", output_loading_info=True)
@@ -141,9 +142,7 @@ def test_a_loaded_model_changes_its_type(saved):
 
 def test_version_1_still_loads():
     model = load(DATA / "checkpoint_v1", dtype=torch.float32)
-    kinds = [
-        (each.weight.pattern, each.weight.value_dtype) for each in quantizer.packed_layers(model).values()
-    ]
+    kinds = [(each.weight.pattern, each.weight.value_dtype) for each in packed_layers(model).values()]
     assert kinds == [
         ("2:4", torch.float32),
         ("block16", torch.float32),

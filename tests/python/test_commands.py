@@ -12,8 +12,9 @@ import pytest
 import torch
 
 import thinmat
-from thinmat._bench import case, output, program
+from thinmat._bench import output, program
 from thinmat._cli import main
+from thinmat._reference import product_error
 
 ROOT = Path(__file__).parents[2]
 COLUMNS = (
@@ -149,7 +150,7 @@ def test_bench_keeps_text_as_text():
         output.as_csv(["a", "b", "c"], [{"a": "=1+1", "b": 'x,"y"', "c": -1.5}])
         == 'a,b,c\n\'=1+1,"x,""y""",-1.5\n'
     )
-    assert not case.product_error(torch.full((1, 1), torch.nan), torch.ones(1, 4), torch.ones(1, 4)) <= 1
+    assert not product_error(torch.full((1, 1), torch.nan), torch.ones(1, 4), torch.ones(1, 4)) <= 1
 
 
 def run_example(monkeypatch, capsys, *arguments):

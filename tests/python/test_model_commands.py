@@ -16,15 +16,14 @@ import torch
 
 import thinmat
 from thinmat import _cli
+from thinmat._backend import console
+from thinmat._checkpoint import journal
+from thinmat._checkpoint.destination import Destination
+from thinmat._compress import quality, text
+from thinmat._compress.prune.calibration import Calibration
 from tiny_models import command, prose, refusal, save_tiny_model, tiny_model, transformers
 
-from thinmat._checkpoint.destination import Destination  # isort: skip
-from thinmat._cli import common  # isort: skip
-from thinmat._checkpoint import journal  # isort: skip
-from thinmat._compress import quality  # isort: skip
 from thinmat._bench import speed  # isort: skip
-from thinmat._compress import text  # isort: skip
-from thinmat._compress.prune.calibration import Calibration  # isort: skip
 
 load = transformers.AutoModelForCausalLM.from_pretrained
 SMALL = ["--window", 32, "--samples", 8, "--eval-tokens", 128]
@@ -225,7 +224,7 @@ def test_a_model_too_large_for_the_device_is_streamed(device, monkeypatch):
 @pytest.mark.parametrize("dtype", [[], ["--dtype", "fp8"]])
 def test_bench_from_a_config_alone(inputs, capsys, monkeypatch, device, dtype):
     monkeypatch.setattr("thinmat._bench.case.MOST_COPIES", 2)
-    monkeypatch.setattr(speed, "ROUNDS", 2)
+    monkeypatch.setattr("thinmat._bench.timing.ROUNDS", 2)
     measures = [
         f"--measure={what}"
         for what in ("layers", "decode", "pruning", *["generate"] * (device.type == "cpu"))
@@ -333,7 +332,7 @@ def test_other_settings_do_not_resume(inputs, tmp_path, capsys, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(Destination, "staging", interrupt)
         assert _cli.main(list(map(str, pruning(inputs, tmp_path / "out", "--method", "wanda")))) == 130
-    assert len(list((tmp_path / ".out.thinmat").iterdir())) == 3
+    assert len(list((tmp_path / ".out.thinmat").glob("*.safetensors"))) == 3
     flags = ["--method", "wanda", "--no-compare", "--samples", 9]
     assert "resuming" not in command(capsys, *pruning(inputs, tmp_path / "out", *flags))["text"]
 
@@ -360,12 +359,10 @@ def test_two_processes_share_the_calibration(inputs, tmp_path, capsys):
 
 
 def test_progress_tells_the_time_left(capsys, monkeypatch):
-    clock = iter([0, 1, 61, 121])
-    monkeypatch.setattr(common, "time", types.SimpleNamespace(monotonic=lambda: next(clock)))
-    progress = common.Progress("block", 4)
-    for was_free in (True, False, False):
-        progress.step(was_free=was_free)
-    assert capsys.readouterr().err == "block 2 of 4, 2 min left\nblock 3 of 4, 60 s left\n"
+    clock = iter([0, 1, 120, 180, 181])
+    monkeypatch.setattr(console, "time", types.SimpleNamespace(monotonic=lambda: next(clock)))
+    assert list(console.progress("abcd", "blocks")) == list("abcd")
+    assert capsys.readouterr().err == "blocks: 2 of 4, 0:02:00 left\nblocks: 3 of 4, 0:01:00 left\n"
 
 
 # ---- Text, and mistakes ----

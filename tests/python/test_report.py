@@ -5,8 +5,7 @@ import json
 
 import pytest
 
-from thinmat._bench import report
-from thinmat._cli import bench_layers as command
+from thinmat._bench import layers, report
 from thinmat._cli import main, make_parser, torchao_flags
 
 pytest.importorskip("matplotlib")
@@ -23,7 +22,7 @@ def tokens_in(folder):
 
 
 def test_report_resumes_where_it_stopped(tmp_path, monkeypatch):
-    prepared, prepare, stop_at = [], command.OPERATIONS["linear"], [16]
+    prepared, prepare, stop_at = [], layers.OPERATIONS["linear"], [16]
 
     def interrupted(case):
         if case.tokens in stop_at:
@@ -31,7 +30,7 @@ def test_report_resumes_where_it_stopped(tmp_path, monkeypatch):
         prepared.append(case.tokens)
         return prepare(case)
 
-    monkeypatch.setitem(command.OPERATIONS, "linear", interrupted)
+    monkeypatch.setitem(layers.OPERATIONS, "linear", interrupted)
     assert bench(tmp_path, *SHAPES) == 130
     assert tokens_in(tmp_path) == ["1", "4"]
     stop_at.clear()

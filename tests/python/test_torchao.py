@@ -11,7 +11,7 @@ from torch import nn
 
 import thinmat
 from reference import assert_linear, randn, two_four
-from thinmat._bench.training import greedy_mask
+from thinmat._reference import greedy_mask
 from thinmat.compat.torchao import (
     SemiSparseActivationLinear,
     SemiSparseLinear,

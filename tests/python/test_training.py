@@ -17,7 +17,7 @@ from reference import assert_linear, assert_within_bound, randn
 from thinmat import TrainingLinear
 from thinmat._bench import training as bench
 from thinmat._bench.case import Case
-from thinmat._bench.training import greedy_mask
+from thinmat._reference import greedy_mask
 
 both_kinds = pytest.mark.parametrize("sparse", ["weight", "activations"])
 

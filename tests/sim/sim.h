@@ -4,7 +4,7 @@
 
 #include <cstdint>
 
-#include "cuda/host/tensor_map_type.h"
+#include "cuda/ptx/tensor_map.h"
 #include "cuda/ptx/types.cuh"
 
 namespace sim {

@@ -31,15 +31,15 @@ DTYPE_CODES = {
     torch.float8_e4m3fn: 8,
 }
 FLOAT_DTYPES = (torch.float16, torch.bfloat16, torch.float32)
-BYTE_DTYPES = (torch.float8_e4m3fn, torch.int8)
 
-library = torch.library.Library("thinmat", "DEF")
+_library = torch.library.Library("thinmat", "DEF")
 
-_contexts: dict[torch.device, object] = {}
+_Function = Callable[..., Any]
+_contexts: dict[torch.device, "_native.Context"] = {}
 _recordings: dict[int, list[str]] = {}
 
 
-def context_of(device: torch.device) -> object:
+def context_of(device: torch.device) -> "_native.Context":
     """Made on first use. Its functions give the current stream, and allocate and release a workspace."""
     if device not in _contexts:
         if device.type not in ("cpu", "cuda"):
@@ -48,7 +48,7 @@ def context_of(device: torch.device) -> object:
     return _contexts[device]
 
 
-def _open_cpu(device: torch.device) -> object:
+def _open_cpu(device: torch.device) -> "_native.Context":
     workspaces: dict[int, torch.Tensor] = {}
 
     def allocate(size: int, stream: int) -> int:
@@ -59,7 +59,7 @@ def _open_cpu(device: torch.device) -> object:
     return _native.open_cpu(os.fsencode(torch._C.__file__), device, lambda: 0, allocate, workspaces.pop)
 
 
-def _open_cuda(device: torch.device) -> object:
+def _open_cuda(device: torch.device) -> "_native.Context":
     index = device.index
 
     def allocate(size: int, stream: int) -> int:
@@ -90,14 +90,27 @@ def view(tensor: torch.Tensor, device: torch.device, name: str) -> torch.Tensor:
 _native.connect(torch.Tensor, torch.nn.Parameter, view)
 
 
-def run(
-    operation: Callable[..., Any], device: torch.device, *operands: object, kernel: str | None = None
-) -> Any:
+def run(operation: _Function, device: torch.device, *operands: object, kernel: str | None = None) -> Any:
     """Calls an operation of the C module, whose tensors must be on `device`."""
     result = operation(_contexts.get(device) or context_of(device), kernel, *operands)
     if _recordings and type(result) is str:
         note_kernel(result)
     return result
+
+
+def define_operation(
+    schema: str,
+    compute: _Function,
+    allocate: _Function,
+    backward: _Function | None = None,
+    remember: _Function | None = None,
+) -> None:
+    """Registers torch.ops.thinmat.NAME. `allocate` gives its results without running it, for the compiler."""
+    name = _library.define(schema)
+    _library.impl(name, compute, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"thinmat::{name}", allocate, lib=_library)
+    if backward:
+        torch.library.register_autograd(f"thinmat::{name}", backward, setup_context=remember, lib=_library)
 
 
 def is_plain_call(*tensors: torch.Tensor | None) -> bool:
@@ -140,6 +153,12 @@ def check_float_tensor(tensor: torch.Tensor, name: str, others: tuple[torch.dtyp
         raise TypeError(f"{name} is sparse or nested; expected an ordinary dense tensor")
 
 
+def check_weight(weight: torch.Tensor, others: tuple[torch.dtype, ...] = ()) -> None:
+    check_float_tensor(weight, "weight", others)
+    if weight.dim() != 2:
+        raise ValueError(f"weight is {list(weight.shape)}; expected [out, in]")
+
+
 def holding_its_values(tensor: torch.Tensor, name: str) -> torch.Tensor:
     """For calls that bypass the dispatcher: some tensors have an address that does not hold their values."""
     if not is_plain_call(tensor := tensor.detach().resolve_neg()):
@@ -148,12 +167,6 @@ def holding_its_values(tensor: torch.Tensor, name: str) -> torch.Tensor:
             f"got a {type(tensor).__name__} on {tensor.device}"
         )
     return tensor
-
-
-def has_hooks(module: torch.nn.Module) -> bool:
-    """They stay behind when a module is swapped for another."""
-    forward = module._forward_hooks or module._forward_pre_hooks
-    return bool(forward or module._backward_hooks or module._backward_pre_hooks)
 
 
 def note_kernel(name: str) -> None:

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import math
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -12,8 +11,9 @@ import torch.nn.functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import thinmat
-from thinmat._bench.case import Case, Contest, ulp
-from thinmat._weights.layout import BLOCK_SIZES
+from thinmat._bench.case import Case, Contest
+from thinmat._reference import attention_error
+from thinmat._weights.masks import BLOCK_SIZES
 
 HEADS = 16
 LEAST_FLEX_BLOCK = 64
@@ -65,39 +65,6 @@ def call(attend: Attend, operands: list[torch.Tensor], grad: torch.Tensor | None
     return o.detach(), *torch.autograd.grad(o, leaves, grad)
 
 
-def _error(
-    results: tuple[torch.Tensor, ...],
-    operands: list[torch.Tensor],
-    grad: torch.Tensor | None,
-    mask: torch.Tensor,
-) -> float:
-    """The last head against fp64, as a share of ulp(y) + (epsilon + 2^-18) * the terms' magnitudes."""
-    q, k, v = (each[0, -1].double() for each in operands)
-    numbers, block, scale = torch.finfo(results[0].dtype), len(q) // len(mask), q.shape[1] ** -0.5
-    sums = q.new_zeros(4, 2, *q.shape)  # each result, and its magnitudes
-
-    def add(to: torch.Tensor, weights: torch.Tensor, tokens: torch.Tensor) -> None:
-        to += torch.stack([weights @ tokens, (weights.abs() + numbers.tiny * (weights != 0)) @ tokens.abs()])
-
-    for start in range(0, len(q), 1024):
-        rows = slice(start, start + 1024)
-        seen = (
-            mask[start // block : rows.stop // block].repeat_interleave(block, 0).repeat_interleave(block, 1)
-        )
-        weights = (scale * q[rows] @ k.T).masked_fill(~seen, -math.inf).softmax(1)
-        add(sums[0, :, rows], weights, v)
-        if grad is not None:
-            d_o = grad[0, -1, rows].double()
-            slopes = weights * (d_o @ v.T - (d_o * results[0][0, -1, rows]).sum(1, keepdim=True))
-            add(sums[1, :, rows], slopes, scale * k)
-            add(sums[2], slopes.T, scale * q[rows])
-            add(sums[3], weights.T, d_o)
-    expected, magnitudes = sums[: len(results)].unbind(1)
-    bounds = ulp(expected, results[0].dtype) + (numbers.eps / 2 + 2.0**-18) * magnitudes
-    errors = (torch.stack([each[0, -1] for each in results]) - expected).abs()
-    return (errors / bounds).max().item()
-
-
 def prepare(block: int, pattern: str, with_backward: bool, case: Case) -> Contest:
     """The operands outgrow the cache, so they need no copies."""
     operands = [case.randn(1, HEADS, case.out, case.tokens) for _ in range(3)]
@@ -109,7 +76,7 @@ def prepare(block: int, pattern: str, with_backward: bool, case: Case) -> Contes
         results = ours()
     contest = Contest(
         kernel=kernels[-1],
-        error=_error(results, operands, grad, mask[0, -1]),
+        error=attention_error(results, operands, grad, mask[0, -1]),
         bytes=(8 if with_backward else 4) * operands[0].nbytes,
         multiply_adds=(7 if with_backward else 2) * layout.capacity * block**2 * case.tokens,
         sparse=[ours],

@@ -8,9 +8,10 @@ import torch
 import torch.nn.functional as F
 
 import thinmat
-from thinmat._bench.case import Case, Contest, product_error, trying_a_peer, ulp
+from thinmat._bench.case import Case, Contest, trying_a_peer
 from thinmat._bench.linear import contest_of
-from thinmat._weights.layout import BLOCK_SIZES
+from thinmat._reference import product_error, softmax_error
+from thinmat._weights.masks import BLOCK_SIZES
 
 SAMPLED_LINES = 4
 
@@ -77,17 +78,6 @@ def _prepare_product(case: Case, block: int, mode: str) -> Contest:
     )
 
 
-def _softmax_error(got: torch.Tensor, x: torch.Tensor, grad: torch.Tensor | None) -> torch.Tensor:
-    """With a gradient, x is the result of the forward pass."""
-    if grad is None:
-        expected = magnitude = x.double().softmax(1)
-    else:
-        terms = x.double() * grad
-        expected = terms - x * terms.sum(1, keepdim=True)
-        magnitude = terms.abs() + x * terms.abs().sum(1, keepdim=True)
-    return ((got - expected).abs() / (ulp(expected, got.dtype) + 32 * 2.0**-24 * magnitude)).max()
-
-
 def _prepare_softmax(case: Case, block: int, backward: bool) -> Contest:
     if case.kernel:
         raise ValueError("--kernel does not apply to softmax")
@@ -104,7 +94,7 @@ def _prepare_softmax(case: Case, block: int, backward: bool) -> Contest:
     lines = [
         [_side_by_side(each[0, slots]) for each in (result, x, grad)] for _, slots in _sampled_lines(layout)
     ]
-    errors = [_softmax_error(got, given, own if backward else None) for got, given, own in lines]
+    errors = [softmax_error(got, given, own if backward else None) for got, given, own in lines]
     source, target = case.randn(2, x.numel() * (2 + backward) // 2)
     return Contest(
         kernel=kernels[-1],

@@ -60,28 +60,3 @@ def trying_a_peer(name: str) -> Iterator[None]:
             yield
     except (AttributeError, RuntimeError, ValueError) as error:
         print(f"{name} cannot run this case:", *str(error).splitlines()[:1], file=sys.stderr)
-
-
-def ulp(expected: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-    numbers = torch.finfo(dtype)
-    return numbers.eps * expected.abs().clamp(min=numbers.tiny).log2().floor().exp2()
-
-
-def product_error(y: torch.Tensor, x: torch.Tensor, weight: torch.Tensor, looseness: float = 1) -> float:
-    """The worst error of y = x @ weight.T in fp64, as a share of ulp(y) + 32 * 2^-24 * sum |w * x|.
-
-    Small products are checked whole. Large ones are checked at sampled rows, and by a random projection.
-    `looseness` multiplies the second term, for sums that keep fewer bits than fp32.
-    """
-    numbers, allowance = torch.finfo(y.dtype), 32 * 2.0**-24 * looseness
-    rows = torch.randperm(len(weight), device=y.device)[: max(32, 2**30 // x.numel())]
-    wide_x, sampled = x.double(), weight[rows].double()
-    expected = wide_x @ sampled.T
-    magnitudes = wide_x.abs() @ sampled.abs().T
-    errors = (y[:, rows] - expected).abs() / (ulp(expected, y.dtype) + allowance * magnitudes)
-
-    signs = torch.randn(len(weight), dtype=torch.float64, device=y.device).sign()
-    parts = (part @ block.double() for part, block in zip(signs.split(4096), weight.split(4096), strict=True))
-    projected, wide_y = torch.stack(list(parts)).sum(0), y.double()
-    bound = 2 * numbers.eps * wide_y.norm(dim=1) + math.sqrt(len(weight)) * allowance * x.shape[1]
-    return torch.maximum(errors.max(), ((wide_y @ signs - wide_x @ projected).abs() / bound).max()).item()

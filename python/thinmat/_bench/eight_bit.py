@@ -8,15 +8,17 @@ import torch.nn.functional as F
 
 import thinmat
 from thinmat._backend import _native
+from thinmat._backend.private import dense_fp8_product
 from thinmat._backend.runtime import run
-from thinmat._bench.case import Case, Contest, product_error, trying_a_peer
+from thinmat._bench.case import Case, Contest, trying_a_peer
 from thinmat._bench.linear import cusparselt_calls
 from thinmat._bench.timing import Calls
+from thinmat._reference import FP8_SUM_LOOSENESS, product_error
+from thinmat._weights.formats import ROUNDINGS
 from thinmat._weights.kernel_form import packed_view
-from thinmat._weights.quantize import NAMES, quantize
+from thinmat._weights.quantize import quantize
 
 FP8 = torch.float8_e4m3fn
-FP8_SUM_LOOSENESS = 512  # as in bench/support/numbers.h
 
 
 def looseness_of(weight: thinmat.PackedWeight) -> float:
@@ -37,7 +39,7 @@ def _linear_of_8_bit_x(
 def _dense_fp8_calls(case: Case, x: torch.Tensor, weight: torch.Tensor) -> Calls:
     """Its x is fp8 already, and its sums stay in the tensor cores, as ours do."""
     one = torch.ones((), device=case.device)
-    multiply = partial(torch._scaled_mm, scale_a=one, scale_b=one, out_dtype=case.dtype, use_fast_accum=True)
+    multiply = partial(dense_fp8_product, scale_a=one, scale_b=one, out_dtype=case.dtype, use_fast_accum=True)
     x, weight = x.to(FP8), weight.to(FP8)
     multiply(x, weight.t())
     return [partial(multiply, x, weight.clone().t()) for _ in case.cold_copies(weight.nbytes)]
@@ -80,7 +82,7 @@ def prepare(dtype: torch.dtype, quantize_x: bool, is_x_ready: bool, case: Case) 
 
 OPERATIONS = {
     f"linear_{name}{suffix}": partial(prepare, dtype, quantize_x, is_x_ready)
-    for dtype, name in NAMES.items()
+    for dtype, name in ((each.dtype, each.name) for each in ROUNDINGS.values())
     for suffix, quantize_x, is_x_ready in (
         ("", False, False),
         ("_dynamic", True, False),

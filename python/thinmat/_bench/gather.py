@@ -9,8 +9,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import thinmat
-from thinmat._bench.case import Case, Contest, product_error
+from thinmat._bench.case import Case, Contest
 from thinmat._ops.gather.dense import is_dropped
+from thinmat._reference import mlp_error, product_error
 
 
 def _index_turns(case: Case, neurons: int, row_bytes: int) -> tuple[list[tuple[int, Tensor]], int]:
@@ -112,20 +113,6 @@ def _dense_turns(x: Tensor, copies: list[Tensor]) -> list[partial[Tensor]]:
     return [partial(_dense_mlp, x, each[:2].flatten(0, 1), each[2].view(x.shape[1], -1)) for each in copies]
 
 
-def _mlp_error(y: Tensor, x: Tensor, weights: Tensor, threshold: float) -> float:
-    """As product_error. The hidden values' rounding errors are independent, so they add as a square root."""
-    gate, up, down = (each.double() for each in weights)
-    active, opened = F.silu(x.double() @ gate.T), x.double() @ up.T
-    hidden, eps = active * opened, max(torch.finfo(y.dtype).eps, 32 * 2.0**-24)
-    is_borderline = (active.abs() - threshold).abs() <= 4 * eps * threshold  # it may mask either way
-    unsure = hidden.abs() * is_borderline
-    hidden *= active.abs() > threshold
-    expected = hidden @ down
-    doubt = eps * (hidden.abs() + active.abs() + opened.abs())
-    bound = eps * expected.abs() + 4 * (doubt.square() @ down.square()).sqrt() + unsure @ down.abs()
-    return float(((y - expected).abs() / (bound + torch.finfo(y.dtype).tiny)).max())
-
-
 def gated_mlp(case: Case) -> Contest:
     x = case.randn(case.tokens, case.inputs) / math.sqrt(case.inputs)  # so that the values stay within fp16
     turns, copies = _index_turns(case, case.out, 3 * case.inputs * x.element_size())
@@ -137,7 +124,7 @@ def gated_mlp(case: Case) -> Contest:
         ],
         _dense_turns(x, weights),
         3 * len(first) * case.inputs,
-        lambda y: _mlp_error(y, x, weights[0][:, first], 0),
+        lambda y: mlp_error(y, x, weights[0][:, first], 0),
     )
     contest.torch_sparse = [partial(_selected_mlp, x, weights[copy], idx) for copy, idx in turns]
     return contest
@@ -156,7 +143,7 @@ def threshold_mlp(case: Case) -> Contest:
         [partial(thinmat.threshold_mlp, x, *_parts(each), threshold, kernel=case.kernel) for each in weights],
         _dense_turns(x, weights),
         (case.out + 2 * passing) * case.inputs,
-        lambda y: _mlp_error(y, x, weights[0], threshold),
+        lambda y: mlp_error(y, x, weights[0], threshold),
     )
 
 

@@ -6,8 +6,10 @@ import torch
 import torch.nn.functional as F
 
 import thinmat
-from thinmat._bench.case import Case, Contest, product_error, trying_a_peer
+from thinmat._backend.private import cusparselt_compress, cusparselt_product, cusparselt_search
+from thinmat._bench.case import Case, Contest, trying_a_peer
 from thinmat._bench.timing import Calls
+from thinmat._reference import product_error
 
 
 def cusparselt_calls(
@@ -15,11 +17,10 @@ def cusparselt_calls(
 ) -> dict[str, Calls]:
     # cuSPARSELt gets its best case: padded tokens for free, and a transposed result.
     columns = torch.cat([x, x.new_zeros(-len(x) % (16 // x.element_size()), x.shape[1])]).t()
-    copies = [torch._cslt_compress(weight) for _ in range(count)]
-    search = torch._C._cusparselt.mm_search  # type: ignore[attr-defined]
-    algorithm, splits, mode, _ = search(copies[0], columns, None, None, out_dtype, False)
+    copies = [cusparselt_compress(weight) for _ in range(count)]
+    algorithm, splits, mode, _ = cusparselt_search(copies[0], columns, None, None, out_dtype, False)
     searched = {"alg_id": algorithm, "split_k": splits, "split_k_mode": mode}
-    multiply = partial(torch._cslt_sparse_mm, out_dtype=out_dtype)
+    multiply = partial(cusparselt_product, out_dtype=out_dtype)
     return {
         "cuSPARSELt": [partial(multiply, copy, columns) for copy in copies],
         "cuSPARSELt searched": [partial(multiply, copy, columns, **searched) for copy in copies],

@@ -11,6 +11,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from thinmat._backend.console import table
+
 Row = dict[str, Any]
 
 # (column, heading, width, format)
@@ -44,20 +46,22 @@ def by_suite(rows: Sequence[Row]) -> dict[str, list[Row]]:
     return suites
 
 
+def _as_line(cells: Sequence[str]) -> str:
+    """Rows are shown as they are measured, so the widths are fixed."""
+    widths = [15, *(width for _, _, width, _ in TABLE), 21]
+    return table([cells], (0, len(cells) - 2, len(cells) - 1), widths)
+
+
 def heading() -> str:
-    titles = (f"{title:>{width}}" for _, title, width, _ in TABLE)
-    return " ".join([f"{'suite':15}", *titles, f" {'kernel':21} operation"])
+    return _as_line(["suite", *(title for _, title, _, _ in TABLE), "kernel", "operation"])
 
 
 def line(row: Row) -> str:
-    cells = (
-        ("-" if row[key] is None else format(row[key], spec)).rjust(width) for key, _, width, spec in TABLE
-    )
+    cells = ("-" if row[key] is None else format(row[key], spec) for key, _, _, spec in TABLE)
     fp8 = row.get("dense_fp8_us")
     beside = f"  (dense fp8: {fp8:.1f} us, {fp8 / row['sparse_us']:.2f}x)" if fp8 else ""
-    return " ".join([f"{row['suite']:15}", *cells, f" {row['kernel']:21} {row['operation']}{beside}"]) + (
-        "" if is_right(row) else "  WRONG"
-    )
+    verdict = "" if is_right(row) else "  WRONG"
+    return _as_line([row["suite"], *cells, row["kernel"], row["operation"] + beside + verdict])
 
 
 def summaries(rows: Sequence[Row]) -> str:

@@ -10,15 +10,6 @@ from typing import Any
 from thinmat._bench import output
 from thinmat._bench.output import Row
 
-SUITES = {
-    "cuda": [
-        "decode,batch,prefill,awkward,bert-large,vit-mlp",
-        "decode-fp8,decode-int8,prefill-fp8,prefill-fp8-fp8,prefill-int8-int8",
-        "training,training-sizes,training-inputs,gather,block,block-tensors,attention",
-    ],
-    "cpu": ["cpu,cpu-int8,gather-cpu,block-cpu,attention-cpu"],
-}
-
 # Rows may share a folder only if these agree.
 _SETTINGS = ("thinmat", "device", "dtype", "dense", "threads")
 _CASE = ("suite", "operation", "out", "in", "tokens", "density")

@@ -3,36 +3,19 @@
 import contextlib
 import copy
 import inspect
-import statistics
-import time
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
 import transformers
 
-from thinmat._bench.timing import ROUNDS
-from thinmat._cli.common import tell
+from thinmat._backend.console import tell
+from thinmat._bench.timing import Turn, take_turns, wall_clock
 from thinmat._compress.replay import device_of, find_blocks, intercepted
 
 PROMPT_TOKENS = 32
 PREFILL_TOKENS = {"cuda": 2048, "cpu": 256}
 NEW_TOKENS = {"cuda": 128, "cpu": 8}
-
-# Runs once, and returns the milliseconds that it took for each unit of work.
-Turn = Callable[[], float]
-
-
-def _milliseconds(work: Callable[[], object], device: torch.device, repeats: int = 1) -> float:
-    def now() -> float:
-        if device.type == "cuda":
-            torch.cuda.synchronize(device)
-        return time.perf_counter()
-
-    start = now()
-    for _ in range(repeats):
-        work()
-    return (now() - start) * 1e3 / repeats
 
 
 def _tokens(model: Any, count: int) -> torch.Tensor:
@@ -70,9 +53,7 @@ def prefill(model: Any) -> tuple[Turn, str]:
     device = device_of(model)
     tokens = _tokens(model, _within_context(model, PREFILL_TOKENS[device.type]))
     arguments = _accepted(model, use_cache=False, logits_to_keep=1)
-    return lambda: _milliseconds(
-        lambda: model(tokens, **arguments), device
-    ), f"{tokens.numel()} tokens, eager"
+    return lambda: wall_clock(lambda: model(tokens, **arguments), device), f"{tokens.numel()} tokens, eager"
 
 
 @contextlib.contextmanager
@@ -171,7 +152,7 @@ def decode(model: Any, *, is_compiled: bool) -> tuple[Turn, str]:
 
     def turn() -> float:
         decoder.restart()
-        return _milliseconds(step, device_of(model), decoder.new_tokens)
+        return wall_clock(step, device_of(model), decoder.new_tokens)
 
     return turn, "a token, " + ("compiled, as a CUDA graph" if is_compiled else "eager")
 
@@ -194,7 +175,7 @@ def generate(model: Any) -> tuple[Turn, str]:
 
     work()
     how = "a token, static cache, " + ("compiled" if device.type == "cuda" else "eager")
-    return lambda: _milliseconds(work, device) / new_tokens, how
+    return lambda: wall_clock(work, device) / new_tokens, how
 
 
 def _decode_turns(models: Mapping[str, Any]) -> dict[str, tuple[Turn, str]]:
@@ -214,17 +195,11 @@ def measure_speed(what: str, dense: Any, sparse: Any) -> dict[str, Any]:
         turns = _decode_turns(models)
     else:
         turns = {name: (prefill if what == "prefill" else generate)(model) for name, model in models.items()}
-    samples: dict[str, list[float]] = {name: [] for name in models}
-    start = time.monotonic()
-    for round_number in range(1 + ROUNDS):
-        for name in sorted(turns, reverse=round_number % 2 == 1):
-            samples[name].append(turns[name][0]())
-        if round_number >= 3 and time.monotonic() - start > 3:
-            break
+    for turn, _ in turns.values():
+        turn()  # warms up
     results: dict[str, Any] = {"how": turns["sparse"][1]}
-    for name, (_, *times) in samples.items():  # the first round warms up
-        results[f"{name}_ms"] = statistics.median(times)
-        results[f"{name}_spread"] = (max(times) - min(times)) / statistics.median(times)
+    for name, timing in take_turns({name: turn for name, (turn, _) in turns.items()}, seconds=3).items():
+        results |= {f"{name}_ms": timing.us / 1e3, f"{name}_spread": timing.spread}
     return results | {"speedup": results["dense_ms"] / results["sparse_ms"]}
 
 

@@ -6,6 +6,7 @@ import random
 import statistics
 import time
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -16,6 +17,8 @@ MOST_GRAPH_CALLS = 256
 
 # One call for each copy of the weights.
 Calls = Sequence[Callable[[], object]]
+# Runs once, and returns the microseconds that it took for each unit of work.
+Turn = Callable[[], float]
 
 
 class Timing(NamedTuple):
@@ -23,20 +26,31 @@ class Timing(NamedTuple):
     spread: float  # the interquartile range over the median
 
 
+def now(device: torch.device) -> float:
+    """Seconds on the wall clock, once the device has finished its work."""
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)
+    return time.perf_counter()
+
+
+def wall_clock(work: Callable[[], object], device: torch.device, repeats: int = 1) -> float:
+    """Microseconds for each repeat."""
+    start = now(device)
+    for _ in range(repeats):
+        work()
+    return (now(device) - start) * 1e6 / repeats
+
+
 def _eager_turn(calls: Calls, device: torch.device) -> Callable[[int], float]:
     rotation = itertools.cycle(calls)
 
-    def finish() -> float:
-        if device.type == "cuda":
-            torch.cuda.synchronize()
-        return time.perf_counter()
-
-    def turn(count: int) -> float:
-        next(rotation)()
-        start = finish()
+    def work(count: int) -> None:
         for call in itertools.islice(rotation, count):
             call()
-        return (finish() - start) * 1e6 / count
+
+    def turn(count: int) -> float:
+        work(1)
+        return wall_clock(partial(work, count), device) / count
 
     return turn
 
@@ -77,10 +91,17 @@ def side_by_side(
     make_turn = _eager_turn if eager or device.type == "cpu" else _graph_turn
     turns = {name: make_turn(calls, device) for name, calls in contenders.items()}
     counts = {name: math.ceil(milliseconds * 1e3 / ROUNDS / turn(4)) for name, turn in turns.items()}
+    return take_turns({name: partial(turn, counts[name]) for name, turn in turns.items()})
+
+
+def take_turns(turns: Mapping[str, Turn], seconds: float = math.inf) -> dict[str, Timing]:
+    """It stops early after `seconds`, once there are three samples of each."""
     samples: dict[str, list[float]] = {name: [] for name in turns}
-    shuffler = random.Random(1)
-    for _ in range(ROUNDS):
+    shuffler, start = random.Random(1), time.monotonic()
+    for done in range(1, ROUNDS + 1):
         for name in shuffler.sample(list(turns), len(turns)):
-            samples[name].append(turns[name](counts[name]))
+            samples[name].append(turns[name]())
+        if done >= 3 and time.monotonic() - start > seconds:
+            break
     quartiles = {name: statistics.quantiles(values) for name, values in samples.items()}
     return {name: Timing(median, (high - low) / median) for name, (low, median, high) in quartiles.items()}

@@ -5,28 +5,13 @@ from collections.abc import Callable
 from functools import partial
 
 import torch
-import torch.nn.functional as F
 from torch import nn
 
 import thinmat
-from thinmat._bench.case import Case, Contest, product_error, trying_a_peer
+from thinmat._backend.private import prune_in_tiles
+from thinmat._bench.case import Case, Contest, trying_a_peer
 from thinmat._ops.transposable import prune_operand
-
-
-def greedy_mask(matrix: torch.Tensor) -> torch.Tensor:
-    """The mask that pruning in 4x4 tiles must choose, by plain PyTorch."""
-    rows, columns = matrix.shape
-    padded = F.pad(matrix.detach().abs(), (0, -columns % 4, 0, -rows % 4))
-    down, across = padded.shape[0] // 4, padded.shape[1] // 4
-    tiles = padded.view(down, 4, across, 4).transpose(1, 2).reshape(down, across, 16)
-    kept = torch.zeros_like(tiles, dtype=torch.bool)
-    in_row, in_column = torch.zeros(2, down, across, 4, dtype=torch.int32, device=matrix.device)
-    for cell in tiles.argsort(dim=2, descending=True, stable=True).split(1, dim=2):
-        fits = (in_row.gather(2, cell // 4) < 2) & (in_column.gather(2, cell % 4) < 2)
-        kept.scatter_(2, cell, fits)
-        in_row.scatter_add_(2, cell // 4, fits.int())
-        in_column.scatter_add_(2, cell % 4, fits.int())
-    return kept.view(down, across, 4, 4).transpose(1, 2).reshape(padded.shape)[:rows, :columns]
+from thinmat._reference import greedy_mask, product_error
 
 
 def _weights(case: Case) -> list[torch.Tensor]:
@@ -52,7 +37,7 @@ def prepare_pruning(case: Case) -> Contest:
     )
     if case.with_peers and case.device.type == "cuda":
         with trying_a_peer("PyTorch's pruning in tiles"):
-            theirs = partial(torch._sparse_semi_structured_tile, algorithm="", use_cutlass=False)
+            theirs = partial(prune_in_tiles, algorithm="", use_cutlass=False)
             theirs(weights[0])
             contest.peers = {"PyTorch": [partial(theirs, weight) for weight in weights]}
     return contest

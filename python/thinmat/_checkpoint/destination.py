@@ -1,11 +1,14 @@
 """An output folder that appears whole or not at all."""
 
 import contextlib
-import fcntl
 import os
 import shutil
 from collections.abc import Iterable, Iterator
 from pathlib import Path
+
+import filelock
+
+LOCK = "lock"
 
 
 def flush_to_disk(path: Path) -> None:
@@ -44,25 +47,20 @@ class Destination:
             raise FileExistsError(f"'{self.name}' already holds a model; --force (force=True) replaces it")
 
     def __enter__(self) -> "Destination":
+        self._lock, self._is_written = filelock.FileLock(self.scratch / LOCK, blocking=False), False
         try:
             self.scratch.mkdir(parents=True, exist_ok=True)
-            self._lock = os.open(self.scratch, os.O_RDONLY)
+            self._lock.acquire()
+        except filelock.Timeout:
+            raise OSError(f"another process is writing '{self.name}'") from None
         except OSError as error:
             raise OSError(f"cannot write '{self.name}': {error.strerror}") from None
-        try:
-            fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            os.close(self._lock)
-            raise OSError(f"another process is writing '{self.name}'") from None
-        except OSError:
-            pass  # some network file systems have no locks
-        self._is_written = False
         return self
 
     def __exit__(self, *_: object) -> None:
-        if self._is_written or not any(self.scratch.iterdir()):
+        if self._is_written or {each.name for each in self.scratch.iterdir()} <= {LOCK}:
             shutil.rmtree(self.scratch, ignore_errors=True)
-        os.close(self._lock)
+        self._lock.release()
 
     @contextlib.contextmanager
     def staging(self) -> Iterator[Path]:

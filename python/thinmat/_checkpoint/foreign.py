@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 
-from thinmat._backend.runtime import BYTE_DTYPES
 from thinmat._checkpoint.shards import Shards
+from thinmat._weights.formats import ROUNDINGS
 
 METHODS = ("compressed-tensors", "compressed_tensors", "sparseml")
 FORMATS = (
@@ -22,7 +22,7 @@ SPARSE_PARTS = ("compressed", "bitmask", "shape", "row_offsets")
 UNUSED = ("input_scale", "input_zero_point", "output_scale", "output_zero_point", "k_scale", "v_scale")
 
 # A weight's 8-bit values, and its rows' scales.
-Rounding = tuple[torch.Tensor, torch.Tensor]
+Rounded = tuple[torch.Tensor, torch.Tensor]
 
 
 def check_settings(settings: Mapping[str, Any]) -> None:
@@ -72,10 +72,10 @@ def _scale_of(shards: Shards, name: str, rows: int) -> torch.Tensor:
     return scale.flatten().expand(rows).contiguous()
 
 
-def read_dense(shards: Shards, dtype: torch.dtype) -> tuple[dict[str, torch.Tensor], dict[str, Rounding]]:
+def read_dense(shards: Shards, dtype: torch.dtype) -> tuple[dict[str, torch.Tensor], dict[str, Rounded]]:
     """A dense state dict, and what is needed to pack each 8-bit layer with its very own values."""
     state: dict[str, torch.Tensor] = {}
-    roundings: dict[str, Rounding] = {}
+    roundings: dict[str, Rounded] = {}
     for key in shards.file_of:
         stem, _, part = key.rpartition(".")
         if part in ("weight_packed", "meta"):
@@ -87,7 +87,7 @@ def read_dense(shards: Shards, dtype: torch.dtype) -> tuple[dict[str, torch.Tens
             continue
         else:
             name, tensor = key, shards[key]
-        if name.endswith(".weight") and tensor.dtype in BYTE_DTYPES:
+        if name.endswith(".weight") and tensor.dtype in ROUNDINGS:
             scale = _scale_of(shards, name, len(tensor))
             roundings[name.removesuffix(".weight")] = tensor, scale
             tensor = tensor.float() * scale[:, None]

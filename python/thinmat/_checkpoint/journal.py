@@ -1,7 +1,7 @@
 """Keeping finished blocks on disk, so that interrupted pruning resumes."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -10,8 +10,8 @@ import torch.distributed as dist
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 
+from thinmat._backend.console import progress, tell
 from thinmat._checkpoint.destination import flush_to_disk
-from thinmat._cli.common import Progress, tell
 from thinmat._compress.prune.calibration import Layers, Outcome, weight_of
 from thinmat._compress.prune.model import Journal
 
@@ -21,10 +21,12 @@ Block = tuple[dict[str, torch.Tensor], dict[str, Outcome]]
 class FolderJournal(Journal):
     """Only a run with the same `fingerprint` reuses a block. Of several processes, one has the folder."""
 
-    def __init__(self, folder: Path | None, fingerprint: str, blocks: int) -> None:
+    def __init__(self, folder: Path | None, fingerprint: str) -> None:
         self.folder, self.fingerprint = folder, fingerprint
-        self.progress = Progress("pruned block", blocks)
         self.recalled = 0
+
+    def track(self, indices: range) -> Iterable[int]:
+        return indices if self.folder is None else progress(indices, "pruning blocks")
 
     def _read(self, index: int) -> Block | None:
         if self.folder is None or index != self.recalled:
@@ -54,9 +56,7 @@ class FolderJournal(Journal):
         return found[0]
 
     def record(self, index: int, layers: Layers, outcomes: Mapping[str, Outcome]) -> None:
-        if self.folder is None:
-            return
-        if index >= self.recalled:
+        if self.folder is not None and index >= self.recalled:
             tensors = {name: weight_of(layer).detach().cpu().contiguous() for name, layer in layers.items()}
             tensors |= {
                 f"{name}.scale": each.scale for name, each in outcomes.items() if each.scale is not None
@@ -69,4 +69,3 @@ class FolderJournal(Journal):
                 raise OSError(f"cannot write {partial}: {error}") from None
             flush_to_disk(partial)
             partial.replace(self.folder / f"{index}.safetensors")
-        self.progress.step(was_free=index < self.recalled)

@@ -6,8 +6,9 @@ import importlib.util
 from collections.abc import Callable
 from typing import Any
 
-from thinmat._cli.flags import DTYPES, add_device, at_least
+from thinmat._cli.flags import add_device, at_least
 from thinmat._compress.prune.solver import METHODS
+from thinmat._weights.formats import DTYPES
 
 MEASURES = ("layers", "prefill", "decode", "generate", "pruning")
 MODEL_HELP = "a folder, or a name on the Hugging Face hub"

@@ -5,18 +5,6 @@ from collections.abc import Callable
 
 import torch
 
-DTYPES = {
-    "fp32": torch.float32,
-    "fp16": torch.float16,
-    "bf16": torch.bfloat16,
-    "fp8": torch.float8_e4m3fn,
-    "int8": torch.int8,
-}
-
-
-def name_of(dtype: torch.dtype | None) -> str:
-    return next((name for name, each in DTYPES.items() if each == dtype), str(dtype))
-
 
 def at_least(least: int) -> Callable[[str], int]:
     def count(text: str) -> int:

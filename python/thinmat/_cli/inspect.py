@@ -6,23 +6,25 @@ from typing import Any
 
 import torch
 
+from thinmat._backend.console import table
+from thinmat._backend.devices import describe_device, working_dtype
 from thinmat._backend.runtime import record_kernels
 from thinmat._bench.speed import PREFILL_TOKENS
 from thinmat._cli import common
-from thinmat._cli.flags import choose_device, name_of
+from thinmat._cli.flags import choose_device
 from thinmat._compress.prune.calibration import weight_of
-from thinmat._compress.prune.model import expert_weights
-from thinmat._integrations.transformers.quantizer import packed_layers
 from thinmat._integrations.transformers.source import Source
-from thinmat._models.report import Report, totals
+from thinmat._models.report import Report, expert_weights, totals
 from thinmat._models.sparsify import sparsify
+from thinmat._models.survey import packed_layers
 from thinmat._nn.sparse import SparseLinear
 from thinmat._ops.linear import linear
+from thinmat._weights.formats import name_of
 
 
 def _kernels(layer: SparseLinear, device: torch.device) -> list[str]:
     """The kernels that serve decoding and prefill."""
-    weight: Any = layer.weight.to(device, common.working_dtype(layer.weight.dtype, device))
+    weight: Any = layer.weight.to(device, working_dtype(layer.weight.dtype, device))
     names = []
     for tokens in (1, PREFILL_TOKENS[device.type]):
         with record_kernels() as used:
@@ -76,12 +78,12 @@ def run(options: argparse.Namespace) -> int:
                 how,
             ]
         )
-    lines = [common.table(rows, (0, 2, 5, 6)), "", totals(Report(layers=(*report.layers, *experts)))]
+    lines = [table(rows, (0, 2, 5, 6)), "", totals(Report(layers=(*report.layers, *experts)))]
     lines.append(
-        f"Format: {source.kind}, {source.file_bytes / 1e6:.1f} MB. Kernels are for {common.describe(device)}."
+        f"Format: {source.kind}, {source.file_bytes / 1e6:.1f} MB. Kernels are for {describe_device(device)}."
     )
     if any(each.pattern and each.name not in stored_packed for each in report.layers):
         lines.append("Sparse layers are shown as they would be after `thinmat convert`.")
-    results = {"format": source.kind, "file_bytes": source.file_bytes, "device": common.describe(device)}
+    results = {"format": source.kind, "file_bytes": source.file_bytes, "device": describe_device(device)}
     common.publish(options, "\n".join(lines), results | {"layers": layers})
     return 0

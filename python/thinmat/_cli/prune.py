@@ -14,26 +14,24 @@ import torch
 import torch.distributed as dist
 
 from thinmat._backend import _native
+from thinmat._backend.console import table, tell
+from thinmat._backend.devices import describe_device, fit_on, working_dtype
 from thinmat._bench.speed import measure_speed, speed_row
 from thinmat._checkpoint.destination import Destination
 from thinmat._checkpoint.journal import FolderJournal
 from thinmat._cli import common
-from thinmat._cli.convert import pack_layers, save, summary
-from thinmat._cli.flags import DTYPES, choose_device, name_of
-from thinmat._compress.prune.model import Pruning, expert_weights
+from thinmat._cli.convert import save
+from thinmat._cli.flags import choose_device
+from thinmat._compress.prune.model import Pruning
 from thinmat._compress.prune.pattern import parse_pattern
 from thinmat._compress.prune.solver import Recipe
 from thinmat._compress.quality import measure_quality, quality_rows
-from thinmat._compress.text import Sizes, choose_sizes, read_windows, spread
+from thinmat._compress.text import Sizes, calibration_batches, choose_sizes, read_windows, spread
 from thinmat._integrations.transformers.source import Source
 from thinmat._integrations.transformers.writing import unpack_model
-from thinmat._models.report import Report
-
-BATCH_TOKENS = {"cuda": 8192, "cpu": 1024}
-
-
-def calibration_batches(windows: torch.Tensor, device: torch.device) -> list[torch.Tensor]:
-    return list(windows.split(max(BATCH_TOKENS[device.type] // windows.shape[1], 1)))
+from thinmat._models.report import Report, expert_weights, summary
+from thinmat._models.sparsify import pack_layers
+from thinmat._weights.formats import DTYPES, name_of
 
 
 def _read_texts(
@@ -90,14 +88,14 @@ def _compare(
     source: Source, out: Source, held_out: torch.Tensor | None, device: torch.device
 ) -> dict[str, Any]:
     """The saved model is read back, so that what is measured is what the user has."""
-    dtype = common.working_dtype(out.dtype, device)
+    dtype = working_dtype(out.dtype, device)
     dense, sparse = source.load(dtype), out.load(dtype)
     unpack_model(dense)
-    results: dict[str, Any] = {"device": common.describe(device), "compute_dtype": name_of(dtype)}
+    results: dict[str, Any] = {"device": describe_device(device), "compute_dtype": name_of(dtype)}
     if held_out is not None:
         results["quality"] = measure_quality(sparse, dense, held_out, device)
-    if common.fit_on(device, [dense, sparse]):
-        common.tell("timing both models")
+    if fit_on(device, [dense, sparse]):
+        tell("timing both models")
         results |= {
             what: measure_speed(what, dense.to(device), sparse.to(device)) for what in ("prefill", "decode")
         }
@@ -111,7 +109,7 @@ def _as_text(results: dict[str, Any], report: Report) -> str:
     rows.append(["size on disk", f"{before / 1e6:.1f} MB", f"{after / 1e6:.1f} MB", f"{after / before:.2f}x"])
     rows += [speed_row(what, results[what]) for what in ("prefill", "decode") if what in results]
     lines = [f"Saved {results['out']}: {results['pattern']} by {results['method']}", summary(report), ""]
-    lines += [common.table(rows, (0, 3)), ""]
+    lines += [table(rows, (0, 3)), ""]
     if quality := results.get("quality"):
         lines.append(
             f"Quality is on {quality['tokens']:,} held-out tokens, in windows of {quality['window']}."
@@ -128,7 +126,7 @@ def _as_text(results: dict[str, Any], report: Report) -> str:
 def _announce(pruning: Pruning) -> None:
     if experts := expert_weights(pruning.model):
         share = sum(each.bytes for each in experts) / sum(each.nbytes for each in pruning.model.parameters())
-        common.tell(
+        tell(
             f"{share:.0%} of this model is in stacked expert weights, which stay dense, "
             f"such as {experts[0].name}"
         )
@@ -136,7 +134,7 @@ def _announce(pruning: Pruning) -> None:
         reasons = Counter(each.reason for each in pruning.outcomes.values()).most_common(1)
         raise ValueError(f"there is no layer to prune{f': {reasons[0][0]}' if reasons else ''}")
     if not pruning.recipe.pattern.has_kernel:
-        common.tell(
+        tell(
             f"no kernel takes {pruning.recipe.pattern.name}: the model is saved dense, and will not be faster"
         )
 
@@ -160,7 +158,7 @@ def run(options: argparse.Namespace) -> int:
         calibration, held_out = _read_texts(options, source, recipe, sizes)
 
         saved_dtype = common.float_dtype(options.dtype, source)
-        dtype = common.working_dtype(saved_dtype, device)
+        dtype = working_dtype(saved_dtype, device)
         if device.type == "cuda":  # an fp32 model has been rounded to run there, so it is saved as it ran
             saved_dtype = saved_dtype if options.dtype == "fp32" else dtype
         recipe = dataclasses.replace(recipe, dtype=recipe.dtype or saved_dtype)
@@ -171,9 +169,7 @@ def run(options: argparse.Namespace) -> int:
             _announce(pruning)
         tokens = None if calibration is None else calibration.tolist()
         fingerprint = _fingerprint(options, source, recipe, dtype, tokens)
-        journal = FolderJournal(
-            destination.scratch if destination else None, fingerprint, len(pruning.blocks)
-        )
+        journal = FolderJournal(destination.scratch if destination else None, fingerprint)
         batches = [] if calibration is None else calibration_batches(calibration[rank::processes], device)
         report = pruning.run(batches, device, dist.group.WORLD if processes > 1 else None, journal)
         if destination is None:
@@ -193,7 +189,7 @@ def run(options: argparse.Namespace) -> int:
         "file_bytes": out.file_bytes,
     }
     if not options.no_compare:
-        common.tell(f"saved {options.out}; comparing it with the dense model")
+        tell(f"saved {options.out}; comparing it with the dense model")
         results |= _compare(source, out, held_out, device)
     common.publish(options, _as_text(results, report), results | dataclasses.asdict(report))
     return 0

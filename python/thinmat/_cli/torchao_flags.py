@@ -3,7 +3,8 @@
 import argparse
 
 from thinmat._bench.output import Row
-from thinmat._weights.layout import BLOCK_SIZES
+from thinmat._weights.formats import DTYPES, ROUNDINGS
+from thinmat._weights.masks import BLOCK_SIZES
 
 LAYER_FLAGS = ("--sparsity", "--sparsity-level", "--block-size", "-save")
 _OUR_DTYPES = {"float16": "fp16", "bfloat16": "bf16", "float32": "fp32", "float8_e4m3fn": "fp8"}
@@ -34,7 +35,7 @@ def translate(options: argparse.Namespace) -> None:
         raise ValueError(f"--sparsity-level is {options.sparsity_level}; expected from 0 up to 1")
     if options.save and options.csv is None:
         options.csv = f"{'_'.join(options.suite) or 'default'}_{options.dtype or 'default'}_thinmat.csv"
-    if options.dtype in ("fp8", "int8"):  # as in torchao, both sides of the product
+    if DTYPES.get(options.dtype) in ROUNDINGS:  # as in torchao, both sides of the product
         if is_blocks or not (options.suite or options.shape):
             raise ValueError("an 8-bit --dtype needs a MODEL, or a 2:4 suite or shape")
         suffix, options.dtype = f"-{options.dtype}" * 2, None

@@ -6,7 +6,8 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from thinmat._cli.common import Progress, fit_on
+from thinmat._backend.console import progress
+from thinmat._backend.devices import fit_on
 from thinmat._compress.replay import device_of, find_blocks, streamed
 
 POSITIONS_AT_ONCE = 256  # their fp32 probabilities over a large vocabulary take 100 MB or more
@@ -31,7 +32,6 @@ def measure_quality(model: Any, baseline: Any, windows: torch.Tensor, device: to
     models = [model] if baseline is None else [model, baseline]
     fits = fit_on(device, models)
     batches = windows.split(1 if fits else STREAMED_WINDOWS)
-    progress = Progress("scored batch", len(batches))
     total = torch.zeros((), dtype=torch.float64, device=device)
     with contextlib.ExitStack() as stack:
         for each in models:
@@ -41,7 +41,7 @@ def measure_quality(model: Any, baseline: Any, windows: torch.Tensor, device: to
                 stack.enter_context(
                     streamed([*find_blocks(each).values(), each.get_output_embeddings()], device)
                 )
-        for batch in batches:
+        for batch in progress(batches, "scoring batches"):
             logits = [
                 each(batch.to(device_of(each)), use_cache=False).logits[:, :-1].flatten(0, 1)
                 for each in models
@@ -51,7 +51,6 @@ def measure_quality(model: Any, baseline: Any, windows: torch.Tensor, device: to
             ):
                 targets, ours, *theirs = (part.to(device) for part in parts)
                 total = total + _sums(ours, theirs[0] if theirs else None, targets)
-            progress.step()
     means = total / windows[:, 1:].numel()
     results = {"window": windows.shape[1], "tokens": windows.numel(), "perplexity": means[0].exp().item()}
     if baseline is not None:

@@ -12,9 +12,9 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import nn
-from torch.utils._pytree import tree_map_only
 
-from thinmat._models.sparsify import is_linear
+from thinmat._backend.private import tree_map_only
+from thinmat._models.survey import is_linear
 
 Batch = torch.Tensor | Mapping[str, Any]
 

@@ -8,11 +8,9 @@ import json
 import zlib
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import torch
-
-from thinmat._integrations.transformers.source import Source
 
 DATA_SET_PREFIX = "hf:"
 JSON_SUFFIXES = {".jsonl", ".ndjson", ".json"}
@@ -20,6 +18,18 @@ JSON_SUFFIXES = {".jsonl", ".ndjson", ".json"}
 # Tokenising is slow, so only the start of a large text is read: this much, or more if the tokens need it.
 LEAST_CHARACTERS = 2**22
 CHARACTERS_PER_TOKEN = 16
+BATCH_TOKENS = {"cuda": 8192, "cpu": 1024}
+
+
+class Reader(Protocol):
+    """The model that will read the text."""
+
+    name: str
+    context: int | None
+    vocabulary: int
+
+    @property
+    def tokenizer(self) -> Any: ...
 
 
 class Sizes(NamedTuple):
@@ -29,7 +39,7 @@ class Sizes(NamedTuple):
 
 
 def choose_sizes(
-    source: Source, device: torch.device, window: int | None, samples: int | None, eval_tokens: int | None
+    source: Reader, device: torch.device, window: int | None, samples: int | None, eval_tokens: int | None
 ) -> Sizes:
     """The window is never the model's whole context, which can be far longer than any text."""
     usual_window, usual_samples, usual_tokens = (
@@ -122,7 +132,7 @@ def read_text(name: str, field: str, limit: int, usual_split: str = "train") -> 
 
 
 def read_windows(
-    source: Source, name: str, field: str, window: int, needed: int, flags: str, usual_split: str = "train"
+    source: Reader, name: str, field: str, window: int, needed: int, flags: str, usual_split: str = "train"
 ) -> torch.Tensor:
     """The text, tokenised once and cut into [windows, window]. There are at least `needed`."""
     if source.tokenizer is None:
@@ -147,3 +157,7 @@ def read_windows(
 def spread(windows: torch.Tensor, count: int) -> torch.Tensor:
     """`count` of the windows, evenly spaced, so that calibration sees many subjects."""
     return windows[torch.arange(count) * len(windows) // count]
+
+
+def calibration_batches(windows: torch.Tensor, device: torch.device) -> list[torch.Tensor]:
+    return list(windows.split(max(BATCH_TOKENS[device.type] // windows.shape[1], 1)))

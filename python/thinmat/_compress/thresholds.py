@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from thinmat._backend.console import table
 from thinmat._models.apply_thresholds import candidates
 from thinmat._models.thresholds import Thresholds, check_method
 from thinmat._nn.sparse import dense_weight_of
@@ -154,10 +155,8 @@ class SparsityReport:
     weights_skipped: float  # the share of all the model's linear weights that one token does not read
 
     def __str__(self) -> str:
-        width = max([len("module"), *map(len, self.layers)])
         lines = [
-            f"{'module':{width}}  skipped",
-            *(f"{name:{width}}  {share:7.1%}" for name, share in self.layers.items()),
+            table([("module", "skipped"), *((name, f"{share:.1%}") for name, share in self.layers.items())])
         ]
         lines.append(
             f"{self.sparsity:.1%} of the activations of {len(self.layers)} modules are skipped, "

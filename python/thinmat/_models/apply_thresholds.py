@@ -5,10 +5,10 @@ from typing import Any
 
 from torch import nn
 
-from thinmat._backend.runtime import has_hooks
-from thinmat._models.sparsify import linear_layers
+from thinmat._backend.private import has_hooks
+from thinmat._models.survey import NOT_PACKABLE, Obstacle, survey
+from thinmat._models.swap import swapping
 from thinmat._models.thresholds import Thresholds, from_stored, to_stored
-from thinmat._nn.sparse import SparseLinear
 from thinmat._nn.threshold import PROJECTIONS, ThresholdLinear, ThresholdMLP, activation_of, is_gated_mlp
 
 CONFIG_KEY = "thinmat_thresholds"
@@ -16,16 +16,10 @@ CONFIG_KEY = "thinmat_thresholds"
 
 def candidates(model: Any, method: str, skip: Iterable[str] = ()) -> dict[str, tuple[nn.Module, str | None]]:
     """By name, each dense module of the kind that the method thresholds, and why it cannot be, if so."""
-    head = model.get_output_embeddings() if hasattr(model, "get_output_embeddings") else None
-    layers: dict[str, tuple[nn.Module, str | None]] = {}
-    for names, module, reason in linear_layers(model, skip):
-        obstacles = [
-            (module is head, "it is the output head"),
-            (module is model, "it is the whole model; use ThresholdLinear"),
-            (isinstance(module, SparseLinear), "its weight is packed"),
-            (len(names) > 1, "it appears under several names"),
-        ]
-        layers[names[0]] = module, next((why for applies, why in obstacles if applies), reason)
+    obstacles = Obstacle.HEAD, Obstacle.WHOLE_MODEL, Obstacle.PACKED, Obstacle.ALIASED, *NOT_PACKABLE
+    layers = {
+        site.name: (model.get_submodule(site.name), site.reason(*obstacles)) for site in survey(model, skip)
+    }
     if method == "teal":
         return layers
     return {
@@ -71,10 +65,11 @@ def apply_thresholds(model: nn.Module, thresholds: Thresholds | None = None) -> 
         if reason and name not in swapped:
             raise ValueError(f"cannot threshold {name} by {thresholds.method}: {reason}")
 
-    for name, value in thresholds.values.items():
-        if name in swapped:
-            swapped[name].threshold = float(value)
-        else:
-            model.set_submodule(name, kind(dense[name][0], value))
+    with swapping(model) as swap:
+        for name, value in thresholds.values.items():
+            if name in swapped:
+                swapped[name].threshold = float(value)
+            else:
+                swap(kind(dense[name][0], value), name)
     if hasattr(config, "save_pretrained"):
         setattr(config, CONFIG_KEY, to_stored(thresholds))

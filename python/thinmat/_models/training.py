@@ -1,14 +1,14 @@
 """Taking a whole model into 2:4 training, and out of it."""
 
 from collections.abc import Iterable
+from typing import Any
 
 import torch
 from torch import nn
 
-from thinmat._backend.runtime import has_hooks
-from thinmat._integrations.transformers import teach_saving
-from thinmat._models.report import Report
-from thinmat._models.sparsify import describe_layer, linear_layers
+from thinmat._models.report import Report, describe_layer
+from thinmat._models.survey import NOT_REPLACEABLE, Obstacle, survey
+from thinmat._models.swap import swapping
 from thinmat._nn.training import TrainingLinear, check_settings
 
 
@@ -22,19 +22,18 @@ def train_sparse(
     if sparse is None:
         raise ValueError("sparse is None; call train_dense for that")
     check_settings(sparse, decay)
-    found = list(linear_layers(model, skip))
-    head = model.get_output_embeddings() if hasattr(model, "get_output_embeddings") else None  # type: ignore[operator]
-    layers = []
-    for names, module, reason in found:
-        why_not = reason if reason == "it was skipped" else _obstacle(module, head)
-        if why_not is None:
-            if not isinstance(module, TrainingLinear):
-                module.__class__ = TrainingLinear
-            module.sparse, module.decay = sparse, decay  # type: ignore[assignment]
-        layers.append(
-            describe_layer(names[0], module, "2:4" if sparse == "weight" else "2:4 activations", why_not)
-        )
-    leave_fused_paths(model)
+    sites, layers = survey(model, skip), []
+    with swapping(model):  # each layer changes its class, and so keeps its parameters and hooks
+        for site in sites:
+            module: Any = model.get_submodule(site.name)
+            why_not = site.reason(Obstacle.SKIPPED, Obstacle.HEAD, Obstacle.PATCHED, Obstacle.SUBCLASS)
+            if why_not is None:
+                if not isinstance(module, TrainingLinear):
+                    module.__class__ = TrainingLinear
+                module.sparse, module.decay = sparse, decay
+            layers.append(
+                describe_layer(site.name, module, "2:4" if sparse == "weight" else "2:4 activations", why_not)
+            )
     return Report(layers=tuple(layers))
 
 
@@ -51,38 +50,23 @@ def freeze(model: nn.Module, dtype: torch.dtype | None = None) -> Report:
     """
     if isinstance(model, TrainingLinear):
         raise TypeError("a single layer cannot be swapped in place; use its freeze method")
-    layers = _training_layers(model)
-    frozen = {layer: layer.freeze(dtype) for layer in set(layers.values()) if not _why_not_frozen(layer)}
-    for name, layer in layers.items():
-        model.set_submodule(name, frozen.get(layer, layer))
-    teach_saving(model)
-    found = linear_layers(model, ())
+    layers = {name: layer for name, layer in _training_layers(model).items() if layer.sparse == "weight"}
+    sites = survey(model)
+    reasons = {
+        site.name: site.reason(*NOT_REPLACEABLE)
+        if site.name in layers
+        else "it was not training a sparse weight"
+        for site in sites
+    }
+    frozen = [(layers[site.name].freeze(dtype), *site.names) for site in sites if not reasons[site.name]]
+    with swapping(model) as swap:
+        for each in frozen:
+            swap(*each)
     return Report(
         layers=tuple(
-            describe_layer(names[0], module, "2:4", _why_not_frozen(module)) for names, module, _ in found
+            describe_layer(name, model.get_submodule(name), "2:4", why) for name, why in reasons.items()
         )
     )
-
-
-def _why_not_frozen(module: nn.Module) -> str | None:
-    if not isinstance(module, TrainingLinear) or module.sparse != "weight":
-        return "it was not training a sparse weight"
-    if "forward" in vars(module) or type(module).forward is not TrainingLinear.forward:
-        return "it has a forward method of its own"
-    return "it has hooks, which a new layer would lose" if has_hooks(module) else None
-
-
-def leave_fused_paths(model: nn.Module) -> None:
-    """In evaluation, PyTorch's encoder would read the dense weights directly, and never call their layers."""
-    for module in model.modules():
-        is_encoder = isinstance(module, nn.TransformerEncoder | nn.TransformerEncoderLayer)
-        if is_encoder and any(isinstance(part, TrainingLinear) for part in module.modules()):
-            switch = (
-                "use_nested_tensor"
-                if isinstance(module, nn.TransformerEncoder)
-                else "activation_relu_or_gelu"
-            )
-            setattr(module, switch, False)
 
 
 def _training_layers(model: nn.Module) -> dict[str, TrainingLinear]:
@@ -93,13 +77,3 @@ def _training_layers(model: nn.Module) -> dict[str, TrainingLinear]:
     if not layers:
         raise ValueError("the model has no TrainingLinear; call train_sparse first")
     return layers
-
-
-def _obstacle(module: nn.Module, head: nn.Module | None) -> str | None:
-    if module is head:
-        return "it is the output head"
-    if "forward" in vars(module):
-        return "it has a forward method of its own"
-    if type(module) is not nn.Linear and not isinstance(module, TrainingLinear):
-        return f"it is a {type(module).__name__}, not a plain nn.Linear"
-    return None

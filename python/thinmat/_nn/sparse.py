@@ -1,4 +1,4 @@
-"""The module that replaces nn.Linear. Users' pickles name this file and its class."""
+"""The module that replaces nn.Linear."""
 
 from collections.abc import Callable
 from typing import Any
@@ -9,6 +9,7 @@ from torch import nn
 from thinmat._nn.shortcut import WatchedParameters
 from thinmat._ops.activations import activation_code
 from thinmat._ops.linear import linear, linear_of_fields
+from thinmat._weights.formats import Blocks
 from thinmat._weights.packed import PackedWeight, fits_in, pack, pack_like, zeros
 from thinmat._weights.stored import STORED_KEYS
 
@@ -159,7 +160,7 @@ class SparseLinear(nn.Module):
             elif (
                 name in state_dict
                 and not isinstance(state_dict[name], PackedWeight)
-                and (assigns or self.weight.pattern != "2:4")
+                and (assigns or isinstance(self.weight._descriptor.format, Blocks))
             ):
                 state_dict[name] = pack_like(state_dict[name], self.weight)
             new, old = state_dict.get(name), self.weight

@@ -1,4 +1,4 @@
-"""The modules that apply_thresholds swaps in. Users' pickles name this file and its classes.
+"""The modules that apply_thresholds swaps in.
 
 They hold the very parameters of the modules that they replace, under the same names and with the same shapes,
 so a state dict fits the dense model and the sparse one alike.
@@ -27,8 +27,8 @@ def _arrange(module: nn.Module, by_columns: Tensor | None) -> None:
                 parameter.data = rows.t() if parameter is by_columns else rows
 
 
-def _restore_layout(module: Any, _: object) -> None:
-    """load_state_dict(assign=True) brings in row-major weights."""
+def arrange_weights(module: Any, _: object) -> None:
+    """A hook, which users' pickles name. load_state_dict(assign=True) brings in row-major weights."""
     module._arrange_weights()
 
 
@@ -57,7 +57,7 @@ class ThresholdLinear(nn.Module):
         self.bias: nn.Parameter | None
         self.register_parameter("bias", getattr(layer, "bias", None))
         self._arrange_weights()
-        self.register_load_state_dict_post_hook(_restore_layout)  # type: ignore[no-untyped-call]
+        self.register_load_state_dict_post_hook(arrange_weights)  # type: ignore[no-untyped-call]
         self.train(layer.training)
 
     def _arrange_weights(self) -> None:
@@ -129,7 +129,7 @@ class ThresholdMLP(nn.Module):
         for name in PROJECTIONS:
             self.add_module(name, mlp.get_submodule(name))
         self._arrange_weights()
-        self.register_load_state_dict_post_hook(_restore_layout)  # type: ignore[no-untyped-call]
+        self.register_load_state_dict_post_hook(arrange_weights)  # type: ignore[no-untyped-call]
         self.train(mlp.training)
 
     def _arrange_weights(self) -> None:

@@ -1,4 +1,4 @@
-"""The module that trains with 2:4 sparsity. Users' pickles name this file and its class."""
+"""The module that trains with 2:4 sparsity."""
 
 import math
 from typing import Any, TypeVar

@@ -1,14 +1,14 @@
 """thinmat.attention, and its registration with PyTorch's dispatcher and autograd."""
 
-import operator
 from collections.abc import Sequence
 from typing import Any, Literal, overload
 
 import torch
 
 from thinmat._backend import _native
-from thinmat._backend.runtime import autocast_dtype, cast, is_plain_call, library, run
-from thinmat._weights.layout import BlockLayout, LayoutDescriptor, check_on_device_of, check_operand
+from thinmat._backend.runtime import autocast_dtype, cast, define_operation, is_plain_call, run
+from thinmat._weights.layout import BlockLayout, check_on_device_of, check_operand
+from thinmat._weights.masks import check_key_padding_mask, diagonal_of
 
 MAX_HEAD_SIZE = 256
 
@@ -84,21 +84,6 @@ def attention(
     return (o, lse) if return_lse else o
 
 
-def check_key_padding_mask(mask: torch.Tensor) -> None:
-    if getattr(mask, "dtype", None) != torch.bool:
-        kind = getattr(mask, "dtype", type(mask).__name__)
-        raise TypeError(f"key_padding_mask is {kind}; expected a bool tensor in which False hides a key")
-
-
-def diagonal_of(causal: bool, diagonal: int | None, queries: int, keys: int) -> int | None:
-    """None unless the attention is causal."""
-    if diagonal is None:
-        return keys - queries if causal else None
-    if not causal:
-        raise ValueError("a diagonal is given, but the attention is not causal")
-    return diagonal if isinstance(diagonal, torch.SymInt) else operator.index(diagonal)
-
-
 def _allocate_like(x: torch.Tensor) -> torch.Tensor:
     """Keeps the order of heads and tokens in memory, so that a model's transpose back is free."""
     batch, heads, tokens, size = x.shape
@@ -117,7 +102,7 @@ def _forward(
     v: torch.Tensor,
     key_padding_mask: torch.Tensor | None,
     data: torch.Tensor,
-    layout: LayoutDescriptor,
+    layout: Sequence[int],
     scale: float | None,
     diagonal: int | None,
     kernel: str | None,
@@ -147,7 +132,7 @@ def _gradients(
     lse: torch.Tensor,
     d_o: torch.Tensor,
     d_lse: torch.Tensor | None,
-    layout: LayoutDescriptor,
+    layout: Sequence[int],
     scale: float | None,
     diagonal: int | None,
 ) -> tuple[torch.Tensor, ...]:
@@ -178,15 +163,17 @@ def _refuse_second_derivative(ctx: Any, *gradients: torch.Tensor) -> None:
 _OPERANDS = "Tensor q, Tensor k, Tensor v, Tensor? key_padding_mask, Tensor data"
 _SETTINGS = "SymInt[] layout, float? scale, SymInt? diagonal"
 
-library.define(f"attention({_OPERANDS}, {_SETTINGS}, str? kernel) -> (Tensor, Tensor)")
-library.impl("attention", _forward, "CompositeExplicitAutograd")
-torch.library.register_fake("thinmat::attention", _allocate_results, lib=library)
-torch.library.register_autograd("thinmat::attention", _backward, setup_context=_remember, lib=library)
-
-library.define(
-    f"attention_backward(bool[2] wanted, {_OPERANDS}, Tensor o, Tensor lse, Tensor d_o, Tensor? d_lse, "
-    f"{_SETTINGS}) -> (Tensor, Tensor, Tensor)"
+define_operation(
+    f"attention({_OPERANDS}, {_SETTINGS}, str? kernel) -> (Tensor, Tensor)",
+    _forward,
+    _allocate_results,
+    _backward,
+    _remember,
 )
-library.impl("attention_backward", _gradients, "CompositeExplicitAutograd")
-torch.library.register_fake("thinmat::attention_backward", _allocate_gradients, lib=library)
-torch.library.register_autograd("thinmat::attention_backward", _refuse_second_derivative, lib=library)
+define_operation(
+    f"attention_backward(bool[2] wanted, {_OPERANDS}, Tensor o, Tensor lse, Tensor d_o, Tensor? d_lse, "
+    f"{_SETTINGS}) -> (Tensor, Tensor, Tensor)",
+    _gradients,
+    _allocate_gradients,
+    _refuse_second_derivative,
+)

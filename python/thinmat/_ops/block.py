@@ -1,19 +1,20 @@
 """Products and softmax on block-sparse tensors."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 
 from thinmat._backend import _native
-from thinmat._backend.runtime import autocast_dtype, cast, check_float_tensor, is_plain_call, library, run
-from thinmat._weights.layout import (
-    BlockLayout,
-    LayoutDescriptor,
-    check_on_device_of,
-    check_operand,
-    heads_of,
-    slots_of,
+from thinmat._backend.runtime import (
+    autocast_dtype,
+    cast,
+    check_float_tensor,
+    define_operation,
+    is_plain_call,
+    run,
 )
+from thinmat._weights.layout import BlockLayout, LayoutDescriptor, check_on_device_of, check_operand
 
 # The values of thin_block_mode.
 MODE_CODES = {"sdd": 1, "dsd": 2, "dds": 3}
@@ -66,22 +67,21 @@ def block_matmul(
 
 
 def _allocate_product(
-    a: torch.Tensor,
-    b: torch.Tensor,
-    data: torch.Tensor,
-    layout: LayoutDescriptor,
-    mode: str,
-    trans_a: bool,
-    trans_b: bool,
-    kernel: str | None,
+    a: torch.Tensor, b: torch.Tensor, data: torch.Tensor, layout: Sequence[int], mode: str, *flags: Any
 ) -> torch.Tensor:
+    trans_a, trans_b, _ = flags
     if a.dtype != b.dtype:
         raise TypeError(f"a is {a.dtype}, and b is {b.dtype}")
-    block, (batch, heads) = layout[0], (b if mode == "dsd" else a).shape[:2]
+    sizes = LayoutDescriptor(*layout)
+    block, (batch, heads) = sizes.block, (b if mode == "dsd" else a).shape[:2]
     if mode == "sdd":
-        return a.new_empty(batch, slots_of(layout, heads), block, block)
-    rows = block * layout[5 if trans_a else 4] if mode == "dsd" else a.shape[3 if trans_a else 2]
-    columns = block * layout[4 if trans_b else 5] if mode == "dds" else b.shape[2 if trans_b else 3]
+        return a.new_empty(batch, sizes.slots_for(heads), block, block)
+    rows = (
+        block * (sizes.columns if trans_a else sizes.rows) if mode == "dsd" else a.shape[3 if trans_a else 2]
+    )
+    columns = (
+        block * (sizes.rows if trans_b else sizes.columns) if mode == "dds" else b.shape[2 if trans_b else 3]
+    )
     return a.new_empty(batch, heads, rows, columns)
 
 
@@ -89,7 +89,7 @@ def _matmul(
     a: torch.Tensor,
     b: torch.Tensor,
     data: torch.Tensor,
-    layout: LayoutDescriptor,
+    layout: Sequence[int],
     mode: str,
     trans_a: bool,
     trans_b: bool,
@@ -167,9 +167,9 @@ def block_softmax(
     """
     scores = _as_rank_4(x, "x", layout)
     descriptor = layout._descriptor
-    batch, rows, columns = scores.shape[0], layout.block * descriptor[4], layout.block * descriptor[5]
+    batch, rows, columns = scores.shape[0], layout.block * descriptor.rows, layout.block * descriptor.columns
     masks = (
-        _as_mask(bias, "bias", (batch, heads_of(descriptor, scores.shape[1]), rows, columns), layout),
+        _as_mask(bias, "bias", (batch, descriptor.heads_in(scores.shape[1]), rows, columns), layout),
         _as_mask(key_padding_mask, "key_padding_mask", (batch, columns), layout),
         _as_mask(attention_mask, "attention_mask", (rows, columns), layout),
     )
@@ -186,7 +186,7 @@ def _allocate_like(x: torch.Tensor, *_: object) -> torch.Tensor:
 def _softmax(
     x: torch.Tensor,
     data: torch.Tensor,
-    layout: LayoutDescriptor,
+    layout: Sequence[int],
     scale: float,
     bias: torch.Tensor | None,
     key_padding_mask: torch.Tensor | None,
@@ -199,7 +199,7 @@ def _softmax(
 
 
 def _softmax_gradient(
-    y: torch.Tensor, grad: torch.Tensor, data: torch.Tensor, layout: LayoutDescriptor, scale: float
+    y: torch.Tensor, grad: torch.Tensor, data: torch.Tensor, layout: Sequence[int], scale: float
 ) -> torch.Tensor:
     dx = _allocate_like(y)
     run(_native.block_softmax_backward, data.device, (data, layout), y, grad, dx, scale)
@@ -220,29 +220,25 @@ def _refuse_second_derivative(ctx: Any, grad: torch.Tensor) -> None:
     raise NotImplementedError("block_softmax has no second derivative")
 
 
-library.define(
+define_operation(
     "block_matmul(Tensor a, Tensor b, Tensor data, SymInt[] layout, str mode, bool trans_a, bool trans_b, "
-    "str? kernel) -> Tensor"
+    "str? kernel) -> Tensor",
+    _matmul,
+    _allocate_product,
+    _matmul_backward,
+    _remember_product,
 )
-library.impl("block_matmul", _matmul, "CompositeExplicitAutograd")
-torch.library.register_fake("thinmat::block_matmul", _allocate_product, lib=library)
-torch.library.register_autograd(
-    "thinmat::block_matmul", _matmul_backward, setup_context=_remember_product, lib=library
-)
-
-library.define(
+define_operation(
     "block_softmax(Tensor x, Tensor data, SymInt[] layout, float scale, Tensor? bias, "
-    "Tensor? key_padding_mask, Tensor? attention_mask, bool causal) -> Tensor"
+    "Tensor? key_padding_mask, Tensor? attention_mask, bool causal) -> Tensor",
+    _softmax,
+    _allocate_like,
+    _softmax_backward,
+    _remember_softmax,
 )
-library.impl("block_softmax", _softmax, "CompositeExplicitAutograd")
-torch.library.register_fake("thinmat::block_softmax", _allocate_like, lib=library)
-torch.library.register_autograd(
-    "thinmat::block_softmax", _softmax_backward, setup_context=_remember_softmax, lib=library
+define_operation(
+    "block_softmax_backward(Tensor y, Tensor grad, Tensor data, SymInt[] layout, float scale) -> Tensor",
+    _softmax_gradient,
+    _allocate_like,
+    _refuse_second_derivative,
 )
-
-library.define(
-    "block_softmax_backward(Tensor y, Tensor grad, Tensor data, SymInt[] layout, float scale) -> Tensor"
-)
-library.impl("block_softmax_backward", _softmax_gradient, "CompositeExplicitAutograd")
-torch.library.register_fake("thinmat::block_softmax_backward", _allocate_like, lib=library)
-torch.library.register_autograd("thinmat::block_softmax_backward", _refuse_second_derivative, lib=library)

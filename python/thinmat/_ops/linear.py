@@ -1,5 +1,6 @@
 """The linear operation on a packed weight."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -8,14 +9,15 @@ from thinmat._backend import _native
 from thinmat._backend.runtime import (
     autocast_dtype,
     cast,
+    define_operation,
     is_plain_call,
-    library,
     note_kernel,
     run,
     without_autocast,
 )
 from thinmat._ops.activations import activation_backward, activation_code
-from thinmat._weights.kernel_form import Descriptor, dtype_of, packed_view
+from thinmat._weights.formats import Descriptor
+from thinmat._weights.kernel_form import packed_view
 from thinmat._weights.packed import FUNCTIONS, PackedWeight
 
 
@@ -40,7 +42,7 @@ def linear(
 def linear_of_fields(
     x: torch.Tensor,
     data: torch.Tensor,
-    descriptor: Descriptor,
+    descriptor: Sequence[int],
     bias: torch.Tensor | None,
     activation: str | None,
     kernel: str | None = None,
@@ -53,7 +55,7 @@ def linear_of_fields(
         raise TypeError(f"bias is a {type(bias).__name__}; expected a tensor or None")
     autocast = autocast_dtype(x)
     if autocast:
-        dtype = dtype_of(descriptor)
+        dtype = _named(descriptor).dtype
         x, bias = cast(x, dtype), None if bias is None else cast(bias, dtype)
     if is_plain_call(x, bias):
         y = _linear(x, data, bias, descriptor, activation, kernel)
@@ -64,10 +66,15 @@ def linear_of_fields(
     return cast(y, autocast) if autocast else y
 
 
+def _named(fields: Sequence[int]) -> Descriptor:
+    return fields if type(fields) is Descriptor else Descriptor(*fields)
+
+
 def _allocate(
-    x: torch.Tensor, data: torch.Tensor, bias: torch.Tensor | None, descriptor: Descriptor, *_: object
+    x: torch.Tensor, data: torch.Tensor, bias: torch.Tensor | None, fields: Sequence[int], *_: object
 ) -> torch.Tensor:
-    shape, dtype, device = list(x.shape), dtype_of(descriptor), data.device
+    descriptor = _named(fields)
+    shape, dtype, device = list(x.shape), descriptor.dtype, data.device
     if x.dtype != dtype:
         raise TypeError(f"x is {x.dtype}, and the weight is {dtype}")
     if bias is not None and bias.dtype != dtype:
@@ -76,9 +83,9 @@ def _allocate(
         raise ValueError(f"x is on {x.device}, and the weight is on {device}")
     if bias is not None and bias.device != device:
         raise ValueError(f"bias is on {bias.device}, and the weight is on {device}")
-    if not shape or shape[-1] != descriptor[3]:
-        raise ValueError(f"x is {shape}; expected [..., {descriptor[3]}]")
-    shape[-1] = descriptor[2]
+    if not shape or shape[-1] != descriptor.columns:
+        raise ValueError(f"x is {shape}; expected [..., {descriptor.columns}]")
+    shape[-1] = descriptor.rows
     return x.new_empty(*shape)
 
 
@@ -86,10 +93,11 @@ def _linear(
     x: torch.Tensor,
     data: torch.Tensor,
     bias: torch.Tensor | None,
-    descriptor: Descriptor,
+    fields: Sequence[int],
     activation: str | None,
     kernel: str | None,
 ) -> torch.Tensor:
+    descriptor = _named(fields)
     y, weight = _allocate(x, data, bias, descriptor), packed_view(data, descriptor)
     run(_native.linear, data.device, x, weight, y, bias, activation_code(activation), None, kernel=kernel)
     return y
@@ -121,10 +129,12 @@ def _functional_linear(
     return linear(input, weight, bias)
 
 
-library.define(
-    "linear(Tensor x, Tensor data, Tensor? bias, SymInt[] descriptor, str? activation, str? kernel) -> Tensor"
+define_operation(
+    "linear(Tensor x, Tensor data, Tensor? bias, SymInt[] descriptor, str? activation, str? kernel)"
+    " -> Tensor",
+    _linear,
+    _allocate,
+    _backward,
+    _remember,
 )
-library.impl("linear", _linear, "CompositeExplicitAutograd")
-torch.library.register_fake("thinmat::linear", _allocate, lib=library)
-torch.library.register_autograd("thinmat::linear", _backward, setup_context=_remember, lib=library)
 FUNCTIONS[torch.nn.functional.linear] = _functional_linear

@@ -6,25 +6,25 @@ from typing import Any, NamedTuple
 import torch
 
 from thinmat._backend import _native
+from thinmat._backend.private import constant_when_compiled
 from thinmat._backend.runtime import (
     DTYPE_CODES,
     autocast_dtype,
     cast,
+    define_operation,
     is_plain_call,
-    library,
     note_kernel,
     run,
     without_autocast,
 )
 from thinmat._ops.linear import _linear
-from thinmat._ops.prune import PATTERN_CODES
-from thinmat._weights.kernel_form import Descriptor, dtype_of
-
-_PATTERN = PATTERN_CODES["2:4"]
+from thinmat._weights.formats import TWO_FOUR, Descriptor
 
 # Every kernel form is made of whole pieces of a square of this side. Counting squares gives enough bytes
 # for any shape, including one that torch.compile knows only as a symbol.
 _SQUARE = 64
+
+_BLANK = Descriptor(TWO_FOUR.code, 0, 0, 0)
 
 
 class Operand(NamedTuple):
@@ -57,7 +57,7 @@ def prune_operand(matrix: torch.Tensor, dtype: torch.dtype, with_transpose: bool
     values = matrix.detach()
     operation = _prune_and_pack if is_plain_call(values) else torch.ops.thinmat.prune_and_pack.default
     data, transposed = operation(values, dtype, with_transpose)
-    descriptor = (_PATTERN, DTYPE_CODES[dtype], *matrix.shape, _form_on(matrix.device, dtype))
+    descriptor = TWO_FOUR.describe(dtype, *matrix.shape, form=_form_on(matrix.device, dtype))
     return Operand(matrix, data, transposed if with_transpose else None, descriptor)
 
 
@@ -72,8 +72,7 @@ def product(
 
 
 def _turned(descriptor: Descriptor) -> Descriptor:
-    pattern, dtype, rows, columns, form = descriptor
-    return pattern, dtype, columns, rows, form
+    return descriptor._replace(rows=descriptor.columns, columns=descriptor.rows)
 
 
 def _multiply(
@@ -130,7 +129,7 @@ class _Product(torch.autograd.Function):
                 if ctx.decay:
                     plain = is_plain_call(grad_source, source)
                     decay = _decay_pruned if plain else torch.ops.thinmat.decay_pruned_.default
-                    decay(grad_source, source, dtype_of(ctx.descriptor), ctx.decay)
+                    decay(grad_source, source, ctx.descriptor.dtype, ctx.decay)
         return grad_dense, grad_bias, grad_source, None, None, None, None
 
 
@@ -149,7 +148,7 @@ def _square_on(device: torch.device, dtype: torch.dtype) -> tuple[int, int]:
     return size, form
 
 
-@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+@constant_when_compiled
 def _form_on(device: torch.device, dtype: torch.dtype) -> int:
     return _square_on(device, dtype)[1]
 
@@ -168,8 +167,7 @@ def _prune_and_pack(
     matrix: torch.Tensor, dtype: torch.dtype, with_transpose: bool
 ) -> tuple[torch.Tensor, torch.Tensor]:
     data, transposed = _allocate(matrix, dtype, with_transpose)
-    blank = (_PATTERN, 0, 0, 0, 0)
-    destinations = (data, blank), (transposed, blank) if with_transpose else None
+    destinations = (data, _BLANK), (transposed, _BLANK) if with_transpose else None
     run(_native.prune_and_pack, matrix.device, matrix, DTYPE_CODES[dtype], *destinations)
     return data, transposed
 
@@ -178,10 +176,13 @@ def _decay_pruned(gradient: torch.Tensor, matrix: torch.Tensor, dtype: torch.dty
     run(_native.decay_pruned, matrix.device, matrix, DTYPE_CODES[dtype], strength, gradient)
 
 
-library.define("prune_and_pack(Tensor matrix, ScalarType dtype, bool with_transpose) -> (Tensor, Tensor)")
-library.impl("prune_and_pack", _prune_and_pack, "CompositeExplicitAutograd")
-torch.library.register_fake("thinmat::prune_and_pack", _allocate, lib=library)
-
-library.define("decay_pruned_(Tensor(a!) gradient, Tensor matrix, ScalarType dtype, float strength) -> ()")
-library.impl("decay_pruned_", _decay_pruned, "CompositeExplicitAutograd")
-torch.library.register_fake("thinmat::decay_pruned_", lambda *_: None, lib=library)
+define_operation(
+    "prune_and_pack(Tensor matrix, ScalarType dtype, bool with_transpose) -> (Tensor, Tensor)",
+    _prune_and_pack,
+    _allocate,
+)
+define_operation(
+    "decay_pruned_(Tensor(a!) gradient, Tensor matrix, ScalarType dtype, float strength) -> ()",
+    _decay_pruned,
+    lambda *_: None,
+)

@@ -4,8 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch.nn.attention.flex_attention import BlockMask, create_mask
 
-from thinmat._ops.attention import check_key_padding_mask, diagonal_of
-from thinmat._weights.layout import BLOCK_SIZES, check_block
+from thinmat._weights.masks import BLOCK_SIZES, check_block, check_key_padding_mask, diagonal_of
 
 SCORES_AT_A_TIME = 2**22
 

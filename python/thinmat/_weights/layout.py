@@ -1,41 +1,32 @@
-"""Which blocks of a block-sparse tensor exist. Users' pickles name this file and its function `restore`."""
+"""Which blocks of a block-sparse tensor exist."""
 
 import operator
-from collections.abc import Sequence
-from typing import Any, SupportsIndex
+from typing import Any, NamedTuple, SupportsIndex
 
 import torch
 
 from thinmat._backend import _native
 from thinmat._backend.runtime import check_float_tensor, holding_its_values, run
+from thinmat._weights.masks import check_block, mask_of_bsr
 
-BLOCK_SIZES = (16, 32, 64, 128)
 PICKLE_VERSION = 1
 
-# (block, capacity, batch, heads, block rows, block columns), as in thin_layout.
-LayoutDescriptor = Sequence[int]
 
+class LayoutDescriptor(NamedTuple):
+    """The fields of thin_layout. The last four are the mask's shape."""
 
-def check_block(block: int) -> None:
-    if block not in BLOCK_SIZES:
-        raise ValueError(f"the block size is {block!r}; expected 16, 32, 64 or 128")
+    block: int
+    capacity: int
+    batch: int
+    heads: int
+    rows: int
+    columns: int
 
+    def slots_for(self, heads: int) -> int:
+        return self.capacity * (heads if self.heads == 1 else 1)
 
-def mask_of_bsr(crow_indices: torch.Tensor, col_indices: torch.Tensor, columns: int) -> torch.Tensor:
-    """The [block rows, block columns] mask of one matrix's BSR arrays, which are validated."""
-    for indices in crow_indices, col_indices:
-        if indices.dim() != 1 or indices.dtype not in (torch.int32, torch.int64):
-            raise TypeError(
-                f"BSR indices are {indices.dtype} {list(indices.shape)}; expected a vector of int32 or int64"
-            )
-    counts = crow_indices.diff()
-    if not len(counts) or crow_indices[0] != 0 or crow_indices[-1] != len(col_indices) or (counts < 0).any():
-        raise ValueError(f"crow_indices must rise from 0 to the number of blocks, {len(col_indices)}")
-    places = torch.repeat_interleave(counts.long()) * columns + col_indices
-    if ((col_indices < 0) | (col_indices >= columns)).any() or (places.diff() <= 0).any():
-        raise ValueError(f"each row's col_indices must rise strictly, from 0 up to {columns - 1}")
-    mask = torch.zeros(len(counts) * columns, dtype=torch.bool, device=places.device)
-    return mask.index_fill_(0, places, True).view(len(counts), columns)
+    def heads_in(self, slots: int) -> int:
+        return slots // self.capacity if self.heads == 1 and self.capacity else self.heads
 
 
 class BlockLayout:
@@ -47,7 +38,7 @@ class BlockLayout:
 
     _mask: torch.Tensor
     _data: torch.Tensor
-    _descriptor: tuple[int, ...]
+    _descriptor: LayoutDescriptor
 
     def __init__(self) -> None:
         raise TypeError("make a BlockLayout with BlockLayout.from_mask or BlockLayout.from_bsr")
@@ -71,7 +62,7 @@ class BlockLayout:
         with torch.inference_mode(False):  # a cached layout may later be saved for a backward pass
             layout._mask = kept = holding_its_values(mask, "mask")[(None,) * (4 - mask.dim())] != 0
             capacity = int(kept.sum((1, 2, 3)).max()) if capacity is None else operator.index(capacity)
-            layout._descriptor = (int(block), capacity, *kept.shape)
+            layout._descriptor = LayoutDescriptor(int(block), capacity, *kept.shape)
             size = run(_native.build_layout, device, (None, layout._descriptor), kept)
             layout._data = torch.empty(size, dtype=torch.uint8, device=device)
         run(_native.build_layout, device, (layout._data, layout._descriptor), kept)
@@ -108,11 +99,11 @@ class BlockLayout:
 
     @property
     def block(self) -> int:
-        return self._descriptor[0]
+        return self._descriptor.block
 
     @property
     def capacity(self) -> int:
-        return self._descriptor[1]
+        return self._descriptor.capacity
 
     @property
     def device(self) -> torch.device:
@@ -141,7 +132,7 @@ class BlockLayout:
     def unpack(self, packed: torch.Tensor) -> torch.Tensor:
         """The [batch, heads, M, N] tensor, with zeros for absent blocks."""
         block, _, _, _, rows, columns = self._descriptor
-        heads = heads_of(self._descriptor, packed.shape[1] if packed.dim() == 4 else 0)
+        heads = self._descriptor.heads_in(packed.shape[1] if packed.dim() == 4 else 0)
         kept, places, slots = self._places(len(packed), heads)
         if packed.shape[1:] != (slots, block, block):
             raise ValueError(f"packed is {list(packed.shape)}; expected [batch, {slots}, {block}, {block}]")
@@ -160,14 +151,14 @@ class BlockLayout:
         if self._mask.shape[1] == 1:
             numbers = numbers + self.capacity * torch.arange(heads, device=self.device)[:, None, None]
         kept = self._mask.expand(batch, heads, -1, -1)
-        return kept, (kept.nonzero()[:, 0], numbers.expand_as(kept)[kept]), slots_of(self._descriptor, heads)
+        return kept, (kept.nonzero()[:, 0], numbers.expand_as(kept)[kept]), self._descriptor.slots_for(heads)
 
     def __repr__(self) -> str:
         shape = list(self._mask.shape)
         return f"BlockLayout({shape}, block={self.block}, capacity={self.capacity}, device={self.device})"
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[Any, ...]:
-        return restore, (PICKLE_VERSION, self._mask, self.block, self.capacity)
+        return restore_layout, (PICKLE_VERSION, self._mask, self.block, self.capacity)
 
 
 def check_on_device_of(layout: BlockLayout, tensor: torch.Tensor, name: str) -> None:
@@ -182,21 +173,11 @@ def check_operand(tensor: torch.Tensor, name: str, layout: BlockLayout) -> None:
     check_on_device_of(layout, tensor, name)
 
 
-def slots_of(descriptor: LayoutDescriptor, heads: int) -> int:
-    return descriptor[1] * (heads if descriptor[3] == 1 else 1)
-
-
-def heads_of(descriptor: LayoutDescriptor, slots: int) -> int:
-    return slots // descriptor[1] if descriptor[3] == 1 and descriptor[1] else descriptor[3]
-
-
-def restore(version: int, *fields: Any) -> BlockLayout:
+def restore_layout(version: int, *fields: Any) -> BlockLayout:
+    """Users' pickles name this function, so its arguments can never change."""
     if version != PICKLE_VERSION:
         raise ValueError(
             f"the layout has version {version}, and this release reads {PICKLE_VERSION}; upgrade thinmat"
         )
     mask, block, capacity = fields
     return BlockLayout.from_mask(mask, block, capacity=capacity)
-
-
-torch.serialization.add_safe_globals([restore])

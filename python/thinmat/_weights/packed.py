@@ -4,21 +4,19 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, SupportsIndex
 
 import torch
-import torch._dynamo
 
+from thinmat._backend.private import hide_from_compiler, make_wrapper_subclass, without_torch_function
 from thinmat._backend.runtime import (
-    BYTE_DTYPES,
-    DTYPE_CODES,
     FLOAT_DTYPES,
     check_float_tensor,
+    check_weight,
     holding_its_values,
 )
-from thinmat._ops.prune import PATTERN_CODES, TWO_FOUR, check_weight, pattern_code
-from thinmat._weights import kernel_form as _kernel_form
-from thinmat._weights.kernel_form import Descriptor, Parts
-from thinmat._weights.layout import mask_of_bsr
-from thinmat._weights.quantize import NAMES, check_format, values_and_scale
-from thinmat._weights.stored import pattern_of, read_stored, write_stored
+from thinmat._weights import kernel_form
+from thinmat._weights.formats import ROUNDINGS, TWO_FOUR, Blocks, Descriptor, Parts, find_format
+from thinmat._weights.masks import mask_of_bsr
+from thinmat._weights.quantize import values_and_scale
+from thinmat._weights.stored import format_of_stored, read_stored, write_stored
 
 aten = torch.ops.aten
 
@@ -38,15 +36,18 @@ class PackedWeight(torch.Tensor):
     _is_slice: bool
 
     def __new__(cls, data: torch.Tensor, descriptor: Descriptor) -> "PackedWeight":
-        shape, dtype = tuple(descriptor[2:4]), _kernel_form.dtype_of(descriptor)
-        return torch.Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=data.device)
+        # To torch.compile it is then an object that holds a plain tensor. A traced subclass would be checked
+        # in Python before every call, which costs a decoding model a good part of what its sparsity saves.
+        hide_from_compiler(PackedWeight)
+        shape = descriptor.rows, descriptor.columns
+        return make_wrapper_subclass(cls, shape, dtype=descriptor.dtype, device=data.device)
 
     def __init__(self, data: torch.Tensor, descriptor: Descriptor) -> None:
         vars(self).update(_data=data, _descriptor=descriptor, _is_slice=False)
 
     def _fields(self) -> dict[str, Any]:
-        """The data and the descriptor, in a dict that is emptied when either changes. See _shortcut.py."""
-        new = {"data": self._data, "descriptor": self._descriptor}
+        """The data and the descriptor, in a dict that is emptied when either changes. See _nn/shortcut.py."""
+        new = {"data": self._data, "descriptor": tuple(self._descriptor)}
         fields: dict[str, Any] = vars(self).setdefault("_lent_fields", new)
         return fields
 
@@ -57,21 +58,22 @@ class PackedWeight(torch.Tensor):
 
     @property
     def pattern(self) -> str:
-        return next(name for name, code in PATTERN_CODES.items() if code == self._descriptor[0])
+        return self._descriptor.format.pattern
 
     @property
     def value_dtype(self) -> torch.dtype:
         """torch.float8_e4m3fn or torch.int8 for an 8-bit weight, and otherwise `dtype`."""
-        return _kernel_form.value_dtype_of(self._descriptor)
+        rounding = self._descriptor.format.rounding
+        return rounding.dtype if rounding else self.dtype
 
     @property
     def quantizes_x(self) -> bool:
         """Whether `linear` rounds x to `value_dtype`."""
-        return _kernel_form.quantizes_x(self._descriptor)
+        return bool(self._descriptor.quantizes_x)
 
     def _format(self) -> str:
         """Such as "2:4", "2:4 fp8" or "2:4 int8 with int8 x"."""
-        name = NAMES.get(self.value_dtype, "")
+        name = rounding.name if (rounding := self._descriptor.format.rounding) else ""
         return f"{self.pattern} {name}".strip() + (f" with {name} x" if self.quantizes_x else "")
 
     @property
@@ -87,7 +89,7 @@ class PackedWeight(torch.Tensor):
         return 2
 
     def numel(self) -> int:
-        return self._descriptor[2] * self._descriptor[3]
+        return self._descriptor.rows * self._descriptor.columns
 
     def unpack(self) -> torch.Tensor:
         """The dense weight, zeros included. 8-bit values are multiplied by their scales."""
@@ -99,7 +101,7 @@ class PackedWeight(torch.Tensor):
         return write_stored(self._parts())
 
     def _parts(self) -> Parts:
-        return _kernel_form.to_stored(self._data, self._descriptor)
+        return kernel_form.to_stored(self._data, self._descriptor)
 
     @staticmethod
     def from_stored(stored: Mapping[str, torch.Tensor]) -> "PackedWeight":
@@ -112,17 +114,18 @@ class PackedWeight(torch.Tensor):
         if not isinstance(weight, torch.Tensor) or weight.layout != torch.sparse_bsr or weight.dim() != 2:
             raise TypeError("weight must be a matrix with the layout torch.sparse_bsr")
         values = weight.detach().values()
-        mask = mask_of_bsr(weight.crow_indices(), weight.col_indices(), weight.shape[1] // pattern_of(values))
-        return _from_parts(Parts(values, mask.to(torch.uint8), weight.shape, values.dtype))
+        kind = format_of_stored(values)
+        mask = mask_of_bsr(weight.crow_indices(), weight.col_indices(), weight.shape[1] // kind.code)
+        return _from_parts(Parts(kind, values, mask.to(torch.uint8), weight.shape, values.dtype))
 
     def to_bsr(self) -> torch.Tensor:
         """A block weight as one of PyTorch's BSR matrices, whose sizes must be whole blocks."""
-        block = self._descriptor[0]
-        if block == TWO_FOUR or self.shape[0] % block or self.shape[1] % block:
+        kind = self._descriptor.format
+        if not isinstance(kind, Blocks) or self.shape[0] % kind.code or self.shape[1] % kind.code:
             raise ValueError(
                 f"a BSR tensor is made of whole blocks, and this weight is {self.pattern} {list(self.shape)}"
             )
-        values, mask, *_ = self._parts()
+        _, values, mask, *_ = self._parts()
         starts = torch.nn.functional.pad(mask.sum(1).cumsum(0), (1, 0))
         with torch.sparse.check_sparse_tensor_invariants():
             return torch.sparse_bsr_tensor(starts, mask.nonzero()[:, 1].contiguous(), values, self.shape)
@@ -135,10 +138,10 @@ class PackedWeight(torch.Tensor):
         return f"PackedWeight({self._format()}, {list(self.shape)}, dtype={self.dtype}, device={self.device})"
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[Any, ...]:
-        return restore, (self.stored(), isinstance(self, torch.nn.Parameter))
+        return restore_weight, (self.stored(), isinstance(self, torch.nn.Parameter))
 
     def __deepcopy__(self, memo: dict[int, object]) -> torch.Tensor:
-        return _maybe_parameter(self.clone(), isinstance(self, torch.nn.Parameter))
+        return maybe_parameter(self.clone(), isinstance(self, torch.nn.Parameter))
 
     def __tensor_flatten__(self) -> tuple[list[str], Descriptor]:
         return ["_data"], self._descriptor
@@ -155,7 +158,7 @@ class PackedWeight(torch.Tensor):
     ) -> Any:
         if func in FUNCTIONS:
             return FUNCTIONS[func](*args, **(kwargs or {}))
-        with torch._C.DisableTorchFunctionSubclass():
+        with without_torch_function():
             return func(*args, **(kwargs or {}))
 
     @classmethod
@@ -170,11 +173,6 @@ class PackedWeight(torch.Tensor):
                 f"a PackedWeight does not support {func}; call .unpack() for a dense tensor{hint}"
             )
         return result
-
-
-# To torch.compile it is then an object that holds a plain tensor. A traced subclass would be checked in
-# Python before every call, which costs a decoding model a good part of what its sparsity saves.
-torch._dynamo.config.nontraceable_tensor_subclasses.add(PackedWeight)
 
 
 def pack(
@@ -196,29 +194,29 @@ def pack(
     weight that is 8-bit already needs it. With `quantize_x`, `linear` also rounds each token to that type.
     `x_dtype` is the type that `linear` takes and gives: by default the weight's, or else bfloat16.
     """
-    check_weight(weight, BYTE_DTYPES)
-    code, is_quantized = pattern_code(pattern), weight.dtype in BYTE_DTYPES
+    check_weight(weight, tuple(ROUNDINGS))
+    is_quantized = weight.dtype in ROUNDINGS
     dtype = dtype or (weight.dtype if is_quantized else None)
-    check_format(pattern, dtype, quantize_x)
+    kind = find_format(pattern, dtype, quantize_x)
     if dtype is None and (scale is not None or x_dtype is not None):
         raise ValueError("scale and x_dtype need an 8-bit weight; give dtype")
     x_dtype = x_dtype or (torch.bfloat16 if is_quantized else weight.dtype)
     if x_dtype not in FLOAT_DTYPES:
         raise TypeError(f"x_dtype is {x_dtype!r}; expected float16, bfloat16 or float32")
-    if weight.is_cuda and not _kernel_form.has_kernels(weight.device, x_dtype, code):
+    if weight.is_cuda and not kind.has_kernels(weight.device, x_dtype):
         raise TypeError(
             "weight is torch.float32, and a GPU needs float16 or bfloat16; call .half() or .bfloat16()"
         )
     weight = holding_its_values(weight, "weight")
-    if dtype is None:
-        return PackedWeight(*_kernel_form.from_dense(weight, code))
-    values, scale = values_and_scale(weight, dtype, scale)
-    return PackedWeight(*_kernel_form.from_quantized(values, scale, x_dtype, bool(quantize_x)))
+    operands = (weight,) if dtype is None else values_and_scale(weight, dtype, scale)
+    return PackedWeight(
+        *kernel_form.from_dense(kind.describe(x_dtype, quantizes_x=int(bool(quantize_x))), *operands)
+    )
 
 
 def pack_like(weight: torch.Tensor, model: PackedWeight) -> PackedWeight:
     """In the pattern of `model`, and its 8-bit format if it has one."""
-    dtype = model.value_dtype if model.value_dtype in BYTE_DTYPES else None
+    dtype = model.value_dtype if model.value_dtype in ROUNDINGS else None
     return pack(weight, model.pattern, dtype=dtype, quantize_x=model.quantizes_x)
 
 
@@ -227,43 +225,38 @@ def zeros(
 ) -> PackedWeight:
     like = torch.empty(0, dtype=dtype, device=device)
     check_float_tensor(like, "the weight")
-    return _zeroed(_kernel_form.blank_parts((TWO_FOUR, DTYPE_CODES[like.dtype], rows, columns), like.device))
+    return _zeroed(kernel_form.blank_parts(TWO_FOUR.describe(like.dtype, rows, columns), like.device))
 
 
 def _zeroed(blank: Parts) -> PackedWeight:
     blank.values.zero_()
-    blank.mask.fill_(0x33 if blank.values.dim() == 2 else 0)
-    if blank.values.shape[1] % 4:
-        blank.mask[:, -1] = 0x03
+    blank.format.clear_mask(blank)
     if blank.scale is not None:
         blank.scale.fill_(1)
     return _from_parts(blank)
 
 
-def restore(stored: Mapping[str, torch.Tensor], is_parameter: bool) -> torch.Tensor:
-    """Users' pickles name this function, so its module, name and arguments can never change."""
-    return _maybe_parameter(PackedWeight.from_stored(stored), is_parameter)
-
-
-torch.serialization.add_safe_globals([restore])
+def restore_weight(stored: Mapping[str, torch.Tensor], is_parameter: bool) -> torch.Tensor:
+    """Users' pickles name this function, so its arguments can never change."""
+    return maybe_parameter(PackedWeight.from_stored(stored), is_parameter)
 
 
 def fits_in(source: PackedWeight, target: PackedWeight) -> bool:
     """Whether two weights of one shape have the same pattern, number of blocks and 8-bit format."""
-    return source.pattern == target.pattern and tuple(source._descriptor[5:]) == tuple(target._descriptor[5:])
+    return source._format() == target._format() and source._descriptor.blocks == target._descriptor.blocks
 
 
 def _from_parts(parts: Parts) -> PackedWeight:
-    check_float_tensor(parts.values, "the weight", () if parts.scale is None else BYTE_DTYPES)
+    check_float_tensor(parts.values, "the weight", () if parts.scale is None else tuple(ROUNDINGS))
     if parts.dtype not in FLOAT_DTYPES:
         raise TypeError(f"the weight is {parts.dtype}; expected float16, bfloat16 or float32")
     parts = parts.to(parts.values.device, None)
     if not parts.values.is_meta:
         parts = parts.map(lambda part: holding_its_values(part, "a stored tensor"))
-    return PackedWeight(*_kernel_form.from_stored(parts, pattern_of(parts.values)))
+    return PackedWeight(*kernel_form.from_stored(parts))
 
 
-def _maybe_parameter(weight: torch.Tensor, is_parameter: bool) -> torch.Tensor:
+def maybe_parameter(weight: torch.Tensor, is_parameter: bool) -> torch.Tensor:
     return torch.nn.Parameter(weight, requires_grad=False) if is_parameter else weight
 
 
@@ -283,9 +276,8 @@ def _convert(
 def _zeros_like(
     weight: PackedWeight, dtype: torch.dtype | None = None, device: torch.device | None = None, **_: object
 ) -> PackedWeight:
-    pattern, kind, rows, columns, form, *more = weight._descriptor
-    without_blocks = (pattern, kind, rows, columns, form, 0, *more[1:])
-    return _zeroed(_kernel_form.blank_parts(without_blocks, device or weight.device).to(None, dtype))
+    without_blocks = weight._descriptor._replace(blocks=0)
+    return _zeroed(kernel_form.blank_parts(without_blocks, device or weight.device).to(None, dtype))
 
 
 def _copy(target: torch.Tensor, source: torch.Tensor, non_blocking: bool = False) -> torch.Tensor:
@@ -299,29 +291,15 @@ def _copy(target: torch.Tensor, source: torch.Tensor, non_blocking: bool = False
     if source.shape != target.shape:
         raise ValueError(f"cannot copy a {list(source.shape)} weight into a {list(target.shape)} one")
     if not isinstance(source, PackedWeight):
-        has_kernels = _kernel_form.has_kernels(target.device, target.dtype, target._descriptor[0])
+        has_kernels = target._descriptor.format.has_kernels(target.device, target.dtype)
         source = pack_like(source.to(target.device if has_kernels else "cpu", target.dtype), target)
     if not fits_in(source, target):
         raise ValueError(
             "copy_ keeps the memory, so both weights need the same pattern and number of blocks, "
             "and the same 8-bit format"
         )
-    _kernel_form.overwrite(target._data, target._descriptor, source._parts().to(target.device, target.dtype))
+    kernel_form.overwrite(target._data, target._descriptor, source._parts().to(target.device, target.dtype))
     return target
-
-
-def _columns_of(parts: Parts, first: int, last: int) -> Parts:
-    """`first` is a multiple of 4. The scales stay as they are."""
-    begin, end = first // 4, -(-last // 4)
-    nibbles = torch.stack([parts.mask & 15, parts.mask >> 4], dim=2).flatten(1)[:, begin:end]
-    values = parts.values[:, 2 * begin : 2 * end].clone()
-    if last % 4:  # values beyond the cut become padding
-        kept_before = sum(nibbles[:, -1:] >> bit & 1 for bit in range(last % 4))
-        is_cut = torch.arange(2, device=values.device) >= kept_before
-        (values if parts.scale is None else values.view(torch.uint8))[:, -2:].masked_fill_(is_cut, 0)
-    nibbles = torch.nn.functional.pad(nibbles, (0, (end - begin) % 2))
-    mask = nibbles[:, ::2] | nibbles[:, 1::2] << 4
-    return parts._replace(values=values, mask=mask, shape=(len(values), last - first))
 
 
 def _slice(
@@ -331,17 +309,10 @@ def _slice(
     if (first, last, step) == (0, weight.shape[dim], 1):
         return _alias(weight)
     with torch.inference_mode(weight.is_inference()):
-        if weight.pattern != "2:4":
-            result = pack(aten.slice(weight.unpack(), dim, first, last, step), weight.pattern)
-        elif dim % 2 == 0:
-            parts = weight._parts().map(lambda part: part[first:last:step])
-            result = _from_parts(parts._replace(shape=(len(parts.values), weight.shape[1])))
-        elif first % 4 == 0 and step == 1:
-            result = _from_parts(_columns_of(weight._parts(), first, max(first, last)))
+        if parts := weight._descriptor.format.cut(weight._parts(), dim % 2, first, last, step):
+            result = _from_parts(parts)
         else:
-            raise ValueError(
-                "a slice of a 2:4 weight's columns must start at a multiple of 4, and have a step of 1"
-            )
+            result = pack_like(aten.slice(weight.unpack(), dim, first, last, step), weight)
     result._is_slice = True
     return result
 
@@ -358,7 +329,7 @@ def _split(weight: PackedWeight, sizes: int | Sequence[int], dim: int = 0) -> li
 def _set_data(target: PackedWeight, source: torch.Tensor) -> None:
     """`target.data = source`. PyTorch alone would change the wrapper, and leave the old bytes in use."""
     packed = source if isinstance(source, PackedWeight) else pack_like(source, target)
-    with torch._C.DisableTorchFunctionSubclass():
+    with without_torch_function():
         target.data = packed
     target._data, target._descriptor = packed._data, packed._descriptor
 

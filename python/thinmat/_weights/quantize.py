@@ -3,20 +3,8 @@
 import torch
 
 from thinmat._backend import _native
-from thinmat._backend.runtime import BYTE_DTYPES, check_float_tensor, holding_its_values, run
-
-NAMES = {torch.float8_e4m3fn: "fp8", torch.int8: "int8"}
-LIMITS = {torch.float8_e4m3fn: (-448, 448), torch.int8: (-128, 127)}
-
-
-def check_format(pattern: str | None, dtype: torch.dtype | None, quantize_x: bool) -> None:
-    if dtype is None:
-        if quantize_x:
-            raise ValueError("quantize_x needs an 8-bit weight; give dtype=torch.float8_e4m3fn or torch.int8")
-    elif dtype not in BYTE_DTYPES:
-        raise ValueError(f"dtype is {dtype!r}; expected torch.float8_e4m3fn or torch.int8")
-    elif pattern not in (None, "2:4"):
-        raise ValueError(f"pattern is {pattern!r}, and only 2:4 takes 8-bit values")
+from thinmat._backend.runtime import check_float_tensor, holding_its_values, run
+from thinmat._weights.formats import ROUNDINGS
 
 
 def quantize(matrix: torch.Tensor, dtype: torch.dtype) -> tuple[torch.Tensor, torch.Tensor]:
@@ -32,7 +20,7 @@ def quantize(matrix: torch.Tensor, dtype: torch.dtype) -> tuple[torch.Tensor, to
 def values_and_scale(
     weight: torch.Tensor, dtype: torch.dtype, scale: torch.Tensor | None
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    if weight.dtype in BYTE_DTYPES and weight.dtype != dtype:
+    if weight.dtype in ROUNDINGS and weight.dtype != dtype:
         raise TypeError(f"weight is {weight.dtype}, and dtype is {dtype}")
     if scale is None:
         if weight.dtype == dtype:
@@ -48,4 +36,6 @@ def values_and_scale(
     steps = torch.where(weight == 0, 0, weight.float() / scale[:, None])
     if not steps.isfinite().all():
         raise ValueError("an 8-bit weight must be finite, and weight / scale is not")
-    return (steps.round() if dtype == torch.int8 else steps).clamp(*LIMITS[dtype]).to(dtype), scale
+    return (steps if dtype.is_floating_point else steps.round()).clamp(*ROUNDINGS[dtype].limits).to(
+        dtype
+    ), scale

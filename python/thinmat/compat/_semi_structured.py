@@ -5,13 +5,13 @@ from typing import Any, SupportsIndex
 
 import torch
 import torch.nn.functional as F
-from torch.utils._pytree import tree_map_only
 
+from thinmat._backend.private import tree_map_only
 from thinmat._nn.training import common_dtype, sparse_activation_product
 from thinmat._ops.linear import linear
 from thinmat._ops.transposable import Operand, product
-from thinmat._weights.kernel_form import Descriptor, dtype_of
-from thinmat._weights.packed import PackedWeight
+from thinmat._weights.formats import Descriptor
+from thinmat._weights.packed import PackedWeight, maybe_parameter
 
 
 class SparseSemiStructuredTensor(PackedWeight):
@@ -21,7 +21,7 @@ class SparseSemiStructuredTensor(PackedWeight):
         return self.unpack()
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[Any, ...]:
-        return restore, (self.stored(), isinstance(self, torch.nn.Parameter))
+        return restore_semi_structured, (self.stored(), isinstance(self, torch.nn.Parameter))
 
     @staticmethod
     def __tensor_unflatten__(
@@ -52,13 +52,9 @@ def as_semi_structured(weight: PackedWeight) -> SparseSemiStructuredTensor:
     return weight  # type: ignore[return-value]
 
 
-def restore(stored: Mapping[str, torch.Tensor], is_parameter: bool) -> torch.Tensor:
-    """Users' pickles name this function, so its module, name and arguments can never change."""
-    weight = as_semi_structured(PackedWeight.from_stored(stored))
-    return torch.nn.Parameter(weight, requires_grad=False) if is_parameter else weight
-
-
-torch.serialization.add_safe_globals([restore])
+def restore_semi_structured(stored: Mapping[str, torch.Tensor], is_parameter: bool) -> torch.Tensor:
+    """Users' pickles name this function, so its arguments can never change."""
+    return maybe_parameter(as_semi_structured(PackedWeight.from_stored(stored)), is_parameter)
 
 
 class _Factor:
@@ -113,7 +109,7 @@ class Sparsified(_Factor):
         self.operand = operand
         self.shape, self.dtype, self.device = (
             operand.source.shape,
-            dtype_of(operand.descriptor),
+            operand.descriptor.dtype,
             operand.data.device,
         )
 
@@ -159,7 +155,7 @@ def _linear(input: Any, weight: Any, bias: torch.Tensor | None = None) -> torch.
         return linear(input, weight, bias)
     else:
         operand = Operand(sparse, sparse._data, None, sparse._descriptor)
-    dtype = dtype_of(operand.descriptor)
+    dtype = operand.descriptor.dtype
     if sparse is weight:
         result_dtype = common_dtype(input, operand.source, bias)
         return product(input.to(dtype), operand, _cast(bias, dtype)).to(result_dtype)

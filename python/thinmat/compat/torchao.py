@@ -14,10 +14,10 @@ from torch.nn.modules.linear import NonDynamicallyQuantizableLinear
 
 from thinmat._backend.runtime import check_float_tensor
 from thinmat._compress.prune.layer import prune
-from thinmat._models.training import leave_fused_paths
+from thinmat._models.swap import swapping
 from thinmat._nn.training import TrainingLinear, share_parameters
 from thinmat._ops.transposable import compute_dtype, prune_operand
-from thinmat._weights.layout import check_block
+from thinmat._weights.masks import check_block
 from thinmat._weights.packed import PackedWeight, pack
 from thinmat.compat._semi_structured import SparseSemiStructuredTensor, Sparsified, as_semi_structured
 
@@ -71,15 +71,16 @@ def swap_linear_with_semi_sparse_linear(model: nn.Module, config: Mapping[str, t
     }
     if ignored := [name for name in config if name not in swaps]:
         warnings.warn(f"these stay dense, since they are no plain linear layers: {ignored}", stacklevel=2)
-    for name, layer in swaps.items():
-        model.set_submodule(name, layer)
-    leave_fused_paths(model)
+    with swapping(model) as swap:
+        for name, layer in swaps.items():
+            swap(layer, name)
 
 
 def swap_semi_sparse_linear_with_linear(model: nn.Module) -> None:
-    for name, module in list(model.named_modules(remove_duplicate=False)):
-        if name and isinstance(module, _SemiSparse):
-            model.set_submodule(name, module.to_dense(module))
+    with swapping(model) as swap:
+        for name, module in list(model.named_modules(remove_duplicate=False)):
+            if name and isinstance(module, _SemiSparse):
+                swap(module.to_dense(module), name)
 
 
 def semi_structured_sparsify(x: torch.Tensor, algo: str = "", backend: object = None) -> Sparsified:

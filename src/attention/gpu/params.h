@@ -5,7 +5,7 @@
 #pragma once
 
 #include "attention/format/problem.h"
-#include "cuda/host/tensor_map_type.h"
+#include "cuda/ptx/tensor_map.h"
 
 typedef struct {
   attention_problem problem; /* the rows of its 16-bit tensors are contiguous and 16-byte aligned */

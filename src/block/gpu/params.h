@@ -2,7 +2,7 @@
 #pragma once
 
 #include "block/format/problems.h"
-#include "cuda/host/tensor_map_type.h"
+#include "cuda/ptx/tensor_map.h"
 
 /* Which index of a tensor is contiguous, in aligned runs. */
 typedef enum { SCATTERED, ALONG_FIRST, ALONG_SECOND } run_direction;

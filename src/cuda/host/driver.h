@@ -3,7 +3,7 @@
 #pragma once
 
 #include "core/common.h"
-#include "cuda/host/tensor_map_type.h"
+#include "cuda/ptx/tensor_map.h"
 #include "thinmat.h"
 
 enum { DRIVER_ABI_VERSION = 12000 };

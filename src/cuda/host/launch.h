@@ -3,7 +3,7 @@
 
 #include "core/kernel.h"
 #include "cuda/host/device.h"
-#include "cuda/host/tensor_map_type.h"
+#include "cuda/ptx/tensor_map.h"
 
 typedef struct {
   char text[64];

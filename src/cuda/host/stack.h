@@ -1,7 +1,7 @@
 /* Stacks of 16-bit matrices, [batch, plane, row, column], for TMA. */
 #pragma once
 
-#include "cuda/host/tensor_map_type.h"
+#include "cuda/ptx/tensor_map.h"
 #include "thinmat.h"
 
 #include <stdbool.h>

@@ -3,7 +3,7 @@
 // take a [batch, plane, row, column] tensor, as cuda_map_stack describes it.
 #pragma once
 
-#include "cuda/host/tensor_map_type.h"
+#include "cuda/ptx/tensor_map.h"
 #include "cuda/ptx/types.cuh"
 
 // Addresses and sizes are multiples of 16. Like load_weight, these may precede wait_for_previous_kernel.

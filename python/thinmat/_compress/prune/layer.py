@@ -4,12 +4,11 @@ import warnings
 
 import torch
 
-from thinmat._backend.runtime import check_float_tensor, holding_its_values
+from thinmat._backend.runtime import check_float_tensor, check_weight, holding_its_values
 from thinmat._compress.prune.kernels import keep_largest
 from thinmat._compress.prune.pattern import parse_pattern
 from thinmat._compress.prune.solver import Recipe, Solver
 from thinmat._compress.prune.statistics import Statistics
-from thinmat._ops.prune import check_weight
 from thinmat._weights.packed import pack
 
 TOKENS_AT_ONCE = 8192
@@ -17,7 +16,7 @@ TOKENS_AT_ONCE = 8192
 
 def rounded(weight: torch.Tensor, recipe: Recipe) -> torch.Tensor:
     """To the values of a 16-bit type, where one was asked for."""
-    return weight if recipe.dtype is None or recipe.is_eight_bit else weight.to(recipe.dtype).to(weight.dtype)
+    return weight if recipe.dtype is None or recipe.rounding else weight.to(recipe.dtype).to(weight.dtype)
 
 
 def _solver(weight: torch.Tensor, inputs: torch.Tensor | None, recipe: Recipe) -> Solver:
@@ -76,4 +75,4 @@ def prune(
             raise ValueError(f"cannot prune this layer: {error}") from None
         if solver.note:
             warnings.warn(f"this layer was pruned, but {solver.note}", stacklevel=2)
-    return pack(pruned, dtype=dtype, scale=scale) if recipe.is_eight_bit else rounded(pruned, recipe)
+    return pack(pruned, dtype=dtype, scale=scale) if recipe.rounding else rounded(pruned, recipe)

@@ -15,9 +15,9 @@ from thinmat._compress.prune.pattern import parse_pattern
 from thinmat._compress.prune.sensitivity import most_sensitive
 from thinmat._compress.prune.solver import Recipe
 from thinmat._compress.replay import Batch, Replay, device_of, find_blocks, visiting
-from thinmat._integrations.transformers import teach_saving
-from thinmat._models.report import LayerReport, Report
-from thinmat._models.sparsify import describe_layer, linear_layers
+from thinmat._models.report import LayerReport, Report, describe_layer, expert_weights
+from thinmat._models.survey import NOT_PACKABLE, Obstacle, is_linear, survey
+from thinmat._models.swap import swapping
 from thinmat._nn.sparse import SparseLinear
 from thinmat._weights.packed import pack
 
@@ -25,28 +25,16 @@ from thinmat._weights.packed import pack
 class Journal:
     """Hears of each finished block, and may know one from an earlier run. This one remembers nothing."""
 
+    def track(self, indices: range) -> Iterable[int]:
+        """The blocks, perhaps with their progress shown."""
+        return indices
+
     def recall(self, index: int) -> tuple[dict[str, torch.Tensor], dict[str, Outcome]] | None:
         """The block's pruned weights, and what became of its layers."""
         return None
 
     def record(self, index: int, layers: Layers, outcomes: Mapping[str, Outcome]) -> None:
         pass
-
-
-def expert_weights(model: nn.Module) -> list[LayerReport]:
-    """Mixture-of-experts layers keep their matrices stacked in one parameter."""
-    return [
-        LayerReport(
-            name=name,
-            shape=tuple(weight.shape),
-            dense_bytes=weight.nbytes,
-            bytes=weight.nbytes,
-            value_dtype=weight.dtype,
-            reason="stacked expert weights cannot be pruned yet",
-        )
-        for name, weight in model.named_parameters()
-        if "expert" in name and not isinstance(weight, nn.UninitializedParameter) and weight.dim() == 3
-    ]
 
 
 @contextlib.contextmanager
@@ -86,20 +74,20 @@ class Pruning:
             raise ValueError(
                 "keep_dense measures layers on calibration data, which 'magnitude' does not take"
             )
-        found = list(linear_layers(model, skip))
-        if recipe.is_eight_bit and any(module is model for _, module, _ in found):
+        sites = survey(model, skip)
+        if recipe.rounding and is_linear(model):
             raise TypeError("a single layer cannot be swapped in place; use thinmat.prune")
         self.model, self.recipe, self.keep_dense = model, recipe, keep_dense
-        self.names = {names[0]: names for names, _, _ in found}
+        self.names = {site.name: site.names for site in sites}
         self.blocks = find_blocks(model)
-        head = model.get_output_embeddings() if hasattr(model, "get_output_embeddings") else None  # type: ignore[operator]
         places = {
             id(each): index for index, block in enumerate(self.blocks.values()) for each in block.modules()
         }
         self.outcomes: dict[str, Outcome] = {}
         self.layers_by_block: list[dict[str, nn.Module]] = [{} for _ in self.blocks]
-        for (name, *_), module, obstacle in found:
-            reason = "it is the output head" if module is head else obstacle
+        for site in sites:
+            name, module = site.name, model.get_submodule(site.name)
+            reason = site.reason(Obstacle.HEAD, *NOT_PACKABLE)
             if not reason and id(module) not in places and recipe.method != "magnitude":
                 reason = "it is outside the blocks, which alone are calibrated"
             if reason or isinstance(module, SparseLinear):
@@ -119,10 +107,11 @@ class Pruning:
                 self._by_magnitude(device, journal)
             else:
                 self._calibrated(Replay(self.model, batches, device), group, journal)
-        for layers in self.layers_by_block:
-            for name in list(layers):
-                self._finish(name, layers.pop(name))
-        teach_saving(self.model)
+        with swapping(self.model) as swap:
+            for layers in self.layers_by_block:
+                for name in list(layers):
+                    if packed := self._finish(name, layers.pop(name)):
+                        swap(packed, *self.names[name])
         reports = (
             describe_layer(
                 name, self.model.get_submodule(name), self.recipe.pattern.name, self.outcomes[name].reason
@@ -132,13 +121,12 @@ class Pruning:
         return Report(layers=(*map(self._with_notes, reports), *expert_weights(self.model)))
 
     def _by_magnitude(self, device: torch.device | None, journal: Journal) -> None:
-        for index, layers in enumerate(self.layers_by_block):
-            for name, layer in layers.items():
+        for index in journal.track(range(len(self.blocks))):
+            for name, layer in self.layers_by_block[index].items():
                 overwrite(
                     layer, keep_largest(weight_of(layer).to(device or device_of(layer)), self.recipe.pattern)
                 )
                 self.outcomes[name] = Outcome()
-            journal.record(index, {}, {})
 
     def _calibrated(self, replay: Replay, group: "dist.ProcessGroup | None", journal: Journal) -> None:
         if self.keep_dense:
@@ -147,11 +135,11 @@ class Pruning:
                 dist.broadcast_object_list(spared, group=group, group_src=0)
             self.outcomes |= dict.fromkeys(spared[0], Outcome(reason="it is among the most sensitive"))
         calibration = Calibration(replay, self.recipe, group)
-        for index, block in enumerate(replay.blocks):
+        for index in journal.track(range(len(self.blocks))):
             layers = {
                 name: each for name, each in self.layers_by_block[index].items() if name not in self.outcomes
             }
-            with visiting(block, replay.devices[index]):
+            with visiting(replay.blocks[index], replay.devices[index]):
                 if (earlier := journal.recall(index)) is None:
                     outcomes = calibration.prune_block(index, layers)
                 else:
@@ -163,18 +151,17 @@ class Pruning:
             self.outcomes |= outcomes
             journal.record(index, layers, outcomes)
 
-    def _finish(self, name: str, layer: nn.Module) -> None:
+    def _finish(self, name: str, layer: nn.Module) -> SparseLinear | None:
+        """Rounds the weight. One that needs scales goes into a new layer."""
         outcome, weight = self.outcomes[name], weight_of(layer)
         if outcome.reason or self.recipe.dtype is None:
-            return
-        if not self.recipe.is_eight_bit:
+            return None
+        if not self.recipe.rounding:
             overwrite(layer, rounded(weight.detach(), self.recipe))
-            return
+            return None
         scale = None if outcome.scale is None else outcome.scale.to(weight.device)
         packed = pack(weight, dtype=self.recipe.dtype, scale=scale)
-        sparse = SparseLinear.from_packed(packed, getattr(layer, "bias", None)).train(layer.training)
-        for each in self.names[name]:
-            self.model.set_submodule(each, sparse)
+        return SparseLinear.from_packed(packed, getattr(layer, "bias", None)).train(layer.training)
 
     def _with_notes(self, report: LayerReport) -> LayerReport:
         notes = [report.warning, self.outcomes[report.name].note]

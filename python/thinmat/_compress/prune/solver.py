@@ -4,20 +4,17 @@ from dataclasses import dataclass
 
 import torch
 
-from thinmat._backend.runtime import BYTE_DTYPES, FLOAT_DTYPES
+from thinmat._backend.runtime import FLOAT_DTYPES
 from thinmat._compress.prune.kernels import keep_largest, sweep
 from thinmat._compress.prune.pattern import Pattern
 from thinmat._compress.prune.refit import refit
 from thinmat._compress.prune.statistics import Statistics
+from thinmat._weights.formats import ROUNDINGS, Rounding
 
 METHODS = ("magnitude", "wanda", "sparsegpt", "refit")
 
 # Shares of the Hessian's diagonal that are added to it. The first that gives a usable matrix is taken.
 DAMPINGS = (0.01, 0.1, 1.0, 10.0)
-
-# Where a row's largest weight lands among the 8-bit values. The sweep makes weights grow, so it needs room
-# above them, which costs a floating-point type nothing.
-EIGHT_BIT_PEAKS = {torch.float8_e4m3fn: 224.0, torch.int8: 112.0}
 
 
 @dataclass(frozen=True)
@@ -33,16 +30,16 @@ class Recipe:
             raise ValueError(
                 f"{self.pattern.name} is pruned only by magnitude, and method is {self.method!r}"
             )
-        if self.dtype is not None and self.dtype not in (*FLOAT_DTYPES, *BYTE_DTYPES):
+        if self.dtype is not None and self.dtype not in (*FLOAT_DTYPES, *ROUNDINGS):
             raise TypeError(
                 f"dtype is {self.dtype}; expected float8_e4m3fn, int8, float16, bfloat16 or float32"
             )
-        if self.is_eight_bit and self.pattern.name != "2:4":
+        if self.rounding and self.pattern.name != "2:4":
             raise ValueError(f"8-bit weights must be 2:4, and the pattern is {self.pattern.name}")
 
     @property
-    def is_eight_bit(self) -> bool:
-        return self.dtype in BYTE_DTYPES
+    def rounding(self) -> Rounding | None:
+        return ROUNDINGS.get(self.dtype)  # type: ignore[arg-type]
 
     @property
     def needs_hessian(self) -> bool:
@@ -115,9 +112,9 @@ class Solver:
             result = refit(result.masked_fill_(self.is_idle, 0), self.hessian, recipe.pattern)
         result.masked_fill_(self.is_idle, 0)
         dtype, scale = recipe.dtype or weight.dtype, None
-        if recipe.is_eight_bit:
-            scale = result.abs().amax(1).clamp(min=2.0**-100) / EIGHT_BIT_PEAKS[dtype]
-        if recipe.method == "sparsegpt" or recipe.is_eight_bit:
+        if recipe.rounding:
+            scale = result.abs().amax(1).clamp(min=2.0**-100) / recipe.rounding.sweep_peak
+        if recipe.method == "sparsegpt" or recipe.rounding:
             sweep(result, self.factor, recipe.pattern, dtype, scale)
         result = result.to(weight.dtype)
         if not result.isfinite().all():

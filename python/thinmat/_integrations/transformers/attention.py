@@ -10,7 +10,8 @@ import torch.nn.functional as F
 
 from thinmat._backend.runtime import note_kernel
 from thinmat._ops.attention import attention
-from thinmat._weights.layout import BlockLayout, check_block
+from thinmat._weights.layout import BlockLayout
+from thinmat._weights.masks import check_block
 
 CACHED_LAYOUTS = 64
 

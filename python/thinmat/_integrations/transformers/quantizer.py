@@ -16,6 +16,8 @@ from transformers.quantizers.base import HfQuantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from thinmat._checkpoint.shards import Shards
+from thinmat._models.survey import packed_layers
+from thinmat._models.swap import AFTER_SWAP, swapping
 from thinmat._nn.sparse import SparseLinear, dense_weight_of
 from thinmat._weights.packed import PackedWeight
 
@@ -44,11 +46,6 @@ class _Vacancy(nn.Module):
         self.shape, self.stored_name = weight.shape, stored_name
         self.weight = nn.Parameter(weight.new_empty(1))
         self.bias: nn.Parameter | None = getattr(layer, "bias", None)
-
-
-def packed_layers(model: nn.Module) -> dict[str, SparseLinear]:
-    named = model.named_modules(remove_duplicate=False)
-    return {name: layer for name, layer in named if isinstance(layer, SparseLinear)}
 
 
 @register_quantizer(METHOD)
@@ -118,13 +115,14 @@ class ThinmatQuantizer(HfQuantizer):
     def _process_model_after_weight_loading(self, model: Any, **_: Any) -> Any:
         for name, parameter in model.named_parameters():
             parameter.data = parameter.data.to(self._dtypes.get(name, parameter.dtype))
-        for name, vacancy in list(model.named_modules()):
-            if isinstance(vacancy, _Vacancy):
+        vacancies = {name: each for name, each in model.named_modules() if isinstance(each, _Vacancy)}
+        with swapping(model) as swap:
+            for name, vacancy in vacancies.items():
                 if vacancy.weight.is_meta:
                     raise ValueError(
                         f"{name} is packed, so it cannot be offloaded; give device_map more room"
                     )
-                model.set_submodule(name, SparseLinear.from_packed(self._read(vacancy), vacancy.bias).eval())
+                swap(SparseLinear.from_packed(self._read(vacancy), vacancy.bias).eval(), name)
         del self._shards
         model.is_quantized = False  # or it would refuse `half` and `float`, which packed layers take
         return model
@@ -150,9 +148,13 @@ class ThinmatQuantizer(HfQuantizer):
 
 
 def attach(model: nn.Module) -> None:
-    """Gives each model of transformers in `model` that has packed layers what a loaded checkpoint has."""
+    """Or `save_pretrained` would write packed layers that `from_pretrained` fills with random numbers."""
     each: Any
     for each in model.modules():
         is_plain = isinstance(each, transformers.PreTrainedModel) and not getattr(each, "hf_quantizer", None)
         if is_plain and packed_layers(each):
             each.hf_quantizer = ThinmatQuantizer(ThinmatConfig())
+
+
+AFTER_SWAP.append(attach)
+ThinmatConfig.__module__ = ThinmatQuantizer.__module__ = "thinmat.serialization"

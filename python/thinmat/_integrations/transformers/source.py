@@ -14,6 +14,7 @@ from thinmat._backend.runtime import FLOAT_DTYPES
 from thinmat._checkpoint import foreign
 from thinmat._checkpoint.shards import INDEX, Shards, files_in, read_json
 from thinmat._integrations.transformers.quantizer import METHOD, ThinmatConfig
+from thinmat._models.swap import swapping
 from thinmat._nn.sparse import SparseLinear
 from thinmat._weights.packed import pack
 
@@ -125,7 +126,7 @@ class Source:
     def load(self, dtype: torch.dtype) -> Any:
         """On the CPU. Only layers that the files hold packed, or in 8 bits, come back packed."""
         config, folder, state = self.config(), self.folder, None
-        roundings: dict[str, foreign.Rounding] = {}
+        roundings: dict[str, foreign.Rounded] = {}
         if self.kind == METHOD:
             config.quantization_config = self._packing
         elif self.kind != "dense":
@@ -152,10 +153,12 @@ class Source:
             raise self._shards.fault(name, f"it is {list(found)}; expected {list(expected)}")
         if missing := sorted(loading["missing_keys"]):
             raise ValueError(f"'{self.name}' lacks {len(missing)} of its tensors, such as {missing[0]}")
-        for name, (values, scale) in roundings.items():
-            layer = model.get_submodule(name)
-            if isinstance(layer, torch.nn.Linear):
-                with contextlib.suppress(ValueError):  # one that is not 2:4 stays dense, as reports say
-                    packed = pack(values, scale=scale, x_dtype=dtype)
-                    model.set_submodule(name, SparseLinear.from_packed(packed, layer.bias))
+        with swapping(model) as swap:
+            for name, (values, scale) in roundings.items():
+                if isinstance(layer := model.get_submodule(name), torch.nn.Linear):
+                    with contextlib.suppress(ValueError):  # one that is not 2:4 stays dense, as reports say
+                        swap(
+                            SparseLinear.from_packed(pack(values, scale=scale, x_dtype=dtype), layer.bias),
+                            name,
+                        )
         return model.eval().requires_grad_(False)

@@ -10,7 +10,9 @@ from safetensors import SafetensorError
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
-from thinmat._integrations.transformers.quantizer import ThinmatConfig, ThinmatQuantizer, packed_layers
+from thinmat._integrations.transformers.quantizer import ThinmatConfig, ThinmatQuantizer
+from thinmat._models.survey import packed_layers
+from thinmat._models.swap import swapping
 from thinmat._weights.packed import PackedWeight
 
 SHARD_SIZE = "5GB"
@@ -43,9 +45,10 @@ def unpack_model(model: Any) -> None:
         return
     with torch.device("meta"):
         skeleton = type(model)(copy.deepcopy(model.config))
-    for name in list(layers):
-        packed, dense = layers.pop(name), skeleton.get_submodule(name)
-        weight = packed.weight.unpack()
-        dense.weight = nn.Parameter(weight.T.contiguous() if isinstance(dense, Conv1D) else weight)
-        dense.bias = packed.bias
-        model.set_submodule(name, dense.train(packed.training))
+    with swapping(model) as swap:
+        for name in list(layers):
+            packed, dense = layers.pop(name), skeleton.get_submodule(name)
+            weight = packed.weight.unpack()
+            dense.weight = nn.Parameter(weight.T.contiguous() if isinstance(dense, Conv1D) else weight)
+            dense.bias = packed.bias
+            swap(dense.train(packed.training), name)

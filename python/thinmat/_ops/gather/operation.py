@@ -13,8 +13,8 @@ from thinmat._backend.runtime import (
     cast,
     check_float_tensor,
     context_of,
+    define_operation,
     is_plain_call,
-    library,
     note_kernel,
     run,
     without_autocast,
@@ -168,11 +168,12 @@ def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     return None, *(grads.get(place) for place in tensors), None, None, None
 
 
-library.define(
+define_operation(
     "gather(str name, Tensor x, Tensor? gate, Tensor? up, Tensor? down, Tensor? idx, Tensor? count,"
     " Tensor? gate_bias, Tensor? up_bias, Tensor? down_bias, float threshold, str? activation, str? kernel)"
-    " -> Tensor"
+    " -> Tensor",
+    _dispatched,
+    _allocate,
+    _backward,
+    _remember,
 )
-library.impl("gather", _dispatched, "CompositeExplicitAutograd")
-torch.library.register_fake("thinmat::gather", _allocate, lib=library)
-torch.library.register_autograd("thinmat::gather", _backward, setup_context=_remember, lib=library)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from thinmat._backend import _native
-from thinmat._backend.runtime import check_float_tensor, is_plain_call, library, run
+from thinmat._backend.runtime import check_float_tensor, define_operation, is_plain_call, run
 
 
 def select_neurons(
@@ -42,8 +42,8 @@ def _select(scores: Tensor, length: int, threshold: float | None, signed: bool) 
     return idx, count
 
 
-library.define(
-    "select_neurons(Tensor scores, SymInt length, float? threshold, bool signed) -> (Tensor, Tensor)"
+define_operation(
+    "select_neurons(Tensor scores, SymInt length, float? threshold, bool signed) -> (Tensor, Tensor)",
+    _select,
+    _allocate,
 )
-library.impl("select_neurons", _select, "CompositeExplicitAutograd")
-torch.library.register_fake("thinmat::select_neurons", _allocate, lib=library)

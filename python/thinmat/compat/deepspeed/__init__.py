@@ -28,3 +28,8 @@ __all__ = [
     "SparsityConfig",
     "VariableSparsityConfig",
 ]
+
+# Pickles then hold public names, so the modules behind them may move.
+for _each in map(globals().get, __all__):
+    if isinstance(_each, type) and "._" in _each.__module__:
+        _each.__module__ = __name__

@@ -7,7 +7,8 @@ from torch import distributed, nn
 
 from thinmat._ops.attention import MAX_HEAD_SIZE, attention
 from thinmat._ops.block import block_matmul
-from thinmat._weights.layout import BlockLayout, check_block
+from thinmat._weights.layout import BlockLayout
+from thinmat._weights.masks import check_block
 from thinmat.compat.deepspeed._configs import FixedSparsityConfig, SparsityConfig
 from thinmat.compat.deepspeed.softmax import check_mask_mode, masked_softmax
 

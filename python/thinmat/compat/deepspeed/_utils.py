@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from thinmat._weights.layout import check_block
+from thinmat._weights.masks import check_block
 from thinmat.compat.deepspeed._attention import BertSparseSelfAttention, check_heads
 from thinmat.compat.deepspeed._configs import SparsityConfig
 

@@ -1,8 +1,8 @@
 /* What Hopper's wgmma kernel and its launch code share. */
 #pragma once
 
-#include "cuda/host/tensor_map_type.h"
 #include "cuda/parts/schedule.h"
+#include "cuda/ptx/tensor_map.h"
 #include "two_four/gpu/params.h"
 
 /* The tiles that are compiled: X(rows, tokens). */

@@ -1,0 +1,204 @@
+"""The registry of weight formats. A format is a pattern, and perhaps a type that its values are rounded to.
+
+Everything else asks a weight's Format, so a new one is an entry in FORMATS, beside its row in
+src/api/weights.c.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import ClassVar, NamedTuple
+
+import torch
+
+from thinmat._backend.runtime import DTYPE_CODES
+from thinmat._weights.masks import BLOCK_SIZES
+
+# The `form` of a weight that no kernel takes, such as 2:4 in fp32 on a GPU. Its bytes are then the stored
+# form's, so that `model.cuda().half()` works.
+PARKED = 0
+
+_DTYPES_BY_CODE = {code: dtype for dtype, code in DTYPE_CODES.items()}
+Shapes = tuple[tuple[int, ...], tuple[int, int]]
+
+
+class Descriptor(NamedTuple):
+    """The fields of thin_packed. An operation of torch.ops receives them as a plain list."""
+
+    pattern: int
+    dtype_code: int
+    rows: int
+    columns: int
+    form: int = PARKED
+    blocks: int = 0
+    value_dtype_code: int = 0
+    quantizes_x: int = 0
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """Of x and y."""
+        return _DTYPES_BY_CODE[int(self.dtype_code)]
+
+    @property
+    def format(self) -> "Format":
+        return _BY_CODES[self.pattern, self.value_dtype_code]
+
+
+class Parts(NamedTuple):
+    """A weight in the stored form."""
+
+    format: "Format"
+    values: torch.Tensor
+    mask: torch.Tensor
+    shape: Sequence[int]
+    dtype: torch.dtype  # of x and y
+    scale: torch.Tensor | None = None  # with rounded values
+    quantizes_x: bool = False
+
+    def tensors(self) -> list[torch.Tensor]:
+        return [self.values, self.mask, *([] if self.scale is None else [self.scale])]
+
+    def map(self, change: Callable[[torch.Tensor], torch.Tensor]) -> "Parts":
+        scale = None if self.scale is None else change(self.scale)
+        return self._replace(values=change(self.values), mask=change(self.mask), scale=scale)
+
+    def to(self, device: torch.device | None, dtype: torch.dtype | None) -> "Parts":
+        """Rounded values stay as they are, whatever the type of x."""
+        values = self.values.to(device, dtype if self.scale is None else None)
+        return self._replace(values=values, dtype=dtype or self.dtype).map(
+            lambda part: part.to(values.device)
+        )
+
+
+@dataclass(frozen=True)
+class Rounding:
+    """A type that values are rounded to, with a scale for each row."""
+
+    name: str
+    dtype: torch.dtype
+    limits: tuple[int, int]
+    # Where SparseGPT puts a row's largest weight. Its sweep makes weights grow, so it needs room above them.
+    sweep_peak: float
+
+
+@dataclass(frozen=True)
+class Format:
+    pattern: str
+    code: int  # of thin_pattern
+    rounding: Rounding | None = None
+    version: int = 1  # of its stored form (docs/formats.md)
+    gpu_dtypes: ClassVar[tuple[torch.dtype, ...]] = (torch.float16, torch.bfloat16)
+
+    def describe(self, dtype: torch.dtype, rows: int = 0, columns: int = 0, **fields: int) -> Descriptor:
+        return Descriptor(
+            self.code, DTYPE_CODES[dtype], rows, columns, value_dtype_code=self.value_code, **fields
+        )
+
+    @property
+    def value_code(self) -> int:
+        return DTYPE_CODES[self.rounding.dtype] if self.rounding else 0
+
+    def has_kernels(self, device: torch.device, dtype: torch.dtype) -> bool:
+        return device.type == "cpu" or (device.type == "cuda" and dtype in self.gpu_dtypes)
+
+    def holds(self, values: torch.Tensor) -> bool:
+        """Whether stored values of this format's version are this format's."""
+        raise NotImplementedError
+
+    def stored_shapes(self, rows: int, columns: int, blocks: int) -> Shapes:
+        """Of the values, and of the mask."""
+        raise NotImplementedError
+
+    def clear_mask(self, blank: Parts) -> None:
+        """Writes the mask of a weight of zeros."""
+        blank.mask.zero_()
+
+    def cut(self, parts: Parts, dim: int, first: int, last: int, step: int) -> Parts | None:
+        """A slice of the stored form. None if the weight must be unpacked for that."""
+        return None
+
+
+class TwoFour(Format):
+    def holds(self, values: torch.Tensor) -> bool:
+        return values.dim() != 3 and (not self.rounding or values.dtype == self.rounding.dtype)
+
+    def stored_shapes(self, rows: int, columns: int, blocks: int) -> Shapes:
+        return (rows, 2 * -(-columns // 4)), (rows, -(-columns // 8))
+
+    def clear_mask(self, blank: Parts) -> None:
+        blank.mask.fill_(0x33)
+        if blank.values.shape[1] % 4:  # the last byte has only one group
+            blank.mask[:, -1] = 0x03
+
+    def cut(self, parts: Parts, dim: int, first: int, last: int, step: int) -> Parts:
+        if dim == 0:
+            parts = parts.map(lambda part: part[first:last:step])
+            return parts._replace(shape=(len(parts.values), parts.shape[1]))
+        if first % 4 or step != 1:
+            raise ValueError(
+                "a slice of a 2:4 weight's columns must start at a multiple of 4, and have a step of 1"
+            )
+        return _columns_of(parts, first, max(first, last))
+
+
+def _columns_of(parts: Parts, first: int, last: int) -> Parts:
+    """`first` is a multiple of 4. The scales stay as they are."""
+    begin, end = first // 4, -(-last // 4)
+    nibbles = torch.stack([parts.mask & 15, parts.mask >> 4], dim=2).flatten(1)[:, begin:end]
+    values = parts.values[:, 2 * begin : 2 * end].clone()
+    if last % 4:  # values beyond the cut become padding
+        kept_before = sum(nibbles[:, -1:] >> bit & 1 for bit in range(last % 4))
+        is_cut = torch.arange(2, device=values.device) >= kept_before
+        (values if parts.scale is None else values.view(torch.uint8))[:, -2:].masked_fill_(is_cut, 0)
+    nibbles = torch.nn.functional.pad(nibbles, (0, (end - begin) % 2))
+    mask = nibbles[:, ::2] | nibbles[:, 1::2] << 4
+    return parts._replace(values=values, mask=mask, shape=(len(values), last - first))
+
+
+class Blocks(Format):
+    """Its code is the block size."""
+
+    gpu_dtypes = (*Format.gpu_dtypes, torch.float32)
+
+    def holds(self, values: torch.Tensor) -> bool:
+        return values.shape[1:] == (self.code, self.code)
+
+    def stored_shapes(self, rows: int, columns: int, blocks: int) -> Shapes:
+        return (blocks, self.code, self.code), (-(-rows // self.code), -(-columns // self.code))
+
+
+TWO_FOUR = TwoFour("2:4", 1)
+FORMATS: list[Format] = [
+    TWO_FOUR,
+    TwoFour("2:4", 1, Rounding("fp8", torch.float8_e4m3fn, (-448, 448), 224.0), version=2),
+    TwoFour("2:4", 1, Rounding("int8", torch.int8, (-128, 127), 112.0), version=2),
+    *(Blocks(f"block{size}", size) for size in BLOCK_SIZES),
+]
+
+PATTERNS = {each.pattern: each for each in FORMATS if not each.rounding}
+ROUNDINGS = {each.rounding.dtype: each.rounding for each in FORMATS if each.rounding}
+_BY_CODES = {(each.code, each.value_code): each for each in FORMATS}
+
+
+def find_format(pattern: str, dtype: torch.dtype | None = None, quantize_x: bool = False) -> Format:
+    """Checks what a user asked for. `dtype` is that of the values, if they are to be rounded."""
+    if pattern not in PATTERNS:
+        raise ValueError(f"pattern is {pattern!r}; expected one of {list(PATTERNS)}")
+    choices = " or ".join(map(str, ROUNDINGS))
+    if dtype is None:
+        if quantize_x:
+            raise ValueError(f"quantize_x needs an 8-bit weight; give dtype={choices}")
+        return PATTERNS[pattern]
+    if dtype not in ROUNDINGS:
+        raise ValueError(f"dtype is {dtype!r}; expected {choices}")
+    if found := _BY_CODES.get((PATTERNS[pattern].code, DTYPE_CODES[dtype])):
+        return found
+    raise ValueError(f"pattern is {pattern!r}, and only 2:4 takes 8-bit values")
+
+
+# By the names that commands take and show.
+DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
+DTYPES |= {each.name: dtype for dtype, each in ROUNDINGS.items()}
+
+
+def name_of(dtype: torch.dtype | None) -> str:
+    return next((name for name, each in DTYPES.items() if each == dtype), str(dtype))
