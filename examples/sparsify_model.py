@@ -8,21 +8,18 @@ This shows that packing changes no answers. Pruning by magnitude does cost a mod
 
 import argparse
 import copy
-import statistics
 import sys
-import time
-from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 import transformers
 
 import thinmat
+from thinmat._bench.timing import captured, take_turns, wall_clock
+from thinmat._weights.formats import DTYPES
 
 TEXT = "Half of these weights are zero, so only the other half has to be read from memory and multiplied. "
-DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
-
-Forward = Callable[[], object]
 
 
 def load(name: str, dtype: torch.dtype, device: torch.device) -> Any:
@@ -36,28 +33,6 @@ def megabytes(model: torch.nn.Module) -> float:
     return sum(parameter.nbytes for parameter in model.parameters()) / 1e6
 
 
-def as_graph(forward: Forward) -> Forward:
-    """Replaying a CUDA graph leaves out Python, which is most of a small model's time on a GPU."""
-    forward()
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        forward()
-    return graph.replay
-
-
-def milliseconds(forwards: list[Forward], device: torch.device, rounds: int) -> list[float]:
-    """The median time of each, taking turns."""
-    samples: list[list[float]] = [[] for _ in forwards]
-    for _ in range(rounds):
-        for forward, times in zip(forwards, samples, strict=True):
-            start = time.perf_counter()
-            forward()
-            if device.type == "cuda":
-                torch.cuda.synchronize()
-            times.append(1e3 * (time.perf_counter() - start))
-    return [statistics.median(times) for times in samples]
-
-
 @torch.no_grad()
 def main() -> int:
     parser = argparse.ArgumentParser(
@@ -67,7 +42,9 @@ def main() -> int:
         "model", nargs="?", default="openai-community/gpt2", help="a name on the hub, or a folder"
     )
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu", type=torch.device)
-    parser.add_argument("--dtype", choices=DTYPES, help="default: fp16 on a GPU, fp32 on the CPU")
+    parser.add_argument(
+        "--dtype", choices=["fp32", "fp16", "bf16"], help="default: fp16 on a GPU, fp32 on the CPU"
+    )
     parser.add_argument("--batch", type=int, default=1)
     parser.add_argument("--tokens", type=int, default=16)
     parser.add_argument("--rounds", type=int, default=21, help="timed calls of each model")
@@ -89,13 +66,13 @@ def main() -> int:
     with thinmat.record_kernels() as kernels:
         errors = [((model(ids)[0] - exact).norm() / exact.norm()).item() for model in (dense, sparse)]
 
-    forwards: list[Forward] = [lambda: dense(ids), lambda: sparse(ids)]
+    forwards = {"dense": lambda: dense(ids), "sparse": lambda: sparse(ids)}
     rows = {"size, MB": [megabytes(dense), megabytes(sparse)], "relative error": errors}
-    rows["time, ms"] = milliseconds(forwards, device, options.rounds)
-    if device.type == "cuda":
-        rows["as a CUDA graph, ms"] = milliseconds(
-            [as_graph(each) for each in forwards], device, options.rounds
-        )
+    # Replaying a CUDA graph leaves out Python, which is most of a small model's time on a GPU.
+    for label in ["time, ms"] + ["as a CUDA graph, ms"] * (device.type == "cuda"):
+        calls = {name: captured(each) if "graph" in label else each for name, each in forwards.items()}
+        turns = {name: partial(wall_clock, each, device) for name, each in calls.items()}
+        rows[label] = [each.us / 1e3 for each in take_turns(turns, max(options.rounds, 2)).values()]
     print(f"\n{options.batch} x {options.tokens} tokens, {dtype} on {device}")
     print("kernels:", *sorted(set(kernels)))
     print(f"{'':20} {'dense':>10} {'sparse':>10}")

@@ -8,8 +8,6 @@ cache, on the same 32 prompt tokens and 128 more.
 
 import argparse
 import copy
-import statistics
-import time
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +15,7 @@ import torch
 import transformers
 
 import thinmat
+from thinmat._bench.timing import captured, take_turns, wall_clock
 
 PROMPT_TOKENS, NEW_TOKENS = 32, 128
 CONFIG = Path(__file__).with_name("llama3_8b_shape.json")
@@ -32,9 +31,7 @@ class Decoder:
         self.cache = transformers.StaticCache(model.config, max_cache_len=ids.shape[1])
         self.prefill()
         self.step()
-        self.graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(self.graph):
-            self.logits = self.step()
+        self.replay = captured(self.step)
 
     def forward(self, positions: torch.Tensor) -> torch.Tensor:
         visible = (self.places <= positions[:, None])[None, None]
@@ -47,21 +44,16 @@ class Decoder:
         self.forward(self.places[:PROMPT_TOKENS])
         self.position.fill_(PROMPT_TOKENS)
 
-    def step(self) -> torch.Tensor:
-        logits = self.forward(self.position)
+    def step(self) -> None:
+        self.logits = self.forward(self.position)
         self.position += 1
-        return logits
 
-    def milliseconds_a_token(self) -> float:
+    def turn(self) -> float:
         self.prefill()
-        torch.cuda.synchronize()
-        start = time.perf_counter()
-        for _ in range(NEW_TOKENS):
-            self.graph.replay()
-        torch.cuda.synchronize()
+        us = wall_clock(self.replay, self.ids.device, NEW_TOKENS)
         if not self.logits.isfinite().all():
             raise SystemExit("the logits are not finite")
-        return 1e3 * (time.perf_counter() - start) / NEW_TOKENS
+        return us
 
 
 @torch.no_grad()
@@ -83,9 +75,8 @@ def main() -> None:
     sparse = copy.deepcopy(dense)
     thinmat.apply_thresholds(sparse, thinmat.calibrate_thresholds(dense, [calibration], options.sparsity))
 
-    decoders = [Decoder(dense, ids), Decoder(sparse, ids)]
-    rounds = [[each.milliseconds_a_token() for each in decoders] for _ in range(options.rounds)]
-    dense_ms, sparse_ms = map(statistics.median, zip(*rounds, strict=True))
+    turns = {"dense": Decoder(dense, ids).turn, "sparse": Decoder(sparse, ids).turn}
+    dense_ms, sparse_ms = (each.us / 1e3 for each in take_turns(turns, max(options.rounds, 2)).values())
     report = thinmat.measure_sparsity(sparse, ids)
     print(torch.cuda.get_device_name())
     print(f"{report.sparsity:.1%} of the sequence's activations are skipped")

@@ -56,7 +56,7 @@ class Models:
                 bytes_per_us=result["bytes_per_us"],
             )
             for row in result["rows"]:
-                if (name := NAME.fullmatch(row["operation"])) and "reference" not in row["kernel"]:
+                if name := NAME.fullmatch(row["operation"]):
                     block, operation, values, x = name.groups()
                     kind = (
                         OPERATIONS.index(operation),

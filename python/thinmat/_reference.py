@@ -87,10 +87,7 @@ def mlp_error(y: Tensor, x: Tensor, weights: Tensor, threshold: float) -> float:
 
 
 def attention_error(
-    results: tuple[Tensor, ...],
-    operands: list[Tensor],
-    grad: Tensor | None,
-    mask: Tensor,
+    results: tuple[Tensor, ...], operands: list[Tensor], grad: Tensor | None, mask: Tensor
 ) -> float:
     """The last head against fp64, as a share of ulp(y) + (epsilon + 2^-18) * the terms' magnitudes."""
     q, k, v = (each[0, -1].double() for each in operands)

@@ -7,7 +7,7 @@
 
 DECLARE_VECTOR_KERNELS(block_gemm);
 DECLARE_VECTOR_KERNELS(block_gemv);
-extern const kernel block_decode[], block_sm90_matmul[], block_sm80_matmul[], block_matmul_reference[];
+extern const kernel block_decode[], block_sm90_matmul[], block_sm80_matmul[];
 
 static const kernel *const files[] = {
     block_decode,
@@ -15,7 +15,6 @@ static const kernel *const files[] = {
     block_sm80_matmul,
     VECTOR_VARIANTS(block_gemv),
     VECTOR_VARIANTS(block_gemm),
-    block_matmul_reference,
     NULL,
 };
 

@@ -1,6 +1,5 @@
 #include "core/kernel.h"
 
-#include <math.h>
 #include <string.h>
 
 #include "core/dtype.h"
@@ -12,11 +11,6 @@ static thin_status launch_nothing(const kernel_job *job) {
 }
 
 static const kernel no_kernel = {.name = "none", .launch = launch_nothing};
-
-double reference_cost(const kernel_job *job) {
-  (void)job;
-  return INFINITY;
-}
 
 #define FOR_EACH_KERNEL(row, op, context)                         \
   for (const kernel *const *list_ = (op)->files; *list_; list_++) \

@@ -39,9 +39,6 @@ typedef struct {
 #define COST_TERMS static const double
 #endif
 
-/* The cost of a reference kernel, which runs only when forced. */
-double reference_cost(const kernel_job *job);
-
 /* Row `index` among those that the device runs, or null past the last. */
 const kernel *kernel_at(const kernel_table *op, const thin_context *context, size_t index);
 

@@ -7,10 +7,9 @@
 #include "gather/gather.h"
 
 DECLARE_VECTOR_KERNELS(gather_products);
-extern const kernel gather_gpu_products[], gather_reference[];
+extern const kernel gather_gpu_products[];
 
-static const kernel *const files[] = {gather_gpu_products, VECTOR_VARIANTS(gather_products), gather_reference,
-                                      NULL};
+static const kernel *const files[] = {gather_gpu_products, VECTOR_VARIANTS(gather_products), NULL};
 
 const kernel_table gather_products_table = {"gather", files};
 

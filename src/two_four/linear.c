@@ -7,7 +7,6 @@
 
 DECLARE_VECTOR_KERNELS(two_four_gemv);
 DECLARE_VECTOR_KERNELS(two_four_gemm);
-extern const kernel two_four_reference[];
 
 /* Each form of slab has GPU kernels of its own. The CPU's serve all three tables. */
 #define LINEAR_TABLE(suffix)                                                                \
@@ -17,7 +16,7 @@ extern const kernel two_four_reference[];
       "linear" #suffix,                                                                     \
       (const kernel *const[]){two_four_sm90_linear##suffix, two_four_decode##suffix,        \
                               two_four_sm80_linear##suffix, VECTOR_VARIANTS(two_four_gemv), \
-                              VECTOR_VARIANTS(two_four_gemm), two_four_reference, NULL}}
+                              VECTOR_VARIANTS(two_four_gemm), NULL}}
 
 LINEAR_TABLE();
 LINEAR_TABLE(_w8);

@@ -7,7 +7,7 @@ static void plan_next_candidate(planned_call *run) {
   const char *name;
   do {
     name = thin_kernel_name(context, run->next_candidate++, NULL);
-  } while (name && (strcmp(name, "reference") == 0 || !is_kernel_wanted(name)));
+  } while (name && !is_kernel_wanted(name));
   run->is_drawing_kernel = name != NULL;
   run->call.kernel = name ? name : run->kernel;
 }
@@ -33,7 +33,6 @@ bool continue_planned_call(planned_call *run, thin_status status) {
   }
   if (status != THIN_OK) return false;
   add_to_case("kernel %s", run->plan.kernel);
-  CHECK(run->kernel || strcmp(run->plan.kernel, "reference") != 0);
   run->workspace = make_bytes(run->plan.workspace_bytes, 1);
   run->call.workspace = run->workspace.view.data;
   run->call.workspace_bytes = run->plan.workspace_bytes;

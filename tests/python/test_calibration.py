@@ -196,7 +196,7 @@ def test_eight_bit_layers_are_packed_at_once(dtype, method):
     [
         ({"method": "wanda"}, ValueError, "needs calibration"),
         ({"method": "wanda", "calibration": []}, ValueError, "no batches"),
-        ({"method": "wanda", "calibration": ["some text"]}, TypeError, "holds a str"),
+        ({"method": "wanda", "calibration": ["some text"]}, TypeError, "is a str"),
         ({"calibration": BATCHES}, ValueError, "takes no calibration"),
         ({"keep_dense": 0.1}, ValueError, "calibration data"),
         ({"method": "wanda", "calibration": BATCHES, "keep_dense": 10}, ValueError, "from 0 to 1"),

@@ -1,4 +1,4 @@
-"""The private names of PyTorch that the other folders need. runtime.py has those of a call's hot path."""
+"""Private names of PyTorch, for other folders. runtime.py and autocast.py have those of a call's hot path."""
 
 import functools
 from collections.abc import Callable

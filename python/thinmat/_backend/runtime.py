@@ -7,13 +7,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-from torch._C import (
-    _are_functorch_transforms_active,
-    _is_any_autocast_enabled,
-    _is_tracing,
-    _len_torch_dispatch_stack,
-    is_grad_enabled,
-)
+from torch._C import _are_functorch_transforms_active, _is_tracing, _len_torch_dispatch_stack, is_grad_enabled
 from torch.autograd import forward_ad
 from torch.compiler import is_compiling
 
@@ -122,51 +116,6 @@ def is_plain_call(*tensors: torch.Tensor | None) -> bool:
     if _len_torch_dispatch_stack() or _are_functorch_transforms_active() or _is_tracing():
         return False
     return _native.are_plain(tensors, is_grad_enabled())
-
-
-def autocast_dtype(tensor: torch.Tensor) -> torch.dtype | None:
-    """The type to which autocast would now convert the tensor, if any."""
-    if not _is_any_autocast_enabled() or tensor.dtype not in FLOAT_DTYPES:
-        return None
-    device_type = "cuda" if tensor.is_cuda else "cpu"
-    return torch.get_autocast_dtype(device_type) if torch.is_autocast_enabled(device_type) else None
-
-
-def without_autocast(tensor: torch.Tensor) -> contextlib.AbstractContextManager[object]:
-    """For the tensor's device. Switching it off takes microseconds, so that is skipped where it is off."""
-    if is_compiling() or _is_any_autocast_enabled():
-        return torch.autocast("cuda" if tensor.is_cuda else "cpu", enabled=False)
-    return contextlib.nullcontext()
-
-
-def cast(tensor: torch.Tensor, dtype: torch.dtype | None) -> torch.Tensor:
-    """`Tensor.to` takes a microsecond to find that it has nothing to do."""
-    return tensor if dtype is None or tensor.dtype == dtype else tensor.to(dtype)
-
-
-def check_float_tensor(tensor: torch.Tensor, name: str, others: tuple[torch.dtype, ...] = ()) -> None:
-    if not isinstance(tensor, torch.Tensor):
-        raise TypeError(f"{name} is a {type(tensor).__name__}; expected a tensor")
-    if tensor.dtype not in FLOAT_DTYPES + others:
-        raise TypeError(f"{name} is {tensor.dtype}; expected float16, bfloat16 or float32")
-    if tensor.layout != torch.strided or tensor.is_nested:
-        raise TypeError(f"{name} is sparse or nested; expected an ordinary dense tensor")
-
-
-def check_weight(weight: torch.Tensor, others: tuple[torch.dtype, ...] = ()) -> None:
-    check_float_tensor(weight, "weight", others)
-    if weight.dim() != 2:
-        raise ValueError(f"weight is {list(weight.shape)}; expected [out, in]")
-
-
-def holding_its_values(tensor: torch.Tensor, name: str) -> torch.Tensor:
-    """For calls that bypass the dispatcher: some tensors have an address that does not hold their values."""
-    if not is_plain_call(tensor := tensor.detach().resolve_neg()):
-        raise TypeError(
-            f"{name} must be an ordinary tensor with data, outside torch.compile; "
-            f"got a {type(tensor).__name__} on {tensor.device}"
-        )
-    return tensor
 
 
 def note_kernel(name: str) -> None:

@@ -10,8 +10,9 @@ import torch
 import transformers
 
 from thinmat._backend.console import tell
-from thinmat._bench.timing import Turn, take_turns, wall_clock
-from thinmat._compress.replay import device_of, find_blocks, intercepted
+from thinmat._bench.timing import Turn, captured, take_turns, wall_clock
+from thinmat._compress.batches import device_of
+from thinmat._compress.replay import find_blocks, intercepted
 
 PROMPT_TOKENS = 32
 PREFILL_TOKENS = {"cuda": 2048, "cpu": 256}
@@ -40,13 +41,6 @@ def _lengths(model: Any) -> tuple[int, int]:
     total = _within_context(model, PROMPT_TOKENS + NEW_TOKENS[device_of(model).type])
     prompt = min(PROMPT_TOKENS, total // 2) if total <= PROMPT_TOKENS + 4 else PROMPT_TOKENS
     return prompt, total - prompt
-
-
-def _captured(work: Callable[[], object]) -> Callable[[], object]:
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        work()
-    return graph.replay
 
 
 def prefill(model: Any) -> tuple[Turn, str]:
@@ -140,7 +134,7 @@ def compiled_step(decoder: Decoder) -> Callable[[], object]:
 
     decoder.restart()
     step()
-    replay = _captured(step) if decoder.token.is_cuda else step
+    replay = captured(step) if decoder.token.is_cuda else step
     if not (error := relative_error(decoder.first_logits(replay), expected)) <= MOST_LOGIT_ERROR:
         raise RuntimeError(f"its logits are {error:.0%} from the eager ones")
     return replay

@@ -41,6 +41,14 @@ def wall_clock(work: Callable[[], object], device: torch.device, repeats: int = 
     return (now(device) - start) * 1e6 / repeats
 
 
+def captured(work: Callable[[], object]) -> Callable[[], object]:
+    """The work as a CUDA graph. It must have run once already."""
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        work()
+    return graph.replay
+
+
 def _eager_turn(calls: Calls, device: torch.device) -> Callable[[int], float]:
     rotation = itertools.cycle(calls)
 
@@ -94,11 +102,13 @@ def side_by_side(
     return take_turns({name: partial(turn, counts[name]) for name, turn in turns.items()})
 
 
-def take_turns(turns: Mapping[str, Turn], seconds: float = math.inf) -> dict[str, Timing]:
+def take_turns(
+    turns: Mapping[str, Turn], rounds: int | None = None, seconds: float = math.inf
+) -> dict[str, Timing]:
     """It stops early after `seconds`, once there are three samples of each."""
     samples: dict[str, list[float]] = {name: [] for name in turns}
     shuffler, start = random.Random(1), time.monotonic()
-    for done in range(1, ROUNDS + 1):
+    for done in range(1, (rounds or ROUNDS) + 1):
         for name in shuffler.sample(list(turns), len(turns)):
             samples[name].append(turns[name]())
         if done >= 3 and time.monotonic() - start > seconds:

@@ -8,7 +8,8 @@ import torch.nn.functional as F
 
 from thinmat._backend.console import progress
 from thinmat._backend.devices import fit_on
-from thinmat._compress.replay import device_of, find_blocks, streamed
+from thinmat._compress.batches import device_of
+from thinmat._compress.replay import find_blocks, streamed
 
 POSITIONS_AT_ONCE = 256  # their fp32 probabilities over a large vocabulary take 100 MB or more
 STREAMED_WINDOWS = 4  # share each trip of the weights to the GPU

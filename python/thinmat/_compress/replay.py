@@ -6,7 +6,6 @@ The model's own forward pass says what each block is called with, and the replay
 import contextlib
 import functools
 import inspect
-import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -14,9 +13,8 @@ import torch
 from torch import nn
 
 from thinmat._backend.private import tree_map_only
+from thinmat._compress.batches import Batch, device_of, moved, real_tokens, run_batch
 from thinmat._models.survey import is_linear
-
-Batch = torch.Tensor | Mapping[str, Any]
 
 
 class Enough(Exception):
@@ -34,14 +32,6 @@ def find_blocks(model: nn.Module) -> dict[str, nn.Module]:
         return {"": model}
     name = max(stacks, key=lambda name: sum(each.numel() for each in stacks[name].parameters()))
     return {f"{name}.{index}": block for index, block in enumerate(stacks[name])}
-
-
-def device_of(module: nn.Module) -> torch.device:
-    return next(itertools.chain(module.parameters(), module.buffers(), [torch.empty(0)])).device
-
-
-def moved(tree: Any, device: torch.device) -> Any:
-    return tree_map_only(torch.Tensor, lambda tensor: tensor.to(device), tree)
 
 
 @contextlib.contextmanager
@@ -130,20 +120,12 @@ class Replay:
         return hidden_of(block(hidden, *args, **kwargs))
 
     def tokens_of(self, batch: int, x: torch.Tensor) -> torch.Tensor:
-        """x as [tokens, channels], without the padding that the batch's attention mask marks."""
-        x, given = x.reshape(-1, x.shape[-1]), self._batches[batch]
-        mask = given.get("attention_mask") if isinstance(given, Mapping) else None
-        if mask is None or mask.dim() != 2 or mask.numel() != len(x):
-            return x
-        return x[mask.flatten().bool().to(x.device)]
+        return real_tokens(x, self._batches[batch])
 
     def _forward(self, batch: Batch) -> None:
-        model = self._model
-        has_cache = hasattr(getattr(model, "config", None), "use_cache")
-        given = moved(dict(batch) if isinstance(batch, Mapping) else batch, device_of(model))
-        args, kwargs = ((), given) if isinstance(given, dict) else ((given,), {})
+        has_cache = hasattr(getattr(self._model, "config", None), "use_cache")
         with contextlib.suppress(Enough):
-            model(*args, **(kwargs | {"use_cache": False} if has_cache else kwargs))
+            run_batch(self._model, batch, **{"use_cache": False} if has_cache else {})
 
     def _run_whole(self) -> list[Any]:
         """Each block's output for the first batch, as the model itself computes it."""

@@ -1,7 +1,7 @@
 """Finding the thresholds that give a wanted sparsity, and measuring what they reach."""
 
 import contextlib
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -10,15 +10,13 @@ import torch
 from torch import Tensor, nn
 
 from thinmat._backend.console import table
+from thinmat._compress.batches import Batch, batches_of, inferring, real_tokens, run_batch
 from thinmat._models.apply_thresholds import candidates
 from thinmat._models.thresholds import Thresholds, check_method
 from thinmat._nn.sparse import dense_weight_of
 from thinmat._nn.threshold import ThresholdLinear, ThresholdMLP, activation_of
 from thinmat._ops.activations import activate
 from thinmat._ops.gather.dense import is_dropped
-
-# Token ids [batch, tokens], or any other first argument of the model, or a mapping of keyword arguments.
-Batch = Tensor | Mapping[str, Any]
 
 # A magnitude's bin is its fp32 exponent and first eight fraction bits, so a bin is at most 0.4% wide.
 BIN_SHIFT = 15
@@ -31,47 +29,15 @@ class _Pass:
 
     def __init__(self, model: nn.Module) -> None:
         self.model, self.hooks = model, contextlib.ExitStack()
-        self.padding_mask: Tensor | None = None
+        self.batch: Batch = {}
 
     def real_tokens(self, values: Tensor) -> Tensor:
-        mask = self.padding_mask
-        if mask is None or mask.shape != values.shape[:-1]:
-            return values
-        return values[mask.to(values.device) != 0]
+        return real_tokens(values, self.batch)
 
     def run(self, batches: Iterable[Batch]) -> None:
-        modes = {module: module.training for module in self.model.modules()}
-        device = next(self.model.parameters()).device
-        with self.hooks, torch.no_grad():
-            try:
-                self.model.eval()
-                for batch in _checked(batches):
-                    self._run_batch(batch, device)
-            finally:
-                for module, training in modes.items():
-                    module.training = training
-
-    def _run_batch(self, batch: Batch, device: torch.device) -> None:
-        if isinstance(batch, Tensor):
-            self.padding_mask = None
-            self.model(batch.to(device))
-            return
-        self.padding_mask = batch.get("attention_mask")
-        self.model(
-            **{key: each.to(device) if isinstance(each, Tensor) else each for key, each in batch.items()}
-        )
-
-
-def _checked(batches: Iterable[Batch]) -> Iterator[Batch]:
-    batch = None
-    for batch in [batches] if isinstance(batches, Tensor | Mapping) else batches:
-        if not isinstance(batch, Tensor | Mapping):
-            raise TypeError(
-                f"a batch is a {type(batch).__name__}; expected token ids, or a tokenizer's output"
-            )
-        yield batch
-    if batch is None:
-        raise ValueError("there are no batches")
+        with self.hooks, inferring(self.model):
+            for self.batch in batches_of(batches):
+                run_batch(self.model, self.batch)
 
 
 class _Quantile:

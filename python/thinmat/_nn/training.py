@@ -7,7 +7,9 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from thinmat._backend.runtime import FLOAT_DTYPES, cast, check_float_tensor, holding_its_values, note_kernel
+from thinmat._backend.autocast import cast
+from thinmat._backend.checks import check_float_tensor, holding_its_values
+from thinmat._backend.runtime import FLOAT_DTYPES, note_kernel
 from thinmat._nn.sparse import SparseLinear
 from thinmat._ops.transposable import Operand, as_matrix, compute_dtype, product, prune_operand
 from thinmat._weights.packed import PackedWeight, pack

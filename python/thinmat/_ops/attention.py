@@ -6,7 +6,8 @@ from typing import Any, Literal, overload
 import torch
 
 from thinmat._backend import _native
-from thinmat._backend.runtime import autocast_dtype, cast, define_operation, is_plain_call, run
+from thinmat._backend.autocast import autocast_dtype, cast
+from thinmat._backend.runtime import define_operation, is_plain_call, run
 from thinmat._weights.layout import BlockLayout, check_on_device_of, check_operand
 from thinmat._weights.masks import check_key_padding_mask, diagonal_of
 

@@ -6,14 +6,9 @@ from typing import Any
 import torch
 
 from thinmat._backend import _native
-from thinmat._backend.runtime import (
-    autocast_dtype,
-    cast,
-    check_float_tensor,
-    define_operation,
-    is_plain_call,
-    run,
-)
+from thinmat._backend.autocast import autocast_dtype, cast
+from thinmat._backend.checks import check_float_tensor
+from thinmat._backend.runtime import define_operation, is_plain_call, run
 from thinmat._weights.layout import BlockLayout, LayoutDescriptor, check_on_device_of, check_operand
 
 # The values of thin_block_mode.

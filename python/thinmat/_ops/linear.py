@@ -6,15 +6,8 @@ from typing import Any
 import torch
 
 from thinmat._backend import _native
-from thinmat._backend.runtime import (
-    autocast_dtype,
-    cast,
-    define_operation,
-    is_plain_call,
-    note_kernel,
-    run,
-    without_autocast,
-)
+from thinmat._backend.autocast import autocast_dtype, cast, without_autocast
+from thinmat._backend.runtime import define_operation, is_plain_call, note_kernel, run
 from thinmat._ops.activations import activation_backward, activation_code
 from thinmat._weights.formats import Descriptor
 from thinmat._weights.kernel_form import packed_view

@@ -6,17 +6,9 @@ from typing import Any, NamedTuple
 import torch
 
 from thinmat._backend import _native
+from thinmat._backend.autocast import autocast_dtype, cast, without_autocast
 from thinmat._backend.private import constant_when_compiled
-from thinmat._backend.runtime import (
-    DTYPE_CODES,
-    autocast_dtype,
-    cast,
-    define_operation,
-    is_plain_call,
-    note_kernel,
-    run,
-    without_autocast,
-)
+from thinmat._backend.runtime import DTYPE_CODES, define_operation, is_plain_call, note_kernel, run
 from thinmat._ops.linear import _linear
 from thinmat._weights.formats import TWO_FOUR, Descriptor
 

@@ -6,7 +6,8 @@ from typing import Any, NamedTuple, SupportsIndex
 import torch
 
 from thinmat._backend import _native
-from thinmat._backend.runtime import check_float_tensor, holding_its_values, run
+from thinmat._backend.checks import check_float_tensor, holding_its_values
+from thinmat._backend.runtime import run
 from thinmat._weights.masks import check_block, mask_of_bsr
 
 PICKLE_VERSION = 1

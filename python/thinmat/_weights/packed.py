@@ -5,13 +5,9 @@ from typing import Any, SupportsIndex
 
 import torch
 
+from thinmat._backend.checks import check_float_tensor, check_weight, holding_its_values
 from thinmat._backend.private import hide_from_compiler, make_wrapper_subclass, without_torch_function
-from thinmat._backend.runtime import (
-    FLOAT_DTYPES,
-    check_float_tensor,
-    check_weight,
-    holding_its_values,
-)
+from thinmat._backend.runtime import FLOAT_DTYPES
 from thinmat._weights import kernel_form
 from thinmat._weights.formats import ROUNDINGS, TWO_FOUR, Blocks, Descriptor, Parts, find_format
 from thinmat._weights.masks import mask_of_bsr

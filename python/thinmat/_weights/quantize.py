@@ -3,7 +3,8 @@
 import torch
 
 from thinmat._backend import _native
-from thinmat._backend.runtime import check_float_tensor, holding_its_values, run
+from thinmat._backend.checks import check_float_tensor, holding_its_values
+from thinmat._backend.runtime import run
 from thinmat._weights.formats import ROUNDINGS
 
 

@@ -12,7 +12,7 @@ import torch
 from torch import nn
 from torch.nn.modules.linear import NonDynamicallyQuantizableLinear
 
-from thinmat._backend.runtime import check_float_tensor
+from thinmat._backend.checks import check_float_tensor
 from thinmat._compress.prune.layer import prune
 from thinmat._models.swap import swapping
 from thinmat._nn.training import TrainingLinear, share_parameters

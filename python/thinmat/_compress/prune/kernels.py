@@ -3,7 +3,8 @@
 import torch
 
 from thinmat._backend import _native
-from thinmat._backend.runtime import DTYPE_CODES, holding_its_values, run
+from thinmat._backend.checks import holding_its_values
+from thinmat._backend.runtime import DTYPE_CODES, run
 from thinmat._compress.prune.pattern import N_M, UNSTRUCTURED, Pattern
 from thinmat._ops.prune import prune_packable
 

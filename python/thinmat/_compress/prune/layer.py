@@ -4,7 +4,7 @@ import warnings
 
 import torch
 
-from thinmat._backend.runtime import check_float_tensor, check_weight, holding_its_values
+from thinmat._backend.checks import check_float_tensor, check_weight, holding_its_values
 from thinmat._compress.prune.kernels import keep_largest
 from thinmat._compress.prune.pattern import parse_pattern
 from thinmat._compress.prune.solver import Recipe, Solver

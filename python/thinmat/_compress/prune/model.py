@@ -1,20 +1,20 @@
 """Pruning whole models."""
 
-import contextlib
 import dataclasses
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 import torch
 import torch.distributed as dist
 from torch import nn
 
+from thinmat._compress.batches import Batch, batches_of, device_of, inferring
 from thinmat._compress.prune.calibration import Calibration, Layers, Outcome, overwrite, weight_of
 from thinmat._compress.prune.kernels import keep_largest
 from thinmat._compress.prune.layer import rounded
 from thinmat._compress.prune.pattern import parse_pattern
 from thinmat._compress.prune.sensitivity import most_sensitive
 from thinmat._compress.prune.solver import Recipe
-from thinmat._compress.replay import Batch, Replay, device_of, find_blocks, visiting
+from thinmat._compress.replay import Replay, find_blocks, visiting
 from thinmat._models.report import LayerReport, Report, describe_layer, expert_weights
 from thinmat._models.survey import NOT_PACKABLE, Obstacle, is_linear, survey
 from thinmat._models.swap import swapping
@@ -35,33 +35,6 @@ class Journal:
 
     def record(self, index: int, layers: Layers, outcomes: Mapping[str, Outcome]) -> None:
         pass
-
-
-@contextlib.contextmanager
-def _inferring(model: nn.Module) -> Iterator[None]:
-    modes = {module: module.training for module in model.modules()}
-    try:
-        model.eval()
-        with torch.no_grad(), torch.autocast("cpu", enabled=False), torch.autocast("cuda", enabled=False):
-            yield
-    finally:
-        for module, mode in modes.items():
-            module.training = mode
-
-
-def _batches_of(calibration: Iterable[Batch] | None, method: str) -> list[Batch]:
-    if calibration is None:
-        raise ValueError(f"method {method!r} needs calibration: a list of batches that the model takes")
-    batches = [calibration] if isinstance(calibration, torch.Tensor | Mapping) else list(calibration)
-    if not batches:
-        raise ValueError("calibration has no batches")
-    for batch in batches:
-        if not isinstance(batch, torch.Tensor | Mapping):
-            raise TypeError(
-                f"calibration holds a {type(batch).__name__}; expected tensors, such as token ids "
-                "[windows, tokens], or dicts of the model's arguments"
-            )
-    return batches
 
 
 class Pruning:
@@ -102,7 +75,7 @@ class Pruning:
         group: "dist.ProcessGroup | None",
         journal: Journal,
     ) -> Report:
-        with _inferring(self.model):
+        with inferring(self.model):
             if self.recipe.method == "magnitude":
                 self._by_magnitude(device, journal)
             else:
@@ -199,5 +172,7 @@ def prune_model(
         raise ValueError(
             "method 'magnitude' takes no calibration; did you mean 'wanda', 'sparsegpt' or 'refit'?"
         )
-    batches = [] if method == "magnitude" else _batches_of(calibration, method)
+    if method != "magnitude" and calibration is None:
+        raise ValueError(f"method {method!r} needs calibration: a list of batches that the model takes")
+    batches = [] if calibration is None else batches_of(calibration)
     return pruning.run(batches, None if device is None else torch.device(device), process_group, Journal())

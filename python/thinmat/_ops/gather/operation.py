@@ -8,17 +8,9 @@ import torch
 from torch import Tensor
 
 from thinmat._backend import _native
-from thinmat._backend.runtime import (
-    autocast_dtype,
-    cast,
-    check_float_tensor,
-    context_of,
-    define_operation,
-    is_plain_call,
-    note_kernel,
-    run,
-    without_autocast,
-)
+from thinmat._backend.autocast import autocast_dtype, cast, without_autocast
+from thinmat._backend.checks import check_float_tensor
+from thinmat._backend.runtime import context_of, define_operation, is_plain_call, note_kernel, run
 from thinmat._ops.activations import activation_code
 from thinmat._ops.gather.dense import dense_product
 

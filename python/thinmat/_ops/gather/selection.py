@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 
 from thinmat._backend import _native
-from thinmat._backend.runtime import check_float_tensor, define_operation, is_plain_call, run
+from thinmat._backend.checks import check_float_tensor
+from thinmat._backend.runtime import define_operation, is_plain_call, run
 
 
 def select_neurons(
