@@ -6,7 +6,7 @@
 #include "reference/numbers.h"
 #include "report.h"
 
-enum { HEADS = 16, SAMPLES = 6, MOST_KERNELS = 16 };
+enum { HEADS = 16, SAMPLES = 6 };
 
 typedef enum { RANDOM, WINDOW, BIGBIRD } pattern;
 
@@ -19,9 +19,9 @@ typedef struct {
 
 typedef struct {
   const attention_call *call;
-  thin_call passes[2];
-  int pass_count;
-} timed_call;
+  bool with_backward;
+  thin_call forward; /* of a step, since a forced kernel is for the last pass */
+} attention_case;
 
 /* Every row keeps about `kept` blocks. BigBird spends half on a window, and has two global rows and columns.
  */
@@ -52,12 +52,7 @@ static thin_status make_layout(bench *run, const bench_case *shape, attention_ca
     fill_row(kept + row * columns, operation->kind, row % rows, columns,
              llround(shape->density * (double)columns), &seed);
   for (size_t at = 0; at < bytes; at++) a->layout.capacity += kept[at];
-  thin_tensor mask = a->mask;
-  TRY(case_allocate(run, bytes, &mask.data));
-  TRY(device_copy(run->context, mask.data, kept, bytes));
-  TRY(thin_layout_build(run->context, &mask, &a->layout, NULL));
-  TRY(case_allocate(run, a->layout.bytes, &a->layout.data));
-  return thin_layout_build(run->context, &mask, &a->layout, NULL);
+  return case_layout(run, a->mask, &a->layout);
 }
 
 static size_t head_bytes(const thin_tensor *tensor) {
@@ -91,30 +86,21 @@ static thin_status make_tensors(bench *run, const bench_case *shape, attention_c
   return THIN_OK;
 }
 
-static thin_status call_once(void *state, int64_t copy) {
+static thin_status call_forward(void *state, int64_t copy) {
   (void)copy;
-  const timed_call *timed = state;
-  for (int pass = 0; pass < timed->pass_count; pass++)
-    TRY(call_attention(timed->call, pass, &timed->passes[pass]));
-  return THIN_OK;
+  const attention_case *c = state;
+  return call_attention(c->call, 0, &c->forward);
 }
 
-/* A forced kernel is for the last pass. */
-static thin_status plan_passes(bench *run, timed_call *timed, const char *kernel) {
-  for (int pass = 0; pass < timed->pass_count; pass++) {
-    thin_plan plan = {.size = sizeof plan};
-    thin_call *call = &timed->passes[pass];
-    *call = (thin_call){sizeof *call, .kernel = pass == timed->pass_count - 1 ? kernel : NULL, .plan = &plan};
-    TRY(call_attention(timed->call, pass, call));
-    *call = (thin_call){sizeof *call, run->stream, .workspace_bytes = plan.workspace_bytes,
-                        .kernel = plan.kernel};
-    TRY(case_allocate(run, plan.workspace_bytes, &call->workspace));
-  }
-  return THIN_OK;
+static thin_status call_once(void *state, int64_t copy) {
+  const sparse_call *last = state;
+  attention_case *c = (attention_case *)last->operands;
+  if (c->with_backward && !last->call.plan) TRY(call_forward(c, copy));
+  return call_attention(c->call, c->with_backward, &last->call);
 }
 
-static thin_status check_samples(timed_call *timed, double *error) {
-  const attention_call *a = timed->call;
+static thin_status check_samples(const attention_case *c, sparse_call *timed, double *error) {
+  const attention_call *a = c->call;
   for (attention_tensor which = O; which <= DV; which++) {
     const thin_tensor *output = &a->tensors[which];
     if (which != D_O && output->data)
@@ -133,52 +119,33 @@ static thin_status check_samples(timed_call *timed, double *error) {
     const int query = (int)random_below(&seed, a->tensors[Q].shape[2]),
               key = (int)random_below(&seed, a->tensors[K].shape[2]);
     *error = worse(*error, attention_output_error(a, 0, HEADS - 1, query));
-    if (timed->pass_count == 1 || sample % 3 != 0) continue;
+    if (!c->with_backward || sample % 3 != 0) continue;
     *error = worse(*error, attention_query_gradient_error(a, 0, HEADS - 1, query));
     *error = worse(*error, attention_key_gradients_error(a, 0, HEADS - 1, key));
   }
   return THIN_OK;
 }
 
-typedef struct {
-  bench *run;
-  timed_call unplanned;
-} attention_case;
-
-static thin_status plan_kernel(const void *operands, const char *kernel, void *plans, size_t at) {
-  const attention_case *c = operands;
-  timed_call *timed = (timed_call *)plans + at;
-  *timed = c->unplanned;
-  return plan_passes(c->run, timed, kernel);
-}
-
 /* The operands outgrow the cache, so they need no copies. */
 static thin_status measure(bench *run, const bench_case *shape, attention_call *a) {
   const bool with_backward = ((const attention_operation *)shape->operation)->with_backward;
-  timed_call timed[MOST_KERNELS];
-  contender contenders[MOST_KERNELS];
-  double errors[MOST_KERNELS];
-  size_t count = 0;
   TRY(make_layout(run, shape, a));
   TRY(make_tensors(run, shape, a, with_backward ? DV : LSE));
-  const attention_case c = {run, {a, .pass_count = 1 + with_backward}};
-  TRY(choose_kernels(run, with_backward ? "attention_backward" : "attention", plan_kernel, &c, timed,
-                     MOST_KERNELS, &count));
-  for (size_t at = 0; at < count; at++) {
-    contenders[at] = (contender){.call = call_once, .state = &timed[at], .copies = 1};
-    TRY(check_samples(&timed[at], &errors[at]));
-  }
-  TRY(time_contenders(run, contenders, count));
+  attention_case c = {a, .with_backward = with_backward};
+  kernel_choice ours;
+  TRY(plan_call(run, &(contender){call_forward, .state = &c}, NULL, &c.forward));
+  TRY(choose_kernels(run, with_backward ? "attention_backward" : "attention",
+                     (contender){call_once, &c, .copies = 1}, &ours));
+  for (size_t at = 0; at < ours.count; at++) TRY(check_samples(&c, &ours.calls[at], &ours.errors[at]));
+  TRY(time_contenders(run, ours.contenders, ours.count));
   /* By convention the backward pass counts as five products, however many it does. */
   const double products = with_backward ? 7 : 2,
                scores = (double)(a->layout.capacity * a->layout.block * a->layout.block);
   const size_t bytes =
       (with_backward ? 4 : 2) * HEADS * (head_bytes(&a->tensors[Q]) + head_bytes(&a->tensors[K]));
-  for (size_t at = 0; at < count; at++) {
-    report_row(run, &(measurement){shape, timed[at].passes[with_backward].kernel, errors[at], &contenders[at],
-                                   .bytes = (double)bytes,
-                                   .multiply_adds = products * scores * (double)shape->tokens});
-  }
+  report_kernels(run, &ours,
+                 (measurement){shape, .bytes = (double)bytes,
+                               .multiply_adds = products * scores * (double)shape->tokens});
   return THIN_OK;
 }
 
@@ -203,10 +170,7 @@ static const attention_operation operations[4][3][2] = {PATTERNS(128), PATTERNS(
                                                         PATTERNS(16)};
 
 static void add(case_list *list, const attention_operation *operation, int64_t tokens, double density) {
-  add_case(
-      list,
-      (bench_case){
-          .operation = &operation->base, .out = tokens, .in = tokens, .tokens = 128, .density = density});
+  add_case(list, (bench_case){NULL, &operation->base, tokens, tokens, 128, density});
 }
 
 void add_attention_suite(case_list *list) {

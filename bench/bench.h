@@ -77,24 +77,23 @@ void add_attention_cpu_suite(case_list *list);
 
 /* ---- Operands (operands.c) ---- */
 
+enum { COPY_ALIGNMENT = 256 };
+
 thin_status case_allocate(bench *run, size_t bytes, void **data);
 void case_release(bench *run);
 
 /* Standard normal values. */
 thin_status case_random_matrix(bench *run, int64_t rows, int64_t columns, thin_tensor *matrix);
 
+/* Copies of `matrix` that are `copy_bytes` apart, and enough for cold_copies. */
+thin_status case_copies(bench *run, const thin_tensor *matrix, void **data, size_t *copy_bytes,
+                        int64_t *copies);
+
+/* Builds `layout`, whose block and capacity are set, from a contiguous mask in host memory. */
+thin_status case_layout(bench *run, thin_tensor mask, thin_layout *layout);
+
 /* How many copies of an operand must take turns, so that none is still in the cache. */
 int64_t cold_copies(const bench *run, size_t bytes);
-
-/* ---- Kernels (kernel_choice.c) ---- */
-
-/* Fills in element `at` of `plans`. A null kernel means the automatic choice. */
-typedef thin_status (*kernel_planner)(const void *operands, const char *kernel, void *plans, size_t at);
-
-/* Plans the automatic choice, or else each of the operation's kernels that matches --kernel and takes the
- * case. */
-thin_status choose_kernels(const bench *run, const char *operation, kernel_planner plan, const void *operands,
-                           void *plans, size_t most, size_t *count);
 
 /* ---- Timing (timing.c, limits.c) ---- */
 
@@ -110,6 +109,43 @@ thin_status time_contenders(const bench *run, contender *contenders, size_t coun
 double clock_us(void);
 
 thin_status find_limits(bench *run);
+
+typedef struct {
+  const bench_case *shape;
+  const char *kernel;
+  double error;
+  const contender *sparse, *dense; /* `dense` may be null */
+  double bytes, multiply_adds;     /* the least that the case needs */
+  const contender *dense_fp8;      /* optional, for 8-bit cases */
+} measurement;
+
+/* ---- Kernels (kernel_choice.c) ---- */
+
+/* The state of a contender of ours. */
+typedef struct {
+  const void *operands;
+  thin_call call;
+} sparse_call;
+
+/* Calls `each` for its plan, which `call` must govern, and then gives `call` that kernel and its workspace. A
+ * null kernel means the automatic choice. */
+thin_status plan_call(bench *run, const contender *each, const char *kernel, thin_call *call);
+
+enum { MAX_KERNELS = 256 };
+
+typedef struct {
+  size_t count;
+  sparse_call calls[MAX_KERNELS];
+  contender contenders[MAX_KERNELS + 2]; /* with room for the dense ones */
+  double errors[MAX_KERNELS];
+} kernel_choice;
+
+/* Plans the automatic choice, or else each of the operation's kernels that matches --kernel and takes the
+ * case. Each contender is like `model`, whose state is the operands. */
+thin_status choose_kernels(bench *run, const char *operation, contender model, kernel_choice *chosen);
+
+/* Reports a row like `model` for each. */
+void report_kernels(bench *run, const kernel_choice *chosen, measurement model);
 
 /* ---- The dense baseline (dense_cublas.c, dense_openblas.c) ---- */
 

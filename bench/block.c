@@ -6,7 +6,7 @@
 #include "reference/numbers.h"
 #include "report.h"
 
-enum { SAMPLES = 512, MAX_KERNELS = 64, SIZE = 8192, TOKENS = 4096 };
+enum { SAMPLES = 512, SIZE = 8192, TOKENS = 4096 };
 
 typedef enum {
   LINEAR,
@@ -35,15 +35,10 @@ typedef struct {
   dense_product dense;
 } tensor_case;
 
-typedef struct {
-  const tensor_case *operands;
-  thin_call call;
-} tensor_call;
-
 static thin_status call_once(void *state, int64_t copy) {
   (void)copy;
-  const tensor_case *t = ((const tensor_call *)state)->operands;
-  const thin_call *call = &((const tensor_call *)state)->call;
+  const tensor_case *t = ((const sparse_call *)state)->operands;
+  const thin_call *call = &((const sparse_call *)state)->call;
   const thin_context *context = t->run->context;
   if (t->operation->kind == SOFTMAX) return thin_block_softmax(context, &t->layout, &t->a, &t->c, NULL, call);
   if (t->operation->kind == SOFTMAX_BACKWARD)
@@ -64,12 +59,8 @@ static thin_status make_layout(tensor_case *t, const bench_case *shape) {
     kept[at] = random_below(&seed, count - at) < llround(shape->density * (double)count) - t->layout.capacity;
     t->slots[at] = kept[at] ? t->layout.capacity++ : -1;
   }
-  thin_tensor mask = {NULL, THIN_U8, 4, {1, 1, rows, columns}, {0, 0, columns, 1}};
-  TRY(case_allocate(t->run, (size_t)count, &mask.data));
-  TRY(device_copy(t->run->context, mask.data, kept, (size_t)count));
-  TRY(thin_layout_build(t->run->context, &mask, &t->layout, NULL));
-  TRY(case_allocate(t->run, t->layout.bytes, &t->layout.data));
-  return thin_layout_build(t->run->context, &mask, &t->layout, NULL);
+  return case_layout(t->run, (thin_tensor){kept, THIN_U8, 4, {1, 1, rows, columns}, {0, 0, columns, 1}},
+                     &t->layout);
 }
 
 static thin_status make_operand(const tensor_case *t, bool is_packed, int64_t rows, int64_t columns,
@@ -122,7 +113,7 @@ static double sample_error(const tensor_case *t, int64_t row, int64_t column, in
   return error_share(element(t, 2, row, column, 0), sum, magnitude, THIN_IDENTITY, t->run->dtype);
 }
 
-static thin_status check_samples(tensor_case *t, tensor_call *call, int64_t rows, int64_t columns,
+static thin_status check_samples(tensor_case *t, sparse_call *call, int64_t rows, int64_t columns,
                                  int64_t depth, double *error) {
   const thin_tensor *operands[] = {&t->a, &t->b, &t->c};
   TRY(device_fill(t->run->context, t->c.data, 0xFF, bytes_of(&t->c)));
@@ -154,20 +145,6 @@ static thin_status make_dense(tensor_case *t, const bench_case *shape, contender
   return t->run->dense->prepare ? t->run->dense->prepare(&t->dense, 1) : THIN_OK;
 }
 
-/* A null kernel means the automatic choice. */
-static thin_status make_call(const tensor_case *t, const char *kernel, tensor_call *made) {
-  thin_plan plan = {.size = sizeof plan};
-  *made = (tensor_call){t, {sizeof made->call, .kernel = kernel, .plan = &plan}};
-  const thin_status status = call_once(made, 0);
-  made->call = (thin_call){sizeof made->call, t->run->stream, .workspace_bytes = plan.workspace_bytes,
-                           .kernel = plan.kernel};
-  return status == THIN_OK ? case_allocate(t->run, plan.workspace_bytes, &made->call.workspace) : status;
-}
-
-static thin_status plan_kernel(const void *operands, const char *kernel, void *plans, size_t at) {
-  return make_call(operands, kernel, (tensor_call *)plans + at);
-}
-
 /* At these sizes the operands outgrow the cache, so they need no copies. */
 static thin_status measure(tensor_case *t, const bench_case *shape) {
   bench *run = t->run;
@@ -179,26 +156,18 @@ static thin_status measure(tensor_case *t, const bench_case *shape) {
   TRY(make_operand(t, is_packed(t, 1), k, n, &t->b));
   TRY(make_operand(t, is_packed(t, 2), m, n, &t->c));
 
-  tensor_call calls[MAX_KERNELS];
-  contender contenders[MAX_KERNELS + 1];
-  double errors[MAX_KERNELS];
-  size_t count = 0;
-  TRY(choose_kernels(run, kind == SOFTMAX || kind == SOFTMAX_BACKWARD ? "block_softmax" : "block_matmul",
-                     plan_kernel, t, calls, MAX_KERNELS, &count));
-  for (size_t at = 0; at < count; at++) {
-    contenders[at] = (contender){.call = call_once, .state = &calls[at], .copies = 1};
-    TRY(check_samples(t, &calls[at], m, n, k, &errors[at]));
-  }
-  contender *dense = run->dense && kind < SOFTMAX ? &contenders[count] : NULL;
+  kernel_choice ours;
+  TRY(choose_kernels(run, kind < SOFTMAX ? "block_matmul" : "block_softmax",
+                     (contender){call_once, t, .copies = 1}, &ours));
+  for (size_t at = 0; at < ours.count; at++)
+    TRY(check_samples(t, &ours.calls[at], m, n, k, &ours.errors[at]));
+  contender *dense = run->dense && kind < SOFTMAX ? &ours.contenders[ours.count] : NULL;
   if (dense) TRY(make_dense(t, shape, dense));
-  TRY(time_contenders(run, contenders, count + (dense != NULL)));
-  for (size_t at = 0; at < count; at++) {
-    measurement result = {shape, calls[at].call.kernel, .error = errors[at], .sparse = &contenders[at],
-                          .dense = dense};
-    result.bytes = (double)(bytes_of(&t->a) + (kind == SOFTMAX ? 0 : bytes_of(&t->b)) + bytes_of(&t->c));
-    result.multiply_adds = kind < SOFTMAX ? (double)(m * n * k) * shape->density : 0;
-    report_row(run, &result);
-  }
+  TRY(time_contenders(run, ours.contenders, ours.count + (dense != NULL)));
+  const size_t bytes = bytes_of(&t->a) + (kind == SOFTMAX ? 0 : bytes_of(&t->b)) + bytes_of(&t->c);
+  report_kernels(run, &ours,
+                 (measurement){shape, .dense = dense, .bytes = (double)bytes,
+                               .multiply_adds = kind < SOFTMAX ? (double)(m * n * k) * shape->density : 0});
   return THIN_OK;
 }
 
@@ -225,11 +194,7 @@ static const block_operation operations[][KINDS] = {ALL_KINDS(16), ALL_KINDS(32)
 
 static void add_each_size(case_list *list, block_kind kind, int64_t size, int64_t tokens, double density) {
   for (size_t at = 0; at < COUNT_OF(operations); at++)
-    add_case(list, (bench_case){.operation = &operations[at][kind].base,
-                                .out = size,
-                                .in = size,
-                                .tokens = tokens,
-                                .density = density});
+    add_case(list, (bench_case){NULL, &operations[at][kind].base, size, size, tokens, density});
 }
 
 void add_block_suite(case_list *list) {

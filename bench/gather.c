@@ -7,7 +7,7 @@
 #include "reference/numbers.h"
 #include "report.h"
 
-enum { MAX_KERNELS = 128, MAX_TURNS = 8192 };
+enum { MAX_TURNS = 8192 };
 
 /* Calls take turns with copies of the weights and with disjoint runs of one random order of the neurons, so
  * that the rows a call reads are cold however few they are. */
@@ -21,11 +21,6 @@ typedef struct {
   gather_oracle oracle;
   dense_product dense[2];
 } gather_case;
-
-typedef struct {
-  const gather_case *operands;
-  thin_call call;
-} sparse_product;
 
 static size_t bytes_of(const gather_case *c, int64_t elements) {
   return (size_t)elements * (size_t)dtype_bytes(c->run->dtype);
@@ -42,7 +37,7 @@ static void place_weights(const gather_case *c, char *data, gather_call *call) {
 }
 
 static thin_status multiply(void *product, int64_t turn) {
-  const sparse_product *p = product;
+  const sparse_call *p = product;
   const gather_case *c = p->operands;
   gather_call call = c->device;
   place_weights(c, c->weights + (size_t)(turn % c->weight_copies * c->matrices) * matrix_bytes(c), &call);
@@ -145,25 +140,7 @@ static thin_status make_dense(gather_case *c, const bench_case *shape) {
 
 /* ---- Sparse ---- */
 
-/* A null kernel means the automatic choice. */
-static thin_status make_sparse(const gather_case *c, const char *kernel, sparse_product *product) {
-  thin_plan plan = {.size = sizeof plan};
-  thin_call call = {.size = sizeof call, .stream = c->run->stream, .kernel = kernel};
-  *product = (sparse_product){c, call};
-  product->call.plan = &plan;
-  thin_status status = multiply(product, 0);
-  call.kernel = plan.kernel;
-  call.workspace_bytes = plan.workspace_bytes;
-  product->call = call;
-  TRY(status);
-  return case_allocate(c->run, plan.workspace_bytes, &product->call.workspace);
-}
-
-static thin_status plan_kernel(const void *operands, const char *kernel, void *plans, size_t at) {
-  return make_sparse(operands, kernel, (sparse_product *)plans + at);
-}
-
-static thin_status check(gather_case *c, sparse_product *product, double *error) {
+static thin_status check(gather_case *c, sparse_call *product, double *error) {
   size_t bytes = bytes_of(c, c->tokens * c->host.y.shape[1]);
   TRY(device_fill(c->run->context, c->device.y.data, 0xFF, bytes));
   TRY(multiply(product, 0));
@@ -174,34 +151,22 @@ static thin_status check(gather_case *c, sparse_product *product, double *error)
 
 static thin_status measure(gather_case *c, const bench_case *shape) {
   bench *run = c->run;
-  sparse_product products[MAX_KERNELS];
-  contender contenders[MAX_KERNELS + 1] = {0};
-  double errors[MAX_KERNELS];
-  size_t count = 0;
   TRY(make_operands(c, shape->density));
-  TRY(choose_kernels(run, "gather", plan_kernel, c, products, MAX_KERNELS, &count));
   int64_t rows = c->oracle.rows_needed * c->matrices;
   if (c->operation == THRESHOLD_MLP) rows += c->neurons - c->oracle.rows_needed;
   size_t bytes = bytes_of(c, rows * c->hidden + c->tokens * (c->host.x.shape[1] + c->host.y.shape[1]));
   int64_t turns =
       smaller(c->weight_copies * c->runs, divide_up(4 * (int64_t)run->cache_bytes, (int64_t)bytes));
-  for (size_t at = 0; at < count; at++) {
-    contenders[at] =
-        (contender){.call = multiply, .state = &products[at], .copies = smaller(turns, MAX_TURNS)};
-    TRY(check(c, &products[at], &errors[at]));
-  }
-  contenders[count] = (contender){.call = multiply_dense, .state = c, .copies = c->weight_copies};
+  kernel_choice ours;
+  TRY(choose_kernels(run, "gather", (contender){multiply, c, .copies = smaller(turns, MAX_TURNS)}, &ours));
+  for (size_t at = 0; at < ours.count; at++) TRY(check(c, &ours.calls[at], &ours.errors[at]));
+  ours.contenders[ours.count] = (contender){.call = multiply_dense, .state = c, .copies = c->weight_copies};
   if (run->dense) TRY(make_dense(c, shape));
-  TRY(time_contenders(run, contenders, count + (run->dense != NULL)));
-  for (size_t at = 0; at < count; at++) {
-    report_row(run, &(measurement){.shape = shape,
-                                   .kernel = products[at].call.kernel,
-                                   .error = errors[at],
-                                   .sparse = &contenders[at],
-                                   .dense = run->dense ? &contenders[count] : NULL,
-                                   .bytes = (double)bytes,
-                                   .multiply_adds = (double)(c->tokens * rows * c->hidden)});
-  }
+  TRY(time_contenders(run, ours.contenders, ours.count + (run->dense != NULL)));
+  report_kernels(
+      run, &ours,
+      (measurement){shape, .dense = run->dense ? &ours.contenders[ours.count] : NULL, .bytes = (double)bytes,
+                    .multiply_adds = (double)(c->tokens * rows * c->hidden)});
   return THIN_OK;
 }
 

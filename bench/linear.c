@@ -6,8 +6,6 @@
 #include "reference/numbers.h"
 #include "report.h"
 
-enum { MAX_KERNELS = 256, COPY_ALIGNMENT = 256 };
-
 typedef struct {
   bench *run;
   linear_format format;
@@ -20,11 +18,6 @@ typedef struct {
   product_check check;
 } linear_case;
 
-typedef struct {
-  const linear_case *operands;
-  thin_call call;
-} sparse_product;
-
 static thin_packed packed_copy(const linear_case *c, int64_t copy) {
   thin_packed packed = c->packed;
   packed.data = (char *)packed.data + (size_t)copy * c->copy_bytes;
@@ -32,7 +25,7 @@ static thin_packed packed_copy(const linear_case *c, int64_t copy) {
 }
 
 static thin_status multiply(void *product, int64_t copy) {
-  const sparse_product *p = product;
+  const sparse_call *p = product;
   const linear_case *c = p->operands;
   thin_packed weight = packed_copy(c, copy);
   thin_linear_options options = {sizeof options, .x_scale = c->format.x == X_8_BIT ? &c->x_scale : NULL};
@@ -89,19 +82,11 @@ static thin_status make_operands(linear_case *c, const bench_case *shape) {
 static thin_status make_dense(linear_case *c, thin_tensor x, thin_tensor weight, dense_product *product,
                               contender *dense) {
   bench *run = c->run;
-  size_t bytes = (size_t)(weight.shape[0] * weight.shape[1] * dtype_bytes(weight.dtype));
-  size_t copy_bytes = (size_t)round_up((int64_t)bytes, COPY_ALIGNMENT);
-  *dense =
-      (contender){.call = run->dense->multiply, .state = product, .copies = cold_copies(run, copy_bytes)};
-  void *weights = weight.data;
-  if (dense->copies > 1) {
-    TRY(case_allocate(run, (size_t)dense->copies * copy_bytes, &weights));
-    for (int64_t copy = 0; copy < dense->copies; copy++) {
-      TRY(device_copy(run->context, (char *)weights + (size_t)copy * copy_bytes, weight.data, bytes));
-    }
-  }
-  *product =
-      (dense_product){.library = run->dense, .x = x, .y = c->y, .weights = weights, .copy_bytes = copy_bytes};
+  void *weights;
+  *dense = (contender){.call = run->dense->multiply, .state = product};
+  *product = (dense_product){.library = run->dense, .x = x, .y = c->y};
+  TRY(case_copies(run, &weight, &weights, &product->copy_bytes, &dense->copies));
+  product->weights = weights;
   return run->dense->prepare ? run->dense->prepare(product, dense->copies) : THIN_OK;
 }
 
@@ -124,54 +109,27 @@ static const char *operation_of(linear_format format) {
   return format.pattern == THIN_2_4 ? "linear" : "block_matmul";
 }
 
-/* A null kernel means the automatic choice. */
-static thin_status make_sparse(const linear_case *c, const char *kernel, sparse_product *product) {
-  thin_plan plan = {.size = sizeof plan};
-  *product = (sparse_product){
-      c, {.size = sizeof(thin_call), .stream = c->run->stream, .kernel = kernel, .plan = &plan}};
-  thin_status status = multiply(product, 0);
-  product->call.plan = NULL;
-  TRY(status);
-  product->call.kernel = plan.kernel;
-  product->call.workspace_bytes = plan.workspace_bytes;
-  return case_allocate(c->run, plan.workspace_bytes, &product->call.workspace);
-}
-
-static thin_status plan_kernel(const void *operands, const char *kernel, void *plans, size_t at) {
-  return make_sparse(operands, kernel, (sparse_product *)plans + at);
-}
-
 static thin_status measure(linear_case *c, const bench_case *shape) {
   bench *run = c->run;
-  sparse_product products[MAX_KERNELS];
-  contender contenders[MAX_KERNELS + 2] = {0};
-  double errors[MAX_KERNELS];
-  size_t count = 0;
+  kernel_choice ours;
   TRY(make_operands(c, shape));
-  TRY(choose_kernels(run, operation_of(c->format), plan_kernel, c, products, MAX_KERNELS, &count));
-  for (size_t at = 0; at < count; at++) {
-    contenders[at] = (contender){.call = multiply, .state = &products[at], .copies = c->copies};
-    TRY(product_check_run(&c->check, &contenders[at], &c->y, &errors[at]));
-  }
-  if (run->dense) TRY(make_dense(c, c->x, c->weight, &c->dense, &contenders[count]));
-  if (has_dense_fp8(c)) TRY(make_dense_fp8(c, &contenders[count + 1]));
-  TRY(time_contenders(run, contenders, count + (run->dense != NULL) + has_dense_fp8(c)));
+  TRY(choose_kernels(run, operation_of(c->format), (contender){multiply, c, .copies = c->copies}, &ours));
+  for (size_t at = 0; at < ours.count; at++)
+    TRY(product_check_run(&c->check, &ours.contenders[at], &c->y, &ours.errors[at]));
+  contender *dense = run->dense ? &ours.contenders[ours.count] : NULL,
+            *dense_fp8 = has_dense_fp8(c) ? dense + 1 : NULL;
+  if (dense) TRY(make_dense(c, c->x, c->weight, &c->dense, dense));
+  if (dense_fp8) TRY(make_dense_fp8(c, dense_fp8));
+  TRY(time_contenders(run, ours.contenders, ours.count + (dense != NULL) + (dense_fp8 != NULL)));
 
   double tokens = (double)shape->tokens, out = (double)shape->out, in = (double)shape->in;
   double x_bytes = c->format.x == X_8_BIT ? 1 : dtype_bytes(run->dtype);
   double work =
       c->format.x != X_16_BIT && run->context->cuda ? 0.5 : 1; /* 8-bit products run twice as fast */
-  for (size_t at = 0; at < count; at++) {
-    report_row(run, &(measurement){.shape = shape,
-                                   .kernel = products[at].call.kernel,
-                                   .error = errors[at],
-                                   .sparse = &contenders[at],
-                                   .dense = run->dense ? &contenders[count] : NULL,
-                                   .bytes = (double)c->packed.bytes +
-                                            tokens * (in * x_bytes + out * dtype_bytes(run->dtype)),
-                                   .multiply_adds = tokens * out * in * shape->density * work,
-                                   .dense_fp8 = has_dense_fp8(c) ? &contenders[count + 1] : NULL});
-  }
+  const double bytes = (double)c->packed.bytes + tokens * (in * x_bytes + out * dtype_bytes(run->dtype));
+  report_kernels(run, &ours,
+                 (measurement){shape, .dense = dense, .dense_fp8 = dense_fp8, .bytes = bytes,
+                               .multiply_adds = tokens * out * in * shape->density * work});
   return THIN_OK;
 }
 

@@ -60,3 +60,24 @@ thin_status case_random_matrix(bench *run, int64_t rows, int64_t columns, thin_t
 int64_t cold_copies(const bench *run, size_t bytes) {
   return smaller(divide_up(4 * (int64_t)run->cache_bytes, (int64_t)bytes), MAX_COPIES);
 }
+
+thin_status case_copies(bench *run, const thin_tensor *matrix, void **data, size_t *copy_bytes,
+                        int64_t *copies) {
+  const int64_t bytes = matrix->shape[0] * matrix->shape[1] * dtype_bytes(matrix->dtype);
+  *copies = cold_copies(run, *copy_bytes = (size_t)round_up(bytes, COPY_ALIGNMENT));
+  *data = matrix->data;
+  if (*copies > 1) TRY(case_allocate(run, (size_t)*copies * *copy_bytes, data));
+  for (size_t copy = 0; *copies > 1 && copy < (size_t)*copies; copy++)
+    TRY(device_copy(run->context, (char *)*data + copy * *copy_bytes, matrix->data, (size_t)bytes));
+  return THIN_OK;
+}
+
+thin_status case_layout(bench *run, thin_tensor mask, thin_layout *layout) {
+  const size_t bytes = (size_t)(mask.shape[1] * mask.shape[2] * mask.shape[3]);
+  const void *kept = mask.data;
+  TRY(case_allocate(run, bytes, &mask.data));
+  TRY(device_copy(run->context, mask.data, kept, bytes));
+  TRY(thin_layout_build(run->context, &mask, layout, NULL));
+  TRY(case_allocate(run, layout->bytes, &layout->data));
+  return thin_layout_build(run->context, &mask, layout, NULL);
+}

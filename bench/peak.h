@@ -1,4 +1,4 @@
-/* The loops of cpu_peak.c. An item of either is one piece. */
+/* The loops of simd_peak.c. An item of either is one piece. */
 #pragma once
 
 #include "core/context.h"

@@ -3,15 +3,6 @@
 
 #include "bench.h"
 
-typedef struct {
-  const bench_case *shape;
-  const char *kernel;
-  double error;
-  const contender *sparse, *dense; /* `dense` may be null */
-  double bytes, multiply_adds;     /* the least that the case needs */
-  const contender *dense_fp8;      /* optional, for 8-bit cases */
-} measurement;
-
 typedef struct report report;
 
 /* The paths may be null, or "-" for standard output, which sends the table to standard error. They are tried

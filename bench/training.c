@@ -11,7 +11,7 @@
 #include "reference/numbers.h"
 #include "report.h"
 
-enum { FORWARD, X_GRADIENT, WEIGHT_GRADIENT, PRODUCTS, COPY_ALIGNMENT = 256 };
+enum { FORWARD, X_GRADIENT, WEIGHT_GRADIENT, PRODUCTS };
 
 typedef struct {
   bench *run;
@@ -131,13 +131,7 @@ static thin_status make_weight(training_case *c, const bench_case *shape) {
   thin_tensor drawn;
   TRY(case_random_matrix(run, shape->out, shape->in, &drawn));
   c->weight = drawn;
-  c->copy_bytes = (size_t)round_up((int64_t)bytes_of(&drawn), COPY_ALIGNMENT);
-  c->copies = cold_copies(run, c->copy_bytes);
-  TRY(case_allocate(run, (size_t)c->copies * c->copy_bytes, &c->weight.data));
-  for (size_t copy = 0; copy < (size_t)c->copies; copy++) {
-    TRY(device_copy(run->context, (char *)c->weight.data + copy * c->copy_bytes, drawn.data,
-                    bytes_of(&drawn)));
-  }
+  TRY(case_copies(run, &drawn, &c->weight.data, &c->copy_bytes, &c->copies));
   c->packed[0] = c->packed[1] = (thin_packed){.size = sizeof(thin_packed), .pattern = THIN_2_4};
   TRY(prune(c, 0, NULL));
   for (int at = 0; at < c->orientations; at++)
@@ -165,16 +159,10 @@ static thin_status make_product(training_case *c, int product, const bench_case 
   return c->dense_products > 0 && run->dense->prepare ? run->dense->prepare(made, c->copies) : THIN_OK;
 }
 
-static thin_status plan_product(training_case *c, int product, const char **kernel) {
-  thin_plan plan = {.size = sizeof plan};
-  thin_call *call = &c->calls[product];
-  *call = (thin_call){.size = sizeof *call, .stream = c->run->stream, .plan = &plan};
-  thin_status status = multiply_sparsely(c, product);
-  call->plan = NULL;
-  TRY(status);
-  if (product == FORWARD) *kernel = plan.kernel;
-  call->workspace_bytes = plan.workspace_bytes;
-  return case_allocate(c->run, plan.workspace_bytes, &call->workspace);
+/* Calls the one product whose call asks for a plan. */
+static thin_status plan_product(void *state, int64_t copy) {
+  (void)copy;
+  return multiply_sparsely(state, ((training_case *)state)->calls[FORWARD].plan ? FORWARD : X_GRADIENT);
 }
 
 static thin_status measure(training_case *c, const bench_case *shape) {
@@ -192,13 +180,14 @@ static thin_status measure(training_case *c, const bench_case *shape) {
   for (int product = 0; product < larger(c->sparse_products, c->dense_products); product++) {
     TRY(make_product(c, product, shape));
     bool is_sparse = product < c->sparse_products;
-    if (is_sparse) TRY(plan_product(c, product, &result.kernel));
+    if (is_sparse) TRY(plan_call(c->run, &(contender){plan_product, .state = c}, NULL, &c->calls[product]));
     result.multiply_adds +=
         (double)shape->tokens * (double)shape->out * (double)shape->in / (is_sparse ? 2 : 1);
   }
   for (int product = 0; product < c->sparse_products; product++) {
     TRY(check_product(c, product, &contenders[0], &result.error));
   }
+  if (c->sparse_products > 0) result.kernel = c->calls[FORWARD].kernel;
   TRY(time_contenders(c->run, contenders, result.dense ? 2 : 1));
   report_row(c->run, &result);
   return THIN_OK;

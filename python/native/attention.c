@@ -1,61 +1,32 @@
-/* Bindings for attention. Both take (layout, scale, diagonal) and then tensors, in the order below. The scale
+/* Bindings for attention. Both take (layout, scale, diagonal, key padding mask, q, k, v, o, lse). The scale
  * and the diagonal may be None, and so may the tensors that the library can do without. A diagonal makes the
- * attention causal. */
+ * attention causal. The backward pass goes on with (d_o, d_lse, dq, dk, dv). */
 #include "binding.h"
 
-enum { KEY_PADDING_MASK, Q, K, V, O, LSE, FORWARD_TENSORS };
-enum { D_O = FORWARD_TENSORS, D_LSE, DQ, DK, DV, BACKWARD_TENSORS };
-
-typedef struct {
-  thin_layout layout;
-  thin_tensor storage[BACKWARD_TENSORS];
-  const thin_tensor *tensors[BACKWARD_TENSORS];
-  thin_attention_options options;
-  float scale;
-  int64_t diagonal;
-} attention_operands;
-
-static bool read_operands(python_call *call, PyObject *const *operands, int tensors,
-                          attention_operands *given) {
-  static const char *const names[] = {
-      "key_padding_mask", "q", "k", "v", "o", "lse", "d_o", "d_lse", "dq", "dk", "dv"};
-  if (!read_layout(call, operands[0], &given->layout)) return false;
-  for (int at = 0; at < tensors; at++) {
-    if (!read_optional_tensor(call, operands[3 + at], names[at], &given->storage[at], &given->tensors[at]))
-      return false;
+static PyObject *attend(python_call *call, bool is_backward) {
+  const thin_layout layout = take_layout(call);
+  const bool has_scale = !take_none(call);
+  const float scale = has_scale ? (float)take_double(call) : 0;
+  const bool is_causal = !take_none(call);
+  const int64_t diagonal = is_causal ? take_integer(call) : 0;
+  const thin_attention_options options = {sizeof options, has_scale ? &scale : NULL,
+                                          take_tensor(call, "key_padding_mask"), is_causal,
+                                          .diagonal = is_causal ? &diagonal : NULL};
+  const thin_tensor *q = take_tensor(call, "q"), *k = take_tensor(call, "k"), *v = take_tensor(call, "v"),
+                    *o = take_tensor(call, "o"), *lse = take_tensor(call, "lse");
+  if (is_backward) {
+    const thin_tensor *d_o = take_tensor(call, "d_o"), *d_lse = take_tensor(call, "d_lse"),
+                      *dq = take_tensor(call, "dq"), *dk = take_tensor(call, "dk"),
+                      *dv = take_tensor(call, "dv");
+    const thin_attention_gradients gradients = {sizeof gradients, d_o, d_lse, dq, dk, dv};
+    RUN(thin_attention_backward, &layout, q, k, v, o, lse, &gradients, &options);
+  } else {
+    RUN(thin_attention, &layout, q, k, v, o, lse, &options);
   }
-  const bool has_scale = operands[1] != Py_None, is_causal = operands[2] != Py_None;
-  given->options = (thin_attention_options){sizeof given->options, has_scale ? &given->scale : NULL,
-                                            given->tensors[KEY_PADDING_MASK], is_causal,
-                                            .diagonal = is_causal ? &given->diagonal : NULL};
-  return (!has_scale || read_float(operands[1], &given->scale)) &&
-         (!is_causal || read_integer(operands[2], &given->diagonal));
+  return kernel_of(call);
 }
 
-static thin_status call_forward(const thin_context *context, void *operands, const thin_call *call) {
-  const attention_operands *given = operands;
-  const thin_tensor *const *t = given->tensors;
-  return thin_attention(context, &given->layout, t[Q], t[K], t[V], t[O], t[LSE], &given->options, call);
-}
-
-static thin_status call_backward(const thin_context *context, void *operands, const thin_call *call) {
-  const attention_operands *given = operands;
-  const thin_tensor *const *t = given->tensors;
-  const thin_attention_gradients gradients = {sizeof gradients, t[D_O], t[D_LSE], t[DQ], t[DK], t[DV]};
-  return thin_attention_backward(context, &given->layout, t[Q], t[K], t[V], t[O], t[LSE], &gradients,
-                                 &given->options, call);
-}
-
-OPERATION(attention, 3 + FORWARD_TENSORS) {
-  attention_operands given;
-  bool read = read_operands(call, operands, FORWARD_TENSORS, &given);
-  return read ? run_operation(call, call_forward, &given) : NULL;
-}
-
-OPERATION(attention_backward, 3 + BACKWARD_TENSORS) {
-  attention_operands given;
-  bool read = read_operands(call, operands, BACKWARD_TENSORS, &given);
-  return read ? run_operation(call, call_backward, &given) : NULL;
-}
+OPERATION(attention) { return attend(call, false); }
+OPERATION(attention_backward) { return attend(call, true); }
 
 PyMethodDef attention_methods[] = {METHOD(attention), METHOD(attention_backward), {0}};

@@ -1,104 +1,103 @@
 #include "binding.h"
 
-bool expect_arguments(Py_ssize_t count, Py_ssize_t expected) {
-  if (count != expected) PyErr_Format(PyExc_TypeError, "expected %zd values, got %zd", expected, count);
-  return count == expected;
-}
-
-bool raise_unless_ok(thin_status status) {
-  if (status == THIN_OK) return true;
+bool check_status(python_call *call, thin_status status) {
+  if (status == THIN_OK || call->failed) return !call->failed;
   PyObject *kind = status == THIN_INVALID ? PyExc_ValueError : PyExc_RuntimeError;
   PyErr_Format(status == THIN_OUT_OF_MEMORY ? PyExc_MemoryError : kind, "%s", thin_last_error());
-  return false;
+  return check_object(call, NULL);
 }
 
-bool read_integer(PyObject *object, int64_t *value) {
-  *value = PyLong_AsLongLong(object);
-  return *value != -1 || !PyErr_Occurred();
+bool check_object(python_call *call, const void *object) { return !(call->failed |= !object); }
+
+PyObject *take(python_call *call) {
+  if (!call->failed && call->next == call->end)
+    check_object(call, PyErr_Format(PyExc_TypeError, "too few arguments"));
+  return call->failed ? Py_None : *call->next++;
 }
 
-bool read_double(PyObject *object, double *value) {
-  *value = PyFloat_AsDouble(object);
-  return *value != -1 || !PyErr_Occurred();
+bool take_none(python_call *call) {
+  return call->failed || (call->next < call->end && *call->next == Py_None && take(call));
 }
 
-bool read_float(PyObject *object, float *value) {
-  double wide;
-  if (!read_double(object, &wide)) return false;
-  *value = (float)wide;
-  return true;
+static int64_t read_integer(python_call *call, PyObject *object) {
+  const int64_t value = call->failed ? 0 : PyLong_AsLongLong(object);
+  call->failed |= value == -1 && PyErr_Occurred();
+  return value;
 }
 
-static bool read_address(PyObject *object, void **address) {
-  *address = PyLong_AsVoidPtr(object);
-  return *address || !PyErr_Occurred();
+int64_t take_integer(python_call *call) { return read_integer(call, take(call)); }
+
+double take_double(python_call *call) {
+  PyObject *object = take(call);
+  const double value = call->failed ? 0 : PyFloat_AsDouble(object);
+  call->failed |= value == -1 && PyErr_Occurred();
+  return value;
 }
 
-bool read_context(PyObject *object, const python_context **context) {
-  *context = PyCapsule_GetPointer(object, NULL);
-  return *context != NULL;
+void take_context(python_call *call) {
+  PyObject *capsule = take(call);
+  if (!call->failed) check_object(call, call->on = PyCapsule_GetPointer(capsule, NULL));
 }
 
-bool read_integers(PyObject *sequence, int64_t *values, Py_ssize_t expected) {
-  PyObject *tuple = PySequence_Tuple(sequence);
-  if (!tuple) return false;
-  Py_ssize_t count = PyTuple_Size(tuple);
-  bool read = expect_arguments(count, expected);
-  for (Py_ssize_t at = 0; read && at < count; at++)
-    read = read_integer(PyTuple_GetItem(tuple, at), &values[at]);
-  Py_DECREF(tuple);
-  return read;
+void read_integers(python_call *call, PyObject *sequence, int64_t *values, Py_ssize_t expected) {
+  PyObject *tuple = call->failed ? NULL : PySequence_Tuple(sequence);
+  if (check_object(call, tuple) && PyTuple_Size(tuple) != expected)
+    check_object(
+        call, PyErr_Format(PyExc_TypeError, "expected %zd values, got %zd", expected, PyTuple_Size(tuple)));
+  for (Py_ssize_t at = 0; at < expected; at++)
+    values[at] = call->failed ? 0 : read_integer(call, PyTuple_GetItem(tuple, at));
+  Py_XDECREF(tuple);
 }
 
-PyObject *call_binding(PyObject *const *arguments, Py_ssize_t count, operation_binding binding,
-                       Py_ssize_t operands) {
-  python_call call = {0};
-  if (!expect_arguments(count, 2 + operands) || !read_context(arguments[0], &call.on) ||
-      (arguments[1] != Py_None && !(call.kernel = PyUnicode_AsUTF8AndSize(arguments[1], NULL)))) {
-    return NULL;
-  }
-  PyObject *result = binding(&call, arguments + 2);
+PyObject *call_binding(binding *body, PyObject *const *arguments, Py_ssize_t count, bool is_operation) {
+  python_call call = {arguments, arguments + count, .spare_tensor = call.tensors,
+                      .how = {sizeof call.how, .plan = &call.plan},
+                      .plan = {sizeof call.plan, .kernel = "none"}};
+  if (is_operation) take_context(&call);
+  if (is_operation && !take_none(&call))
+    check_object(&call, call.how.kernel = PyUnicode_AsUTF8AndSize(take(&call), NULL));
+  PyObject *result = call.failed ? NULL : body(&call);
   Py_XDECREF(call.copies);
+  Py_XDECREF(call.stream);
+  Py_XDECREF(call.workspace);
   return result;
 }
 
-static thin_status launch(const python_context *on, library_call operation, void *operands,
-                          const thin_call *how) {
-  PyThreadState *thread = PyEval_SaveThread();
-  thin_status status = operation(on->context, operands, how);
-  PyEval_RestoreThread(thread);
-  return status;
+/* `result` is an address, as one of the context's functions gave it. */
+static bool read_address(python_call *call, PyObject *result, void **address) {
+  if (!check_object(call, result)) return false;
+  *address = PyLong_AsVoidPtr(result);
+  return *address || !PyErr_Occurred() || check_object(call, NULL);
 }
 
-static bool launch_with_workspace(const python_context *on, library_call operation, void *operands,
-                                  thin_call *how, PyObject *stream) {
-  PyObject *address = PyObject_CallFunction(on->allocate, "nO", (Py_ssize_t)how->workspace_bytes, stream);
-  if (!address || !read_address(address, &how->workspace)) {
-    Py_XDECREF(address);
-    return false;
-  }
-  thin_status status = launch(on, operation, operands, how);
-  PyObject *released = PyObject_CallFunctionObjArgs(on->release, address, NULL);
-  Py_DECREF(address);
-  if (!released) return false;
-  Py_DECREF(released);
-  return raise_unless_ok(status);
-}
-
-PyObject *run_operation(const python_call *call, library_call operation, void *operands) {
+bool next_pass(python_call *call) {
+  if (call->failed) return false;
   const python_context *on = call->on;
-  thin_plan plan = {.size = sizeof plan, .kernel = "none"};
-  thin_call how = {.size = sizeof how, .kernel = call->kernel, .plan = &plan};
-  PyObject *stream = PyObject_CallNoArgs(on->current_stream);
-  if (!stream) return NULL;
-  bool ran = read_address(stream, &how.stream) && raise_unless_ok(operation(on->context, operands, &how));
-  if (ran) {
-    how.plan = NULL;
-    how.workspace_bytes = plan.workspace_bytes;
-    if (strcmp(plan.kernel, "none") != 0) how.kernel = plan.kernel; /* saves choosing again */
-    ran = plan.workspace_bytes ? launch_with_workspace(on, operation, operands, &how, stream)
-                               : raise_unless_ok(launch(on, operation, operands, &how));
+  thin_call *how = &call->how;
+  if (++call->passes == 1)
+    return read_address(call, call->stream = PyObject_CallNoArgs(on->current_stream), &how->stream);
+  if (call->passes == 2) {
+    if (!check_status(call, call->status)) return false;
+    how->plan = NULL;
+    if (strcmp(call->plan.kernel, "none") != 0) how->kernel = call->plan.kernel; /* saves choosing again */
+    if ((how->workspace_bytes = call->plan.workspace_bytes)) {
+      call->workspace =
+          PyObject_CallFunction(on->allocate, "nO", (Py_ssize_t)how->workspace_bytes, call->stream);
+      if (!read_address(call, call->workspace, &how->workspace)) return false;
+    }
+    call->thread = PyEval_SaveThread();
+    return true;
   }
-  Py_DECREF(stream);
-  return ran ? PyUnicode_FromString(plan.kernel) : NULL;
+  PyEval_RestoreThread(call->thread);
+  if (call->workspace) {
+    PyObject *released = PyObject_CallFunctionObjArgs(on->release, call->workspace, NULL);
+    check_object(call, released);
+    Py_XDECREF(released);
+  }
+  check_status(call, call->status);
+  return false;
+}
+
+PyObject *kernel_of(const python_call *call) {
+  return call->failed ? NULL : PyUnicode_FromString(call->plan.kernel);
 }

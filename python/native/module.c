@@ -11,11 +11,12 @@ static void run_on_torch_threads(void *pool, int64_t count, thin_task task, void
   torch_parallel_for(0, count, 1, task, argument);
 }
 
-/* `given` holds the PyTorch device, and its functions in python_context's order. */
-static PyObject *create_context(thin_context_options options, PyObject *const *given) {
+/* Takes the PyTorch device, and its functions in python_context's order. */
+static PyObject *create_context(python_call *call, thin_context_options options) {
+  PyObject *device = take(call), *current_stream = take(call), *allocate = take(call), *release = take(call);
   thin_context *context;
   options.size = sizeof options;
-  if (!raise_unless_ok(thin_context_create(&options, &context))) return NULL;
+  if (call->failed || !check_status(call, thin_context_create(&options, &context))) return NULL;
   python_context *made = PyMem_Malloc(sizeof *made);
   if (!made) {
     thin_context_destroy(context);
@@ -24,16 +25,16 @@ static PyObject *create_context(thin_context_options options, PyObject *const *g
   *made = (python_context){context,
                            options.device,
                            options.index,
-                           Py_NewRef(given[0]),
-                           Py_NewRef(given[1]),
-                           Py_NewRef(given[2]),
-                           Py_NewRef(given[3])};
+                           .torch_device = Py_NewRef(device),
+                           Py_NewRef(current_stream),
+                           Py_NewRef(allocate),
+                           Py_NewRef(release)};
   return PyCapsule_New(made, NULL, NULL);
 }
 
 /* Takes the path of a loaded PyTorch library, as bytes. Two sets of threads would fight for the cores. */
 FUNCTION(open_cpu) {
-  const char *path = expect_arguments(count, 5) ? PyBytes_AsString(arguments[0]) : NULL;
+  const char *path = PyBytes_AsString(take(call));
   if (!path) return NULL;
   void *library = dlopen(path, RTLD_LAZY | RTLD_NOLOAD),
        *entry = library ? dlsym(library, "torch_parallel_for") : NULL;
@@ -41,39 +42,32 @@ FUNCTION(open_cpu) {
     return PyErr_Format(PyExc_RuntimeError,
                         "thinmat needs PyTorch 2.10 or later: %s has no torch_parallel_for", path);
   memcpy(&torch_parallel_for, &entry, sizeof entry);
-  return create_context((thin_context_options){.parallel_for = run_on_torch_threads}, arguments + 1);
+  return create_context(call, (thin_context_options){.parallel_for = run_on_torch_threads});
 }
 
 FUNCTION(open_cuda) {
-  int64_t index;
-  if (!expect_arguments(count, 5) || !read_integer(arguments[0], &index)) return NULL;
-  return create_context((thin_context_options){.device = THIN_CUDA, .index = (int32_t)index}, arguments + 1);
+  return create_context(call,
+                        (thin_context_options){.device = THIN_CUDA, .index = (int32_t)take_integer(call)});
 }
 
 FUNCTION(describe) {
-  const python_context *on;
-  if (!expect_arguments(count, 1) || !read_context(arguments[0], &on)) return NULL;
-  return PyUnicode_FromString(thin_context_describe(on->context));
+  take_context(call);
+  return call->failed ? NULL : PyUnicode_FromString(thin_context_describe(call->on->context));
 }
 
 /* Gives (operation, kernel), or None past the last. */
 FUNCTION(kernel_name) {
-  const python_context *on;
-  int64_t index;
-  if (!expect_arguments(count, 2) || !read_context(arguments[0], &on) || !read_integer(arguments[1], &index))
-    return NULL;
-  const char *operation, *name = thin_kernel_name(on->context, (size_t)index, &operation);
+  take_context(call);
+  const size_t index = (size_t)take_integer(call);
+  if (call->failed) return NULL;
+  const char *operation, *name = thin_kernel_name(call->on->context, index, &operation);
   return name ? Py_BuildValue("ss", operation, name) : Py_NewRef(Py_None);
 }
 
 static PyMethodDef context_methods[] = {
-    METHOD(open_cpu), METHOD(open_cuda), METHOD(describe), METHOD(kernel_name), {0},
-};
-
+    METHOD(open_cpu), METHOD(open_cuda), METHOD(describe), METHOD(kernel_name), {0}};
 static PyMethodDef *const files[] = {
-    attention_methods, block_methods,    gather_methods, prune_methods,
-    tensor_methods,    training_methods, weight_methods, NULL,
-};
+    attention_methods, block_methods, gather_methods, prune_methods, tensor_methods, weight_methods, NULL};
 
 PyMODINIT_FUNC PyInit__native(void) { /* NOLINT(bugprone-reserved-identifier) */
   static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "thinmat._backend._native", .m_size = -1,

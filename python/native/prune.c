@@ -1,68 +1,33 @@
-/* Bindings for pruning, and for SparseGPT's sweep. */
+/* Bindings for pruning, and for SparseGPT's sweep. Both start with (weight, output, (pattern, kept, group),
+ * sparsity, scales or None). */
 #include "binding.h"
 
-typedef struct {
-  thin_tensor weight, output, factor, scales;
-  thin_prune_options mask;
-  thin_sweep_options sweep;
-} prune_operands;
-
-/* From the five operands that both start with: weight, output, (pattern, kept, group), sparsity, and scales
- * or None. */
-static bool read_operands(python_call *call, PyObject *const *operands, prune_operands *given) {
+static thin_prune_options take_pattern(python_call *call) {
   int64_t pattern[3];
-  double sparsity;
-  const thin_tensor *scales;
-  if (!read_tensor(call, operands[0], "weight", &given->weight) ||
-      !read_tensor(call, operands[1], "output", &given->output) || !read_integers(operands[2], pattern, 3) ||
-      !read_double(operands[3], &sparsity) ||
-      !read_optional_tensor(call, operands[4], "scales", &given->scales, &scales)) {
-    return false;
-  }
-  given->mask = (thin_prune_options){.size = sizeof given->mask,
-                                     .pattern = (thin_pattern)pattern[0],
-                                     .kept = (int32_t)pattern[1],
-                                     .group = (int32_t)pattern[2],
-                                     .sparsity = sparsity,
-                                     .column_scales = scales};
-  return true;
+  read_integers(call, take(call), pattern, 3);
+  const double sparsity = take_double(call);
+  return (thin_prune_options){sizeof(thin_prune_options),  (thin_pattern)pattern[0],
+                              .kept = (int32_t)pattern[1], .group = (int32_t)pattern[2],
+                              .sparsity = sparsity,        .column_scales = take_tensor(call, "scales")};
 }
 
-static thin_status call_prune(const thin_context *context, void *operands, const thin_call *call) {
-  prune_operands *given = operands;
-  return thin_prune(context, &given->weight, &given->output, &given->mask, call);
+OPERATION(prune) {
+  const thin_tensor *weight = take_tensor(call, "weight"), *output = take_tensor(call, "output");
+  thin_prune_options options = take_pattern(call);
+  options.is_per_row = take_integer(call) != 0;
+  RUN(thin_prune, weight, output, &options);
+  return kernel_of(call);
 }
 
-static thin_status call_sweep(const thin_context *context, void *operands, const thin_call *call) {
-  prune_operands *given = operands;
-  return thin_sparsegpt_sweep(context, &given->weight, &given->factor, &given->output, &given->sweep, call);
-}
-
-/* (the five, whether each row is ranked alone) */
-OPERATION(prune, 6) {
-  prune_operands given;
-  int64_t is_per_row;
-  if (!read_operands(call, operands, &given) || !read_integer(operands[5], &is_per_row)) return NULL;
-  given.mask.is_per_row = is_per_row != 0;
-  return run_operation(call, call_prune, &given);
-}
-
-/* (the five, factor, type to round to) */
-OPERATION(sparsegpt_sweep, 7) {
-  prune_operands given;
-  int64_t dtype;
-  if (!read_operands(call, operands, &given) || !read_tensor(call, operands[5], "factor", &given.factor) ||
-      !read_integer(operands[6], &dtype)) {
-    return NULL;
-  }
-  given.sweep = (thin_sweep_options){.size = sizeof given.sweep,
-                                     .pattern = given.mask.pattern,
-                                     .dtype = (thin_dtype)dtype,
-                                     .sparsity = given.mask.sparsity,
-                                     .kept = given.mask.kept,
-                                     .group = given.mask.group,
-                                     .scale = given.mask.column_scales};
-  return run_operation(call, call_sweep, &given);
+OPERATION(sparsegpt_sweep) {
+  const thin_tensor *weight = take_tensor(call, "weight"), *errors = take_tensor(call, "output");
+  const thin_prune_options mask = take_pattern(call);
+  const thin_tensor *factor = take_tensor(call, "factor");
+  const thin_sweep_options options = {sizeof options,    mask.pattern, (thin_dtype)take_integer(call),
+                                      mask.sparsity,     mask.kept,    mask.group,
+                                      mask.column_scales};
+  RUN(thin_sparsegpt_sweep, weight, factor, errors, &options);
+  return kernel_of(call);
 }
 
 PyMethodDef prune_methods[] = {METHOD(prune), METHOD(sparsegpt_sweep), {0}};

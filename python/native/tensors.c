@@ -68,23 +68,21 @@ static bool describe(python_call *call, PyObject *object, const char *name, dl_t
                        tensor);
 }
 
-bool read_tensor(python_call *call, PyObject *object, const char *name, thin_tensor *tensor) {
+static thin_tensor *read_tensor(python_call *call, PyObject *object, const char *name) {
   dl_tensor given;
-  if (!describe(call, object, name, &given)) return false;
+  if (call->failed || object == Py_None || (call->failed = !describe(call, object, name, &given)))
+    return NULL;
+  thin_tensor *tensor = call->spare_tensor++;
   *tensor = (thin_tensor){address_of(&given), dtype_of(&given), .rank = given.rank};
   /* The library refuses a higher rank by name, without reading the sizes. */
   for (int axis = 0; axis < given.rank && axis < THIN_MAX_RANK; axis++) {
     tensor->shape[axis] = given.shape[axis];
     tensor->strides[axis] = given.strides[axis];
   }
-  return true;
+  return tensor;
 }
 
-bool read_optional_tensor(python_call *call, PyObject *object, const char *name, thin_tensor *storage,
-                          const thin_tensor **given) {
-  *given = object == Py_None ? NULL : storage;
-  return object == Py_None || read_tensor(call, object, name, storage);
-}
+thin_tensor *take_tensor(python_call *call, const char *name) { return read_tensor(call, take(call), name); }
 
 /* False if the rows are not evenly spaced. Strides that do not matter are those of a contiguous matrix. */
 static bool fold(const dl_tensor *tensor, thin_tensor *matrix) {
@@ -104,29 +102,27 @@ static bool fold(const dl_tensor *tensor, thin_tensor *matrix) {
   return is_even;
 }
 
-bool read_rows(python_call *call, PyObject *object, const char *name, thin_tensor *matrix) {
+thin_tensor *take_rows(python_call *call, const char *name) {
+  PyObject *object = take(call);
   dl_tensor given;
-  if (!describe(call, object, name, &given)) return false;
+  if (call->failed || (call->failed = !describe(call, object, name, &given))) return NULL;
   if (given.rank == 0) {
-    PyErr_Format(PyExc_ValueError, "%s is []; expected at least one dimension", name);
-    return false;
+    check_object(call, PyErr_Format(PyExc_ValueError, "%s is []; expected at least one dimension", name));
+    return NULL;
   }
-  return fold(&given, matrix) ||
-         (describe_copy(call, PyObject_CallMethod(object, "contiguous", NULL), &given) &&
-          fold(&given, matrix));
+  thin_tensor *matrix = call->spare_tensor++;
+  call->failed =
+      !fold(&given, matrix) &&
+      !(describe_copy(call, PyObject_CallMethod(object, "contiguous", NULL), &given) && fold(&given, matrix));
+  return matrix;
 }
 
-bool read_described_bytes(python_call *call, PyObject *pair, const char *name, void **data, size_t *bytes,
-                          PyObject **descriptor) {
-  thin_tensor vector = {0};
-  const thin_tensor *given;
-  if (!(*descriptor = PyTuple_GetItem(pair, 1)) ||
-      !read_optional_tensor(call, PyTuple_GetItem(pair, 0), name, &vector, &given)) {
-    return false;
-  }
-  *data = vector.data;
-  *bytes = (size_t)vector.shape[0];
-  return true;
+thin_tensor take_described_bytes(python_call *call, const char *name, int64_t *fields, Py_ssize_t count) {
+  PyObject *pair = take(call), *descriptor = call->failed ? NULL : PyTuple_GetItem(pair, 1);
+  const thin_tensor *bytes =
+      check_object(call, descriptor) ? read_tensor(call, PyTuple_GetItem(pair, 0), name) : NULL;
+  read_integers(call, descriptor, fields, count);
+  return bytes ? *bytes : (thin_tensor){0};
 }
 
 /* Takes over the reference to an answer. Gives 1 if it is False, 0 if not, and -1 after an error. */
@@ -139,13 +135,15 @@ static int is_false(PyObject *answer) {
 
 /* (tensors or Nones, whether gradients are enabled). Operands share a device, so one tells if it is meta. */
 FUNCTION(are_plain) {
-  Py_ssize_t length = expect_arguments(count, 2) ? PyTuple_Size(arguments[0]) : -1;
+  PyObject *tensors = take(call), *has_gradients = take(call);
+  Py_ssize_t length = call->failed ? -1 : PyTuple_Size(tensors);
   int plain = length < 0 ? -1 : 1;
   for (Py_ssize_t at = 0; at < length && plain > 0; at++) {
-    PyObject *tensor = PyTuple_GetItem(arguments[0], at), *type = (PyObject *)Py_TYPE(tensor);
+    PyObject *tensor = PyTuple_GetItem(tensors, at), *type = (PyObject *)Py_TYPE(tensor);
     if (at > 0 && tensor == Py_None) continue;
     plain = type == torch.tensor_type || type == torch.parameter_type;
-    if (plain > 0 && arguments[1] == Py_True) plain = is_false(PyObject_GetAttr(tensor, torch.requires_grad));
+    if (plain > 0 && has_gradients == Py_True)
+      plain = is_false(PyObject_GetAttr(tensor, torch.requires_grad));
     if (plain > 0) plain = is_false(PyObject_CallMethodObjArgs(tensor, torch.is_neg, NULL));
     if (plain > 0 && at == 0) plain = is_false(PyObject_GetAttr(tensor, torch.is_meta));
   }
@@ -154,8 +152,11 @@ FUNCTION(are_plain) {
 
 /* (torch.Tensor, nn.Parameter, runtime.view). It comes before any other call. */
 FUNCTION(connect) {
-  if (!expect_arguments(count, 3)) return NULL;
-  PyObject *capsule = PyObject_GetAttrString(arguments[0], "__dlpack_c_exchange_api__");
+  torch.tensor_type = Py_NewRef(take(call));
+  torch.parameter_type = Py_NewRef(take(call));
+  torch.view = Py_NewRef(take(call));
+  if (call->failed) return NULL;
+  PyObject *capsule = PyObject_GetAttrString(torch.tensor_type, "__dlpack_c_exchange_api__");
   torch.dl = capsule ? PyCapsule_GetPointer(capsule, "dlpack_exchange_api") : NULL;
   Py_XDECREF(capsule);
   if (!torch.dl || torch.dl->major_version != DL_MAJOR_VERSION || !torch.dl->describe) {
@@ -163,9 +164,6 @@ FUNCTION(connect) {
                     "thinmat needs PyTorch 2.10 or later, for the C functions of DLPack 1");
     return NULL;
   }
-  torch.tensor_type = Py_NewRef(arguments[0]);
-  torch.parameter_type = Py_NewRef(arguments[1]);
-  torch.view = Py_NewRef(arguments[2]);
   bool named = (torch.is_meta = PyUnicode_InternFromString("is_meta")) &&
                (torch.is_neg = PyUnicode_InternFromString("is_neg")) &&
                (torch.requires_grad = PyUnicode_InternFromString("requires_grad"));

@@ -1,132 +1,127 @@
 /* Bindings for sparse weights. */
 #include "binding.h"
 
-typedef struct {
-  thin_tensor dense, result, bias, scale;
-  thin_stored stored;
-  thin_packed packed;
-  thin_linear_options linear;
-} weight_operands;
-
-bool read_packed(python_call *call, PyObject *pair, thin_packed *packed) {
-  PyObject *descriptor;
+static thin_packed take_packed(python_call *call) {
   int64_t fields[8];
-  void *data;
-  size_t bytes;
-  if (!read_described_bytes(call, pair, "weight", &data, &bytes, &descriptor) ||
-      !read_integers(descriptor, fields, 8)) {
-    return false;
-  }
-  *packed = (thin_packed){.size = sizeof *packed,
-                          .pattern = (thin_pattern)fields[0],
-                          .dtype = (thin_dtype)fields[1],
-                          .rows = fields[2],
-                          .columns = fields[3],
-                          .form = fields[4],
-                          .data = data,
-                          .bytes = bytes,
-                          .blocks = fields[5],
-                          .value_dtype = (thin_dtype)fields[6],
-                          .quantizes_x = (int32_t)fields[7]};
-  return true;
+  const thin_tensor bytes = take_described_bytes(call, "weight", fields, 8);
+  return (thin_packed){sizeof(thin_packed),
+                       (thin_pattern)fields[0],
+                       (thin_dtype)fields[1],
+                       fields[2],
+                       fields[3],
+                       fields[4],
+                       bytes.data,
+                       (size_t)bytes.shape[0],
+                       fields[5],
+                       (thin_dtype)fields[6],
+                       .quantizes_x = (int32_t)fields[7]};
 }
 
-#define CALL(name, function, ...)                                                               \
-  static thin_status name(const thin_context *context, void *operands, const thin_call *call) { \
-    weight_operands *given = operands;                                                          \
-    return function(context, __VA_ARGS__, call);                                                \
-  }
-
-CALL(call_pack, thin_pack, &given->dense, &given->packed)
-CALL(call_quantize, thin_quantize, &given->dense, &given->result, &given->scale)
-CALL(call_pack_quantized, thin_pack_quantized, &given->dense, &given->scale, &given->packed)
-CALL(call_unpack, thin_unpack, &given->packed, &given->result)
-CALL(call_import, thin_import, &given->stored, &given->packed)
-CALL(call_export, thin_export, &given->packed, &given->stored)
-CALL(call_linear, thin_linear, &given->dense, &given->packed, &given->result, &given->linear)
+/* From (values, mask, (rows, columns), scale or None). */
+static thin_stored take_stored(python_call *call) {
+  const thin_tensor *values = take_tensor(call, "values"), *mask = take_tensor(call, "mask"), absent = {0};
+  int64_t shape[2];
+  read_integers(call, take(call), shape, 2);
+  const thin_tensor *scale = take_tensor(call, "scale");
+  return (thin_stored){sizeof(thin_stored),   shape[1], values ? *values : absent,
+                       mask ? *mask : absent, shape[0], scale ? *scale : absent};
+}
 
 /* Packing into None only sizes the weight, and gives (bytes, rows, columns, form, blocks). */
-static PyObject *run_packing(const python_call *call, library_call operation, weight_operands *given) {
-  PyObject *kernel = run_operation(call, operation, given);
-  if (!kernel || given->packed.data) return kernel;
-  Py_DECREF(kernel);
-  const thin_packed *sized = &given->packed;
-  return Py_BuildValue("LLLLL", (long long)sized->bytes, (long long)sized->rows, (long long)sized->columns,
-                       (long long)sized->form, (long long)sized->blocks);
+static PyObject *result_of_packing(const python_call *call, const thin_packed *made) {
+  if (call->failed || made->data) return kernel_of(call);
+  return Py_BuildValue("LLLLL", (long long)made->bytes, (long long)made->rows, (long long)made->columns,
+                       (long long)made->form, (long long)made->blocks);
 }
 
-/* (packed, weight) */
-OPERATION(pack, 2) {
-  weight_operands given;
-  bool read =
-      read_packed(call, operands[0], &given.packed) && read_tensor(call, operands[1], "weight", &given.dense);
-  return read ? run_packing(call, call_pack, &given) : NULL;
+OPERATION(pack) {
+  thin_packed packed = take_packed(call);
+  const thin_tensor *weight = take_tensor(call, "weight");
+  RUN(thin_pack, weight, &packed);
+  return result_of_packing(call, &packed);
 }
 
-/* (weight, values, scale) */
-OPERATION(quantize, 3) {
-  weight_operands given;
-  bool read = read_tensor(call, operands[0], "weight", &given.dense) &&
-              read_tensor(call, operands[1], "values", &given.result) &&
-              read_tensor(call, operands[2], "scale", &given.scale);
-  return read ? run_operation(call, call_quantize, &given) : NULL;
+OPERATION(quantize) {
+  const thin_tensor *weight = take_tensor(call, "weight"), *values = take_tensor(call, "values"),
+                    *scale = take_tensor(call, "scale");
+  RUN(thin_quantize, weight, values, scale);
+  return kernel_of(call);
 }
 
-/* (packed, weight, scale) */
-OPERATION(pack_quantized, 3) {
-  weight_operands given;
-  bool read = read_packed(call, operands[0], &given.packed) &&
-              read_tensor(call, operands[1], "weight", &given.dense) &&
-              read_tensor(call, operands[2], "scale", &given.scale);
-  return read ? run_packing(call, call_pack_quantized, &given) : NULL;
+OPERATION(pack_quantized) {
+  thin_packed packed = take_packed(call);
+  const thin_tensor *values = take_tensor(call, "weight"), *scale = take_tensor(call, "scale");
+  RUN(thin_pack_quantized, values, scale, &packed);
+  return result_of_packing(call, &packed);
 }
 
-/* (packed, dense) */
-OPERATION(unpack, 2) {
-  weight_operands given;
-  bool read =
-      read_packed(call, operands[0], &given.packed) && read_tensor(call, operands[1], "dense", &given.result);
-  return read ? run_operation(call, call_unpack, &given) : NULL;
+OPERATION(unpack) {
+  const thin_packed packed = take_packed(call);
+  const thin_tensor *dense = take_tensor(call, "dense");
+  RUN(thin_unpack, &packed, dense);
+  return kernel_of(call);
 }
 
-/* From (packed, values, mask, (rows, columns), scale or None). */
-static bool read_packed_and_stored(python_call *call, PyObject *const *operands, weight_operands *given) {
-  int64_t shape[2];
-  if (!read_packed(call, operands[0], &given->packed) || !read_integers(operands[3], shape, 2)) return false;
-  thin_stored *stored = &given->stored;
-  *stored = (thin_stored){.size = sizeof *stored, .rows = shape[0], .columns = shape[1]};
-  return read_tensor(call, operands[1], "values", &stored->values) &&
-         read_tensor(call, operands[2], "mask", &stored->mask) &&
-         (operands[4] == Py_None || read_tensor(call, operands[4], "scale", &stored->scale));
+OPERATION(import_stored) {
+  thin_packed packed = take_packed(call);
+  const thin_stored stored = take_stored(call);
+  RUN(thin_import, &stored, &packed);
+  return result_of_packing(call, &packed);
 }
 
-OPERATION(import_stored, 5) {
-  weight_operands given;
-  return read_packed_and_stored(call, operands, &given) ? run_packing(call, call_import, &given) : NULL;
+OPERATION(export_stored) {
+  const thin_packed packed = take_packed(call);
+  const thin_stored stored = take_stored(call);
+  RUN(thin_export, &packed, &stored);
+  return kernel_of(call);
 }
 
-OPERATION(export_stored, 5) {
-  weight_operands given;
-  return read_packed_and_stored(call, operands, &given) ? run_operation(call, call_export, &given) : NULL;
+OPERATION(linear) {
+  const thin_tensor *x = take_rows(call, "x");
+  const thin_packed packed = take_packed(call);
+  const thin_tensor *y = take_rows(call, "y");
+  thin_linear_options options = {sizeof options, .bias = take_tensor(call, "bias")};
+  options.activation = (thin_activation)take_integer(call);
+  options.x_scale = take_tensor(call, "x_scale");
+  RUN(thin_linear, x, &packed, y, &options);
+  return kernel_of(call);
 }
 
-/* (x, packed, y, bias or None, activation, the scale of x or None) */
-OPERATION(linear, 6) {
-  weight_operands given;
-  given.linear = (thin_linear_options){.size = sizeof given.linear};
-  int64_t activation;
-  if (!read_rows(call, operands[0], "x", &given.dense) || !read_packed(call, operands[1], &given.packed) ||
-      !read_rows(call, operands[2], "y", &given.result) ||
-      !read_optional_tensor(call, operands[3], "bias", &given.bias, &given.linear.bias) ||
-      !read_integer(operands[4], &activation) ||
-      !read_optional_tensor(call, operands[5], "x_scale", &given.scale, &given.linear.x_scale)) {
-    return NULL;
-  }
-  given.linear.activation = (thin_activation)activation;
-  return run_operation(call, call_linear, &given);
+OPERATION(prune_and_pack) {
+  const thin_tensor *matrix = take_tensor(call, "matrix");
+  const thin_training_options options = {sizeof options, .dtype = (thin_dtype)take_integer(call)};
+  thin_packed packed = take_packed(call), transposed = take_none(call) ? (thin_packed){0} : take_packed(call);
+  RUN(thin_prune_and_pack, matrix, &packed, transposed.size ? &transposed : NULL, &options);
+  return kernel_of(call);
 }
 
-PyMethodDef weight_methods[] = {
-    METHOD(pack),          METHOD(quantize),      METHOD(pack_quantized), METHOD(unpack),
-    METHOD(import_stored), METHOD(export_stored), METHOD(linear),         {0},
-};
+OPERATION(decay_pruned) {
+  const thin_tensor *matrix = take_tensor(call, "matrix");
+  const thin_training_options options = {sizeof options, .dtype = (thin_dtype)take_integer(call)};
+  const float strength = (float)take_double(call);
+  const thin_tensor *gradient = take_tensor(call, "gradient");
+  RUN(thin_decay_pruned, matrix, strength, gradient, &options);
+  return kernel_of(call);
+}
+
+/* (side, type). Gives the bytes that a 2:4 square takes, and the device's form. It needs no tensor, since
+ * none can be made while PyTorch traces. */
+OPERATION(size_square) {
+  int64_t side = take_integer(call);
+  const thin_tensor unread = thin_matrix(&side, (thin_dtype)take_integer(call), side, side);
+  thin_packed packed = {.size = sizeof packed, .pattern = THIN_2_4};
+  if (!check_status(call, thin_pack(call->on->context, &unread, &packed, NULL))) return NULL;
+  return Py_BuildValue("LL", (long long)packed.bytes, (long long)packed.form);
+}
+
+PyMethodDef weight_methods[] = {METHOD(pack),
+                                METHOD(quantize),
+                                METHOD(pack_quantized),
+                                METHOD(unpack),
+                                METHOD(import_stored),
+                                METHOD(export_stored),
+                                METHOD(linear),
+                                METHOD(prune_and_pack),
+                                METHOD(decay_pruned),
+                                METHOD(size_square),
+                                {0}};

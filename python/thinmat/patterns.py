@@ -9,6 +9,7 @@ import random
 from collections.abc import Iterable, Sequence
 
 import torch
+from torch import Tensor
 
 __all__ = ["bigbird", "fixed", "longformer", "sliding_window", "variable"]
 
@@ -18,7 +19,7 @@ def _check_count(name: str, count: int, least: int, blocks: int) -> None:
         raise ValueError(f"{name} is {count}; expected {least} up to the {blocks} blocks of a row")
 
 
-def _windows(blocks: int, sizes: Sequence[int]) -> torch.Tensor:
+def _windows(blocks: int, sizes: Sequence[int]) -> Tensor:
     if not sizes or min(sizes) < 1:
         raise ValueError(f"the windows are {list(sizes)}; expected at least one, each of 1 block or more")
     mask, start = torch.zeros(blocks, blocks, dtype=torch.bool, device="cpu"), 0
@@ -30,16 +31,14 @@ def _windows(blocks: int, sizes: Sequence[int]) -> torch.Tensor:
     return mask
 
 
-def _add_random(mask: torch.Tensor, count: int, only_earlier: bool, generator: random.Random | None) -> None:
+def _add_random(mask: Tensor, count: int, only_earlier: bool, generator: random.Random | None) -> None:
     _check_count("the number of random blocks", count, 0, len(mask))
     for row in range(len(mask) if count else 0):
         choices = row + 1 if only_earlier else len(mask)
         mask[row, (generator or random).sample(range(choices), min(count, choices))] = True
 
 
-def _finish(
-    mask: torch.Tensor, global_blocks: Iterable[int], global_rows: bool, causal: bool
-) -> torch.Tensor:
+def _finish(mask: Tensor, global_blocks: Iterable[int], global_rows: bool, causal: bool) -> Tensor:
     """Global blocks past the end are left out, so that one list serves every length."""
     places = [place for place in global_blocks if place < len(mask)]
     if min(places, default=0) < 0:
@@ -50,7 +49,7 @@ def _finish(
     return mask.tril() if causal else mask
 
 
-def sliding_window(blocks: int, window: int = 3, *, causal: bool = False) -> torch.Tensor:
+def sliding_window(blocks: int, window: int = 3, *, causal: bool = False) -> Tensor:
     """A band that reaches window // 2 blocks to each side of the diagonal."""
     _check_count("the window", window, 1, blocks)
     return (
@@ -62,7 +61,7 @@ def sliding_window(blocks: int, window: int = 3, *, causal: bool = False) -> tor
 
 def longformer(
     blocks: int, window: int = 3, *, global_blocks: Iterable[int] = (0,), causal: bool = False
-) -> torch.Tensor:
+) -> Tensor:
     """The band, and whole rows and columns at `global_blocks`."""
     return _finish(sliding_window(blocks, window), global_blocks, True, causal)
 
@@ -75,7 +74,7 @@ def bigbird(
     random_count: int = 1,
     causal: bool = False,
     generator: random.Random | None = None,
-) -> torch.Tensor:
+) -> Tensor:
     """The band, the first rows and columns, and random columns, by default from Python's generator."""
     _check_count("the number of global blocks", global_count, 0, blocks)
     mask = sliding_window(blocks, window)
@@ -91,7 +90,7 @@ def fixed(
     shift: int = 0,
     global_rows: bool = False,
     causal: bool = False,
-) -> torch.Tensor:
+) -> Tensor:
     """The Sparse Transformer's: square windows, whose last `global_count` columns every row sees.
 
     `shift` moves those columns earlier by that many times their number. `global_rows` adds their rows.
@@ -120,7 +119,7 @@ def variable(
     global_rows: bool = False,
     causal: bool = False,
     generator: random.Random | None = None,
-) -> torch.Tensor:
+) -> Tensor:
     """Square windows of the listed sizes, the last repeating, with global columns and random ones."""
     mask = _windows(blocks, windows)
     _add_random(mask, random_count, False, generator)

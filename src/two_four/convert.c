@@ -88,17 +88,9 @@ static thin_status launch_on_gpu(const kernel_job *call) {
 }
 
 static const kernel kernels[] = {
-    {.name = "plain_convert",
-     .target = TARGET_PLAIN,
-     .dtypes = DTYPES_FLOAT | DTYPES_8_BIT,
-     .launch = launch_on_cpu},
-    {.name = "sm80_convert",
-     .target = TARGET_SM80,
-     .dtypes = DTYPES_FLOAT | DTYPES_8_BIT,
-     .launch = launch_on_gpu},
+    {"plain_convert", TARGET_PLAIN, DTYPES_FLOAT | DTYPES_8_BIT, .launch = launch_on_cpu},
+    {"sm80_convert", TARGET_SM80, DTYPES_FLOAT | DTYPES_8_BIT, .launch = launch_on_gpu},
     {0},
 };
 
-static const kernel *const files[] = {kernels, NULL};
-
-const kernel_table two_four_convert_table = {"convert", files};
+const kernel_table two_four_convert_table = {"convert", (const kernel *const[]){kernels, NULL}};

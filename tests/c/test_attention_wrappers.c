@@ -3,14 +3,14 @@
 
 SM90_TEST(wrapper_turns, ON_GPU) {
   probe p = run_random_probe("probe_turns", 1, 64, 0);
-  uint64_t tickets = 0;
+  uint64_t seen = 0;
   for (int at = 0; at < 64; at++) {
     int64_t least = INT32_MAX;
     for (int lane = 0; lane < 32; lane++) least = smaller(least, (int32_t)p.given[at / 32 * 32 + lane]);
     CHECK((int32_t)p.got[at] == least);
-    tickets |= UINT64_C(1) << (p.got[64 + at] + 1) % 64; /* the counter starts at -1 */
+    seen |= UINT64_C(1) << (p.got[64 + at] + 1) % 64; /* the counter starts at -1 */
   }
-  CHECK(tickets == UINT64_MAX && p.got[128] == 63);
+  CHECK(seen == UINT64_MAX && p.got[128] == 63);
 }
 
 SM90_TEST(wrapper_wgmma_chained, ON_GPU) {

@@ -125,7 +125,7 @@ static int check_forms(const char *kernel) {
 
 TEST(block_matmul_kernels_in_every_form, ANYWHERE) { for_each_kernel("block_matmul", check_forms); }
 
-/* More entries than a ring has stages or a warp has lanes, and more of j than a tile. */
+/* More entries than a pipeline has stages or a warp has lanes, and more of j than a tile. */
 static int check_long_lines(const char *kernel) {
   const layout_case wide = {16, 1, 1, 1, 37, 1, 1, 95, 1}, small = {32, 1, 1, 2, 2, 1, 1, 80, 0};
   return check_case(wide, 2, 24, dtype_for(kernel, 0), PLAIN, PLAIN, kernel) +

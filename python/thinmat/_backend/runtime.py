@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch._C import _are_functorch_transforms_active, _is_tracing, _len_torch_dispatch_stack, is_grad_enabled
 from torch.autograd import forward_ad
 from torch.compiler import is_compiling
@@ -43,7 +44,7 @@ def context_of(device: torch.device) -> "_native.Context":
 
 
 def _open_cpu(device: torch.device) -> "_native.Context":
-    workspaces: dict[int, torch.Tensor] = {}
+    workspaces: dict[int, Tensor] = {}
 
     def allocate(size: int, stream: int) -> int:
         workspace = torch.empty(size, dtype=torch.uint8, device=device)
@@ -69,7 +70,7 @@ def _open_cuda(device: torch.device) -> "_native.Context":
     )
 
 
-def view(tensor: torch.Tensor, device: torch.device, name: str) -> torch.Tensor:
+def view(tensor: Tensor, device: torch.device, name: str) -> Tensor:
     """The C module calls this for a tensor that it cannot read as it is."""
     if tensor.device != device:
         raise ValueError(f"{name} is on {tensor.device}; expected {device}")
@@ -81,7 +82,7 @@ def view(tensor: torch.Tensor, device: torch.device, name: str) -> torch.Tensor:
     return tensor.clone() if tensor.data_ptr() % tensor.element_size() else tensor
 
 
-_native.connect(torch.Tensor, torch.nn.Parameter, view)
+_native.connect(Tensor, torch.nn.Parameter, view)
 
 
 def run(operation: _Function, device: torch.device, *operands: object, kernel: str | None = None) -> Any:
@@ -107,7 +108,7 @@ def define_operation(
         torch.library.register_autograd(f"thinmat::{name}", backward, setup_context=remember, lib=_library)
 
 
-def is_plain_call(*tensors: torch.Tensor | None) -> bool:
+def is_plain_call(*tensors: Tensor | None) -> bool:
     """Whether the dispatcher would do nothing but call the kernel, so that its microseconds can be saved."""
     if is_compiling():
         return False

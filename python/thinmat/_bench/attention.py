@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
+from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import thinmat
@@ -18,10 +19,10 @@ from thinmat._weights.masks import BLOCK_SIZES
 HEADS = 16
 LEAST_FLEX_BLOCK = 64
 
-Attend = Callable[..., torch.Tensor]
+Attend = Callable[..., Tensor]
 
 
-def make_mask(pattern: str, blocks: int, density: float, device: torch.device) -> torch.Tensor:
+def make_mask(pattern: str, blocks: int, density: float, device: torch.device) -> Tensor:
     """As in thinmat-bench. BigBird spends half of a row on a window, and has two global rows and columns."""
     kept = round(density * blocks)
     if pattern == "window":
@@ -33,7 +34,7 @@ def make_mask(pattern: str, blocks: int, density: float, device: torch.device) -
     return torch.zeros_like(merits, dtype=torch.bool).scatter_(-1, merits.topk(kept).indices, True) | fixed
 
 
-def _dense(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> torch.Tensor:
+def _dense(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     has_cudnn = q.is_cuda and torch.cuda.get_device_capability(q.device)[0] >= 9
     with sdpa_kernel(SDPBackend.CUDNN_ATTENTION) if has_cudnn else contextlib.nullcontext():
         return F.scaled_dot_product_attention(q, k, v)
@@ -46,7 +47,7 @@ def _compiled_flex() -> Any:
     return torch.compile(flex_attention, dynamic=False, mode="max-autotune-no-cudagraphs")
 
 
-def flex_for(mask: torch.Tensor, block: int) -> Attend:
+def flex_for(mask: Tensor, block: int) -> Attend:
     """Every block is listed as full, which spares FlexAttention its mask function."""
     from torch.nn.attention.flex_attention import BlockMask
 
@@ -57,7 +58,7 @@ def flex_for(mask: torch.Tensor, block: int) -> Attend:
     )
 
 
-def call(attend: Attend, operands: list[torch.Tensor], grad: torch.Tensor | None) -> tuple[torch.Tensor, ...]:
+def call(attend: Attend, operands: list[Tensor], grad: Tensor | None) -> tuple[Tensor, ...]:
     if grad is None:
         return (attend(*operands),)
     leaves = [each.detach().requires_grad_() for each in operands]

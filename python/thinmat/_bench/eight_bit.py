@@ -5,6 +5,7 @@ from functools import partial
 
 import torch
 import torch.nn.functional as F
+from torch import Tensor
 
 import thinmat
 from thinmat._backend import _native
@@ -27,8 +28,8 @@ def looseness_of(weight: thinmat.PackedWeight) -> float:
 
 
 def _linear_of_8_bit_x(
-    x: torch.Tensor, x_scale: torch.Tensor, weight: thinmat.PackedWeight, kernel: str | None
-) -> torch.Tensor:
+    x: Tensor, x_scale: Tensor, weight: thinmat.PackedWeight, kernel: str | None
+) -> Tensor:
     """Only the C API takes such an x."""
     y = x.new_empty(len(x), weight.shape[0], dtype=weight.dtype)
     packed = packed_view(weight._data, weight._descriptor)
@@ -36,7 +37,7 @@ def _linear_of_8_bit_x(
     return y
 
 
-def _dense_fp8_calls(case: Case, x: torch.Tensor, weight: torch.Tensor) -> Calls:
+def _dense_fp8_calls(case: Case, x: Tensor, weight: Tensor) -> Calls:
     """Its x is fp8 already, and its sums stay in the tensor cores, as ours do."""
     one = torch.ones((), device=case.device)
     multiply = partial(dense_fp8_product, scale_a=one, scale_b=one, out_dtype=case.dtype, use_fast_accum=True)
@@ -52,7 +53,7 @@ def prepare(dtype: torch.dtype, quantize_x: bool, is_x_ready: bool, case: Case) 
     def pack() -> thinmat.PackedWeight:
         return thinmat.pack(values, scale=scale, quantize_x=quantize_x, x_dtype=case.dtype)
 
-    multiply: Callable[..., torch.Tensor] = partial(thinmat.linear, x, kernel=case.kernel)
+    multiply: Callable[..., Tensor] = partial(thinmat.linear, x, kernel=case.kernel)
     if is_x_ready:
         multiply = partial(_linear_of_8_bit_x, x_values, x_scale, kernel=case.kernel)
     packed, on_gpu = pack(), case.device.type == "cuda"

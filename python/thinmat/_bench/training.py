@@ -5,7 +5,7 @@ from collections.abc import Callable
 from functools import partial
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 import thinmat
 from thinmat._backend.private import prune_in_tiles
@@ -14,7 +14,7 @@ from thinmat._ops.transposable import prune_operand
 from thinmat._reference import greedy_mask, product_error
 
 
-def _weights(case: Case) -> list[torch.Tensor]:
+def _weights(case: Case) -> list[Tensor]:
     if case.kernel:
         raise ValueError("--kernel does not apply to the training suite")
     weight = case.randn(case.out, case.inputs)
@@ -43,12 +43,12 @@ def prepare_pruning(case: Case) -> Contest:
     return contest
 
 
-def _forward(layer: nn.Module, x: torch.Tensor) -> tuple[torch.Tensor, ...]:
+def _forward(layer: nn.Module, x: Tensor) -> tuple[Tensor, ...]:
     with torch.inference_mode():
         return (layer(x),)
 
 
-def _step(layer: nn.Linear, x: torch.Tensor, grad: torch.Tensor) -> tuple[torch.Tensor, ...]:
+def _step(layer: nn.Linear, x: Tensor, grad: Tensor) -> tuple[Tensor, ...]:
     y = layer(x)
     return y.detach(), *torch.autograd.grad(y, (x, layer.weight), grad)
 

@@ -4,9 +4,10 @@ from collections.abc import Callable
 
 import torch
 import torch.nn.functional as F
+from torch import Tensor
 
 # In the order of thin_activation.
-ACTIVATIONS: dict[str | None, Callable[[torch.Tensor], torch.Tensor]] = {
+ACTIVATIONS: dict[str | None, Callable[[Tensor], Tensor]] = {
     None: lambda x: x,
     "relu": F.relu,
     "gelu": F.gelu,
@@ -23,20 +24,20 @@ def activation_code(activation: str | None) -> int:
     return _CODES[activation]
 
 
-def activate(x: torch.Tensor, activation: str | None) -> torch.Tensor:
+def activate(x: Tensor, activation: str | None) -> Tensor:
     """For sums that no kernel sees whole."""
     return ACTIVATIONS[activation](x)
 
 
-def activation_backward(grad: torch.Tensor, before: torch.Tensor, activation: str) -> torch.Tensor:
+def activation_backward(grad: Tensor, before: Tensor, activation: str) -> Tensor:
     """The gradient of an activation's input, given that input."""
     if activation == "relu":
         return torch.where(before > 0, grad, 0)
     if activation == "squared_relu":
         return before.relu().mul(2).mul(grad)
     if activation == "silu":
-        result: torch.Tensor = torch.ops.aten.silu_backward(grad, before)
+        result: Tensor = torch.ops.aten.silu_backward(grad, before)
         return result
     form = "none" if activation == "gelu" else "tanh"
-    through_gelu: torch.Tensor = torch.ops.aten.gelu_backward(grad, before, approximate=form)
+    through_gelu: Tensor = torch.ops.aten.gelu_backward(grad, before, approximate=form)
     return through_gelu

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any, Literal, overload
 
 import torch
+from torch import Tensor
 
 from thinmat._backend import _native
 from thinmat._backend.autocast import autocast_dtype, cast
@@ -16,49 +17,49 @@ MAX_HEAD_SIZE = 256
 
 @overload
 def attention(
-    q: torch.Tensor,
-    k: torch.Tensor,
-    v: torch.Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
     layout: BlockLayout,
     causal: bool = ...,
     *,
     diagonal: int | None = ...,
-    key_padding_mask: torch.Tensor | None = ...,
+    key_padding_mask: Tensor | None = ...,
     scale: float | None = ...,
     return_lse: Literal[False] = ...,
     kernel: str | None = ...,
-) -> torch.Tensor: ...
+) -> Tensor: ...
 
 
 @overload
 def attention(
-    q: torch.Tensor,
-    k: torch.Tensor,
-    v: torch.Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
     layout: BlockLayout,
     causal: bool = ...,
     *,
     diagonal: int | None = ...,
-    key_padding_mask: torch.Tensor | None = ...,
+    key_padding_mask: Tensor | None = ...,
     scale: float | None = ...,
     return_lse: Literal[True],
     kernel: str | None = ...,
-) -> tuple[torch.Tensor, torch.Tensor]: ...
+) -> tuple[Tensor, Tensor]: ...
 
 
 def attention(
-    q: torch.Tensor,
-    k: torch.Tensor,
-    v: torch.Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
     layout: BlockLayout,
     causal: bool = False,
     *,
     diagonal: int | None = None,
-    key_padding_mask: torch.Tensor | None = None,
+    key_padding_mask: Tensor | None = None,
     scale: float | None = None,
     return_lse: bool = False,
     kernel: str | None = None,
-) -> torch.Tensor | tuple[torch.Tensor, torch.Tensor]:
+) -> Tensor | tuple[Tensor, Tensor]:
     """softmax(scale * q @ k.mT) @ v over the blocks that `layout` keeps, without storing the scores.
 
     Operands are [batch, heads, tokens, size], and k and v may have fewer heads. With `causal`, query i sees
@@ -85,7 +86,7 @@ def attention(
     return (o, lse) if return_lse else o
 
 
-def _allocate_like(x: torch.Tensor) -> torch.Tensor:
+def _allocate_like(x: Tensor) -> Tensor:
     """Keeps the order of heads and tokens in memory, so that a model's transpose back is free."""
     batch, heads, tokens, size = x.shape
     if x.stride(1) < x.stride(2):
@@ -93,28 +94,28 @@ def _allocate_like(x: torch.Tensor) -> torch.Tensor:
     return x.new_empty(batch, heads, tokens, size)
 
 
-def _allocate_results(q: torch.Tensor, *_: object) -> tuple[torch.Tensor, torch.Tensor]:
+def _allocate_results(q: Tensor, *_: object) -> tuple[Tensor, Tensor]:
     return _allocate_like(q), q.new_empty(q.shape[:3], dtype=torch.float32)
 
 
 def _forward(
-    q: torch.Tensor,
-    k: torch.Tensor,
-    v: torch.Tensor,
-    key_padding_mask: torch.Tensor | None,
-    data: torch.Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    key_padding_mask: Tensor | None,
+    data: Tensor,
     layout: Sequence[int],
     scale: float | None,
     diagonal: int | None,
     kernel: str | None,
-) -> tuple[torch.Tensor, torch.Tensor]:
+) -> tuple[Tensor, Tensor]:
     o, lse = _allocate_results(q)
     tensors = key_padding_mask, q, k, v, o, lse
     run(_native.attention, data.device, (data, layout), scale, diagonal, *tensors, kernel=kernel)
     return o, lse
 
 
-def _allocate_gradients(wanted: Sequence[bool], *operands: Any) -> tuple[torch.Tensor, ...]:
+def _allocate_gradients(wanted: Sequence[bool], *operands: Any) -> tuple[Tensor, ...]:
     """`wanted` is for q, and for k and v together. One that is not wanted is empty."""
     needs = (*wanted, wanted[1])
     return tuple(
@@ -122,21 +123,8 @@ def _allocate_gradients(wanted: Sequence[bool], *operands: Any) -> tuple[torch.T
     )
 
 
-def _gradients(
-    wanted: Sequence[bool],
-    q: torch.Tensor,
-    k: torch.Tensor,
-    v: torch.Tensor,
-    key_padding_mask: torch.Tensor | None,
-    data: torch.Tensor,
-    o: torch.Tensor,
-    lse: torch.Tensor,
-    d_o: torch.Tensor,
-    d_lse: torch.Tensor | None,
-    layout: Sequence[int],
-    scale: float | None,
-    diagonal: int | None,
-) -> tuple[torch.Tensor, ...]:
+def _gradients(wanted: Sequence[bool], *operands: Any) -> tuple[Tensor, ...]:
+    q, k, v, key_padding_mask, data, o, lse, d_o, d_lse, layout, scale, diagonal = operands
     gradients = _allocate_gradients(wanted, q, k, v)
     dq, dk, dv = (each if each.dim() == 4 else None for each in gradients)
     tensors = key_padding_mask, q, k, v, o, lse, d_o, d_lse, dq, dk, dv
@@ -144,12 +132,12 @@ def _gradients(
     return gradients
 
 
-def _remember(ctx: Any, inputs: tuple[Any, ...], output: tuple[torch.Tensor, torch.Tensor]) -> None:
+def _remember(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
     ctx.save_for_backward(*inputs[:5], *output)
     ctx.settings = inputs[5:8]
 
 
-def _backward(ctx: Any, d_o: torch.Tensor, d_lse: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
+def _backward(ctx: Any, d_o: Tensor, d_lse: Tensor | None) -> tuple[Tensor | None, ...]:
     needs = ctx.needs_input_grad[:3]
     gradients = torch.ops.thinmat.attention_backward(
         [needs[0], needs[1] or needs[2]], *ctx.saved_tensors, d_o, d_lse, *ctx.settings
@@ -157,7 +145,7 @@ def _backward(ctx: Any, d_o: torch.Tensor, d_lse: torch.Tensor | None) -> tuple[
     return *(each if need else None for each, need in zip(gradients, needs, strict=True)), *[None] * 6
 
 
-def _refuse_second_derivative(ctx: Any, *gradients: torch.Tensor) -> None:
+def _refuse_second_derivative(ctx: Any, *gradients: Tensor) -> None:
     raise NotImplementedError("attention has no second derivative")
 
 

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from thinmat._backend import _native
 from thinmat._backend.autocast import autocast_dtype, cast
@@ -20,29 +21,29 @@ def check_mode(mode: str) -> None:
         raise ValueError(f"mode is {mode!r}; expected one of {list(MODE_CODES)}")
 
 
-def _as_rank_4(tensor: torch.Tensor, name: str, layout: BlockLayout) -> torch.Tensor:
+def _as_rank_4(tensor: Tensor, name: str, layout: BlockLayout) -> Tensor:
     check_operand(tensor, name, layout)
     if not 2 <= tensor.dim() <= 4:
         raise ValueError(f"{name} is {list(tensor.shape)}; expected 2 to 4 axes")
     return tensor if tensor.dim() == 4 else tensor[(None,) * (4 - tensor.dim())]
 
 
-def _without_leading_ones(tensor: torch.Tensor, rank: int) -> torch.Tensor:
+def _without_leading_ones(tensor: Tensor, rank: int) -> Tensor:
     for _ in range(4 - rank):
         tensor = tensor.squeeze(0)
     return tensor
 
 
 def block_matmul(
-    a: torch.Tensor,
-    b: torch.Tensor,
+    a: Tensor,
+    b: Tensor,
     layout: BlockLayout,
     mode: str,
     *,
     trans_a: bool = False,
     trans_b: bool = False,
     kernel: str | None = None,
-) -> torch.Tensor:
+) -> Tensor:
     """a @ b, where the letters of "sdd", "dsd" or "dds" say whether the result, a and b are sparse or dense.
 
     Dense operands are [batch, heads, rows, columns], and sparse ones are packed by `layout`, which describes
@@ -62,8 +63,8 @@ def block_matmul(
 
 
 def _allocate_product(
-    a: torch.Tensor, b: torch.Tensor, data: torch.Tensor, layout: Sequence[int], mode: str, *flags: Any
-) -> torch.Tensor:
+    a: Tensor, b: Tensor, data: Tensor, layout: Sequence[int], mode: str, *flags: Any
+) -> Tensor:
     trans_a, trans_b, _ = flags
     if a.dtype != b.dtype:
         raise TypeError(f"a is {a.dtype}, and b is {b.dtype}")
@@ -81,34 +82,34 @@ def _allocate_product(
 
 
 def _matmul(
-    a: torch.Tensor,
-    b: torch.Tensor,
-    data: torch.Tensor,
+    a: Tensor,
+    b: Tensor,
+    data: Tensor,
     layout: Sequence[int],
     mode: str,
     trans_a: bool,
     trans_b: bool,
     kernel: str | None,
-) -> torch.Tensor:
+) -> Tensor:
     c = _allocate_product(a, b, data, layout, mode, trans_a, trans_b, kernel)
     form = MODE_CODES[mode], trans_a, trans_b
     run(_native.block_matmul, data.device, (data, layout), a, b, c, form, kernel=kernel)
     return c
 
 
-def _remember_product(ctx: Any, inputs: tuple[Any, ...], output: torch.Tensor) -> None:
+def _remember_product(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     a, b, data, ctx.layout, ctx.mode, ctx.trans_a, ctx.trans_b, _ = inputs
     ctx.save_for_backward(
         a if ctx.needs_input_grad[1] else None, b if ctx.needs_input_grad[0] else None, data
     )
 
 
-def _readable(grad: torch.Tensor) -> torch.Tensor:
+def _readable(grad: Tensor) -> Tensor:
     """The gradient of a sum has strides of zero, which the fast kernels refuse."""
     return grad if 1 in grad.stride()[2:] else grad.contiguous()
 
 
-def _matmul_backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+def _matmul_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     a, b, data = ctx.saved_tensors
     tensors, letters = {"c": _readable(grad), "a": a, "b": b}, dict(zip("cab", ctx.mode, strict=True))
 
@@ -127,12 +128,10 @@ def _matmul_backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None,
     return grad_a, grad_b, *[None] * 6
 
 
-def _as_mask(
-    mask: torch.Tensor | None, name: str, shape: tuple[int, ...], layout: BlockLayout
-) -> torch.Tensor | None:
+def _as_mask(mask: Tensor | None, name: str, shape: tuple[int, ...], layout: BlockLayout) -> Tensor | None:
     if mask is None:
         return None
-    if not isinstance(mask, torch.Tensor) or mask.dtype != torch.bool:
+    if not isinstance(mask, Tensor) or mask.dtype != torch.bool:
         check_float_tensor(mask, f"{name}, which is not bool,")
     check_on_device_of(layout, mask, name)
     if mask.requires_grad and torch.is_grad_enabled():
@@ -145,15 +144,15 @@ def _as_mask(
 
 
 def block_softmax(
-    x: torch.Tensor,
+    x: Tensor,
     layout: BlockLayout,
     *,
     scale: float = 1.0,
-    bias: torch.Tensor | None = None,
-    key_padding_mask: torch.Tensor | None = None,
-    attention_mask: torch.Tensor | None = None,
+    bias: Tensor | None = None,
+    key_padding_mask: Tensor | None = None,
+    attention_mask: Tensor | None = None,
     causal: bool = False,
-) -> torch.Tensor:
+) -> Tensor:
     """softmax(scale * x + bias + masks) along each row's stored blocks, out of place. The gradient reaches x.
 
     They broadcast to [batch, heads, M, N], [batch, N] and [M, N]. A floating-point one is added, and a bool
@@ -174,44 +173,42 @@ def block_softmax(
     )
 
 
-def _allocate_like(x: torch.Tensor, *_: object) -> torch.Tensor:
+def _allocate_like(x: Tensor, *_: object) -> Tensor:
     return x.new_empty(x.shape)
 
 
 def _softmax(
-    x: torch.Tensor,
-    data: torch.Tensor,
+    x: Tensor,
+    data: Tensor,
     layout: Sequence[int],
     scale: float,
-    bias: torch.Tensor | None,
-    key_padding_mask: torch.Tensor | None,
-    attention_mask: torch.Tensor | None,
+    bias: Tensor | None,
+    key_padding_mask: Tensor | None,
+    attention_mask: Tensor | None,
     causal: bool,
-) -> torch.Tensor:
+) -> Tensor:
     y, masks = _allocate_like(x), (bias, key_padding_mask, attention_mask)
     run(_native.block_softmax, data.device, (data, layout), x, y, scale, *masks, causal)
     return y
 
 
-def _softmax_gradient(
-    y: torch.Tensor, grad: torch.Tensor, data: torch.Tensor, layout: Sequence[int], scale: float
-) -> torch.Tensor:
+def _softmax_gradient(y: Tensor, grad: Tensor, data: Tensor, layout: Sequence[int], scale: float) -> Tensor:
     dx = _allocate_like(y)
     run(_native.block_softmax_backward, data.device, (data, layout), y, grad, dx, scale)
     return dx
 
 
-def _remember_softmax(ctx: Any, inputs: tuple[Any, ...], output: torch.Tensor) -> None:
+def _remember_softmax(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     _, data, ctx.layout, ctx.scale = inputs[:4]
     ctx.save_for_backward(output, data)
 
 
-def _softmax_backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+def _softmax_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     y, data = ctx.saved_tensors
     return torch.ops.thinmat.block_softmax_backward(y, grad, data, ctx.layout, ctx.scale), *[None] * 7
 
 
-def _refuse_second_derivative(ctx: Any, grad: torch.Tensor) -> None:
+def _refuse_second_derivative(ctx: Any, grad: Tensor) -> None:
     raise NotImplementedError("block_softmax has no second derivative")
 
 

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from thinmat._backend import _native
 from thinmat._backend.autocast import autocast_dtype, cast, without_autocast
@@ -15,13 +16,13 @@ from thinmat._weights.packed import FUNCTIONS, PackedWeight
 
 
 def linear(
-    x: torch.Tensor,
+    x: Tensor,
     weight: PackedWeight,
-    bias: torch.Tensor | None = None,
+    bias: Tensor | None = None,
     *,
     activation: str | None = None,
     kernel: str | None = None,
-) -> torch.Tensor:
+) -> Tensor:
     """As `F.linear`, then an optional "relu", "gelu", "gelu_tanh", "silu" or "squared_relu".
 
     x and the bias have the weight's type and device. Under autocast they are cast to the weight's type, and
@@ -33,18 +34,18 @@ def linear(
 
 
 def linear_of_fields(
-    x: torch.Tensor,
-    data: torch.Tensor,
+    x: Tensor,
+    data: Tensor,
     descriptor: Sequence[int],
-    bias: torch.Tensor | None,
+    bias: Tensor | None,
     activation: str | None,
     kernel: str | None = None,
     weight: PackedWeight | None = None,
-) -> torch.Tensor:
+) -> Tensor:
     """The weight itself is needed only where gradients are enabled."""
-    if not isinstance(x, torch.Tensor):
+    if not isinstance(x, Tensor):
         raise TypeError(f"x is a {type(x).__name__}; expected a tensor")
-    if bias is not None and not isinstance(bias, torch.Tensor):
+    if bias is not None and not isinstance(bias, Tensor):
         raise TypeError(f"bias is a {type(bias).__name__}; expected a tensor or None")
     autocast = autocast_dtype(x)
     if autocast:
@@ -63,9 +64,7 @@ def _named(fields: Sequence[int]) -> Descriptor:
     return fields if type(fields) is Descriptor else Descriptor(*fields)
 
 
-def _allocate(
-    x: torch.Tensor, data: torch.Tensor, bias: torch.Tensor | None, fields: Sequence[int], *_: object
-) -> torch.Tensor:
+def _allocate(x: Tensor, data: Tensor, bias: Tensor | None, fields: Sequence[int], *_: object) -> Tensor:
     descriptor = _named(fields)
     shape, dtype, device = list(x.shape), descriptor.dtype, data.device
     if x.dtype != dtype:
@@ -83,25 +82,25 @@ def _allocate(
 
 
 def _linear(
-    x: torch.Tensor,
-    data: torch.Tensor,
-    bias: torch.Tensor | None,
+    x: Tensor,
+    data: Tensor,
+    bias: Tensor | None,
     fields: Sequence[int],
     activation: str | None,
     kernel: str | None,
-) -> torch.Tensor:
+) -> Tensor:
     descriptor = _named(fields)
     y, weight = _allocate(x, data, bias, descriptor), packed_view(data, descriptor)
     run(_native.linear, data.device, x, weight, y, bias, activation_code(activation), None, kernel=kernel)
     return y
 
 
-def _remember(ctx: Any, inputs: tuple[Any, ...], output: torch.Tensor) -> None:
+def _remember(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     x, data, bias, ctx.descriptor, ctx.activation, _ = inputs
     ctx.save_for_backward(data, *((x, bias) if ctx.activation else ()))
 
 
-def _backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     data, *operands = ctx.saved_tensors
     grad_x = grad_bias = None
     if ctx.activation:  # its input never reached memory, so it is computed again
@@ -116,9 +115,7 @@ def _backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
     return grad_x, None, grad_bias, None, None, None
 
 
-def _functional_linear(
-    input: torch.Tensor, weight: PackedWeight, bias: torch.Tensor | None = None
-) -> torch.Tensor:
+def _functional_linear(input: Tensor, weight: PackedWeight, bias: Tensor | None = None) -> Tensor:
     return linear(input, weight, bias)
 
 

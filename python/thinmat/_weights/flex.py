@@ -2,6 +2,7 @@
 
 import torch
 import torch.nn.functional as F
+from torch import Tensor
 from torch.nn.attention.flex_attention import BlockMask, create_mask
 
 from thinmat._weights.masks import BLOCK_SIZES, check_block, check_key_padding_mask, diagonal_of
@@ -9,7 +10,7 @@ from thinmat._weights.masks import BLOCK_SIZES, check_block, check_key_padding_m
 SCORES_AT_A_TIME = 2**22
 
 
-def _listed(counts: torch.Tensor, indices: torch.Tensor, rows: int, columns: int) -> torch.Tensor:
+def _listed(counts: Tensor, indices: Tensor, rows: int, columns: int) -> Tensor:
     """The blocks that a BlockMask lists, as [batch, heads, rows, columns]."""
     is_used = torch.arange(indices.shape[-1], device=indices.device) < counts[..., None]
     places = torch.where(is_used, indices, columns).clamp(max=columns).long()
@@ -31,12 +32,8 @@ def _choose_block(sizes: tuple[int, int], block: int | None) -> int:
 
 
 def mask_of_flex(
-    source: BlockMask,
-    block: int | None,
-    causal: bool,
-    diagonal: int | None,
-    key_padding_mask: torch.Tensor | None,
-) -> tuple[torch.Tensor, int]:
+    source: BlockMask, block: int | None, causal: bool, diagonal: int | None, key_padding_mask: Tensor | None
+) -> tuple[Tensor, int]:
     """The mask, and the block size, with which `attention` sees just what FlexAttention would."""
     if not isinstance(source, BlockMask):
         raise TypeError(f"block_mask is a {type(source).__name__}; expected a BlockMask")
@@ -93,13 +90,11 @@ def mask_of_flex(
     return mask[..., : -(-queries // block), : -(-keys // block)], block
 
 
-def _evaluate(
-    source: BlockMask, batch: torch.Tensor, head: torch.Tensor, query: torch.Tensor, key: torch.Tensor
-) -> torch.Tensor:
+def _evaluate(source: BlockMask, batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
     """The mask function on some blocks, as [blocks, queries, keys]."""
     query, key = query[:, :, 0], key[:, 0]
 
-    def in_block(at: torch.Tensor, _: torch.Tensor, down: torch.Tensor, across: torch.Tensor) -> torch.Tensor:
+    def in_block(at: Tensor, _: Tensor, down: Tensor, across: Tensor) -> Tensor:
         return source.mask_mod(batch[at], head[at], query[at, down], key[at, across])
 
     return create_mask(in_block, len(batch), 1, query.shape[1], key.shape[1], batch.device)[:, 0]

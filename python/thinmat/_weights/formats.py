@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import ClassVar, NamedTuple
 
 import torch
+from torch import Tensor
 
 from thinmat._backend.runtime import DTYPE_CODES
 from thinmat._weights.masks import BLOCK_SIZES
@@ -47,17 +48,17 @@ class Parts(NamedTuple):
     """A weight in the stored form."""
 
     format: "Format"
-    values: torch.Tensor
-    mask: torch.Tensor
+    values: Tensor
+    mask: Tensor
     shape: Sequence[int]
     dtype: torch.dtype  # of x and y
-    scale: torch.Tensor | None = None  # with rounded values
+    scale: Tensor | None = None  # with rounded values
     quantizes_x: bool = False
 
-    def tensors(self) -> list[torch.Tensor]:
+    def tensors(self) -> list[Tensor]:
         return [self.values, self.mask, *([] if self.scale is None else [self.scale])]
 
-    def map(self, change: Callable[[torch.Tensor], torch.Tensor]) -> "Parts":
+    def map(self, change: Callable[[Tensor], Tensor]) -> "Parts":
         scale = None if self.scale is None else change(self.scale)
         return self._replace(values=change(self.values), mask=change(self.mask), scale=scale)
 
@@ -100,7 +101,7 @@ class Format:
     def has_kernels(self, device: torch.device, dtype: torch.dtype) -> bool:
         return device.type == "cpu" or (device.type == "cuda" and dtype in self.gpu_dtypes)
 
-    def holds(self, values: torch.Tensor) -> bool:
+    def holds(self, values: Tensor) -> bool:
         """Whether stored values of this format's version are this format's."""
         raise NotImplementedError
 
@@ -118,7 +119,7 @@ class Format:
 
 
 class TwoFour(Format):
-    def holds(self, values: torch.Tensor) -> bool:
+    def holds(self, values: Tensor) -> bool:
         return values.dim() != 3 and (not self.rounding or values.dtype == self.rounding.dtype)
 
     def stored_shapes(self, rows: int, columns: int, blocks: int) -> Shapes:
@@ -159,7 +160,7 @@ class Blocks(Format):
 
     gpu_dtypes = (*Format.gpu_dtypes, torch.float32)
 
-    def holds(self, values: torch.Tensor) -> bool:
+    def holds(self, values: Tensor) -> bool:
         return values.shape[1:] == (self.code, self.code)
 
     def stored_shapes(self, rows: int, columns: int, blocks: int) -> Shapes:

@@ -4,13 +4,14 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from thinmat._backend import _native
 from thinmat._backend.runtime import define_operation, run
 from thinmat._weights.formats import PARKED, Blocks, Descriptor, Parts
 
 
-def packed_view(data: torch.Tensor, descriptor: Descriptor) -> tuple[torch.Tensor, Descriptor]:
+def packed_view(data: Tensor, descriptor: Descriptor) -> tuple[Tensor, Descriptor]:
     if descriptor.form == PARKED:
         raise TypeError(
             f"no kernel takes a {descriptor.dtype} weight on {data.device}; "
@@ -21,7 +22,7 @@ def packed_view(data: torch.Tensor, descriptor: Descriptor) -> tuple[torch.Tenso
 
 def _make(
     operation: Callable[..., Any], device: torch.device, blank: Descriptor, *source: object
-) -> tuple[torch.Tensor, Descriptor]:
+) -> tuple[Tensor, Descriptor]:
     """`blank` has the pattern and the types, and packing fills in the rest."""
     size, rows, columns, form, blocks = run(operation, device, (None, blank), *source)
     data = torch.empty(size, dtype=torch.uint8, device=device)
@@ -30,9 +31,7 @@ def _make(
     return data, descriptor
 
 
-def from_dense(
-    blank: Descriptor, values: torch.Tensor, *scale: torch.Tensor
-) -> tuple[torch.Tensor, Descriptor]:
+def from_dense(blank: Descriptor, values: Tensor, *scale: Tensor) -> tuple[Tensor, Descriptor]:
     return _make(_native.pack_quantized if scale else _native.pack, values.device, blank, values, *scale)
 
 
@@ -40,7 +39,7 @@ def _operands(parts: Parts) -> tuple[object, ...]:
     return parts.values, parts.mask, parts.shape, parts.scale
 
 
-def from_stored(parts: Parts) -> tuple[torch.Tensor, Descriptor]:
+def from_stored(parts: Parts) -> tuple[Tensor, Descriptor]:
     device, blocks = parts.values.device, len(parts.values) if isinstance(parts.format, Blocks) else 0
     parked = parts.format.describe(
         parts.dtype, *parts.shape, blocks=blocks, quantizes_x=int(parts.quantizes_x)
@@ -50,7 +49,7 @@ def from_stored(parts: Parts) -> tuple[torch.Tensor, Descriptor]:
     return torch.cat([tensor.contiguous().view(-1).view(torch.uint8) for tensor in parts.tensors()]), parked
 
 
-def overwrite(data: torch.Tensor, descriptor: Descriptor, parts: Parts) -> None:
+def overwrite(data: Tensor, descriptor: Descriptor, parts: Parts) -> None:
     """Keeps the address, which a CUDA graph may hold. Changes nothing if the stored form is bad."""
     if descriptor.form == PARKED:
         data.copy_(from_stored(parts)[0])
@@ -71,7 +70,7 @@ def blank_parts(descriptor: Descriptor, device: torch.device | str | int | None)
     return Parts(kind, values, mask, shape, descriptor.dtype, scale, bool(descriptor.quantizes_x))
 
 
-def to_stored(data: torch.Tensor, descriptor: Descriptor) -> Parts:
+def to_stored(data: Tensor, descriptor: Descriptor) -> Parts:
     parts = blank_parts(descriptor, data.device)
     if descriptor.form == PARKED:
         tensors = parts.tensors()
@@ -82,12 +81,12 @@ def to_stored(data: torch.Tensor, descriptor: Descriptor) -> Parts:
     return parts
 
 
-def _allocate_dense(data: torch.Tensor, fields: Sequence[int]) -> torch.Tensor:
+def _allocate_dense(data: Tensor, fields: Sequence[int]) -> Tensor:
     descriptor = Descriptor(*fields)
     return data.new_empty(descriptor.rows, descriptor.columns, dtype=descriptor.dtype)
 
 
-def _unpack(data: torch.Tensor, fields: Sequence[int]) -> torch.Tensor:
+def _unpack(data: Tensor, fields: Sequence[int]) -> Tensor:
     descriptor = Descriptor(*fields)
     if descriptor.form == PARKED:
         return _unpack(*from_stored(to_stored(data.cpu(), descriptor))).to(data.device)

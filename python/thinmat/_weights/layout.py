@@ -4,6 +4,7 @@ import operator
 from typing import Any, NamedTuple, SupportsIndex
 
 import torch
+from torch import Tensor
 
 from thinmat._backend import _native
 from thinmat._backend.checks import check_float_tensor, holding_its_values
@@ -37,15 +38,15 @@ class BlockLayout:
     order. `slots` is `capacity`, times the number of heads if they share a layout of one head.
     """
 
-    _mask: torch.Tensor
-    _data: torch.Tensor
+    _mask: Tensor
+    _data: Tensor
     _descriptor: LayoutDescriptor
 
     def __init__(self) -> None:
         raise TypeError("make a BlockLayout with BlockLayout.from_mask or BlockLayout.from_bsr")
 
     @classmethod
-    def from_mask(cls, mask: torch.Tensor, block: int, *, capacity: int | None = None) -> "BlockLayout":
+    def from_mask(cls, mask: Tensor, block: int, *, capacity: int | None = None) -> "BlockLayout":
         """Builds a layout on the device of `mask`, [[[batch,] heads,] block rows, block columns].
 
         Non-zero keeps a block. `capacity` is at least the number of blocks in any batch entry. Finding it
@@ -53,7 +54,7 @@ class BlockLayout:
         a GPU computes NaN.
         """
         check_block(block)
-        if not isinstance(mask, torch.Tensor):
+        if not isinstance(mask, Tensor):
             raise TypeError(f"mask is a {type(mask).__name__}; expected a tensor")
         if not 2 <= mask.dim() <= 4 or mask.numel() == 0:
             raise ValueError(
@@ -71,7 +72,7 @@ class BlockLayout:
 
     @classmethod
     def from_bsr(
-        cls, crow_indices: torch.Tensor, col_indices: torch.Tensor, block_columns: int, block: int
+        cls, crow_indices: Tensor, col_indices: Tensor, block_columns: int, block: int
     ) -> "BlockLayout":
         """From a BSR tensor's indices, so that its values are packed. A leading axis is the heads."""
         if crow_indices.dim() == 1:
@@ -87,7 +88,7 @@ class BlockLayout:
         *,
         causal: bool = False,
         diagonal: int | None = None,
-        key_padding_mask: torch.Tensor | None = None,
+        key_padding_mask: Tensor | None = None,
     ) -> "BlockLayout":
         """From FlexAttention's BlockMask, for `attention` with these same keyword arguments.
 
@@ -111,7 +112,7 @@ class BlockLayout:
         return self._data.device
 
     @property
-    def mask(self) -> torch.Tensor:
+    def mask(self) -> Tensor:
         """A copy of the bool mask, [batch, heads, block rows, block columns]."""
         return self._mask.clone()
 
@@ -119,7 +120,7 @@ class BlockLayout:
         mask = self._mask.to(device)
         return self if mask is self._mask else self.from_mask(mask, self.block, capacity=self.capacity)
 
-    def pack(self, dense: torch.Tensor) -> torch.Tensor:
+    def pack(self, dense: Tensor) -> Tensor:
         """The kept blocks of a [batch, heads, M, N] tensor. Like `unpack`, it waits for a GPU."""
         block, _, _, _, rows, columns = self._descriptor
         if dense.dim() != 4 or dense.shape[2:] != (rows * block, columns * block):
@@ -130,7 +131,7 @@ class BlockLayout:
         blocks = dense.unflatten(3, (columns, block)).unflatten(2, (rows, block)).transpose(3, 4)
         return dense.new_zeros(len(dense), slots, block, block).index_put(places, blocks[kept])
 
-    def unpack(self, packed: torch.Tensor) -> torch.Tensor:
+    def unpack(self, packed: Tensor) -> Tensor:
         """The [batch, heads, M, N] tensor, with zeros for absent blocks."""
         block, _, _, _, rows, columns = self._descriptor
         heads = self._descriptor.heads_in(packed.shape[1] if packed.dim() == 4 else 0)
@@ -140,7 +141,7 @@ class BlockLayout:
         blocks = packed.new_zeros(*kept.shape, block, block).index_put((kept,), packed[places])
         return blocks.transpose(3, 4).reshape(len(packed), heads, rows * block, columns * block)
 
-    def _places(self, batch: int, heads: int) -> tuple[torch.Tensor, tuple[torch.Tensor, torch.Tensor], int]:
+    def _places(self, batch: int, heads: int) -> tuple[Tensor, tuple[Tensor, Tensor], int]:
         """The broadcast mask, the batch entry and slot of each of its blocks, and the number of slots."""
         if self._mask.shape[0] not in (1, batch) or self._mask.shape[1] not in (1, heads):
             raise ValueError(
@@ -162,12 +163,12 @@ class BlockLayout:
         return restore_layout, (PICKLE_VERSION, self._mask, self.block, self.capacity)
 
 
-def check_on_device_of(layout: BlockLayout, tensor: torch.Tensor, name: str) -> None:
+def check_on_device_of(layout: BlockLayout, tensor: Tensor, name: str) -> None:
     if tensor.device != layout.device:
         raise ValueError(f"{name} is on {tensor.device}, and the layout is on {layout.device}")
 
 
-def check_operand(tensor: torch.Tensor, name: str, layout: BlockLayout) -> None:
+def check_operand(tensor: Tensor, name: str, layout: BlockLayout) -> None:
     if not isinstance(layout, BlockLayout):
         raise TypeError(f"layout is a {type(layout).__name__}; expected a BlockLayout")
     check_float_tensor(tensor, name)

@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, SupportsIndex
 
 import torch
+from torch import Tensor
 
 from thinmat._backend.checks import check_float_tensor, check_weight, holding_its_values
 from thinmat._backend.private import hide_from_compiler, make_wrapper_subclass, without_torch_function
@@ -20,25 +21,25 @@ aten = torch.ops.aten
 FUNCTIONS: dict[object, Callable[..., Any]] = {}
 
 
-class PackedWeight(torch.Tensor):
+class PackedWeight(Tensor):
     """A sparse [out, in] weight, ready for `thinmat.linear`. Make one with `thinmat.pack`.
 
     It has the dense weight's shape, type and device. It supports `to`, `clone`, `detach`, `copy_`, slicing,
     pickling and `F.linear`; for anything else, call `unpack` first.
     """
 
-    _data: torch.Tensor
+    _data: Tensor
     _descriptor: Descriptor
     _is_slice: bool
 
-    def __new__(cls, data: torch.Tensor, descriptor: Descriptor) -> "PackedWeight":
+    def __new__(cls, data: Tensor, descriptor: Descriptor) -> "PackedWeight":
         # To torch.compile it is then an object that holds a plain tensor. A traced subclass would be checked
         # in Python before every call, which costs a decoding model a good part of what its sparsity saves.
         hide_from_compiler(PackedWeight)
         shape = descriptor.rows, descriptor.columns
         return make_wrapper_subclass(cls, shape, dtype=descriptor.dtype, device=data.device)
 
-    def __init__(self, data: torch.Tensor, descriptor: Descriptor) -> None:
+    def __init__(self, data: Tensor, descriptor: Descriptor) -> None:
         vars(self).update(_data=data, _descriptor=descriptor, _is_slice=False)
 
     def _fields(self) -> dict[str, Any]:
@@ -87,12 +88,12 @@ class PackedWeight(torch.Tensor):
     def numel(self) -> int:
         return self._descriptor.rows * self._descriptor.columns
 
-    def unpack(self) -> torch.Tensor:
+    def unpack(self) -> Tensor:
         """The dense weight, zeros included. 8-bit values are multiplied by their scales."""
-        weight: torch.Tensor = torch.ops.thinmat.unpack(self._data, self._descriptor)
+        weight: Tensor = torch.ops.thinmat.unpack(self._data, self._descriptor)
         return weight
 
-    def stored(self) -> dict[str, torch.Tensor]:
+    def stored(self) -> dict[str, Tensor]:
         """Plain tensors that every later release can read (docs/formats.md)."""
         return write_stored(self._parts())
 
@@ -100,21 +101,21 @@ class PackedWeight(torch.Tensor):
         return kernel_form.to_stored(self._data, self._descriptor)
 
     @staticmethod
-    def from_stored(stored: Mapping[str, torch.Tensor]) -> "PackedWeight":
+    def from_stored(stored: Mapping[str, Tensor]) -> "PackedWeight":
         """Validates what `stored` gave, and packs it on the device of its values."""
         return _from_parts(read_stored(stored))
 
     @staticmethod
-    def from_bsr(weight: torch.Tensor) -> "PackedWeight":
+    def from_bsr(weight: Tensor) -> "PackedWeight":
         """Packs one of PyTorch's BSR matrices, whose blocks are square and of size 16, 32, 64 or 128."""
-        if not isinstance(weight, torch.Tensor) or weight.layout != torch.sparse_bsr or weight.dim() != 2:
+        if not isinstance(weight, Tensor) or weight.layout != torch.sparse_bsr or weight.dim() != 2:
             raise TypeError("weight must be a matrix with the layout torch.sparse_bsr")
         values = weight.detach().values()
         kind = format_of_stored(values)
         mask = mask_of_bsr(weight.crow_indices(), weight.col_indices(), weight.shape[1] // kind.code)
         return _from_parts(Parts(kind, values, mask.to(torch.uint8), weight.shape, values.dtype))
 
-    def to_bsr(self) -> torch.Tensor:
+    def to_bsr(self) -> Tensor:
         """A block weight as one of PyTorch's BSR matrices, whose sizes must be whole blocks."""
         kind = self._descriptor.format
         if not isinstance(kind, Blocks) or self.shape[0] % kind.code or self.shape[1] % kind.code:
@@ -136,7 +137,7 @@ class PackedWeight(torch.Tensor):
     def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[Any, ...]:
         return restore_weight, (self.stored(), isinstance(self, torch.nn.Parameter))
 
-    def __deepcopy__(self, memo: dict[int, object]) -> torch.Tensor:
+    def __deepcopy__(self, memo: dict[int, object]) -> Tensor:
         return maybe_parameter(self.clone(), isinstance(self, torch.nn.Parameter))
 
     def __tensor_flatten__(self) -> tuple[list[str], Descriptor]:
@@ -144,7 +145,7 @@ class PackedWeight(torch.Tensor):
 
     @staticmethod
     def __tensor_unflatten__(
-        inner: dict[str, torch.Tensor], descriptor: Descriptor, size: object, stride: object
+        inner: dict[str, Tensor], descriptor: Descriptor, size: object, stride: object
     ) -> "PackedWeight":
         return PackedWeight(inner["_data"], descriptor)
 
@@ -172,11 +173,11 @@ class PackedWeight(torch.Tensor):
 
 
 def pack(
-    weight: torch.Tensor,
+    weight: Tensor,
     pattern: str = "2:4",
     *,
     dtype: torch.dtype | None = None,
-    scale: torch.Tensor | None = None,
+    scale: Tensor | None = None,
     quantize_x: bool = False,
     x_dtype: torch.dtype | None = None,
 ) -> PackedWeight:
@@ -210,7 +211,7 @@ def pack(
     )
 
 
-def pack_like(weight: torch.Tensor, model: PackedWeight) -> PackedWeight:
+def pack_like(weight: Tensor, model: PackedWeight) -> PackedWeight:
     """In the pattern of `model`, and its 8-bit format if it has one."""
     dtype = model.value_dtype if model.value_dtype in ROUNDINGS else None
     return pack(weight, model.pattern, dtype=dtype, quantize_x=model.quantizes_x)
@@ -232,7 +233,7 @@ def _zeroed(blank: Parts) -> PackedWeight:
     return _from_parts(blank)
 
 
-def restore_weight(stored: Mapping[str, torch.Tensor], is_parameter: bool) -> torch.Tensor:
+def restore_weight(stored: Mapping[str, Tensor], is_parameter: bool) -> Tensor:
     """Users' pickles name this function, so its arguments can never change."""
     return maybe_parameter(PackedWeight.from_stored(stored), is_parameter)
 
@@ -252,7 +253,7 @@ def _from_parts(parts: Parts) -> PackedWeight:
     return PackedWeight(*kernel_form.from_stored(parts))
 
 
-def maybe_parameter(weight: torch.Tensor, is_parameter: bool) -> torch.Tensor:
+def maybe_parameter(weight: Tensor, is_parameter: bool) -> Tensor:
     return torch.nn.Parameter(weight, requires_grad=False) if is_parameter else weight
 
 
@@ -276,7 +277,7 @@ def _zeros_like(
     return _zeroed(kernel_form.blank_parts(without_blocks, device or weight.device).to(None, dtype))
 
 
-def _copy(target: torch.Tensor, source: torch.Tensor, non_blocking: bool = False) -> torch.Tensor:
+def _copy(target: Tensor, source: Tensor, non_blocking: bool = False) -> Tensor:
     if not isinstance(target, PackedWeight):
         assert isinstance(source, PackedWeight)
         return target.copy_(source.unpack())
@@ -322,7 +323,7 @@ def _split(weight: PackedWeight, sizes: int | Sequence[int], dim: int = 0) -> li
     ]
 
 
-def _set_data(target: PackedWeight, source: torch.Tensor) -> None:
+def _set_data(target: PackedWeight, source: Tensor) -> None:
     """`target.data = source`. PyTorch alone would change the wrapper, and leave the old bytes in use."""
     packed = source if isinstance(source, PackedWeight) else pack_like(source, target)
     with without_torch_function():
@@ -330,7 +331,7 @@ def _set_data(target: PackedWeight, source: torch.Tensor) -> None:
     target._data, target._descriptor = packed._data, packed._descriptor
 
 
-FUNCTIONS[torch.Tensor.data.__set__] = _set_data  # type: ignore[attr-defined]
+FUNCTIONS[Tensor.data.__set__] = _set_data  # type: ignore[attr-defined]
 
 _OPERATIONS: dict[object, Callable[..., Any]] = {
     aten.detach.default: _alias,

@@ -1,6 +1,7 @@
 """Getting a weight's 8-bit values and scales."""
 
 import torch
+from torch import Tensor
 
 from thinmat._backend import _native
 from thinmat._backend.checks import check_float_tensor, holding_its_values
@@ -8,7 +9,7 @@ from thinmat._backend.runtime import run
 from thinmat._weights.formats import ROUNDINGS
 
 
-def quantize(matrix: torch.Tensor, dtype: torch.dtype) -> tuple[torch.Tensor, torch.Tensor]:
+def quantize(matrix: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
     """The values, and a scale for each row, as thin_quantize gives them."""
     values, scale = (
         matrix.new_empty(matrix.shape, dtype=dtype),
@@ -18,9 +19,7 @@ def quantize(matrix: torch.Tensor, dtype: torch.dtype) -> tuple[torch.Tensor, to
     return values, scale
 
 
-def values_and_scale(
-    weight: torch.Tensor, dtype: torch.dtype, scale: torch.Tensor | None
-) -> tuple[torch.Tensor, torch.Tensor]:
+def values_and_scale(weight: Tensor, dtype: torch.dtype, scale: Tensor | None) -> tuple[Tensor, Tensor]:
     if weight.dtype in ROUNDINGS and weight.dtype != dtype:
         raise TypeError(f"weight is {weight.dtype}, and dtype is {dtype}")
     if scale is None:

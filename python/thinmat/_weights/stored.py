@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 
 import torch
+from torch import Tensor
 
 from thinmat._backend.runtime import DTYPE_CODES, FLOAT_DTYPES
 from thinmat._weights.formats import FORMATS, Format, Parts
@@ -17,8 +18,8 @@ STORED_KEYS = KEYS_OF_VERSION[2]
 _MODES = {(DTYPE_CODES[dtype], int(flag)): (dtype, flag) for dtype in FLOAT_DTYPES for flag in (False, True)}
 
 
-def write_stored(parts: Parts) -> dict[str, torch.Tensor]:
-    def numbers(*values: int) -> torch.Tensor:
+def write_stored(parts: Parts) -> dict[str, Tensor]:
+    def numbers(*values: int) -> Tensor:
         return torch.tensor(values, device="cpu")
 
     stored = {"values": parts.values, "mask": parts.mask, "shape": numbers(*parts.shape)}
@@ -28,17 +29,15 @@ def write_stored(parts: Parts) -> dict[str, torch.Tensor]:
     return stored
 
 
-def read_stored(stored: Mapping[str, torch.Tensor]) -> Parts:
+def read_stored(stored: Mapping[str, Tensor]) -> Parts:
     """Checks everything but the contents of the values, the mask and the scale."""
     version = stored.get("version")
-    number = version.tolist() if isinstance(version, torch.Tensor) else [1]
+    number = version.tolist() if isinstance(version, Tensor) else [1]
     if number not in ([1], [2]):
         raise ValueError(
             f"the stored weight has version {number}, and this release reads [1] and [2]; upgrade thinmat"
         )
-    if missing := [
-        key for key in KEYS_OF_VERSION[number[0]] if not isinstance(stored.get(key), torch.Tensor)
-    ]:
+    if missing := [key for key in KEYS_OF_VERSION[number[0]] if not isinstance(stored.get(key), Tensor)]:
         raise ValueError(f"the stored weight lacks the tensors {missing}")
     values, mask, shape = stored["values"], stored["mask"], stored["shape"]
     if shape.dtype != torch.int64 or shape.shape != (2,) or min(shape.tolist()) < 0:
@@ -63,7 +62,7 @@ def read_stored(stored: Mapping[str, torch.Tensor]) -> Parts:
     return Parts(kind, values, mask, (rows, columns), mode[0], scale, mode[1])
 
 
-def format_of_stored(values: torch.Tensor, version: int = 1) -> Format:
+def format_of_stored(values: Tensor, version: int = 1) -> Format:
     """The stored form does not name its format, so each format of that version is asked."""
     for each in FORMATS:
         if each.version == version and each.holds(values):

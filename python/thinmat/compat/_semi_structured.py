@@ -5,6 +5,7 @@ from typing import Any, SupportsIndex
 
 import torch
 import torch.nn.functional as F
+from torch import Tensor
 
 from thinmat._backend.private import tree_map_only
 from thinmat._nn.training import common_dtype, sparse_activation_product
@@ -17,7 +18,7 @@ from thinmat._weights.packed import PackedWeight, maybe_parameter
 class SparseSemiStructuredTensor(PackedWeight):
     """A packed weight that also takes `S @ B`, `A @ S.t()`, `addmm` and `to_dense`."""
 
-    def to_dense(self) -> torch.Tensor:  # type: ignore[override]
+    def to_dense(self) -> Tensor:  # type: ignore[override]
         return self.unpack()
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[Any, ...]:
@@ -25,7 +26,7 @@ class SparseSemiStructuredTensor(PackedWeight):
 
     @staticmethod
     def __tensor_unflatten__(
-        inner: dict[str, torch.Tensor], descriptor: Descriptor, size: object, stride: object
+        inner: dict[str, Tensor], descriptor: Descriptor, size: object, stride: object
     ) -> PackedWeight:
         return SparseSemiStructuredTensor(inner["_data"], descriptor)
 
@@ -52,7 +53,7 @@ def as_semi_structured(weight: PackedWeight) -> SparseSemiStructuredTensor:
     return weight  # type: ignore[return-value]
 
 
-def restore_semi_structured(stored: Mapping[str, torch.Tensor], is_parameter: bool) -> torch.Tensor:
+def restore_semi_structured(stored: Mapping[str, Tensor], is_parameter: bool) -> Tensor:
     """Users' pickles name this function, so its arguments can never change."""
     return maybe_parameter(as_semi_structured(PackedWeight.from_stored(stored)), is_parameter)
 
@@ -71,10 +72,10 @@ class _Factor:
     def T(self) -> Any:
         return self.t()
 
-    def __matmul__(self, other: torch.Tensor) -> torch.Tensor:
+    def __matmul__(self, other: Tensor) -> Tensor:
         return _matmul(self, other)
 
-    def __rmatmul__(self, other: torch.Tensor) -> torch.Tensor:
+    def __rmatmul__(self, other: Tensor) -> Tensor:
         return _matmul(other, self)
 
     @classmethod
@@ -98,7 +99,7 @@ class _Transpose(_Factor):
     def t(self) -> SparseSemiStructuredTensor:
         return self.weight
 
-    def to_dense(self) -> torch.Tensor:
+    def to_dense(self) -> Tensor:
         return self.weight.unpack().t()
 
 
@@ -116,19 +117,19 @@ class Sparsified(_Factor):
     def t(self) -> "Sparsified":
         return Sparsified(self.operand.turned())
 
-    def to_dense(self) -> torch.Tensor:
-        dense: torch.Tensor = _Unpack.apply(self.operand.source, self.operand.data, self.operand.descriptor)
+    def to_dense(self) -> Tensor:
+        dense: Tensor = _Unpack.apply(self.operand.source, self.operand.data, self.operand.descriptor)
         return dense
 
 
 class _Unpack(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, source: torch.Tensor, data: torch.Tensor, descriptor: Descriptor) -> torch.Tensor:
-        dense: torch.Tensor = torch.ops.thinmat.unpack(data, descriptor)
+    def forward(ctx: Any, source: Tensor, data: Tensor, descriptor: Descriptor) -> Tensor:
+        dense: Tensor = torch.ops.thinmat.unpack(data, descriptor)
         return dense
 
     @staticmethod
-    def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor, None, None]:
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
         return grad, None, None
 
 
@@ -140,7 +141,7 @@ def _cast(tensor: Any, dtype: torch.dtype) -> Any:
     return None if tensor is None else tensor.to(dtype)
 
 
-def _linear(input: Any, weight: Any, bias: torch.Tensor | None = None) -> torch.Tensor:
+def _linear(input: Any, weight: Any, bias: Tensor | None = None) -> Tensor:
     if _is_sparse(input) == _is_sparse(weight):
         raise NotImplementedError("exactly one side of a product must be 2:4; call .to_dense() on the other")
     sparse = input if _is_sparse(input) else weight
@@ -167,13 +168,13 @@ def _transpose(matrix: Any) -> Any:
     return _Transpose(matrix) if isinstance(matrix, SparseSemiStructuredTensor) else matrix.t()
 
 
-def _matmul(input: Any, other: Any) -> torch.Tensor:
+def _matmul(input: Any, other: Any) -> Tensor:
     if _is_sparse(other):
         return _linear(input, _transpose(other))
     return _linear(other, input) if other.dim() == 1 else _linear(other.mT, input).mT.contiguous()
 
 
-def _addmm(input: torch.Tensor, mat1: Any, mat2: Any, *, beta: float = 1, alpha: float = 1) -> torch.Tensor:
+def _addmm(input: Tensor, mat1: Any, mat2: Any, *, beta: float = 1, alpha: float = 1) -> Tensor:
     if _is_sparse(mat2) and input.shape == mat2.shape[1:] and beta == alpha == 1:
         return _linear(mat1, _transpose(mat2), input)
     result = _matmul(mat1, mat2)
@@ -183,13 +184,13 @@ def _addmm(input: torch.Tensor, mat1: Any, mat2: Any, *, beta: float = 1, alpha:
 _FUNCTIONS: dict[object, Callable[..., Any]] = {
     F.linear: _linear,
     torch.t: _transpose,
-    torch.Tensor.t: _transpose,
-    torch.Tensor.T.__get__: _transpose,  # type: ignore[attr-defined]
+    Tensor.t: _transpose,
+    Tensor.T.__get__: _transpose,  # type: ignore[attr-defined]
     torch.mm: _matmul,
-    torch.Tensor.mm: _matmul,
+    Tensor.mm: _matmul,
     torch.matmul: _matmul,
-    torch.Tensor.matmul: _matmul,
-    torch.Tensor.__matmul__: _matmul,
+    Tensor.matmul: _matmul,
+    Tensor.__matmul__: _matmul,
     torch.addmm: _addmm,
-    torch.Tensor.addmm: _addmm,
+    Tensor.addmm: _addmm,
 }

@@ -15,9 +15,10 @@ typedef struct {
   float *statistics;
   int32_t padded_queries;
 
-  /* Tasks go through a section of planes at a time, whose streamed operands fit in L2, longest first. But a
-   * plane's first `candidates` have a second work id before all sections, which they use if they are far
-   * longer than its median. Otherwise the global rows of the last head would end long after everything else.
+  /* The order of work. A plane is one head of one batch entry, and a section is as many planes as keep their
+   * streamed operands in L2. Sections run one after another, each with its longest tasks first. That alone
+   * would start the last head's global rows too late. So each plane's `candidates` longest tasks also have a
+   * work id before all sections, which they use if they are far longer than the plane's median.
    */
   int32_t planes, section_planes, tasks_per_plane, candidates;
 } attention_params;

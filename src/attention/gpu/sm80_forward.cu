@@ -33,7 +33,6 @@ DEVICE void attend(const attention_params &params) {
 
 #define ONE_TYPE(T, size, blocks) \
   KERNEL(sm80_attention_forward_##size##_##T, attention_params, 4 * WARP, blocks) { attend<T, size>(params); }
-#define BOTH_TYPES(...) ONE_TYPE(f16, __VA_ARGS__) ONE_TYPE(bf16, __VA_ARGS__)
-BOTH_TYPES(64, 4)
-BOTH_TYPES(128, 3)
-BOTH_TYPES(256, 1)
+FOR_16_BIT(ONE_TYPE, 64, 4)
+FOR_16_BIT(ONE_TYPE, 128, 3)
+FOR_16_BIT(ONE_TYPE, 256, 1)

@@ -1,6 +1,16 @@
-// How operands reach the mma attention kernels. A block owns 16 tokens for each of its warps, all in one line
-// of the layout, and copies the next step's slices while it multiplies these. Blocks are small, so an SM has
-// many.
+// The cp.async pipeline of the mma attention kernels. Blocks are small, so that an SM runs many.
+//
+// Warps: up to four, all alike. Each owns 16 tokens, all in one line of the layout. Together they copy the
+// next step of the other side's tokens while each multiplies the present one:
+//
+//                 one step: SLICES slices of 16 streamed tokens
+//     warp 0    | 16 x 16 | 16 x 16 |
+//     warp 1    | 16 x 16 | 16 x 16 |     scores, in registers
+//
+// Shared memory, where a slice is [SIZE / 64][16][128 bytes], swizzled:
+//   streamed slices   [2 stages][2 operands][SLICES]
+//   own slices        [warps][2 operands], only in the backward pass
+//   statistics        [2 stages][32] {lse, delta}, likewise
 #pragma once
 
 #include "attention/gpu/warp_tile.cuh"
@@ -12,7 +22,7 @@ struct pipeline_step {
 
 template <class T, int SIDE, int SIZE>
 struct sm80_pipeline {
-  // A slice is SIZE / 64 panels of 16 swizzled rows, and a tile is a step's slices of one operand.
+  // A tile is a step's slices of one operand.
   static constexpr int SLICES = SM80_SLICES(SIZE), PANEL_BYTES = 16 * 128,
                        SLICE_BYTES = SIZE / 64 * PANEL_BYTES;
   static constexpr int TILE_BYTES = SLICES * SLICE_BYTES;
@@ -125,7 +135,7 @@ struct sm80_pipeline {
     }
   }
 
-  // accumulators += probabilities * the first columns of a streamed tile
+  // acc += probs * the first columns of a streamed tile
   template <int COUNT>
   DEVICE void multiply_values(float (&acc)[COUNT], const float (&probs)[8 * SLICES],
                               shared_address tile) const {

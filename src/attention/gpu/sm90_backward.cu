@@ -1,5 +1,6 @@
-// Attention's backward pass on Hopper, as two kernels: one owns queries and one owns keys. Both work out the
-// probabilities afresh, which spares the atomic accumulators that one kernel would need.
+// Attention's backward pass on Hopper, as two kernels: one owns queries and one owns keys. Both compute the
+// probabilities afresh, which spares the atomic additions that one kernel would need. sm90_pipeline.cuh draws
+// the warps and shared memory.
 #include "attention/gpu/sm90_pipeline.cuh"
 
 constexpr int STEP_VALUES = SM90_BACKWARD_TILE / 2, STEP_OPERANDS = SM90_BACKWARD_TILE / 16;
@@ -117,8 +118,7 @@ struct sm90_key_gradients : sm90_consumer<T, backward_plan<BY_COLUMN, SIZE>> {
          SM90_THREADS(SM90_BACKWARD_TILE, true), 1) {                      \
     run_pipeline<backward_plan<side, size>, sm90_##name<T, size>>(params); \
   }
-#define BOTH_TYPES(...) ONE_TYPE(f16, __VA_ARGS__) ONE_TYPE(bf16, __VA_ARGS__)
-BOTH_TYPES(query_gradient, BY_ROW, 64)
-BOTH_TYPES(query_gradient, BY_ROW, 128)
-BOTH_TYPES(key_gradients, BY_COLUMN, 64)
-BOTH_TYPES(key_gradients, BY_COLUMN, 128)
+FOR_16_BIT(ONE_TYPE, query_gradient, BY_ROW, 64)
+FOR_16_BIT(ONE_TYPE, query_gradient, BY_ROW, 128)
+FOR_16_BIT(ONE_TYPE, key_gradients, BY_COLUMN, 64)
+FOR_16_BIT(ONE_TYPE, key_gradients, BY_COLUMN, 128)

@@ -1,5 +1,5 @@
 // Attention's forward pass on Hopper. A consumer warpgroup keeps 64 queries and their accumulators in
-// registers.
+// registers. sm90_pipeline.cuh draws the warps and shared memory.
 #include "attention/gpu/sm90_pipeline.cuh"
 
 template <class T, class Plan>
@@ -110,8 +110,7 @@ struct sm90_forward : sm90_consumer<T, Plan> {
     using plan = sm90_plan<BY_ROW, tile, size, SM90_CONSUMERS(tile, false), 1>;                          \
     run_pipeline<plan, sm90_forward<T, plan>>(params);                                                   \
   }
-#define BOTH_TYPES(...) ONE_TYPE(f16, __VA_ARGS__) ONE_TYPE(bf16, __VA_ARGS__)
-BOTH_TYPES(64, 64)
-BOTH_TYPES(64, 128)
-BOTH_TYPES(128, 64)
-BOTH_TYPES(128, 128)
+FOR_16_BIT(ONE_TYPE, 64, 64)
+FOR_16_BIT(ONE_TYPE, 64, 128)
+FOR_16_BIT(ONE_TYPE, 128, 64)
+FOR_16_BIT(ONE_TYPE, 128, 128)

@@ -1,9 +1,27 @@
-// How operands reach Hopper's attention kernels. Only the producer warp knows the pattern.
+// The pipeline of Hopper's attention kernels. A kernel owns tiles of one side (queries, or keys), and streams
+// the other side's tiles past them. Only the producer knows the pattern.
 //
-// A block has CONSUMERS consumers of consumer warpgroups, and each consumer owns TILE tokens. The producer
-// merges the consumers' lines, so that a pair of streamed tiles (k and v, or q and d_o) is fetched once for
-// all that need it. It tells each consumer what to do through a mailbox, and lets go of a stage on behalf of
-// those that skip it.
+// A block has CONSUMERS consumers, and each owns TILE tokens. The producer merges their lines of the layout,
+// so a streamed pair of tiles (k and v, or q and d_o) is fetched once for all that need it:
+//
+//     streamed tile   0   1   2   3   4
+//     consumer 0      #       #   #          # is a kept block
+//     consumer 1      #   #       #
+//     loaded          #   #   #   #
+//
+// Warps:
+//   a warpgroup for each 64 owned tokens   consumers, which follow the messages in their queues
+//   the next warp                          the producer, which issues TMA loads, posts the messages, and
+//                                          releases a stage on behalf of the consumers that skip it
+//   three more                             idle; they complete the warpgroup that gives up its registers
+//
+// Shared memory, where a tile is [SIZE / 64][TILE][128 bytes], swizzled:
+//   own tiles        [CONSUMERS][OWN_TILES]
+//   streamed tiles   [STAGES][2]
+//   statistics       [STAGES][TILE] {lse, delta}, only when the keys are owned
+//   mbarriers        {full, empty} for each of the streamed tiles, and for each consumer's own
+//   task info        [CONSUMERS][2] warp_tile
+//   message queues   [CONSUMERS][QUEUE_SLOTS] {mbarrier, message}
 #pragma once
 
 #include <limits.h>
@@ -36,7 +54,8 @@ struct sm90_plan {
   static constexpr int OWN_BYTES = CONSUMERS * OWN_TILES * TILE_BYTES;
   static constexpr int FITTING =
       (SM90_SHARED_BYTES - OWN_BYTES - CONTROL_BYTES) / (2 * TILE_BYTES + STATISTICS_BYTES);
-  // Every unread message holds a stage, but for two tasks and a stop.
+  // A queue cannot overflow: each unread step holds a stage, and there are at most two tasks and a stop
+  // besides.
   static constexpr int STAGES = FITTING < QUEUE_SLOTS - 4 ? FITTING : QUEUE_SLOTS - 4;
 
   static DEVICE shared_address own_tile(int consumer, int which) {
@@ -232,12 +251,12 @@ struct sm90_consumer {
     return advance_descriptor(swizzled_descriptor(tile), k / 4 * Plan::PANEL_BYTES + k % 4 * 32);
   }
 
-  // Starts accumulators = own * transpose(streamed tile), with `own` in registers or in shared memory.
+  // Starts acc = own * transpose(streamed tile), with `own` in registers or in shared memory.
   DEVICE void start_scores(float (&acc)[TILE / 2], uint32_t (&own)[SIZE / 16][4], message step,
                            int which) const {
     const shared_address tile = Plan::streamed_tile(step.stage(), which);
-    // This changes no bit. If a loop never writes such operands, ptxas 13.0 can give their registers
-    // to another wgmma of the same shape.
+    // This changes no bit. If a loop never writes such operands, ptxas 13.0 can give their registers to
+    // another wgmma of the same shape.
     UNROLL for (int k = 0; k < SIZE / 16; k++) own[k][0] |= step.word >> 30;
     pin_registers(own);
     wgmma_fence();
@@ -255,7 +274,7 @@ struct sm90_consumer {
     wgmma_commit();
   }
 
-  // Starts accumulators += probabilities * streamed tile.
+  // Starts acc += probs * streamed tile.
   DEVICE void start_values(float (&acc)[SIZE / 2], uint32_t (&probs)[TILE / 16][4], message step,
                            int which) const {
     const uint64_t rows =

@@ -1,8 +1,9 @@
-// What a warp does to a warp tile of 16 rows between its products, whether those are mma or wgmma.
+// What a warp does to its 16 rows of scores between two products, whether those are mma or wgmma: masking,
+// the online softmax and its gradient.
 //
-// Lane 4g + t holds rows g and g + 8. Of a warp tile's values, values[4j + 2h + e] is row g + 8h, column 8j +
-// 2t
-// + e.
+// A warp tile is laid out as accumulators are. In lane 4g + t, values[4j + 2h + e] is:
+//
+//     row g + 8h, column 8j + 2t + e
 #pragma once
 
 #include <float.h>
@@ -82,8 +83,7 @@ DEVICE void round_tile(uint32_t (&operands)[COUNT / 8][4], const float (&values)
       round_pair<T>(values[2 * at], values[2 * at + 1]);
 }
 
-// Writes values * factors[half]. Neighbouring lanes trade, so that each
-// store fills whole sectors.
+// Writes values * factors[half]. Neighbouring lanes trade halves, so that each store fills whole sectors.
 template <class T, int COUNT>
 DEVICE void store_tile(const thin_tensor &to, const warp_tile &rows, const float (&values)[COUNT],
                        const float (&factors)[2], int first_column = 0) {

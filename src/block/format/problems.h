@@ -47,6 +47,6 @@ typedef struct {
   bool mask_is_aligned[MAX_MASKS];
 } softmax_problem;
 
-/* A GPU block normalises a strip of rows. In each of their blocks, a lane has one run of elements, and it
+/* A GPU block normalises a group of rows. In each of their blocks, a lane has one run of elements, and it
  * can keep SOFTMAX_KEPT runs in registers. */
 enum { SOFTMAX_MAX_WARPS = 16, SOFTMAX_RUN = 8, SOFTMAX_KEPT = 4, SOFTMAX_GROUP_ELEMENTS = 32 * SOFTMAX_RUN };

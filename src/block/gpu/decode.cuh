@@ -1,6 +1,18 @@
-// Packed blocks times a few tokens. The blocks go straight from global memory into the products: a sum does
-// not care how k is permuted, so each lane loads a run of 16 adjacent bytes from both operands. A GPU block
-// has DECODE_ROWS of a line. A step is four runs along that line, and the warps take the steps in turn.
+// Packed blocks times a few tokens, where only the time to read the blocks counts.
+//
+// A thread block computes DECODE_ROWS of one line for DECODE_TOKENS. Think of the line's kept blocks as laid
+// end to end. A step is 64 bytes along them, and the warps take the steps in turn:
+//
+//                      one step
+//                +----+----+----+----+
+//     row g      | t0 | t1 | t2 | t3 |    lane 4g + t loads a run of 16 bytes from each of two rows
+//     row g + 8  | t0 | t1 | t2 | t3 |
+//                +----+----+----+----+
+//
+// The runs go straight from global memory into mma, with no shuffle. That works because a sum does not care
+// how k is permuted, as long as x is permuted alike.
+//
+// Shared memory: only the [warps][DECODE_TOKENS][DECODE_ROWS] partial accumulators, which are added in order.
 #pragma once
 
 #include "block/gpu/tile.cuh"

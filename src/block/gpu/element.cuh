@@ -21,20 +21,14 @@ DEVICE stored_as<T> *address_in(const thin_tensor &stack, int batch, int plane, 
 
 template <class T>
 DEVICE float to_float(stored_as<T> value) {
-  if constexpr (is_fp32<T>) {
-    return value;
-  } else {
-    return widen<T>(value);
-  }
+  if constexpr (!is_fp32<T>) return widen<T>(value);
+  return value;
 }
 
 template <class T>
 DEVICE stored_as<T> from_float(float value) {
-  if constexpr (is_fp32<T>) {
-    return value;
-  } else {
-    return uint16_t(round_pair<T>(value, 0));
-  }
+  if constexpr (!is_fp32<T>) return uint16_t(round_pair<T>(value, 0));
+  return stored_as<T>(value);
 }
 
 // Worker `worker` of `workers` blanks its share of the spare slots after a head's blocks.

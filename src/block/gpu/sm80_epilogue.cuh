@@ -1,4 +1,4 @@
-// How results leave the product kernels that any GPU runs: straight from the registers.
+// The epilogue of the block-sparse products that any GPU runs. It stores straight from the registers.
 #pragma once
 
 #include "block/gpu/tile.cuh"

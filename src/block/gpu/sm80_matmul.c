@@ -6,13 +6,13 @@ static const task_shape shape = {1, SM80_WIDTH};
 static const char *refuses(const kernel_job *job) { return refuses_tasks(job, shape); }
 
 /* The cost model, in microseconds. */
-COST_TERMS
+
 /* Starting the kernel, and a tile's epilogue: its fixed part, and each row of its block. */
-block_mma_launch = 4, block_mma_tile = 1, block_mma_tile_row = 0.015625,
-                      /* Each k of a tile: its fixed part, each row of the block, and its latency if the tile
-                         has an SM to itself. */
-    block_mma_k = 9e-3, block_mma_k_row = 0.11e-3, block_mma_k_alone = 30e-3, block_fp32_k = 15e-3,
-                      block_fp32_k_row = 2.1e-3, block_fp32_k_alone = 0.23;
+COST_TERMS block_mma_launch = 4, block_mma_tile = 1, block_mma_tile_row = 0.015625;
+/* Each k of a tile: its fixed part, each row of the block, and its latency if the tile has an SM to itself.
+ */
+COST_TERMS block_mma_k = 9e-3, block_mma_k_row = 0.11e-3, block_mma_k_alone = 30e-3, block_fp32_k = 15e-3,
+           block_fp32_k_row = 2.1e-3, block_fp32_k_alone = 0.23;
 
 static double cost(const kernel_job *job) {
   const block_product *p = job->problem;

@@ -1,5 +1,13 @@
-// Block-sparse products in 16 bits on any GPU: a cp.async pipeline that feeds mma through ldmatrix. Operands
-// keep their direction in shared memory. It takes any strides, at the price of copying element by element.
+// Block-sparse products in 16 bits on any GPU: a cp.async pipeline that feeds mma through ldmatrix. It takes
+// any strides, at the price of copying element by element.
+//
+// The tile is one line's BLOCK of i by SM80_WIDTH of j. The four warps copy each stage together, and then
+// each multiplies 32 of j:
+//
+//     BLOCK of i   | warp 0 | warp 1 | warp 2 | warp 3 |
+//
+// Shared memory is [SM80_STAGES] of two panels: `other` [SM80_WIDTH][DEPTH], and `own` [BLOCK][DEPTH]. An
+// operand that is contiguous the other way stays so, as [DEPTH][rows]. Rows are padded by 16 bytes.
 #include "block/gpu/sm80_epilogue.cuh"
 
 // WIDTH by DEPTH elements of an operand in shared memory, and this thread's part in fetching them.
@@ -144,8 +152,7 @@ struct sm80_matmul_kernel {
   KERNEL(sm80_block_matmul_##block##_##T, product_params, SM80_THREADS, 1) { \
     sm80_matmul_kernel<T, block>{params}.run();                              \
   }
-#define BOTH_TYPES(block) ONE_TYPE(f16, block) ONE_TYPE(bf16, block)
-BOTH_TYPES(16)
-BOTH_TYPES(32)
-BOTH_TYPES(64)
-BOTH_TYPES(128)
+FOR_16_BIT(ONE_TYPE, 16)
+FOR_16_BIT(ONE_TYPE, 32)
+FOR_16_BIT(ONE_TYPE, 64)
+FOR_16_BIT(ONE_TYPE, 128)

@@ -1,4 +1,6 @@
-// Block-sparse products in true fp32, by ordinary multiply-adds. It takes any strides.
+// Block-sparse products in true fp32, by ordinary multiply-adds. It takes any strides. The tile and the
+// warps' shares are those of sm80_matmul.cu. Shared memory is one stage: a panel of `other`, and then one of
+// `own`.
 #include "block/gpu/sm80_epilogue.cuh"
 
 // WIDTH by FP32_DEPTH elements of an operand, which lie in shared memory as [k][row].

@@ -1,6 +1,11 @@
-// Block-sparse softmax. A GPU block takes a group of rows, so that a warp reads one contiguous piece of a
-// stored block, and the warps share out the line's entries. Each thread keeps its last runs in registers, so
-// a short row is read once. The rest of a long one is read again, from the cache.
+// Block-sparse softmax. A thread block takes a group of rows of one line, so that a warp reads one contiguous
+// piece of a stored block. The warps take the line's kept blocks in turn:
+//
+//     a group of rows   | warp 0 | warp 1 | ... | warp 0 | ...     a lane has SOFTMAX_RUN elements of each
+//
+// Each thread keeps its last runs in registers, so a short row is read once. The rest of a long one is read
+// again, from the cache. Shared memory is [2][warps][32] floats, through which a row's maximum and sum are
+// reduced.
 #include <cmath>
 
 #include "block/gpu/element.cuh"

@@ -1,11 +1,11 @@
-// A ring of stages in shared memory, filled by producers and drained by consumers. Each stage has two
-// barriers: `full` ends when its bytes have landed, and `empty` when every consumer that shares it has let
-// go.
+// A pipeline of stages in shared memory, which producers fill and consumers drain, in a circle. Each stage
+// has two mbarriers. The phase of `full` ends when the stage's bytes have landed, and that of `empty` when
+// every consumer has released it.
 #pragma once
 
 #include "cuda/ptx/all.cuh"
 
-// One thread's place in the ring.
+// One thread's place in the pipeline.
 struct pipeline {
   shared_address barriers;
   int stages;

@@ -60,7 +60,7 @@ DEVICE void store_shared(shared_address to, Value value) {
   *(Value *)__cvta_shared_to_generic(to) = value;
 }
 
-// The same place in the shared memory of another block of the cluster.
+// The same place in the shared memory of another block of the cluster. This and load_cluster need sm_90.
 DEVICE shared_address in_block(shared_address local, int rank) {
   shared_address remote;
   asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(remote) : "r"(local), "r"(rank));

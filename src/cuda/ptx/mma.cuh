@@ -1,7 +1,7 @@
-// A warp's tensor-core products, mma and mma.sp: acc (16 x 8) += a (16 x K) * b (K x 8). Below, lane = 4g +
-// t.
+// A warp's tensor-core products, mma and mma.sp: acc (16 x 8) += a (16 x K) * b (K x 8).
 //
-// acc[i] is row g + 8 * (i / 2), column 2t + i % 2. b[i] is column g, at k = 8i + 2t and the next.
+// Below, lane = 4g + t. acc[i] is row g + 8 * (i / 2), column 2t + i % 2. b[i] is column g, at k = 8i + 2t
+// and the next.
 #pragma once
 
 #include "cuda/ptx/types.cuh"
@@ -25,7 +25,7 @@ DEVICE void mma(float (&acc)[4], const uint32_t (&a)[4], const uint32_t (&b)[2])
 // K = 32, with a 2:4. a[i] holds the two kept values of row g + 8 * (i % 2), group t + 4 * (i / 2).
 //
 // `metadata` is read from the lanes where t / 2 is SELECTOR. Its low half is for row g and its high half for
-// row g + 8, a nibble for each of the groups from 4 * (t % 2). A nibble holds two rising 2-bit metadata.
+// row g + 8, a nibble for each of the groups from 4 * (t % 2). A nibble holds two rising 2-bit indices.
 template <class T, int SELECTOR>
 DEVICE void mma_sparse(float (&acc)[4], const uint32_t (&a)[4], const uint32_t (&b)[4], uint32_t metadata) {
 #define MMA(type)                                                                                \

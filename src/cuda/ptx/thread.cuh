@@ -28,6 +28,8 @@ DEVICE void arrive_threads(int barrier, int threads) {
   asm volatile("bar.arrive %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
 }
 
+// ---- The rest need sm_90 ----
+
 // Every thread of the cluster meets. No memory is ordered.
 DEVICE void sync_cluster_relaxed() {
   asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory");

@@ -15,6 +15,8 @@
 struct f16 {};
 struct bf16 {};
 
+#define FOR_16_BIT(EACH, ...) EACH(f16, __VA_ARGS__) EACH(bf16, __VA_ARGS__)
+
 template <class T>
 constexpr bool is_bf16 = false;
 template <>
@@ -25,6 +27,11 @@ template <class Element, int COUNT>
 struct alignas(sizeof(Element) * COUNT) packet {
   Element at[COUNT];
 };
+
+template <class Acc>
+DEVICE void accumulate(packet<Acc, 4> &total, const packet<Acc, 4> &part) {
+  UNROLL for (int at = 0; at < 4; at++) total.at[at] += part.at[at];
+}
 
 // A byte address in this block's shared memory or, from in_block(), in another block's.
 using shared_address = uint32_t;

@@ -1,7 +1,8 @@
-// A warpgroup's asynchronous tensor-core products, which need sm_90: acc (64 x N) += a (64 x K) * transpose(b
-// (N x K)). Warp w has rows 16w to 16w + 15, and acc[4j] to acc[4j + 3] are columns 8j to 8j + 7, laid out as
-// for mma.
+// A warpgroup's asynchronous tensor-core products, which need sm_90:
 //
+//     acc (64 x N) += a (64 x K) * transpose(b (N x K))
+//
+// Warp w has rows 16w to 16w + 15, and acc[4j] to acc[4j + 3] are columns 8j to 8j + 7, laid out as for mma.
 // b is a descriptor of shared memory. So is a, except in the `_rs` forms, which take each warp's rows in
 // registers as mma does. Registers that a product reads must stay untouched until it has been waited for.
 #pragma once
@@ -57,6 +58,7 @@ DEVICE void pin_registers(uint32_t (&a)[COUNT][4]) {
 //
 // wgmma_sparse_8_bit has K = 64, and `metadata` as for mma_sparse_8_bit. Its operands are int8 if the
 // accumulators are int32_t, and fp8 if they are float. With fp8 it keeps only about 14 bits of each.
+// clang-format off
 #define DEFINE_WGMMA(N, descriptors, rest)                                                                 \
   template <class T, bool A_TRANSPOSED = false, bool B_TRANSPOSED = false>                                 \
   DEVICE void wgmma(float(&acc)[N / 2], uint64_t a, uint64_t b) {                                          \
@@ -64,10 +66,11 @@ DEVICE void pin_registers(uint32_t (&a)[COUNT][4]) {
                  "n"(int(B_TRANSPOSED)))                                                                   \
   }                                                                                                        \
   template <class T, int SELECTOR>                                                                         \
-  DEVICE void wgmma_sparse(float(&acc)[N / 2], uint64_t a, uint64_t b, const uint32_t &metadata){          \
-      WGMMA_16_BIT(".sp", N, 32, "+f", descriptors ", " rest ", 1, 1, 1, 0, 0", "l"(a), "l"(b),            \
-                   "r"(metadata), "n"(SELECTOR))} DEVICE void                                              \
-  wgmma_sparse_8_bit(float(&acc)[N / 2], uint64_t a, uint64_t b, const uint32_t &metadata) {               \
+  DEVICE void wgmma_sparse(float(&acc)[N / 2], uint64_t a, uint64_t b, const uint32_t &metadata) {         \
+    WGMMA_16_BIT(".sp", N, 32, "+f", descriptors ", " rest ", 1, 1, 1, 0, 0", "l"(a), "l"(b),              \
+                 "r"(metadata), "n"(SELECTOR))                                                             \
+  }                                                                                                        \
+  DEVICE void wgmma_sparse_8_bit(float(&acc)[N / 2], uint64_t a, uint64_t b, const uint32_t &metadata) {   \
     WGMMA(".sp", N, 64, "f32.e4m3.e4m3", "+f", descriptors ", " rest ", 1, 1, 1", "l"(a), "l"(b),          \
           "r"(metadata), "n"(0));                                                                          \
   }                                                                                                        \
@@ -80,8 +83,9 @@ FOR_EACH_WGMMA_WIDTH(DEFINE_WGMMA)
 
 // As wgmma, starting the accumulators from zero.
 template <class T>
-DEVICE void wgmma_overwriting(float (&acc)[32], uint64_t a, uint64_t b){
-    WGMMA_16_BIT("", 64, 16, "=f", "%32, %33, 0, 1, 1, 0, 0", "l"(a), "l"(b))}
+DEVICE void wgmma_overwriting(float (&acc)[32], uint64_t a, uint64_t b) {
+  WGMMA_16_BIT("", 64, 16, "=f", "%32, %33, 0, 1, 1, 0, 0", "l"(a), "l"(b))
+}
 
 // OVERWRITES starts the accumulators from zero.
 #define DEFINE_WGMMA_RS(N, operands, transposed)                                               \
@@ -97,7 +101,7 @@ DEVICE void wgmma_overwriting(float (&acc)[32], uint64_t a, uint64_t b){
   }
 
 DEFINE_WGMMA_RS(64, "{%32, %33, %34, %35}, %36", "%37")
-    DEFINE_WGMMA_RS(128, "{%64, %65, %66, %67}, %68", "%69")
+DEFINE_WGMMA_RS(128, "{%64, %65, %66, %67}, %68", "%69")
 
 #define DEFINE_WGMMA_SPARSE_RS(N, operands)                                                          \
   template <class T, int SELECTOR>                                                                   \
@@ -107,9 +111,10 @@ DEFINE_WGMMA_RS(64, "{%32, %33, %34, %35}, %36", "%37")
                  "n"(SELECTOR))                                                                      \
   }
 
-        DEFINE_WGMMA_SPARSE_RS(16, "{%8, %9, %10, %11}, %12, %13, %14")
-            DEFINE_WGMMA_SPARSE_RS(32, "{%16, %17, %18, %19}, %20, %21, %22")
-                DEFINE_WGMMA_SPARSE_RS(64, "{%32, %33, %34, %35}, %36, %37, %38")
-                    DEFINE_WGMMA_SPARSE_RS(128, "{%64, %65, %66, %67}, %68, %69, %70")
-                        DEFINE_WGMMA_SPARSE_RS(192, "{%96, %97, %98, %99}, %100, %101, %102")
-                            DEFINE_WGMMA_SPARSE_RS(256, "{%128, %129, %130, %131}, %132, %133, %134")
+DEFINE_WGMMA_SPARSE_RS(16, "{%8, %9, %10, %11}, %12, %13, %14")
+DEFINE_WGMMA_SPARSE_RS(32, "{%16, %17, %18, %19}, %20, %21, %22")
+DEFINE_WGMMA_SPARSE_RS(64, "{%32, %33, %34, %35}, %36, %37, %38")
+DEFINE_WGMMA_SPARSE_RS(128, "{%64, %65, %66, %67}, %68, %69, %70")
+DEFINE_WGMMA_SPARSE_RS(192, "{%96, %97, %98, %99}, %100, %101, %102")
+DEFINE_WGMMA_SPARSE_RS(256, "{%128, %129, %130, %131}, %132, %133, %134")
+    // clang-format on

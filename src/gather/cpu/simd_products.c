@@ -69,8 +69,7 @@ ALWAYS_INLINE void dot_tile(const cpu_job *job, const thin_tensor *weight, const
       }
     }
   }
-  vec finished[DOT_TOKENS *
-               DOT_ROWS]; /* a copy that may be indexed, so that `accumulators` stays in registers */
+  vec finished[DOT_TOKENS * DOT_ROWS]; /* a copy that may be indexed, so that `acc` stays in registers */
   UNROLL for (int at = 0; at < tokens * DOT_ROWS; at++) finished[at] = acc[at / DOT_ROWS][at % DOT_ROWS];
   for (; column < job->p.hidden; column += LANES) {
     for (int row = 0; row < DOT_ROWS; row++) {

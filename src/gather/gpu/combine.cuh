@@ -1,8 +1,23 @@
 // The sum of listed rows of a weight, each scaled by an element of x.
 //
-// A block owns a segment of columns, and the blocks of a cluster share out the list. A block stages its share
-// in shared memory, dropping what no token needs. Its warps then stream those rows through registers, DEPTH
-// steps ahead of the products. Sums meet in a fixed order: lanes, warps, then blocks.
+// A block computes `across` segments of 128 bytes of columns, for TOKENS of x. The blocks of a cluster share
+// out the list. Within a block, a step is 16 listed rows, and the warps of one segment take the steps in
+// turn:
+//
+//               segment 0   segment 1
+//     step 0  |  warp 0   |  warp 1   |      a lane loads 16 bytes from each of four rows
+//     step 1  |  warp 2   |  warp 3   |
+//       ...
+//
+// All warps first stage a chunk of the list in shared memory, dropping the rows that no token needs. Each
+// then streams its rows through registers, DEPTH steps ahead of the products. The reduction has a fixed
+// order: lanes, warps, and then blocks.
+//
+// Shared memory:
+//   scan     [COMBINE_WARPS] words, for the prefix sum that compacts the list
+//   rows     [PITCH] int32
+//   scales   [TOKENS][PITCH] elements of x
+// At the end the warps' accumulators, [COMBINE_WARPS][TOKENS][SEGMENT], overwrite all of that.
 #pragma once
 
 #include "gather/format/ranking.h"
@@ -100,8 +115,6 @@ struct combine_kernel {
   const int column = first_column + warp % p.across * SEGMENT + combiner::piece_index() * PIECE_ELEMENTS<T>;
   const uint32_t row_bytes = uint32_t(p.weight.row_stride * sizeof(bits));  // unless strided
 
-  // Shared memory: the scan's words, a chunk's rows, and its scales for each token. Later, each warp's
-  // accumulators.
   static DEVICE shared_address row_at(int slot) { return shared_base() + 4 * (COMBINE_WARPS + slot); }
   static DEVICE shared_address scale_at(int token, int slot) {
     return row_at(PITCH) + (token * PITCH + slot) * sizeof(bits);

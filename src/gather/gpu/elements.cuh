@@ -1,8 +1,6 @@
 // Reading operands of any of the three number types, and the list of neurons.
 #pragma once
 
-#include <string.h>
-
 #include <type_traits>
 
 #include "cuda/parts/activation.cuh"
@@ -22,31 +20,17 @@ constexpr int PIECE_ELEMENTS = PIECE_BYTES / sizeof(bits_of<T>);
 
 template <class T>
 DEVICE float to_float(bits_of<T> bits) {
-  if constexpr (sizeof bits == 2) {
-    return widen<T>(bits);
-  } else {
-    float value;
-    memcpy(&value, &bits, sizeof value);
-    return value;
-  }
+  if constexpr (sizeof bits == 2) return widen<T>(bits);
+  return __builtin_bit_cast(float, uint32_t(bits));
 }
 
 template <class T>
 DEVICE bits_of<T> to_bits(float value) {
-  bits_of<T> bits;
-  if constexpr (sizeof bits == 2) {
-    bits = uint16_t(round_pair<T>(value, 0));
-  } else {
-    memcpy(&bits, &value, sizeof bits);
-  }
-  return bits;
+  if constexpr (sizeof(bits_of<T>) == 2) return uint16_t(round_pair<T>(value, 0));
+  return bits_of<T>(__builtin_bit_cast(uint32_t, value));
 }
 
 using four_floats = packet<float, 4>;
-
-DEVICE void accumulate(four_floats &total, const four_floats &part) {
-  UNROLL for (int at = 0; at < 4; at++) total.at[at] += part.at[at];
-}
 
 DEVICE float not_a_number() { return to_float<f32>(0x7FC00000); }
 

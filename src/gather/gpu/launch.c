@@ -172,11 +172,11 @@ static const char *refuses(const kernel_job *job) {
 }
 
 /* The cost model: microseconds to start, and then factors on the time. */
-COST_TERMS gather_launch = 2,
-           /* What each token of a tile adds, by method. */
-    gather_fma_token = 0.03, gather_mma_token = 0.015, gather_tiled_token = 0.006,
-           /* Each further pass over the weights, loads of single elements, and the kernels for any GPU. */
-    gather_further_pass = 0.6, gather_strided_factor = 2, gather_sm80_factor = 1.5;
+COST_TERMS gather_launch = 2;
+/* What each token of a tile adds, by method. */
+COST_TERMS gather_fma_token = 0.03, gather_mma_token = 0.015, gather_tiled_token = 0.006;
+/* Each further pass over the weights, loads of single elements, and the kernels for any GPU. */
+COST_TERMS gather_further_pass = 0.6, gather_strided_factor = 2, gather_sm80_factor = 1.5;
 
 /* Each tile of tokens reads the weights again, from L2 at best, and a wider tile streams them more slowly. */
 static double cost(const kernel_job *job) {

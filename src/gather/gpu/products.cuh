@@ -1,4 +1,4 @@
-// Defines both stages' kernels for one row of a list of tiles (gpu_params.h).
+// Defines both stages' kernels for one row of a list of tiles (params.h).
 #pragma once
 
 #include "gather/gpu/combine.cuh"

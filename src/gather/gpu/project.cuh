@@ -1,7 +1,17 @@
 // The dot products of x with listed rows of a weight, or of a gate and an up projection together.
 //
-// A block owns a few rows and its warps share out the columns. Weights go straight from global memory to
-// registers, and blocks are small, so that the hardware's scheduler balances any length of list.
+// A block computes ROWS listed rows for TOKENS of x. Its warps are alike, and take the columns in turn:
+//
+//                 DEPTH * SPAN columns
+//               +--------+--------+-----+--------+--
+//     ROWS      | warp 0 | warp 1 | ... | warp 0 |      each row may lie anywhere in the weight
+//               +--------+--------+-----+--------+--
+//
+// Weights go straight from global memory to registers. Blocks are small, so that the hardware's scheduler
+// balances any length of list.
+//
+// Shared memory is [warps + 1][TOKENS][ROWS] floats: each warp's partial accumulators, and then the masked
+// gates.
 #pragma once
 
 #include "gather/format/ranking.h"
@@ -75,6 +85,8 @@ struct project_kernel {
       std::conditional_t<METHOD == method::mma, mma_dots<T, ROWS, TOKENS>, fma_dots<T, ROWS, TOKENS>>;
   static constexpr int SPAN = dots::LANES_ALONG * PIECE_ELEMENTS<T>;  // columns in a warp's step
 
+  static_assert((ROWS & (ROWS - 1)) == 0, "entry_of takes a remainder with a mask");
+
   // A null row reads as zeros.
   struct row_view {
     const bits_of<T> *start;
@@ -103,7 +115,6 @@ struct project_kernel {
     return READ_ONCE ? load_streaming(from) : load_global(from);
   }
 
-  // Tile `warps` holds the gates, and each one before it a warp's accumulators.
   static DEVICE shared_address cell(int tile, int row, int token) {
     return shared_base() + ((tile * TOKENS + token) * acc_pitch(ROWS) + row) * 4;
   }

@@ -1,17 +1,25 @@
-// Both stages for dozens of tokens, where x is too large to fetch again for every few rows.
+// Projecting and combining for dozens of tokens, where x is too large to fetch again for every few rows.
 //
-// Each is a tiled product, accumulators[output][token] += weights[output][k] * x[token][k], whose weights are
-// gathered into a ring in shared memory. Projecting, an output is a listed row and k a column. Combining, it
-// is the other way round, and the blocks of a cluster share out k.
+// Each is a tiled product, acc[output][token] += weights[output][k] * x[token][k], with a cp.async pipeline
+// that gathers the weights. In a projection, an output is a listed row and k is a column. In a combination it
+// is the other way round, and the blocks of a cluster split k.
+//
+//                            128 outputs
+//     tokens 0-31    | warp 0 | warp 1 | warp 2 | warp 3 |     all warps copy, and then multiply
+//     tokens 32-63   | warp 4 | warp 5 | warp 6 | warp 7 |
+//
+// Shared memory is [TILED_STAGES] of the weights and then x, in swizzled rows of 128 bytes, and after them a
+// flag for a bad index. At the end the accumulators, [tokens][outputs], overwrite the stages.
 #pragma once
 
 #include "gather/gpu/combine_epilogue.cuh"
 
-// A warp has 32 outputs by 32 tokens. A stage holds the weights, then x, all in swizzled rows of 128 bytes.
 template <class T>
 struct tiled_product {
   static constexpr int COPIES = TILED_OUTPUTS * TILED_STEP / 8 / TILED_THREADS;  // of weights, by each thread
   static constexpr int WEIGHT_BYTES = TILED_OUTPUTS * 128;
+
+  static_assert(TILED_OUTPUTS * TILED_TOKENS == TILED_THREADS * 32 && TILED_STEP * 2 == 128);
 
   const matrix_params &x;
   const int tokens, first_token;
@@ -82,7 +90,7 @@ struct tiled_product {
     sync_block();
   }
 
-  // Leaves the accumulators in shared memory, where the ring was.
+  // Leaves the accumulators in shared memory, where the stages were.
   static DEVICE shared_address acc_at(int token, int output) {
     return shared_base() + (token * acc_pitch(TILED_OUTPUTS) + output) * 4;
   }

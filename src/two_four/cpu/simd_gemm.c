@@ -1,4 +1,4 @@
-/* 2:4 linear for many tokens. A vector runs along the tokens, so a kept weight's position only chooses which
+/* 2:4 linear for many tokens. A vector runs along the tokens, so a kept weight's index only chooses which
  * row of the transposed x to load, and no shuffle is needed. Every multiply-add loads from L1, so x is taken
  * in slices that stay there while a band of rows passes over them. */
 #include "two_four/cpu/linear.h"

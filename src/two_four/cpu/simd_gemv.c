@@ -4,7 +4,7 @@
 
 enum {
   MAX_WIDTH = VECTOR_REGISTERS / 2, /* accumulators take half of the registers */
-  MAX_VECTORS = 4,                  /* a vector is one vector's rows; several hide latency */
+  MAX_VECTORS = 4,                  /* vectors of rows at a time; several hide latency */
   BAND_ROWS = MAX_VECTORS * LANES,
   PREFETCH_BLOCKS = 2,
 };
@@ -82,7 +82,7 @@ ALWAYS_INLINE void multiply_vectors(const tiled_problem *job, int64_t first_row,
     }
   }
 
-  vec finished[MAX_WIDTH]; /* a copy that may be indexed, so that `accumulators` stays in registers */
+  vec finished[MAX_WIDTH]; /* a copy that may be indexed, so that `acc` stays in registers */
   UNROLL for (int at = 0; at < vectors * width; at++) finished[at] = acc[at / width][at % width];
   for (int64_t at = 0; at < (int64_t)vectors * width; at++) {
     if (is_exact) finished[at] = __builtin_convertvector(totals[at], vec);

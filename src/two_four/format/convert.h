@@ -30,7 +30,7 @@ typedef struct {
   int64_t padded_rows, chunks_along; /* the extent of `to`, padding included */
   thin_dtype dtype;                  /* of the values */
   int element_bytes;
-  uint64_t *first_bad; /* GPU: receives the lowest verdict */
+  uint64_t *first_bad; /* GPU: receives the lowest encoded_fault */
 } conversion;
 
 typedef struct {

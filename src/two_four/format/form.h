@@ -1,8 +1,9 @@
 /* The kernel forms of a 2:4 weight. They take nine bits a weight with 16-bit values and five with 8-bit
- * ones, and pad to whole units with zeros at metadata 0 and 1. An 8-bit weight's fp32 scales, one for each
+ * ones, and pad to whole units with zeros at indices 0 and 1. An 8-bit weight's fp32 scales, one for each
  * row, follow its last unit.
  *
- * A group is four dense columns. Its two kept metadata make a nibble, the first in the low two bits. */
+ * A group is four dense columns. Its metadata is a nibble: the 2-bit indices of its two kept values, the
+ * first in the low bits. */
 #pragma once
 
 #include "core/common.h"
@@ -21,7 +22,16 @@ typedef enum {
  *
  * The kept values come first, as 8x8 core matrices: eight row groups, each of four matrices along K. wgmma
  * reads that in place, and ldmatrix or one word a lane makes it an mma fragment. Then comes one word of
- * metadata for each thread of a warpgroup. A quarter is the 16 rows that one warp multiplies. */
+ * metadata for each thread of a warpgroup. A quarter is the 16 rows that one warp multiplies.
+ *
+ *                 32 kept values along K
+ *              +------+------+------+------+
+ *   rows 0-7   |    0 |  128 |  256 |  384 |  \  quarter 0     A cell is a core matrix of 8 rows
+ *   rows 8-15  |  512 |  640 |  768 |  896 |  /                by 16 bytes, and shows its offset.
+ *      ...
+ *   rows 56-63 | 3584 | 3712 | 3840 | 3968 |
+ *              +------+------+------+------+
+ *   metadata     4096 + 4 * thread */
 enum {
   SLAB_ROWS = 64,
   SLAB_COLUMNS = 64,
@@ -57,7 +67,7 @@ HOST_DEVICE uint32_t to_sign_and_magnitude(uint32_t byte) { return byte & 0x80 ?
 /* ---- CPU: panels of 16 rows, cut into blocks of 32 dense columns ----
  *
  * A block starts with one word of metadata for each row. Its 16 slots follow, each one kept value of all 16
- * rows, so that a vector runs down the rows. Slot s belongs to group s / 2, and its position is bits 2s and
+ * rows, so that a vector runs down the rows. Slot s belongs to group s / 2, and its index is bits 2s and
  * 2s + 1. */
 enum { PANEL_ROWS = 16, BLOCK_COLUMNS = 32, BLOCK_SLOTS = 16, BLOCK_METADATA_BYTES = PANEL_ROWS * 4 };
 

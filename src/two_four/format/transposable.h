@@ -67,7 +67,7 @@ HOST_DEVICE uint32_t column_of_mask(uint32_t mask, int column) {
   return (mask & 0x1111U << column) * (0x12480000U >> column) >> 28; /* the product gathers them at the top */
 }
 
-/* The two metadata that a kernel form holds for a line. A lone cell gets a partner, whose value must be
+/* The two indices that a kernel form holds for a line. A lone cell gets a partner, whose value must be
  * zero. */
 HOST_DEVICE uint32_t nibble_of_line(uint32_t line) {
   return (uint32_t)(UINT64_C(0xE0DCC09884440) >> 4 * line & 15);

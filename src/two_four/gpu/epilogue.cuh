@@ -1,5 +1,5 @@
-// The end that the GPU linear kernels share: scales, bias, partial accumulators through shared memory,
-// activation and the store.
+// The epilogue that the GPU linear kernels share: scales, bias, the reduction of partial accumulators through
+// shared memory, the activation and the store.
 #pragma once
 
 #include "cuda/parts/activation.cuh"
@@ -10,9 +10,9 @@ DEVICE int fragment_row_of(int first_row, int half) {
   return first_row + 8 * half + thread_index() % WARP / 4;
 }
 
-// The scale and the bias for those rows. They are loaded before the products, to hide their latency. Of
-// several partial accumulators, one brings the bias. W8A8 accumulators stay as they are until they are
-// complete, so that int8 totals are exact.
+// The scale and the bias for a lane's two rows. They are loaded before the products, to hide their latency.
+// When K is split, only one part adds the bias. W8A8 accumulators are not scaled until the parts have been
+// added, so that int8 totals are exact.
 template <class F>
 struct row_terms {
   uint16_t bits[2] = {0, 0};
@@ -65,12 +65,7 @@ DEVICE void store_partials(shared_address tile, int first_token, int first_row, 
 template <class F>
 using four_acc = packet<typename F::acc_type, 4>;
 
-template <class Acc>
-DEVICE void accumulate(packet<Acc, 4> &total, const packet<Acc, 4> &part) {
-  UNROLL for (int at = 0; at < 4; at++) total.at[at] += part.at[at];
-}
-
-// Gives the complete accumulators of four rows whatever terms their parts did not bring.
+// Applies to four rows' complete sums the scales and bias that row_terms left for later, which is W8A8's.
 template <class F>
 DEVICE packet<float, 4> with_last_terms(const linear_params &p, int token, int row, const four_acc<F> &acc) {
   if constexpr (F::ROUNDS_X) {

@@ -47,7 +47,7 @@ struct wide_format : slab_format<FORM> {
   }
 };
 
-// Both operands are int8, with Sum int32_t, or fp8, with Sum float.
+// Both operands are int8, and Acc is int32_t; or both are fp8, and Acc is float.
 template <class Acc>
 struct byte_format : slab_format<FORM_W8A8_SLABS> {
   using acc_type = Acc;

@@ -1,4 +1,17 @@
 // 2:4 linear for many tokens on any GPU: a cp.async pipeline that feeds mma.sp through ldmatrix.
+//
+// The tile is ROWS of the weight by TOKENS of x, and a step is one slab along K (format/form.h):
+//
+//                WARP_TOKENS
+//               +-----------+-----------+
+//      slab 0   |  warp 0   |  warp 2   |   a warp holds 4 x OCTETS fragments of 16 x 8
+//      slab 1   |  warp 1   |  warp 3   |
+//               +-----------+-----------+
+//
+// Warps: all alike. They copy a stage together, STAGES - 1 steps ahead, and each multiplies its own part.
+//
+// Shared memory is [STAGES] of: x [TOKENS][128 bytes], swizzled, and then the slabs as they lie in global
+// memory. The epilogue overwrites it with the accumulators, [TOKENS][ROWS + 4].
 #include "cuda/parts/scheduler.cuh"
 #include "two_four/gpu/epilogue.cuh"
 
@@ -6,8 +19,8 @@ template <class F, int ROWS, int TOKENS, int WARP_TOKENS, int STAGES>
 struct sm80_linear_kernel {
   static constexpr int SLABS = ROWS / SLAB_ROWS, THREADS = SLABS * TOKENS / WARP_TOKENS * WARP;
   static constexpr int OCTETS = WARP_TOKENS / 8;
-  static constexpr int BAND =
-      2048 / TOKENS;  // token tiles that are walked together, so that their x stays in L2
+  static constexpr int BAND = 2048 / TOKENS;  // token tiles that go together, so that their x stays in L2
+  static_assert(ROWS % SLAB_ROWS == 0 && TOKENS * 8 % THREADS == 0, "the copies need no bounds");
   using tile_acc = typename F::acc_type[4][OCTETS][4];
 
   const linear_params &p;
@@ -17,7 +30,6 @@ struct sm80_linear_kernel {
       place_in_bands(block_index(), (p.rows + ROWS - 1) / ROWS, (p.tokens + TOKENS - 1) / TOKENS, BAND);
   const int first_row = place.row * ROWS, first_token = place.column * TOKENS;
 
-  // A stage holds x, as swizzled 128-byte rows, and then the slabs.
   static DEVICE shared_address x_of(int stage) {
     return shared_base() + stage * stage_bytes(F::FORM, ROWS, TOKENS);
   }

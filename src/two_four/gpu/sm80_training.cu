@@ -1,7 +1,18 @@
 // Pruning in 4x4 tiles: packing a matrix and its transpose in one pass, and the decay of what that drops.
 //
 // Choosing masks takes most of the integer instructions that an SM can issue while the bytes stream by. So
-// values stay in pairs, two to a register, and a small table replaces the logic that compacts a line.
+// values stay in pairs, two to a register, and a small table replaces the logic that compacts a line, which
+// is one row or column of a tile.
+//
+// A block of two warps packs one slab of 64 x 64. Each thread prunes a patch of 8 x 8 in registers:
+//
+//     thread 0   thread 1  ...  thread 7          a patch:  +------+------+
+//     thread 8   thread 9  ...  thread 15                   | tile | tile |
+//       ...                                                 | tile | tile |
+//     thread 56  thread 57 ...  thread 63                   +------+------+
+//
+// Shared memory: the table, [16] line_recipe; the packed slab; and its packed transpose. Both slabs are
+// padded against bank conflicts (format/training.h), and leave in coalesced stores.
 #include <cmath>
 #include <cstring>
 #include <type_traits>

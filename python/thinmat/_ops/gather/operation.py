@@ -121,14 +121,14 @@ def _compute(
         if kernel is None and _prefers_dense(name, math.prod(leading), tensors):
             # A call with no tokens makes the library check everything else.
             no_tokens = x.new_empty(0, inputs), x.new_empty(0, columns)
-            function(context_of(x.device), None, *no_tokens, tensors, threshold, code)
+            function(context_of(x.device), None, *no_tokens, *tensors, threshold, code)
             note_kernel("dense")
             operands: list[Any] = [*tensors, threshold, activation]
             return dense_product(name, x, *operands).contiguous()
         if not x.is_contiguous() or x.data_ptr() % 16:  # far cheaper than the kernel that takes any strides
             x = x.clone(memory_format=torch.contiguous_format)
         y = torch.empty_like(x) if columns == inputs else x.new_empty(*leading, columns)
-        run(function, x.device, x, y, tensors, threshold, code, kernel=kernel)
+        run(function, x.device, x, y, *tensors, threshold, code, kernel=kernel)
         return y
     except (AttributeError, TypeError, ValueError) as error:
         failure = error

@@ -3,7 +3,7 @@
 from typing import Any
 
 import torch
-from torch import distributed, nn
+from torch import Tensor, distributed, nn
 
 from thinmat._ops.attention import MAX_HEAD_SIZE, attention
 from thinmat._ops.block import block_matmul
@@ -20,7 +20,7 @@ def check_heads(layout_heads: int, model_heads: int) -> None:
         raise ValueError(f"the sparsity config has {layout_heads} heads, and the model has {model_heads}")
 
 
-def _as_matrix(mask: torch.Tensor | None, name: str) -> torch.Tensor | None:
+def _as_matrix(mask: Tensor | None, name: str) -> Tensor | None:
     if mask is None or mask.dim() <= 2:
         return mask
     if sum(size > 1 for size in mask.shape[:-1]) > 1:
@@ -28,14 +28,14 @@ def _as_matrix(mask: torch.Tensor | None, name: str) -> torch.Tensor | None:
     return mask.flatten(0, -2)
 
 
-def _may_read(mask: torch.Tensor) -> bool:
+def _may_read(mask: Tensor) -> bool:
     """Looking at a mask's values waits for its device, which a trace or a CUDA graph cannot do."""
     return not torch.compiler.is_compiling() and not (
         mask.is_cuda and torch.cuda.is_current_stream_capturing()
     )
 
 
-def _shown_by(mask: torch.Tensor, mode: str) -> torch.Tensor | None:
+def _shown_by(mask: Tensor, mode: str) -> Tensor | None:
     """A bool mask with the same effect, if there is one."""
     if mode == "mul":
         return mask != 0
@@ -44,9 +44,7 @@ def _shown_by(mask: torch.Tensor, mode: str) -> torch.Tensor | None:
 
 
 def _fused_options(
-    query: torch.Tensor,
-    key_padding: tuple[torch.Tensor | None, str],
-    by_token: tuple[torch.Tensor | None, str],
+    query: Tensor, key_padding: tuple[Tensor | None, str], by_token: tuple[Tensor | None, str]
 ) -> dict[str, Any] | None:
     """The options with which the fused kernels compute the same thing, or None if they cannot."""
     batch, _, length, size = query.shape
@@ -76,7 +74,7 @@ class SparseSelfAttention(nn.Module):
     not causal.
     """
 
-    master_layout: torch.Tensor
+    master_layout: Tensor
 
     def __init__(
         self,
@@ -95,7 +93,7 @@ class SparseSelfAttention(nn.Module):
         self._need_layout_synchronization = True
         self._layouts: dict[tuple[int, torch.device], BlockLayout] = {}
 
-    def get_layout(self, length: int) -> torch.Tensor:
+    def get_layout(self, length: int) -> Tensor:
         """The first call gives every rank the layout of rank 0, since random patterns would differ."""
         if self._need_layout_synchronization and distributed.is_available() and distributed.is_initialized():
             distributed.broadcast(self.master_layout, src=0)
@@ -122,13 +120,13 @@ class SparseSelfAttention(nn.Module):
 
     def forward(
         self,
-        query: torch.Tensor,
-        key: torch.Tensor,
-        value: torch.Tensor,
-        rpe: torch.Tensor | None = None,
-        key_padding_mask: torch.Tensor | None = None,
-        attn_mask: torch.Tensor | None = None,
-    ) -> torch.Tensor:
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        rpe: Tensor | None = None,
+        key_padding_mask: Tensor | None = None,
+        attn_mask: Tensor | None = None,
+    ) -> Tensor:
         if query.dim() != 4:
             raise ValueError(f"query is {list(query.shape)}; expected [batch, heads, length, size]")
         if key.shape != query.shape and key.shape == query.mT.shape:
@@ -140,7 +138,7 @@ class SparseSelfAttention(nn.Module):
         key_padding = _as_matrix(key_padding_mask, "key_padding_mask"), self.key_padding_mask_mode
         by_token = _as_matrix(attn_mask, "attn_mask"), self.attn_mask_mode
         if rpe is None and (options := _fused_options(query, key_padding, by_token)) is not None:
-            output: torch.Tensor = attention(query, key, value, layout, **options)
+            output: Tensor = attention(query, key, value, layout, **options)
             return output.contiguous()
         scores = block_matmul(query, key, layout, "sdd", trans_b=True)
         weights = masked_softmax(scores, layout, query.shape[3] ** -0.5, rpe, key_padding, by_token)
@@ -166,13 +164,13 @@ class BertSparseSelfAttention(nn.Module):
             sparsity_config, max_seq_length=length + -length % sparsity_config.block
         )
 
-    def transpose_for_scores(self, x: torch.Tensor) -> torch.Tensor:
+    def transpose_for_scores(self, x: Tensor) -> Tensor:
         return x.reshape(*x.shape[:-1], self.num_attention_heads, self.attention_head_size).transpose(1, 2)
 
-    def forward(self, hidden_states: torch.Tensor, attention_mask: torch.Tensor | None) -> torch.Tensor:
+    def forward(self, hidden_states: Tensor, attention_mask: Tensor | None) -> Tensor:
         """`attention_mask` is added to each key's scores."""
         operands = (
             self.transpose_for_scores(layer(hidden_states)) for layer in (self.query, self.key, self.value)
         )
-        context: torch.Tensor = self.sparse_self_attention(*operands, key_padding_mask=attention_mask)
+        context: Tensor = self.sparse_self_attention(*operands, key_padding_mask=attention_mask)
         return context.transpose(1, 2).flatten(2)

@@ -1,8 +1,9 @@
 """DeepSpeed's sparsity configs, over thinmat.patterns. Sizes count blocks."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import torch
+from torch import Tensor
 
 from thinmat import patterns
 
@@ -30,14 +31,11 @@ class SparsityConfig:
     """The base class. A subclass defines `make_layout(seq_len)`, to give int64 [heads, blocks, blocks]."""
 
     def __init__(self, num_heads: int, block: int = 16, different_layout_per_head: bool = False) -> None:
-        self.num_heads, self.block, self.different_layout_per_head = (
-            num_heads,
-            block,
-            different_layout_per_head,
-        )
+        self.num_heads, self.block = num_heads, block
+        self.different_layout_per_head = different_layout_per_head
         self.num_layout_heads = num_heads if different_layout_per_head else 1
 
-    def setup_layout(self, seq_len: int) -> torch.Tensor:
+    def setup_layout(self, seq_len: int) -> Tensor:
         """An all-zero layout."""
         if seq_len % self.block:
             raise ValueError(
@@ -46,27 +44,26 @@ class SparsityConfig:
         blocks = seq_len // self.block
         return torch.zeros(self.num_heads, blocks, blocks, dtype=torch.int64, device="cpu")
 
-    def check_and_propagate_first_head_layout(self, layout: torch.Tensor) -> torch.Tensor:
+    def check_and_propagate_first_head_layout(self, layout: Tensor) -> Tensor:
         """Copies head 0 to the others, unless heads differ."""
         if not self.different_layout_per_head:
             layout[1:] = layout[0]
         return layout
 
-    def make_layout(self, seq_len: int) -> torch.Tensor:
-        raise NotImplementedError(f"{type(self).__name__} does not define make_layout")
-
-    def _fill(self, seq_len: int, pattern: Callable[[int, int], torch.Tensor]) -> torch.Tensor:
-        """`pattern` takes the number of blocks, and the head."""
+    def make_layout(self, seq_len: int) -> Tensor:
         layout = self.setup_layout(seq_len)
         for head in range(self.num_layout_heads):
-            layout[head] = pattern(layout.shape[1], head)
+            layout[head] = self._pattern(layout.shape[1], head)
         return self.check_and_propagate_first_head_layout(layout)
+
+    def _pattern(self, blocks: int, head: int) -> Tensor:
+        raise NotImplementedError(f"{type(self).__name__} does not define make_layout")
 
 
 class DenseSparsityConfig(SparsityConfig):
     """Every block."""
 
-    def make_layout(self, seq_len: int) -> torch.Tensor:
+    def make_layout(self, seq_len: int) -> Tensor:
         return self.setup_layout(seq_len).fill_(1)
 
 
@@ -101,17 +98,14 @@ class FixedSparsityConfig(SparsityConfig):
         self.attention, self.horizontal_global_attention = attention, horizontal_global_attention
         self.num_different_global_patterns = num_different_global_patterns
 
-    def make_layout(self, seq_len: int) -> torch.Tensor:
-        return self._fill(
-            seq_len,
-            lambda blocks, head: patterns.fixed(
-                blocks,
-                self.num_local_blocks,
-                global_count=self.num_global_blocks,
-                shift=head % self.num_different_global_patterns,
-                global_rows=self.horizontal_global_attention,
-                causal=self.attention == "unidirectional",
-            ),
+    def _pattern(self, blocks: int, head: int) -> Tensor:
+        return patterns.fixed(
+            blocks,
+            self.num_local_blocks,
+            global_count=self.num_global_blocks,
+            shift=head % self.num_different_global_patterns,
+            global_rows=self.horizontal_global_attention,
+            causal=self.attention == "unidirectional",
         )
 
 
@@ -134,25 +128,18 @@ class VariableSparsityConfig(SparsityConfig):
         _check_attention(attention, horizontal_global_attention)
         _global_blocks(global_block_indices, global_block_end_indices)
         self.num_random_blocks, self.local_window_blocks = num_random_blocks, list(local_window_blocks)
-        self.global_block_indices, self.global_block_end_indices = (
-            list(global_block_indices),
-            global_block_end_indices,
-        )
+        self.global_block_indices = list(global_block_indices)
+        self.global_block_end_indices = global_block_end_indices
         self.attention, self.horizontal_global_attention = attention, horizontal_global_attention
 
-    def make_layout(self, seq_len: int) -> torch.Tensor:
-        return self._fill(
-            seq_len,
-            lambda blocks, _: patterns.variable(
-                blocks,
-                self.local_window_blocks,
-                global_blocks=_global_blocks(
-                    self.global_block_indices, self.global_block_end_indices, blocks
-                ),
-                random_count=self.num_random_blocks,
-                global_rows=self.horizontal_global_attention,
-                causal=self.attention == "unidirectional",
-            ),
+    def _pattern(self, blocks: int, head: int) -> Tensor:
+        return patterns.variable(
+            blocks,
+            self.local_window_blocks,
+            global_blocks=_global_blocks(self.global_block_indices, self.global_block_end_indices, blocks),
+            random_count=self.num_random_blocks,
+            global_rows=self.horizontal_global_attention,
+            causal=self.attention == "unidirectional",
         )
 
 
@@ -174,16 +161,13 @@ class BigBirdSparsityConfig(SparsityConfig):
         self.num_random_blocks, self.num_sliding_window_blocks = num_random_blocks, num_sliding_window_blocks
         self.num_global_blocks, self.attention = num_global_blocks, attention
 
-    def make_layout(self, seq_len: int) -> torch.Tensor:
-        return self._fill(
-            seq_len,
-            lambda blocks, _: patterns.bigbird(
-                blocks,
-                self.num_sliding_window_blocks,
-                global_count=self.num_global_blocks,
-                random_count=self.num_random_blocks,
-                causal=self.attention == "unidirectional",
-            ),
+    def _pattern(self, blocks: int, head: int) -> Tensor:
+        return patterns.bigbird(
+            blocks,
+            self.num_sliding_window_blocks,
+            global_count=self.num_global_blocks,
+            random_count=self.num_random_blocks,
+            causal=self.attention == "unidirectional",
         )
 
 
@@ -204,22 +188,15 @@ class BSLongformerSparsityConfig(SparsityConfig):
         _check_attention(attention)
         _global_blocks(global_block_indices, global_block_end_indices)
         self.num_sliding_window_blocks, self.attention = num_sliding_window_blocks, attention
-        self.global_block_indices, self.global_block_end_indices = (
-            list(global_block_indices),
-            global_block_end_indices,
-        )
+        self.global_block_indices = list(global_block_indices)
+        self.global_block_end_indices = global_block_end_indices
 
-    def make_layout(self, seq_len: int) -> torch.Tensor:
-        return self._fill(
-            seq_len,
-            lambda blocks, _: patterns.longformer(
-                blocks,
-                self.num_sliding_window_blocks,
-                global_blocks=_global_blocks(
-                    self.global_block_indices, self.global_block_end_indices, blocks
-                ),
-                causal=self.attention == "unidirectional",
-            ),
+    def _pattern(self, blocks: int, head: int) -> Tensor:
+        return patterns.longformer(
+            blocks,
+            self.num_sliding_window_blocks,
+            global_blocks=_global_blocks(self.global_block_indices, self.global_block_end_indices, blocks),
+            causal=self.attention == "unidirectional",
         )
 
 
@@ -237,10 +214,7 @@ class LocalSlidingWindowSparsityConfig(SparsityConfig):
         _check_attention(attention)
         self.num_sliding_window_blocks, self.attention = num_sliding_window_blocks, attention
 
-    def make_layout(self, seq_len: int) -> torch.Tensor:
-        return self._fill(
-            seq_len,
-            lambda blocks, _: patterns.sliding_window(
-                blocks, self.num_sliding_window_blocks, causal=self.attention == "unidirectional"
-            ),
+    def _pattern(self, blocks: int, head: int) -> Tensor:
+        return patterns.sliding_window(
+            blocks, self.num_sliding_window_blocks, causal=self.attention == "unidirectional"
         )

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import nn
+from torch import Tensor, nn
 
 from thinmat._weights.masks import check_block
 from thinmat.compat.deepspeed._attention import BertSparseSelfAttention, check_heads
@@ -26,14 +26,10 @@ class TransformersSelfAttention(BertSparseSelfAttention):
     """The same layer, with the arguments and results that transformers' BertAttention expects."""
 
     def forward(
-        self,
-        hidden_states: torch.Tensor,
-        attention_mask: torch.Tensor | None = None,
-        *_: object,
-        **__: object,
+        self, hidden_states: Tensor, attention_mask: Tensor | None = None, *_: object, **__: object
     ) -> Any:
         mask = attention_mask
-        if mask is not None and not isinstance(mask, torch.Tensor):
+        if mask is not None and not isinstance(mask, Tensor):
             raise TypeError(
                 "sparse attention needs a model loaded with attn_implementation 'sdpa' or 'eager'"
             )
@@ -113,11 +109,11 @@ class SparseAttentionUtils:
     @staticmethod
     def pad_to_block_size(
         block_size: int,
-        input_ids: torch.Tensor | None,
-        attention_mask: torch.Tensor | None,
-        token_type_ids: torch.Tensor | None,
-        position_ids: torch.Tensor | None,
-        inputs_embeds: torch.Tensor | None,
+        input_ids: Tensor | None,
+        attention_mask: Tensor | None,
+        token_type_ids: Tensor | None,
+        position_ids: Tensor | None,
+        inputs_embeds: Tensor | None,
         pad_token_id: int,
         model_embeddings: Any,
     ) -> tuple[Any, ...]:
@@ -127,7 +123,7 @@ class SparseAttentionUtils:
             raise ValueError("input_ids and inputs_embeds are both None")
         pad_len = -tokens.shape[1] % block_size
 
-        def padded(tensor: torch.Tensor | None, value: int) -> torch.Tensor | None:
+        def padded(tensor: Tensor | None, value: int) -> Tensor | None:
             return tensor if tensor is None or not pad_len else F.pad(tensor, (0, pad_len), value=value)
 
         if inputs_embeds is not None and pad_len:
@@ -143,7 +139,7 @@ class SparseAttentionUtils:
         )
 
     @staticmethod
-    def unpad_sequence_output(pad_len: int, sequence_output: torch.Tensor) -> torch.Tensor:
+    def unpad_sequence_output(pad_len: int, sequence_output: Tensor) -> Tensor:
         return sequence_output[:, :-pad_len] if pad_len > 0 else sequence_output
 
 

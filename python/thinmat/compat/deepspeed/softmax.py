@@ -1,6 +1,6 @@
 """DeepSpeed's block-sparse softmax."""
 
-import torch
+from torch import Tensor
 
 from thinmat._ops.block import block_softmax
 from thinmat._weights.layout import BlockLayout
@@ -14,7 +14,7 @@ def check_mask_mode(mode: str) -> None:
         raise ValueError(f"a mask's mode is {mode!r}; expected 'add' or 'mul'")
 
 
-def _native_mask(mask: torch.Tensor | None, mode: str) -> torch.Tensor | None:
+def _native_mask(mask: Tensor | None, mode: str) -> Tensor | None:
     check_mask_mode(mode)
     if mask is None:
         return None
@@ -26,13 +26,13 @@ def _native_mask(mask: torch.Tensor | None, mode: str) -> torch.Tensor | None:
 
 
 def masked_softmax(
-    x: torch.Tensor,
+    x: Tensor,
     layout: BlockLayout,
     scale: float,
-    rpe: torch.Tensor | None,
-    key_padding: tuple[torch.Tensor | None, str],
-    attention: tuple[torch.Tensor | None, str],
-) -> torch.Tensor:
+    rpe: Tensor | None,
+    key_padding: tuple[Tensor | None, str],
+    attention: tuple[Tensor | None, str],
+) -> Tensor:
     """Out of place. Each mask comes with its mode."""
     return block_softmax(
         x,
@@ -52,19 +52,19 @@ class Softmax(LayoutOperation):
     see the probabilities, with no error. `thinmat.block_softmax` leaves `x` alone. `bench` is ignored.
     """
 
-    def __init__(self, layout: torch.Tensor, block: int, bench: bool = False) -> None:
+    def __init__(self, layout: Tensor, block: int, bench: bool = False) -> None:
         super().__init__(layout, block, bench)
 
     def __call__(
         self,
-        x: torch.Tensor,
+        x: Tensor,
         scale: float = 1.0,
-        rpe: torch.Tensor | None = None,
-        key_padding_mask: torch.Tensor | None = None,
-        attn_mask: torch.Tensor | None = None,
+        rpe: Tensor | None = None,
+        key_padding_mask: Tensor | None = None,
+        attn_mask: Tensor | None = None,
         key_padding_mask_mode: str = "add",
         attn_mask_mode: str = "add",
-    ) -> torch.Tensor:
+    ) -> Tensor:
         y = masked_softmax(
             x,
             self._layout_for(x),

@@ -1,5 +1,6 @@
-// How results leave Hopper's product kernels. A consumer's pass through shared memory, 64 of j by up to 64 of
-// i at a time, so that they reach memory in whole lines. A box's rows run the way that the output does.
+// The epilogue of Hopper's block-sparse products. A consumer's results pass through a store buffer in shared
+// memory, a box of 64 of j by up to 64 of i at a time, so that they reach memory in whole cache lines. A
+// box's rows run along whichever index is contiguous in the output.
 #pragma once
 
 #include "block/gpu/tile.cuh"
@@ -62,8 +63,8 @@ struct tile_epilogue {
     }
   }
 
-  // `first_j` is where the consumer's share starts in the tile. TMA takes a box that is all of
-  // one piece in the output.
+  // `first_j` is where the consumer's share starts in the tile. With `is_mapped`, each box is one rectangle
+  // of the output, and TMA stores it.
   template <class Locate>
   DEVICE void store(int batch, int first_j, const tile_acc &acc, bool is_mapped, Locate locate) const {
     const bool sends = is_mapped && thread_index() % WARPGROUP == 0;

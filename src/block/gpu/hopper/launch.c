@@ -61,16 +61,15 @@ static const char *refuses_lines(const kernel_job *job) {
 }
 
 /* The cost model, in microseconds unless a name says otherwise. */
-COST_TERMS
+
 /* Starting the kernel, and each block of a cluster. */
-lines_launch = 3.1,
-    lines_peer = 0.5,
-    /* Each k of a tile: a row that it loads, how many times that blocks of 16 take, and a multiply-add. */
-    lines_load = 35e-6, lines_narrow_factor = 1.9, lines_product = 0.37e-6,
-    /* The latency of each k for a tile that ends last: with blocks of 16, with others, and in a wide tile. */
-    lines_narrow_k_alone = 20e-3, lines_k_alone = 12e-3, lines_wide_factor = 1.15,
-    /* The epilogue of a tile of 256, for each 64 rows of its block and once more. */
-    lines_epilogue = 0.65, lines_sampled_epilogue = 1;
+COST_TERMS lines_launch = 3.1, lines_peer = 0.5;
+/* Each k of a tile: a row that it loads, how many times that blocks of 16 take, and a multiply-add. */
+COST_TERMS lines_load = 35e-6, lines_narrow_factor = 1.9, lines_product = 0.37e-6;
+/* The latency of each k for a tile that ends last: with blocks of 16, with others, and in a wide tile. */
+COST_TERMS lines_narrow_k_alone = 20e-3, lines_k_alone = 12e-3, lines_wide_factor = 1.15;
+/* The epilogue of a tile of 256, for each 64 rows of its block and once more. */
+COST_TERMS lines_epilogue = 0.65, lines_sampled_epilogue = 1;
 
 static double lines_cost(const kernel_job *job) {
   const block_product *p = job->problem;

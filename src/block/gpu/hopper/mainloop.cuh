@@ -1,4 +1,5 @@
-// What Hopper's product kernels share: how operands reach wgmma.
+// What Hopper's block-sparse products share: how operands reach wgmma. format/problems.h defines i, j, k,
+// `own` and `other`. A panel is the part of one operand that a stage holds.
 #pragma once
 
 #include "block/gpu/hopper/epilogue.cuh"
@@ -35,8 +36,8 @@ struct panel_source {
   }
 };
 
-// The rows of `other` that one load brings, of the `wanted` from `first_j`. TMA is slow to fill
-// rows with zeros, so the last load is short. Its stage keeps leftovers, which only reach dropped results.
+// The rows of `other` that one load brings, of the `wanted` from `first_j`. TMA is slow to fill rows with
+// zeros, so the last load is short. Its stage keeps leftovers, which only reach dropped results.
 template <int DEPTH>
 struct other_panel : panel_source<DEPTH> {
   int rows;

@@ -1,11 +1,28 @@
-// Block-sparse products on Hopper, a line at a time. Only the two producer warps, one for each operand, know
-// the pattern. They feed a ring of stages through TMA, and consumer warpgroups drain it with
-// wgmma. The blocks of a cluster take the same line for neighbouring j, and share its loads of `own`.
+// Block-sparse products on Hopper, one line (block row or block column) of the layout at a time.
+//
+// The tile is the line's BLOCK of i by `width` of j. A step is DEPTH of k from one kept block:
+//
+//                    CONSUMER_WIDTH of j
+//                  +---------------------+---------------------+
+//     BLOCK of i   |     consumer 0      |     consumer 1      |   two wgmmas each, of 64 of j
+//                  +---------------------+---------------------+
+//
+// Warps:
+//   one or two warpgroups   consumers, which never see the pattern
+//   the next two warps      producers, of `own` and of `other`; they walk the line, and issue TMA loads
+// The blocks of a cluster take the same line for neighbouring j, and share the loads of `own` by multicast.
+//
+// Shared memory:
+//   store buffers   [consumers][STORE_BUFFERS][STORE_BUFFER_BYTES]
+//   other           [stages][width][DEPTH], swizzled
+//   own             [stages][BLOCK][DEPTH], swizzled
+//   mbarriers       [stages] {full, empty}
 #include "block/gpu/hopper/mainloop.cuh"
 
 template <class T, int BLOCK, int DEPTH>
 struct lines_kernel {
   static constexpr int ROW_BYTES = 2 * DEPTH, OWN_BYTES = BLOCK * ROW_BYTES;
+  static_assert(DEPTH % 16 == 0 && DEPTH <= MAX_BOX_ROW, "a panel's row is at most one swizzle wide");
   using box = tile_epilogue<T, BLOCK>;
   using tile_acc = float[2][BLOCK / 2];
 
@@ -132,12 +149,11 @@ struct lines_kernel {
   KERNEL(sm90_block_##kind##_##block##_##T, sm90_product_params, LINE_THREADS(256), LINE_RESIDENTS(block)) { \
     lines_kernel<T, block, depth>{params}.run();                                                             \
   }
-#define BOTH_TYPES(...) ONE_TYPE(f16, __VA_ARGS__) ONE_TYPE(bf16, __VA_ARGS__)
-BOTH_TYPES(lines, 16, 16)
-BOTH_TYPES(lines, 32, 32)
-BOTH_TYPES(lines, 64, 64)
-BOTH_TYPES(lines, 128, 64)
+FOR_16_BIT(ONE_TYPE, lines, 16, 16)
+FOR_16_BIT(ONE_TYPE, lines, 32, 32)
+FOR_16_BIT(ONE_TYPE, lines, 64, 64)
+FOR_16_BIT(ONE_TYPE, lines, 128, 64)
 
 // A sampled product's stages may be deeper than its blocks.
-BOTH_TYPES(sampled, 16, 64)
-BOTH_TYPES(sampled, 32, 64)
+FOR_16_BIT(ONE_TYPE, sampled, 16, 64)
+FOR_16_BIT(ONE_TYPE, sampled, 32, 64)

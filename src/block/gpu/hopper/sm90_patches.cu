@@ -1,6 +1,19 @@
-// Sampled products with small blocks that lie close together, on Hopper. Gathering `other` for each line
-// would swamp L2, so this takes whole patches of the result, skips those that have no block, and stores the
-// kept blocks of the rest. The two blocks of a cluster take neighbouring i, and share their loads of `other`.
+// Sampled products (sdd) with small blocks that lie close together, on Hopper. Gathering `other` for each
+// line would swamp L2. So this computes whole patches of the result densely, skips those that have no block,
+// and stores only the kept blocks of the rest.
+//
+// A patch is the tile of sm90_sweep.cu: SWEEP_HEIGHT of i by SWEEP_WIDTH of j, half of it to each consumer.
+//
+// Warps:
+//   warpgroups 0 and 1   consumers
+//   the next warp        the producer, which looks up each patch's blocks, and issues the TMA loads
+// The two blocks of a cluster take neighbouring i, and share `other` by multicast.
+//
+// Shared memory:
+//   store buffers   [consumers][2][STORE_BUFFER_BYTES]
+//   stages          [stages] of `other` [SWEEP_WIDTH][SWEEP_DEPTH], and then `own`
+//   [SWEEP_HEIGHT][SWEEP_DEPTH] line_info       [2 * stages][MAX_LINES], which tells the consumers where a
+//   patch's blocks go mbarriers       [stages] {full, empty}
 #include "block/gpu/hopper/mainloop.cuh"
 
 // What one line keeps of a patch.
@@ -19,6 +32,7 @@ struct patches_kernel {
   static constexpr int HALF_BYTES = CONSUMER_WIDTH * SWEEP_DEPTH * 2,
                        CONSUMERS = SWEEP_WIDTH / CONSUMER_WIDTH;
   static constexpr int MAX_LINES = SWEEP_HEIGHT / 16;
+  static_assert(2 * SWEEP_STAGES * (MAX_LINES * sizeof(line_info) + 8) <= SWEEP_EXTRA_BYTES);
   using box = tile_epilogue<T, SWEEP_HEIGHT>;
   using tile_acc = float[2][SWEEP_HEIGHT / 2];
 
@@ -26,8 +40,8 @@ struct patches_kernel {
   const product_params &params = all.common;
   const block_product &p = params.product;
 
-  // A stage is `other` and then `own`. The producer is at most a patch for each stage ahead of the consumers,
-  // so its notes outlast their use.
+  // The producer can be at most SWEEP_STAGES patches ahead of the consumers. With room for twice as many, a
+  // line_info is never overwritten while it is in use.
   const shared_address store_buffers = shared_base(), first_stage = store_buffers + CONSUMERS * box::BYTES;
   const shared_address infos = first_stage + SWEEP_STAGES * SWEEP_STAGE_BYTES;
   pipeline stages = {infos + 2 * SWEEP_STAGES * MAX_LINES * int(sizeof(line_info)), SWEEP_STAGES};

@@ -1,8 +1,28 @@
-// Products with packed blocks of up to 64 on Hopper. Fetching `other` anew for each line would swamp L2, so a
-// tile has SWEEP_HEIGHT of i, and sweeps all of k as a dense product would. The blocks of a cluster take
-// neighbouring i, and share those loads. Only the kept blocks are fetched and multiplied: each stage comes
-// with a bit for each place that a block can have. With blocks of 64, a cluster has so few lines that it
-// pays to skip the steps where none has a block.
+// Products with packed blocks of up to 64 on Hopper. Fetching `other` anew for each line would swamp L2. So a
+// tile has several lines, and sweeps all of k as a dense product would, but fetches and multiplies only kept
+// blocks.
+//
+// The tile is SWEEP_HEIGHT of i by SWEEP_WIDTH of j. A step is SWEEP_DEPTH of k, and has a place for each
+// block that could be there. With blocks of 32:
+//
+//              one step                  SWEEP_WIDTH of j
+//     line 0   | # |   |           +--------------+--------------+
+//     line 1   |   |   |     ->    |  consumer 0  |  consumer 1  |     # is a kept block
+//     line 2   | # | # |           |              |              |
+//     line 3   |   | # |           +--------------+--------------+
+//
+// Warps:
+//   warpgroups 0 and 1   consumers, which issue a wgmma for each bit of a stage's header
+//   the next four warps  producers; each loads 64 of j of `other`, and the blocks of its share of the lines
+// The two blocks of a cluster take neighbouring i, and share `other` by multicast. With blocks of 64, a
+// cluster has so few lines that it pays to skip the steps where none has a block.
+//
+// Shared memory:
+//   zeros           128 bytes, for add_zeros
+//   headers         [stages][producers], a byte each, with a bit for each place that holds a block
+//   mbarriers       [stages] {full, empty}, up to SWEEP_EXTRA_BYTES
+//   store buffers   [consumers][2][STORE_BUFFER_BYTES]
+//   stages          [stages] of `other` [SWEEP_WIDTH][SWEEP_DEPTH], and then blocks [LINES][ACROSS]
 #include "block/gpu/hopper/mainloop.cuh"
 
 // A line's blocks, 32 places at a time. The warp reads their entries one turn early, one to a lane.
@@ -39,6 +59,7 @@ struct sweep_kernel {
   static constexpr int WINDOW_STEPS = WARP / ACROSS;
   static constexpr bool SKIPS = BLOCK == SWEEP_DEPTH;
   static constexpr uint8_t TILE_ENDS = 0x80;  // the header of an empty stage that follows skipping steps
+  static_assert(OWN_LINES * ACROSS <= (SKIPS ? 7 : 8), "a producer's places fit in its byte of the header");
   using box = tile_epilogue<T, SWEEP_HEIGHT>;
   using tile_acc = float[2][SWEEP_HEIGHT / 2];
 
@@ -46,7 +67,6 @@ struct sweep_kernel {
   const product_params &params = all.common;
   const block_product &p = params.product;
 
-  // A stage is `other` and then every place of a block. Its header has a byte of bits from each producer.
   const shared_address zeros = shared_base(), headers = zeros + 128,
                        store_buffers = zeros + SWEEP_EXTRA_BYTES;
   const shared_address first_stage = store_buffers + CONSUMERS * box::BYTES;
@@ -229,9 +249,6 @@ struct sweep_kernel {
   KERNEL(sm90_block_sweep_##block##_##T, sm90_product_params, SWEEP_THREADS, 1) { \
     sweep_kernel<T, block>{params}.run();                                         \
   }
-SWEEP_KERNEL(f16, 16)
-SWEEP_KERNEL(f16, 32)
-SWEEP_KERNEL(f16, 64)
-SWEEP_KERNEL(bf16, 16)
-SWEEP_KERNEL(bf16, 32)
-SWEEP_KERNEL(bf16, 64)
+FOR_16_BIT(SWEEP_KERNEL, 16)
+FOR_16_BIT(SWEEP_KERNEL, 32)
+FOR_16_BIT(SWEEP_KERNEL, 64)

@@ -1,8 +1,17 @@
 // 2:4 linear for a few tokens, where only the time to read the weights counts.
 //
-// A block owns a few rows, and its warps take turns along K. Fragments go straight from global memory to
-// registers, DEPTH steps ahead of the products. With DEPENDENT, the first weights are fetched while the
-// previous kernel runs.
+// A block computes ROWS of the weight for TOKENS of x. A step is one slab along K (format/form.h):
+//
+//            step 0   step 1        step WARPS
+//          +--------+--------+-----+--------+--        TOKENS
+//     ROWS | warp 0 | warp 1 | ... | warp 0 |     ->  +-----+   one partial tile in each warp,
+//          +--------+--------+-----+--------+--       +-----+   as 16 x 8 fragments of mma.sp
+//
+// Warps: all alike. Each loads its fragments straight from global memory into registers, DEPTH of its steps
+// ahead of its products. With DEPENDENT, the first weights are fetched while the previous kernel still runs.
+//
+// Shared memory: only the epilogue's [WARPS][TOKENS][ROWS + 4] partial accumulators, which are added in
+// order.
 #pragma once
 
 #include "two_four/gpu/epilogue.cuh"
@@ -10,7 +19,8 @@
 template <class T, int ROWS, int TOKENS, int WARPS, int DEPTH, bool DEPENDENT>
 struct decode_kernel {
   using F = wide_format<T, FORM_SLABS>;
-  static constexpr int QUARTERS = ROWS / 16, OCTETS = TOKENS / 8;
+  static constexpr int QUARTERS = ROWS / 16, OCTETS = TOKENS / 8;  // fragments down and across
+  static_assert(ROWS % 16 == 0 && SLAB_ROWS % ROWS == 0 && TOKENS % 8 == 0, "whole fragments of one slab");
 
   // One step's operands. The last index but one is the half of the slab's columns.
   struct operands {

@@ -15,14 +15,14 @@ static int64_t block_count(const kernel_job *job) {
 }
 
 /* The cost models of the two kernels, in microseconds. */
-COST_TERMS
+
 /* Starting the kernel with and without dependent launch, and each wave of blocks. */
-decode_dependent_launch = 0.4,
-    decode_launch = 2.2, decode_wave = 0.6, stream_dependent_launch = 1, stream_launch = 3, stream_wave = 0.7,
-    /* An SM's loads in one step, for each row and each token. */
-    decode_row = 0.0004, decode_token = 0.0065, stream_row = 0.00066, stream_token = 0.0051,
-    /* One warp's pace: a trip to memory, and widening a row's 8-bit values in one step. */
-    decode_latency = 1.05, stream_latency = 1.3, stream_widening_row = 0.0044;
+COST_TERMS decode_dependent_launch = 0.4, decode_launch = 2.2, decode_wave = 0.6, stream_dependent_launch = 1,
+           stream_launch = 3, stream_wave = 0.7;
+/* An SM's loads in one step, for each row and each token. */
+COST_TERMS decode_row = 0.0004, decode_token = 0.0065, stream_row = 0.00066, stream_token = 0.0051;
+/* One warp's pace: a trip to memory, and widening a row's 8-bit values in one step. */
+COST_TERMS decode_latency = 1.05, stream_latency = 1.3, stream_widening_row = 0.0044;
 
 static double decode_cost(const kernel_job *job) {
   const linear_problem *p = job->problem;
@@ -60,7 +60,7 @@ static double stream_cost(const kernel_job *job) {
 
 static int bytes_for_a_warp(const linear_problem *p, const decode_config *config) {
   if (p->form == FORM_SLABS) return partial_bytes(config->rows, config->tokens);
-  return config->depth * stream_slot_bytes(p->form, config->rows, (int)smaller(config->tokens, p->tokens));
+  return config->depth * stream_stage_bytes(p->form, config->rows, (int)smaller(config->tokens, p->tokens));
 }
 
 static thin_status launch(const kernel_job *job) {

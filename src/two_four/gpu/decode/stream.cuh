@@ -1,9 +1,14 @@
 // 2:4 linear for a few tokens and 8-bit weights, where only the time to read the weights counts.
 //
-// A block owns a few rows, and its warps take turns along K, as in decode.cuh. But 8-bit steps are so short
-// that many must be in flight, and a warp cannot wait for just the oldest of its loads into registers. So
-// each warp streams its steps through a ring of its own in shared memory, DEPTH ahead of the products. With
-// DEPENDENT, the rings fill while the previous kernel runs.
+// The tile, and the warps' turns along K, are those of decode.cuh. But 8-bit steps are so short that many
+// must be in flight, and a warp cannot wait for just the oldest of its loads into registers. So each warp has
+// a cp.async pipeline of its own, DEPTH stages deep. With DEPENDENT, it fills while the previous kernel runs.
+//
+// Shared memory is [WARPS][DEPTH] stages. A quarter is 16 rows, and a stage holds:
+//   values     [QUARTERS][VALUE_BYTES]
+//   metadata   [QUARTERS][METADATA_BYTES]
+//   x          [tokens that exist][STREAM_X_PITCH]
+// At the end, each warp's partial accumulators overwrite its stages.
 #pragma once
 
 #include "two_four/gpu/decode/stream_params.h"
@@ -15,11 +20,10 @@ struct stream_kernel {
   static constexpr int VALUE_BYTES = F::VALUE_BYTES / 4,
                        METADATA_BYTES = F::METADATA_WORDS * QUARTER_METADATA_BYTES;
   static constexpr int METADATA_PIECES = METADATA_BYTES / 16;
-  static_assert(QUARTERS * METADATA_PIECES <= WARP, "one copy brings all the positions");
+  static_assert(QUARTERS * METADATA_PIECES <= WARP, "one copy brings all the metadata");
   using tile_acc = typename F::acc_type[QUARTERS][OCTETS][4];
   using piece = packet<uint32_t, 4>;
 
-  // A slot holds each quarter's values, each quarter's metadata, and then a row of x for each real token.
   static constexpr int METADATA_AT = QUARTERS * VALUE_BYTES, X_AT = METADATA_AT + QUARTERS * METADATA_BYTES;
 
   const linear_params &p;
@@ -28,8 +32,8 @@ struct stream_kernel {
   const int first_token = block_index() % token_tiles * TOKENS,
             first_row = block_index() / token_tiles * ROWS;
   const int tokens = int(smaller(TOKENS, p.tokens - first_token));
-  const int slot_bytes = stream_slot_bytes(F::FORM, ROWS, tokens);
-  const shared_address ring = shared_base() + warp * DEPTH * slot_bytes;
+  const int stage_size = stream_stage_bytes(F::FORM, ROWS, tokens);
+  const shared_address first_stage = shared_base() + warp * DEPTH * stage_size;
 
   // Where this lane's share of the next step to be fetched lies.
   const char *values[QUARTERS] = {}, *metadata = nullptr;
@@ -42,14 +46,14 @@ struct stream_kernel {
            (part_at + (first_row / 16 + quarter) % 4 * part_bytes + 16 * number);
   }
 
-  DEVICE void fetch_weights(shared_address slot) {
+  DEVICE void fetch_weights(shared_address stage) {
     UNROLL for (int quarter = 0; quarter < QUARTERS; quarter++) {
       UNROLL for (int byte = 0; byte < VALUE_BYTES; byte += 16 * WARP) {
-        cp_async_early(slot + quarter * VALUE_BYTES + byte + 16 * lane, values[quarter] + byte);
+        cp_async_early(stage + quarter * VALUE_BYTES + byte + 16 * lane, values[quarter] + byte);
       }
       values[quarter] += WARPS * F::BYTES;
     }
-    if (lane < QUARTERS * METADATA_PIECES) cp_async_early(slot + METADATA_AT + 16 * lane, metadata);
+    if (lane < QUARTERS * METADATA_PIECES) cp_async_early(stage + METADATA_AT + 16 * lane, metadata);
     metadata += WARPS * F::BYTES;
   }
 
@@ -59,49 +63,49 @@ struct stream_kernel {
   DEVICE const uint16_t *x_source(int step, int pass) const {
     return own_x + 4 * pass * p.x_token_stride + int64_t(step) * SLAB_COLUMNS;
   }
-  DEVICE shared_address x_place(shared_address slot, int pass) const {
-    return slot + X_AT + (4 * pass + lane / 8) * STREAM_X_PITCH + lane % 8 * 16;
+  DEVICE shared_address x_place(shared_address stage, int pass) const {
+    return stage + X_AT + (4 * pass + lane / 8) * STREAM_X_PITCH + lane % 8 * 16;
   }
 
-  DEVICE void fetch_x(shared_address slot, int step) const {
+  DEVICE void fetch_x(shared_address stage, int step) const {
     UNROLL for (int pass = 0; pass < X_PASSES; pass++) {
-      if (has_token(pass)) cp_async(x_place(slot, pass), x_source(step, pass), has_columns(step));
+      if (has_token(pass)) cp_async(x_place(stage, pass), x_source(step, pass), has_columns(step));
     }
   }
 
-  // The first round of x goes through registers. Copies end in order, so as one it would wait for the whole
-  // ring.
+  // The first DEPTH steps of x go through registers. Copies end in order, so a copy of x would wait for all
+  // the weights before it.
   DEVICE void load_first_x() const {
     KEEP_ROLLED for (int pass = 0; pass < X_PASSES && has_token(pass); pass++) {
       piece pieces[DEPTH];
-      UNROLL for (int slot = 0; slot < DEPTH; slot++) {
-        int step = warp + slot * WARPS;
-        pieces[slot] = has_columns(step) ? load_global((const piece *)x_source(step, pass)) : piece{};
+      UNROLL for (int stage = 0; stage < DEPTH; stage++) {
+        int step = warp + stage * WARPS;
+        pieces[stage] = has_columns(step) ? load_global((const piece *)x_source(step, pass)) : piece{};
       }
-      UNROLL for (int slot = 0; slot < DEPTH; slot++) {
-        store_shared(x_place(ring + slot * slot_bytes, pass), pieces[slot]);
+      UNROLL for (int stage = 0; stage < DEPTH; stage++) {
+        store_shared(x_place(first_stage + stage * stage_size, pass), pieces[stage]);
       }
     }
   }
 
-  DEVICE void multiply(tile_acc &acc, shared_address slot) const {
+  DEVICE void multiply(tile_acc &acc, shared_address stage) const {
     uint32_t x[OCTETS][2][4];
     UNROLL for (int at = 0; at < 2 * OCTETS; at++) {
       // Columns past the last token repeat it, and are dropped.
       int token = int(smaller(at / 2 * 8 + lane % 8, tokens - 1));
-      ldmatrix(x[at / 2][at % 2], slot + X_AT + token * STREAM_X_PITCH + (at % 2 * 4 + lane / 8) * 16);
+      ldmatrix(x[at / 2][at % 2], stage + X_AT + token * STREAM_X_PITCH + (at % 2 * 4 + lane / 8) * 16);
     }
     UNROLL for (int quarter = 0; quarter < QUARTERS; quarter++) {
       uint32_t fragments[2][4];
       if constexpr (F::WIDENS) {
-        F::widen_values(p, load_shared<piece>(slot + quarter * VALUE_BYTES + 16 * lane), fragments);
+        F::widen_values(p, load_shared<piece>(stage + quarter * VALUE_BYTES + 16 * lane), fragments);
       } else {
         UNROLL for (int half = 0; half < 2; half++) {
-          load_fragment(fragments[half], slot + quarter * VALUE_BYTES, half);
+          load_fragment(fragments[half], stage + quarter * VALUE_BYTES, half);
         }
       }
       using words = typename F::metadata;
-      auto own = load_shared<words>(slot + METADATA_AT + (quarter * WARP + lane) * int(sizeof(words)));
+      auto own = load_shared<words>(stage + METADATA_AT + (quarter * WARP + lane) * int(sizeof(words)));
       UNROLL for (int octet = 0; octet < OCTETS; octet++) {
         warp_product<F, 0>(acc[quarter][octet], fragments[0], x[octet][0], own);
         warp_product<F, 1>(acc[quarter][octet], fragments[1], x[octet][1], own);
@@ -115,8 +119,8 @@ struct stream_kernel {
       values[quarter] = first_piece(quarter, 0, VALUE_BYTES, lane);
     }
     metadata = first_piece(lane / METADATA_PIECES, F::VALUE_BYTES, METADATA_BYTES, lane % METADATA_PIECES);
-    UNROLL for (int slot = 0; slot < DEPTH; slot++) {
-      if (warp + slot * WARPS < p.steps) fetch_weights(ring + slot * slot_bytes);
+    UNROLL for (int stage = 0; stage < DEPTH; stage++) {
+      if (warp + stage * WARPS < p.steps) fetch_weights(first_stage + stage * stage_size);
       cp_async_commit();
     }
     row_terms<F> terms[QUARTERS];
@@ -130,22 +134,22 @@ struct stream_kernel {
     }
 
     tile_acc acc = {};
-    shared_address slot = ring;
+    shared_address stage = first_stage;
     KEEP_ROLLED for (int step = warp; step < p.steps; step += WARPS) {
       cp_async_wait<DEPTH - 1>();
       sync_warp();
-      multiply(acc, slot);
+      multiply(acc, stage);
       if (step + DEPTH * WARPS < p.steps) {
         sync_warp();
-        fetch_weights(slot);
-        fetch_x(slot, step + DEPTH * WARPS);
+        fetch_weights(stage);
+        fetch_x(stage, step + DEPTH * WARPS);
       }
       cp_async_commit();
-      slot = slot + slot_bytes == ring + DEPTH * slot_bytes ? ring : slot + slot_bytes;
+      stage = stage + stage_size == first_stage + DEPTH * stage_size ? first_stage : stage + stage_size;
     }
     cp_async_wait<0>();
-    sync_warp();  // the warp's accumulators overwrite its ring
-    add_warps<F, ROWS, TOKENS, WARPS>(p, first_token, first_row, DEPTH * slot_bytes, acc, terms);
+    sync_warp();  // the warp's accumulators overwrite its stages
+    add_warps<F, ROWS, TOKENS, WARPS>(p, first_token, first_row, DEPTH * stage_size, acc, terms);
   }
 };
 

@@ -11,6 +11,6 @@
 
 enum { STREAM_X_PITCH = X_STEP_BYTES + 16 }; /* the padding spreads the tokens over all banks */
 
-HOST_DEVICE int stream_slot_bytes(packed_form form, int rows, int tokens) {
+HOST_DEVICE int stream_stage_bytes(packed_form form, int rows, int tokens) {
   return rows * SLAB_BYTES_OF(form) / SLAB_ROWS + tokens * STREAM_X_PITCH;
 }

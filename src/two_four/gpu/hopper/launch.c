@@ -1,4 +1,4 @@
-/* Launching Hopper's wgmma kernel (sm90_linear.cuh), and estimating its time. */
+/* Launching Hopper's wgmma kernel (kernel.cuh), and estimating its time. */
 #include "two_four/gpu/launch.h"
 #include "two_four/gpu/hopper/params.h"
 
@@ -34,22 +34,20 @@ static const char *refuses(const kernel_job *job) {
 }
 
 /* The cost model, in microseconds unless a name says otherwise. A step is one slab along K. */
-COST_TERMS
+
 /* Starting the kernel, with single blocks or with pairs. */
-wgmma_launch = 1.15,
-    wgmma_pair_launch = 1.45,
-    /* One SM's pace: the shortest step, and each byte of its stage. */
-    wgmma_least_step = 0.125, wgmma_stage_byte = 8.6e-6,
-    /* A step that widens 8-bit values: its fixed part, and each row and token of the tile. */
-    widening_step = 0.14, widening_row = 370e-6, widening_token = 890e-6,
-    /* Each byte from L2, and how many times that x takes if its rows straddle cache lines, or also sectors.
-     */
-    wgmma_l2_byte = 10.4e-6, straddled_line_factor = 1.6, straddled_sector_factor = 2.4,
-    /* At the power limit: each output of a step, each byte that it moves, and the share of idle SMs' time
-       that the others win back. */
-    powered_output = 13e-6, powered_byte = 1.2e-6, powered_idle_share = 0.45,
-    /* The epilogue: each output, and with split-K also the reduction's fixed part and its outputs. */
-    epilogue_output = 70e-6, reduction_start = 0.9, reduction_output = 107e-6;
+COST_TERMS wgmma_launch = 1.15, wgmma_pair_launch = 1.45;
+/* One SM's pace: the shortest step, and each byte of its stage. */
+COST_TERMS wgmma_least_step = 0.125, wgmma_stage_byte = 8.6e-6;
+/* A step that widens 8-bit values: its fixed part, and each row and token of the tile. */
+COST_TERMS widening_step = 0.14, widening_row = 370e-6, widening_token = 890e-6;
+/* Each byte from L2, and how many times that x takes if its rows straddle cache lines, or also sectors. */
+COST_TERMS wgmma_l2_byte = 10.4e-6, straddled_line_factor = 1.6, straddled_sector_factor = 2.4;
+/* At the power limit: each output of a step, each byte that it moves, and the share of idle SMs' time that
+ * the others win back. */
+COST_TERMS powered_output = 13e-6, powered_byte = 1.2e-6, powered_idle_share = 0.45;
+/* The epilogue: each output, and with split-K also the reduction's fixed part and its outputs. */
+COST_TERMS epilogue_output = 70e-6, reduction_start = 0.9, reduction_output = 107e-6;
 
 /* How many times the usual a step of x takes to pass through L2. Rows that do not start on its lines of 128
  * bytes are slower, and most of all those that split its sectors of 32. */

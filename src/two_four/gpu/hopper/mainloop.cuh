@@ -61,8 +61,8 @@ struct sm90_mainloop {
     }
   }
 
-  // TMA is slow to fill rows with zeros, so a short last tile has a map of its own. The rest of
-  // its stage holds leftovers, which only reach results that are dropped.
+  // TMA is slow to fill rows with zeros, so a short last tile has a map of its own. The rest of its stage
+  // holds leftovers, which only reach results that are dropped.
   DEVICE void load_x(const work_tile &tile) {
     const int tokens = int(smaller(TOKENS, p.tokens - tile.token));
     if (tokens == TOKENS && params.schedule.peers > 1) {

@@ -20,8 +20,7 @@
 /* Whether a tile's partial sums fit where its stages were. */
 #define SM90_CAN_SPLIT(rows, tokens) ((rows) * (tokens) <= 128 * 256)
 
-/* Large tiles need the producers' registers, and only a whole warpgroup can give them up.
- */
+/* Large tiles need the producers' registers, and only a whole warpgroup can give them up. */
 #define SM90_MOVES_REGISTERS(rows, tokens) ((rows) * (tokens) >= 128 * 256)
 #define SM90_THREADS(rows, tokens) \
   (128 * SM90_CONSUMERS(rows) + (SM90_MOVES_REGISTERS(rows, tokens) ? 128 : 32 * SM90_PRODUCERS))

@@ -53,9 +53,9 @@ inline void atomic_min(uint64_t *at, uint64_t value) {
 }
 
 inline int atomic_increment(int *counter) {
-  const int ticket = load_global(counter);
-  store_global(counter, ticket + 1);
-  return ticket;
+  const int before = load_global(counter);
+  store_global(counter, before + 1);
+  return before;
 }
 
 inline void atomic_increment_shared(shared_address counter) {
