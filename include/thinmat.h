@@ -310,8 +310,9 @@ THIN_API thin_status thin_quantize(const thin_context *context, const thin_tenso
  * `quantizes_x` is zero to multiply by x as it is. With 1, thin_linear rounds x to the values' type as
  * thin_quantize does, which needs a workspace, and multiplies 8 bits by 8 bits. It then also takes an x of
  * that type with `x_scale`, and a GPU needs no workspace for one whose rows are as thin_linear says, and a
- * multiple of 16 long. int8 sums are exact, which limits `in` to 262,140. fp8 needs Hopper or
- * the CPU; Hopper's tensor cores keep about 14 bits of a running sum (docs/eight-bit.md). */
+ * multiple of 16 long. int8 sums are exact, which limits `in` to 262,140. fp8 needs Hopper or the CPU. On
+ * Hopper, both calls then read the values to choose `form`, so keep the descriptor that the last one filled
+ * in (docs/eight-bit.md). */
 THIN_API thin_status thin_pack_quantized(const thin_context *context, const thin_tensor *values,
                                          const thin_tensor *scale, thin_packed *packed,
                                          const thin_call *call);
@@ -327,7 +328,10 @@ THIN_API thin_status thin_pack_quantized(const thin_context *context, const thin
 typedef struct thin_training_options {
   size_t size;
   thin_dtype dtype; /* fp16 or bf16, to round an fp32 matrix first, as a GPU must. Default: no rounding. */
-  int32_t reserved; /* zero */
+
+  /* 1 keeps the two largest of each four along a row, as thin_prune does, so that no row depends on another.
+   * There is then no `transposed`. Default: the transposable mask. */
+  int32_t is_by_rows;
 } thin_training_options;
 
 /* Reads a dense matrix once, prunes it, and packs it for thin_linear. `transposed`, unless null, receives the
@@ -453,6 +457,14 @@ typedef struct thin_layout {
  * wait: whatever is computed for such a batch entry is NaN. */
 THIN_API thin_status thin_layout_build(const thin_context *context, const thin_tensor *mask,
                                        thin_layout *layout, const thin_call *call);
+
+/* The same from BSR arrays, with memory only for the blocks. Set `layout->shape` too. The block rows of all
+ * batch entries and heads follow one another: row r keeps columns[starts[r]] up to columns[starts[r + 1] -
+ * 1], which rise. Both are THIN_I32 or THIN_I64. The CPU refuses arrays that break these rules. A GPU builds
+ * some layout from them, and touches no foreign memory. */
+THIN_API thin_status thin_layout_from_bsr(const thin_context *context, const thin_tensor *starts,
+                                          const thin_tensor *columns, thin_layout *layout,
+                                          const thin_call *call);
 
 /* The letters say whether c, a and b are sparse or dense. */
 typedef enum thin_block_mode {

@@ -84,6 +84,6 @@ endforeach()
 add_test(NAME gpu_threads COMMAND thinmat-tests cuda --copies 4 --only "*random*")
 set_tests_properties(gpu_threads PROPERTIES LABELS gpu)
 
-if(cuda_major AND CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+if(cuda_version AND CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   add_subdirectory(sim)
 endif()

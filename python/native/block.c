@@ -14,8 +14,10 @@ thin_layout take_layout(python_call *call) {
 /* Building into None only gives the number of bytes. */
 OPERATION(build_layout) {
   thin_layout layout = take_layout(call);
-  const thin_tensor *mask = take_tensor(call, "mask");
-  RUN(thin_layout_build, mask, &layout);
+  const thin_tensor *mask = take_tensor(call, "mask"), *starts = take_tensor(call, "crow_indices"),
+                    *columns = take_tensor(call, "col_indices");
+  if (mask) RUN(thin_layout_build, mask, &layout);
+  if (!mask) RUN(thin_layout_from_bsr, starts, columns, &layout);
   return call->failed || layout.data ? kernel_of(call) : PyLong_FromSize_t(layout.bytes);
 }
 

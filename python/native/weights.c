@@ -89,8 +89,9 @@ OPERATION(linear) {
 
 OPERATION(prune_and_pack) {
   const thin_tensor *matrix = take_tensor(call, "matrix");
-  const thin_training_options options = {sizeof options, .dtype = (thin_dtype)take_integer(call)};
+  thin_training_options options = {sizeof options, .dtype = (thin_dtype)take_integer(call)};
   thin_packed packed = take_packed(call), transposed = take_none(call) ? (thin_packed){0} : take_packed(call);
+  options.is_by_rows = call->next < call->end && take_integer(call);
   RUN(thin_prune_and_pack, matrix, &packed, transposed.size ? &transposed : NULL, &options);
   return kernel_of(call);
 }

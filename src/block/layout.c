@@ -1,4 +1,4 @@
-/* thin_layout_build: check, choose, launch. */
+/* thin_layout_build and thin_layout_from_bsr: check, choose, launch. */
 #include <inttypes.h>
 
 #include "block/block.h"
@@ -16,11 +16,26 @@ static thin_status check_capacity(const layout_problem *p) {
     for (int line = 0; line < layout->heads * layout->lengths[BY_ROW]; line++) {
       int head = line / layout->lengths[BY_ROW], row = line % layout->lengths[BY_ROW];
       for (int column = 0; column < layout->lengths[BY_COLUMN]; column++)
-        count += mask_keeps(&p->mask, BY_ROW, batch, head, row, column);
+        count += mask_keeps(p, BY_ROW, batch, head, row, column);
     }
     if (count > layout->capacity) {
       return FAIL(THIN_INVALID, "batch entry %d of the mask has %" PRId64 " blocks, and the capacity is %d",
                   batch, count, layout->capacity);
+    }
+  }
+  return THIN_OK;
+}
+
+static thin_status check_bsr(const layout_problem *p) {
+  const int64_t rows = p->starts.shape[0] - 1, blocks = p->columns.shape[0];
+  for (int64_t row = 0; row < rows; row++) {
+    const int64_t first = index_at(&p->starts, row), end = index_at(&p->starts, row + 1);
+    if ((row == 0 && first != 0) || end < first || end > blocks || (row == rows - 1 && end != blocks))
+      return FAIL(THIN_INVALID, "starts must rise from 0 to the number of blocks, %" PRId64, blocks);
+    for (int64_t at = first, least = 0; at < end; least = index_at(&p->columns, at++) + 1) {
+      if (index_at(&p->columns, at) < least || index_at(&p->columns, at) >= p->layout.lengths[BY_COLUMN])
+        return FAIL(THIN_INVALID, "the columns of row %" PRId64 " must rise strictly, from 0 up to %d", row,
+                    p->layout.lengths[BY_COLUMN] - 1);
     }
   }
   return THIN_OK;
@@ -32,7 +47,8 @@ static void run_items(int64_t begin, int64_t end, void *problem) {
 
 static thin_status build_on_cpu(const kernel_job *job) {
   layout_problem p = *(const layout_problem *)job->problem;
-  TRY(check_capacity(&p));
+  if (!p.mask.rank) TRY(check_bsr(&p));
+  if (p.mask.rank || p.columns.shape[0] > p.layout.capacity) TRY(check_capacity(&p));
   int64_t items = layout_items(&p.layout);
   for (p.step = COUNT_BLOCKS; p.step < LAYOUT_STEPS; p.step++)
     cpu_parallel_for(job->context, items, (double)items * p.layout.lengths[BY_ROW], run_items, &p);
@@ -60,23 +76,40 @@ static const kernel builders[] = {
 
 const kernel_table block_layout_table = {"block_layout", (const kernel *const[]){builders, NULL}};
 
-thin_status thin_layout_build(const thin_context *context, const thin_tensor *mask, thin_layout *layout,
-                              const thin_call *call) {
+static thin_status build(const thin_context *context, layout_problem *problem, thin_layout *layout,
+                         const thin_call *call) {
   TRY(check_context(context));
-  TRY(check_tensor(mask, "mask", 4, DTYPE_BIT(THIN_U8)));
   if (!layout) return FAIL(THIN_INVALID, "layout is null");
   thin_layout made;
   TRY(READ_STRUCT(&made, layout));
-  memcpy(made.shape, mask->shape, sizeof made.shape);
+  const bool has_mask = problem->mask.rank;
+  if (has_mask) memcpy(made.shape, problem->mask.shape, sizeof made.shape);
   TRY(check_layout_sizes(&made));
-  layout_problem problem = {.mask = *mask};
+  if (!has_mask)
+    TRY(check_vector(&problem->starts, "starts", problem->starts.dtype,
+                     made.shape[0] * made.shape[1] * made.shape[2] + 1));
   if (made.data) {
     thin_tensor bytes;
-    TRY(check_layout(&made, &problem.layout, &bytes));
-    TRY(check_apart(&bytes, "the layout", mask, "mask"));
+    TRY(check_layout(&made, &problem->layout, &bytes));
+    TRY(check_apart(&bytes, "the layout", has_mask ? &problem->mask : &problem->starts,
+                    has_mask ? "mask" : "starts"));
+    if (!has_mask) TRY(check_apart(&bytes, "the layout", &problem->columns, "columns"));
   }
-  TRY(dispatch(&block_layout_table, context, THIN_U8, made.data ? &problem : NULL, call));
-  made.bytes = view_layout(&made, &problem.layout);
+  TRY(dispatch(&block_layout_table, context, THIN_U8, made.data ? problem : NULL, call));
+  made.bytes = view_layout(&made, &problem->layout);
   WRITE_STRUCT(layout, &made);
   return THIN_OK;
+}
+
+thin_status thin_layout_build(const thin_context *context, const thin_tensor *mask, thin_layout *layout,
+                              const thin_call *call) {
+  TRY(check_tensor(mask, "mask", 4, DTYPE_BIT(THIN_U8)));
+  return build(context, &(layout_problem){.mask = *mask}, layout, call);
+}
+
+thin_status thin_layout_from_bsr(const thin_context *context, const thin_tensor *starts,
+                                 const thin_tensor *columns, thin_layout *layout, const thin_call *call) {
+  TRY(check_tensor(starts, "starts", 1, DTYPES_INDEX));
+  TRY(check_tensor(columns, "columns", 1, DTYPES_INDEX));
+  return build(context, &(layout_problem){.starts = *starts, .columns = *columns}, layout, call);
 }

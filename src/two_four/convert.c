@@ -76,9 +76,15 @@ static thin_status launch_on_cpu(const kernel_job *call) {
 
 static thin_status launch_on_gpu(const kernel_job *call) {
   conversion job = *(const conversion *)call->problem;
+  uint64_t first_fault;
+  if (job.leans) {
+    cuda_grid grid = cuda_striding_grid(call, "sm80_two_four_find_leaning", job.rows * 32);
+    TRY(cuda_find_first(call, &grid, &job, &job.first_bad, &first_fault));
+    *job.leans = first_fault != NO_FAULT;
+    return THIN_OK;
+  }
   if (is_packing(&job)) {
     cuda_grid grid = cuda_striding_grid(call, "sm80_two_four_validate", job.rows * groups_to_validate(&job));
-    uint64_t first_fault;
     TRY(cuda_find_first(call, &grid, &job, &job.first_bad, &first_fault));
     TRY(report_fault(&job, first_fault));
   }

@@ -37,7 +37,8 @@ thin_status two_four_linear(const thin_context *context, const thin_tensor *x, c
                             .tokens = x->shape[0],
                             .rows = packed.rows,
                             .columns = packed.columns,
-                            .form = (packed_form)packed.form,
+                            .form = two_four_form(&packed),
+                            .leans = packed.form & FORM_LEANS,
                             .value_dtype = two_four_value_dtype(&packed),
                             .scale = two_four_scales(&packed),
                             .quantizes_x = packed.quantizes_x};

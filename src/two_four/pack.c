@@ -15,15 +15,19 @@ static bool is_one_of(thin_dtype dtype, unsigned dtypes) {
 }
 
 static size_t scales_offset(const thin_packed *packed) {
-  return (size_t)units_bytes((packed_form)packed->form, packed->rows, packed->columns,
+  return (size_t)units_bytes(two_four_form(packed), packed->rows, packed->columns,
                              dtype_bytes(two_four_value_dtype(packed)));
+}
+
+static bool can_lean(const thin_context *context, const thin_packed *packed) {
+  return context->cuda && packed->quantizes_x && packed->value_dtype == THIN_F8_E4M3;
 }
 
 /* Fills in the form and the bytes from the rest. */
 static thin_packed with_form(const thin_context *context, thin_packed made) {
   packed_form slabs = made.quantizes_x ? FORM_W8A8_SLABS : FORM_W8_SLABS;
   packed_form form = made.value_dtype ? slabs : FORM_SLABS;
-  made.form = context->cuda ? form : FORM_PANELS;
+  made.form = (context->cuda ? form : FORM_PANELS) | (can_lean(context, &made) ? made.form & FORM_LEANS : 0);
   made.bytes = scales_offset(&made) + (made.value_dtype ? (size_t)made.rows * sizeof(float) : 0);
   return made;
 }
@@ -84,7 +88,7 @@ static weight_view stored_view(const thin_stored *stored) {
 
 static weight_view packed_view(const thin_packed *packed) {
   return (weight_view){.layout = LAYOUT_PACKED,
-                       .form = (packed_form)packed->form,
+                       .form = two_four_form(packed),
                        .data = packed->data,
                        .scale = two_four_scales(packed),
                        .scale_stride = 1};
@@ -162,10 +166,23 @@ thin_status two_four_adopt_storage(const thin_packed *given, thin_packed *made) 
 }
 
 /* Without memory there is nothing to compute, but a plan is still filled in. */
-static thin_status pack_from(const thin_context *context, weight_view from, const thin_packed *made,
+static thin_status pack_from(const thin_context *context, weight_view from, thin_packed *made,
                              const thin_call *call) {
-  if (made->data) return convert(context, made, from, packed_view(made), call);
-  return dispatch(&two_four_convert_table, context, two_four_value_dtype(made), NULL, call);
+  bool leans = false;
+  if (can_lean(context, made) && made->rows > 0) {
+    const conversion job = {from,
+                            .rows = made->rows,
+                            .columns = made->columns,
+                            .chunks_along = divide_up(made->columns, CHUNK_COLUMNS),
+                            .dtype = THIN_F8_E4M3,
+                            .element_bytes = 1,
+                            .leans = &leans};
+    TRY(dispatch(&two_four_convert_table, context, job.dtype, &job, call));
+  }
+  TRY(made->data ? convert(context, made, from, packed_view(made), call)
+                 : dispatch(&two_four_convert_table, context, two_four_value_dtype(made), NULL, call));
+  if (leans) made->form |= FORM_LEANS;
+  return THIN_OK;
 }
 
 static thin_status prune(const thin_context *context, const thin_tensor *weight, const thin_tensor *pruned,
@@ -183,7 +200,7 @@ static thin_status pack(const thin_context *context, const thin_tensor *weight, 
   TRY(two_four_adopt_storage(packed, &made));
   if (made.data) TRY(check_outside_weight(weight, "weight", &made));
   *packed = made;
-  return pack_from(context, dense_view(weight), &made, call);
+  return pack_from(context, dense_view(weight), packed, call);
 }
 
 static thin_status pack_quantized(const thin_context *context, const thin_tensor *values,
@@ -196,7 +213,7 @@ static thin_status pack_quantized(const thin_context *context, const thin_tensor
     TRY(check_outside_weight(scale, "scale", &made));
   }
   *packed = made;
-  return pack_from(context, scaled_view(values, scale), &made, call);
+  return pack_from(context, scaled_view(values, scale), packed, call);
 }
 
 static thin_status import_stored(const thin_context *context, const thin_stored *from, thin_packed *packed,
@@ -216,7 +233,7 @@ static thin_status import_stored(const thin_context *context, const thin_stored 
     if (made.value_dtype) TRY(check_outside_weight(&from->scale, "scale", &made));
   }
   *packed = made;
-  return pack_from(context, stored_view(from), &made, call);
+  return pack_from(context, stored_view(from), packed, call);
 }
 
 static thin_status unpack(const thin_context *context, const thin_packed *packed, const thin_tensor *weight,

@@ -25,7 +25,9 @@ const kernel_table two_four_decay_table = {"decay_pruned", decay_files};
 static thin_status start_problem(const thin_context *context, const thin_tensor *matrix,
                                  const thin_training_options *options, training_problem *problem) {
   thin_training_options settings;
-  TRY_READ_RESERVING(&settings, options);
+  TRY(READ_STRUCT(&settings, options));
+  if (settings.is_by_rows != 0 && settings.is_by_rows != 1)
+    return FAIL(THIN_INVALID, "is_by_rows is %d; expected 0 or 1", settings.is_by_rows);
   TRY(check_context(context));
   TRY(check_tensor(matrix, "matrix", 2, DTYPES_FLOAT));
   thin_dtype dtype = settings.dtype ? settings.dtype : matrix->dtype;
@@ -38,7 +40,8 @@ static thin_status start_problem(const thin_context *context, const thin_tensor 
   if (context->cuda && dtype == THIN_F32) {
     return FAIL(THIN_UNSUPPORTED, "matrix is fp32, and a GPU packs fp16 or bf16; name one in options.dtype");
   }
-  *problem = (training_problem){.matrix = *matrix, .dtype = dtype, .one = 1};
+  *problem = (training_problem){
+      .matrix = *matrix, .dtype = dtype, .kind = settings.is_by_rows ? BY_ROWS : TRANSPOSABLE, .one = 1};
   return THIN_OK;
 }
 
@@ -46,6 +49,7 @@ static thin_status start_problem(const thin_context *context, const thin_tensor 
  */
 static const training_problem *along_rows(training_problem *problem) {
   if (llabs(problem->matrix.strides[1]) <= llabs(problem->matrix.strides[0])) return problem;
+  if (problem->kind == BY_ROWS) problem->kind = BY_COLUMNS;
   char *packed = problem->packed;
   problem->packed = problem->transposed;
   problem->transposed = packed;
@@ -75,6 +79,7 @@ thin_status thin_prune_and_pack(const thin_context *context, const thin_tensor *
                                 const thin_call *call) {
   training_problem problem;
   TRY(start_problem(context, matrix, options, &problem));
+  if (transposed && problem.kind == BY_ROWS) return FAIL(THIN_INVALID, "a mask by rows has no 2:4 transpose");
   thin_packed made, turned = {0};
   const int64_t rows = matrix->shape[0], columns = matrix->shape[1];
   TRY(describe_output(context, problem.dtype, rows, columns, packed, &made));

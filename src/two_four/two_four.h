@@ -26,6 +26,10 @@ thin_status two_four_adopt_storage(const thin_packed *given, thin_packed *made);
 thin_status two_four_check_packed(const thin_context *context, const thin_packed *packed,
                                   thin_packed *weight);
 
+static inline packed_form two_four_form(const thin_packed *packed) {
+  return (packed_form)(packed->form & ~FORM_LEANS);
+}
+
 /* The type of the values in a packed weight. */
 static inline thin_dtype two_four_value_dtype(const thin_packed *packed) {
   return packed->value_dtype ? packed->value_dtype : packed->dtype;
@@ -46,7 +50,7 @@ typedef struct {
   /* For an 8-bit weight. For another, `value_dtype` is `dtype` and the rest is zero. */
   thin_dtype value_dtype;
   const float *scale;
-  bool quantizes_x;
+  bool quantizes_x, leans;
   thin_tensor x_scale; /* when x is 8-bit */
 } linear_problem;
 

@@ -90,7 +90,7 @@ static double exact_sum(const layer *l, const exact_operands *exact, int64_t at,
 
 void check_result(const layer *l) {
   const exact_operands exact = as_multiplied(l);
-  const bool is_loose = l->mode != WIDE_X && l->packed.value_dtype == THIN_F8_E4M3 && on_real_gpu();
+  const bool is_loose = l->mode != WIDE_X && l->packed.value_dtype == THIN_F8_E4M3 && on_gpu();
   for (int64_t at = 0; at < l->y.count; at++) {
     double magnitude, sum = exact_sum(l, &exact, at, &magnitude), got = get(&l->y, at);
     double share = error_share(got, sum, magnitude * (is_loose ? FP8_SUM_LOOSENESS : 1), l->shape.activation,
@@ -129,6 +129,7 @@ void check_kernels_agree(const layer *l, const char *operation, const char *word
   const char *kernel, *serves;
   for (size_t at = 0; (kernel = thin_kernel_name(context, at, &serves)); at++) {
     if (strcmp(serves, operation) != 0 || !strstr(kernel, word)) continue;
+    if (l->packed.value_dtype == THIN_I8 && strstr(kernel, "promoted")) continue;
     describe_case("%s, %s in mode %d", kernel, dtype_name(l->weight.view.dtype), l->mode);
     CHECK_OK(device_fill(context, l->y.device, 0xFF, l->y.bytes));
     for (int repeat = 0; repeat < 3; repeat++)

@@ -53,3 +53,29 @@ PROPERTY_TEST(block_layout_property, 6) {
   CHECK_OK(build_layout(&l));
   check_index(&l);
 }
+
+PROPERTY_TEST(block_layout_from_bsr_property, 6) {
+  test_layout l = random_mask(draw_layout_case(1 << 20));
+  CHECK_OK(build_layout(&l));
+  const int64_t width = l.shape.columns;
+  const thin_dtype dtype = one_in(2) ? THIN_I32 : THIN_I64;
+  int64_t blocks = 0;
+  for (int64_t at = 0; at < l.mask.count; at++) blocks += *byte_at(&l.mask, at) != 0;
+  test_tensor starts = make_vector(dtype, l.mask.count / width + 1, PLAIN),
+              columns = make_vector(dtype, blocks, PLAIN);
+  for (int64_t at = 0, kept = 0; at <= l.mask.count; at++) {
+    if (at % width == 0) store_index(byte_at(&starts, at / width), dtype, 0, kept);
+    if (at < l.mask.count && *byte_at(&l.mask, at))
+      store_index(byte_at(&columns, kept++), dtype, 0, at % width);
+  }
+  upload(&starts);
+  upload(&columns);
+  l.layout.data = descriptor_memory(l.layout.bytes);
+  CHECK_OK(thin_layout_from_bsr(context, &starts.view, &columns.view, &l.layout, NULL));
+  check_index(&l);
+
+  store_index(byte_at(&starts, random_below(&seed, starts.count)), dtype, 0, one_in(2) ? -5 : blocks + 9999);
+  upload(&starts);
+  CHECK(thin_layout_from_bsr(context, &starts.view, &columns.view, &l.layout, NULL) ==
+        (on_gpu() ? THIN_OK : THIN_INVALID));
+}

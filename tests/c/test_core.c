@@ -5,6 +5,7 @@
 
 #include "core/tensor.h"
 #include "cpu/cpu.h"
+#include "cuda/host/driver.h"
 #include "weights.h"
 
 static double value_of(uint32_t bits, int fraction_bits) {
@@ -182,4 +183,12 @@ TEST(callers_threads_are_used_and_change_no_bit, ON_CPU) {
   CHECK_OK(status);
   CHECK_OK(thin_linear(context, &x.view, &packed, &y.view, NULL, &call));
   CHECK(calls > 0 && memcmp(y.device, again.device, y.bytes) == 0);
+}
+
+TEST(a_driver_that_compiles_ptx_needs_the_minor_version_too, ON_CPU) {
+  CHECK_OK(driver_check_version(12020, 12080, false));
+  CHECK_OK(driver_check_version(13000, 12080, true));
+  CHECK_REFUSED(driver_check_version(13000, 13010, true), THIN_UNSUPPORTED,
+                "CUDA 13.0, and this build needs 13.1");
+  CHECK_REFUSED(driver_check_version(12090, 13010, false), THIN_UNSUPPORTED, "needs 13.0");
 }

@@ -99,6 +99,7 @@ TEST(w8_widens_every_value_exactly, ANYWHERE) {
 /* The sum climbs past 2^25 in uneven steps, which fp32 cannot follow, and comes back down to 1. */
 static int check_exact_sum(const char *kernel) {
   enum { HALF = 4352 };
+  if (strstr(kernel, "promoted")) return 1; /* it is for fp8 alone */
   layer l = make_layer((linear_case){.rows = 1, .columns = 2L * HALF + 16, .tokens = 1}, THIN_I8, THIN_F16,
                        READY_X);
   for (int64_t at = 0; at < l.weight.count; at++) {
@@ -119,6 +120,45 @@ static int check_exact_sum(const char *kernel) {
 }
 
 TEST(w8a8_kernels_add_int8_exactly, ANYWHERE) { for_each_kernel("linear_w8a8", check_exact_sum); }
+
+/* The worst relative error of y, with x positive, and the last row positive over its first `leaning` columns.
+ */
+static double error_with_leaning_row(int64_t columns, int64_t leaning, const char *kernel,
+                                     const char **chosen) {
+  layer l =
+      make_layer((linear_case){.rows = 3, .columns = columns, .tokens = 1}, THIN_F8_E4M3, THIN_F16, READY_X);
+  double sum = 0;
+  for (int64_t at = 0; at < columns; at++) {
+    uint8_t *weight = byte_at(&l.weight, 2 * columns + at), *x = byte_at(&l.x, at);
+    *weight =
+        at % 2
+            ? 0
+            : (uint8_t)(0x50 + random_below(&seed, 24) + (at < leaning ? 0 : 0x80 * random_below(&seed, 2)));
+    *x = (uint8_t)(0x50 + random_below(&seed, 24));
+    sum +=
+        value_of(*weight, THIN_F8_E4M3) * value_of(*x, THIN_F8_E4M3) * get(&l.scale, 2) * get(&l.x_scale, 0);
+  }
+  upload(&l.weight);
+  upload(&l.x);
+  l.packed = pack_quantized(&l.weight, &l.scale, THIN_F16, true);
+  thin_plan plan = {.size = sizeof plan};
+  CHECK_OK(call_layer(&l, &(thin_call){sizeof(thin_call), .plan = &plan}));
+  *chosen = plan.kernel;
+  CHECK(run_layer(&l, kernel));
+  return fabs(get(&l.y, 2) / sum - 1);
+}
+
+SM90_TEST(w8a8_promotes_the_sums_of_a_weight_that_leans, ON_GPU) {
+  const char *chosen;
+  for (int64_t columns = 512; columns < 40000; columns = 7 * columns + 8) {
+    CHECK(error_with_leaning_row(columns, columns, NULL, &chosen) < 0.003 && strstr(chosen, "promoted"));
+  }
+  CHECK(error_with_leaning_row(28672, 4096, NULL, &chosen) < 0.003 && strstr(chosen, "promoted"));
+  error_with_leaning_row(28672, 0, NULL, &chosen);
+  CHECK(!strstr(chosen, "promoted"));
+  /* The narrow accumulator, which the simulator must have too. */
+  CHECK(error_with_leaning_row(28672, 28672, "sm90_wgmma_64x16", &chosen) > 0.03);
+}
 
 /* Enough tiles for several waves, where races have room to show. Small whole numbers make every sum exact,
  * even in fp8, so all kernels must agree to the bit. */
@@ -146,6 +186,7 @@ TEST(eight_bit_kernels_on_a_full_gpu, ON_REAL_GPU) {
     l.packed = pack_quantized(&l.weight, &l.scale, THIN_BF16, mode == READY_X);
     const bool needs_wgmma = mode == READY_X && value_dtype == THIN_F8_E4M3;
     check_kernels_agree(&l, mode == WIDE_X ? "linear_w8" : "linear_w8a8", needs_wgmma ? "wgmma" : "");
+    if (needs_wgmma) check_kernels_agree(&l, "linear_w8a8", "promoted");
     free_test_memory();
   }
 }

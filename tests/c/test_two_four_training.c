@@ -154,6 +154,31 @@ TEST(training_kernels_prune_greedily_both_ways, ANYWHERE) {
 
 PROPERTY_TEST(training_prune_and_pack_property, 8) { check_drawn_matrix(check_packing); }
 
+/* thin_prune's own tests check it against a sort. */
+static void check_packing_by_rows(const test_tensor *matrix, thin_dtype dtype, int number,
+                                  const char *kernel) {
+  (void)number;
+  test_tensor expected = make_matrix(dtype, matrix->view.shape[0], matrix->view.shape[1], PLAIN);
+  for (int64_t at = 0; at < matrix->count; at++)
+    set(&expected, at, rounded_to(dtype, (float)get(matrix, at)));
+  upload(&expected);
+  CHECK_OK(thin_prune(context, &expected.view, &expected.view, NULL, NULL));
+  download(&expected);
+  const thin_training_options options = {sizeof options, dtype, .is_by_rows = 1};
+  thin_packed made = {sizeof made, .pattern = THIN_2_4}, transposed = made;
+  CHECK_REFUSED(thin_prune_and_pack(context, &matrix->view, &made, &transposed, &options, NULL), THIN_INVALID,
+                "no 2:4 transpose");
+  CHECK_OK(thin_prune_and_pack(context, &matrix->view, &made, NULL, &options, NULL));
+  made.data = make_bytes(made.bytes, 0).view.data;
+  CHECK_OK(PLAN_AND_RUN(kernel, thin_prune_and_pack, context, &matrix->view, &made, NULL, &options));
+  check_unpacked(&made, false, as_doubles(&expected));
+  check_product(&made, false, as_doubles(&expected));
+}
+
+static int check_rows_with(const char *kernel) { return for_each_matrix(check_packing_by_rows, kernel); }
+
+TEST(training_kernels_prune_by_rows, ANYWHERE) { for_each_kernel("prune_and_pack", check_rows_with); }
+
 static void check_decay(const test_tensor *matrix, thin_dtype dtype, int number, const char *kernel) {
   const thin_tensor *view = &matrix->view;
   test_tensor gradient = make_matrix(view->dtype, view->shape[0], view->shape[1],

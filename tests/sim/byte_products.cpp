@@ -1,5 +1,10 @@
-// Sparse mma and wgmma on 8-bit operands. fp8 accumulators keep all of fp32's bits here, which hardware's do
-// not.
+// Sparse mma and wgmma on 8-bit operands.
+//
+// fp8 follows Hopper's narrow accumulator. An instruction aligns its 32 products and the running sum to the
+// largest exponent among them, cuts each towards zero to 13 bits after the point, and cuts the result
+// likewise.
+#include <algorithm>
+#include <cmath>
 #include <cstring>
 
 #include "machine.h"
@@ -17,29 +22,50 @@ float widen(uint8_t bits, byte_type type) {
   return byte_to_float(bits, type == byte_type::int8 ? THIN_I8 : THIN_F8_E4M3);
 }
 
+// The power of two at or below a number's magnitude, but at least `least` for one that is not zero.
+float binade_of(float value, float least) {
+  const float power = bits_to_float(float_to_bits(value) & 0x7F800000);
+  return power < least && power > 0 ? least : power;
+}
+
 // Adds the product of one of a warp's 16 rows to the accumulators of the four lanes that hold it.
 __attribute__((no_sanitize("address", "undefined"))) void multiply_row(const uint8_t (&a)[KEPT], int row,
                                                                        int width, byte_type type,
                                                                        const uint32_t *metadata,
                                                                        float *const *acc) {
-  float products[MAX_WIDTH];
-  std::fill_n(products, width, 0.0F);
+  constexpr float E4M3_LEAST = 0x1p-6F, STEPS = 0x1p13F;
+  const float *b[KEPT];
+  float values[KEPT];
   for (int at = 0; at < KEPT; at++) {
     int group = at / 2;
     uint32_t nibble = metadata[row % 8 * 4 + group / 8 * 2 + row / 8] >> group % 8 * 4 & 15;
     if ((nibble & 3) >= nibble >> 2)
       fail("invalid 2:4 metadata 0x%x in row %d, group %d", nibble, row, group);
-    const float value = widen(a[at], type), *b = b_tile[4 * group + (nibble >> at % 2 * 2 & 3)];
-    for (int first = 0; first < width; first += 8) {
-      for (int n = 0; n < 8; n++) products[first + n] += value * b[first + n];
-    }
+    values[at] = widen(a[at], type), b[at] = b_tile[4 * group + (nibble >> at % 2 * 2 & 3)];
   }
-  for (int n = 0; n < width; n++) {
-    float *sum = &acc[row % 8 * 4 + n % 8 / 2][n / 8 * 4 + row / 8 * 2 + n % 2];
+  for (int first = 0; first < width; first += 8) {
+    float *sums[8], top[8], exact[8] = {};
+    int32_t cut[8];
+    for (int n = 0; n < 8; n++) sums[n] = &acc[row % 8 * 4 + n / 2][first / 2 + row / 8 * 2 + n % 2];
+    for (int at = 0; at < KEPT; at++) {
+      for (int n = 0; n < 8; n++) exact[n] += values[at] * b[at][first + n];
+    }
     if (type == byte_type::int8) {
-      *reinterpret_cast<uint32_t *>(sum) += int32_t(products[n]);
-    } else {
-      *sum += products[n];
+      for (int n = 0; n < 8; n++) *reinterpret_cast<uint32_t *>(sums[n]) += int32_t(exact[n]);
+      continue;
+    }
+    for (int n = 0; n < 8; n++) top[n] = std::max(binade_of(*sums[n], 0), E4M3_LEAST * E4M3_LEAST);
+    for (int at = 0; at < KEPT; at++) {
+      const float power = binade_of(values[at], E4M3_LEAST);
+      for (int n = 0; n < 8; n++) top[n] = std::max(top[n], power * binade_of(b[at][first + n], E4M3_LEAST));
+    }
+    for (int n = 0; n < 8; n++) cut[n] = int32_t(*sums[n] * (top[n] = STEPS / top[n]));
+    for (int at = 0; at < KEPT; at++) {
+      for (int n = 0; n < 8; n++) cut[n] += int32_t(values[at] * b[at][first + n] * top[n]);
+    }
+    for (int n = 0; n < 8; n++) {
+      const bool is_nan = std::isnan(*sums[n] + exact[n]);
+      *sums[n] = is_nan ? NAN : bits_to_float(float_to_bits(float(cut[n]) / top[n]) & ~0x3FFU);
     }
   }
 }

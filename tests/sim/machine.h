@@ -77,7 +77,7 @@ struct box_copy {
 
 struct pending_product {
   wgmma_operands operands;
-  uint32_t positions_at_issue;
+  uint32_t metadata_at_issue;
   uint32_t a_at_issue[4] = {};
 };
 

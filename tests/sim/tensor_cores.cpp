@@ -104,9 +104,9 @@ void run_wgmma(void *const *threads, size_t number) {
     const pending_product &product = (*static_cast<due_products *>(threads[each]))[number];
     const wgmma_operands &own = product.operands;
     if (own.a != first.a || own.b != first.b) fail("a warpgroup's threads gave wgmma different descriptors");
-    if (own.metadata && *own.metadata != product.positions_at_issue)
+    if (own.metadata && *own.metadata != product.metadata_at_issue)
       fail("metadata changed under a running wgmma");
-    metadata[each] = product.positions_at_issue;
+    metadata[each] = product.metadata_at_issue;
     acc[each] = own.acc;
     if (own.a_registers && memcmp(own.a_registers, product.a_at_issue, sizeof product.a_at_issue) != 0)
       fail("an operand's registers changed under a running wgmma");

@@ -4,24 +4,45 @@
 #include <math.h>
 
 #include "block/format/problems.h"
+#include "core/dtype.h"
 
 typedef enum { COUNT_BLOCKS, RANK_LINES, LIST_ROWS, LIST_COLUMNS, LAYOUT_STEPS } layout_step;
 
 typedef struct {
   layout_view layout;
   thin_tensor mask;
+  thin_tensor starts, columns; /* BSR arrays, if there is no mask */
   layout_step step;
 } layout_problem;
 
-HOST_DEVICE bool mask_keeps(const thin_tensor *mask, int side, int batch, int head, int line, int along) {
+HOST_DEVICE int64_t index_at(const thin_tensor *vector, int64_t at) {
+  return load_index(vector->data, vector->dtype, at * vector->strides[0]);
+}
+
+/* By bisection. A GPU cannot check the arrays, but whatever they hold, this stays inside them and gives every
+ * step the same answer. */
+HOST_DEVICE bool bsr_keeps(const layout_problem *p, int64_t row, int column) {
+  int64_t low = larger(index_at(&p->starts, row), 0),
+          high = smaller(index_at(&p->starts, row + 1), p->columns.shape[0]);
+  while (low < high) {
+    const int64_t middle = low + (high - low) / 2, found = index_at(&p->columns, middle);
+    if (found == column) return true;
+    low = found < column ? middle + 1 : low;
+    high = found < column ? high : middle;
+  }
+  return false;
+}
+
+HOST_DEVICE bool mask_keeps(const layout_problem *p, int side, int batch, int head, int line, int along) {
   int row = side == BY_ROW ? line : along, column = side == BY_ROW ? along : line;
-  return ((const uint8_t *)mask->data)[offset_in(mask, batch, head, row, column)] != 0;
+  if (!p->mask.rank) return bsr_keeps(p, layout_line_at(&p->layout, BY_ROW, batch, head, row), column);
+  return ((const uint8_t *)p->mask.data)[offset_in(&p->mask, batch, head, row, column)] != 0;
 }
 
 HOST_DEVICE void count_blocks(const layout_problem *p, int side, int batch, int head, int line) {
   int count = 0;
   for (int along = 0; along < p->layout.lengths[1 - side]; along++)
-    count += mask_keeps(&p->mask, side, batch, head, line, along);
+    count += mask_keeps(p, side, batch, head, line, along);
   p->layout.lines[side][layout_line_at(&p->layout, side, batch, head, line)].count = count;
 }
 
@@ -63,7 +84,7 @@ HOST_DEVICE void list_line(const layout_problem *p, int side, int batch, int hea
   layout_entry *entries = layout_entries(layout, side, batch);
   for (int along = 0, at = line.first; at < line.first + line.count && along < layout->lengths[1 - side];
        along++) {
-    if (!mask_keeps(&p->mask, side, batch, head, line.index, along)) continue;
+    if (!mask_keeps(p, side, batch, head, line.index, along)) continue;
     layout_entry entry = {along, side == BY_ROW ? at : find_slot(layout, batch, head, along, line.index)};
     entries[at++] = entry;
   }

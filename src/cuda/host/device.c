@@ -118,6 +118,7 @@ static thin_status identify(thin_context *context, int index) {
                 "%s is sm_%d%d, which has no sparse tensor cores; thinmat needs sm_80 or later", name,
                 device->major, device->minor);
   }
+  TRY(driver_check_version(cuda_driver.version, cuda_build_version, device->major > 9));
   /* sm_90a code runs on exactly that architecture, and on no later one. */
   context->targets = 1U << TARGET_SM80 | (unsigned)(device->major == 9 && device->minor == 0) << TARGET_SM90;
   snprintf(context->description, sizeof context->description, "%s (sm_%d%d, %d SMs, CUDA driver %d.%d)", name,

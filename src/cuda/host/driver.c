@@ -9,8 +9,8 @@
 
 driver_table cuda_driver;
 
-/* The major version of the CUDA compiler, or zero in a build without one. */
-static const int cuda_build_major = CUDA_BUILD_MAJOR;
+/* The CUDA compiler's, such as 13000, or zero in a build without one. */
+const int cuda_build_version = CUDA_BUILD_VERSION;
 
 static driver_result (*get_address)(const char *name, void *entry, int version, uint64_t flags, int *found);
 static char load_failure[256];
@@ -32,6 +32,15 @@ static const char *describe(driver_result result) {
   return text ? text : "unknown error";
 }
 
+thin_status driver_check_version(int driver, int build, bool compiles_ptx) {
+  const int needed = compiles_ptx ? build : build / 1000 * 1000;
+  if (driver >= needed) return THIN_OK;
+  return FAIL(THIN_UNSUPPORTED,
+              "the NVIDIA driver is too old: it supports CUDA %d.%d, and this build needs %d.%d%s",
+              driver / 1000, driver % 1000 / 10, needed / 1000, needed % 1000 / 10,
+              compiles_ptx ? " on this GPU" : "");
+}
+
 static thin_status open_driver(void) {
   void *library = dlopen("libcuda.so.1", RTLD_NOW | RTLD_LOCAL);
   driver_result (*get_version)(int *);
@@ -39,13 +48,9 @@ static thin_status open_driver(void) {
       get_version(&cuda_driver.version) != DRIVER_SUCCESS) {
     return FAIL(THIN_UNSUPPORTED, "no NVIDIA driver was found (libcuda.so.1)");
   }
-  /* Machine code runs on any driver of the major version that built it. */
-  if (cuda_driver.version / 1000 < cuda_build_major ||
-      !find_symbol(library, "cuGetProcAddress_v2", &get_address)) {
-    return FAIL(THIN_UNSUPPORTED,
-                "the NVIDIA driver is too old: it supports CUDA %d.%d, and this build needs %d.0",
-                cuda_driver.version / 1000, cuda_driver.version % 1000 / 10, cuda_build_major);
-  }
+  TRY(driver_check_version(cuda_driver.version, cuda_build_version, false));
+  if (!find_symbol(library, "cuGetProcAddress_v2", &get_address))
+    return FAIL(THIN_UNSUPPORTED, "the NVIDIA driver lacks cuGetProcAddress_v2");
 #define ENTRY_PLACE(name, ...) {#name, &cuda_driver.name},
   const struct {
     const char *name;
@@ -66,7 +71,7 @@ static void open_driver_once(void) {
 }
 
 thin_status driver_load(void) {
-  if (cuda_build_major == 0) return FAIL(THIN_UNSUPPORTED, "this build of thinmat has no CUDA kernels");
+  if (cuda_build_version == 0) return FAIL(THIN_UNSUPPORTED, "this build of thinmat has no CUDA kernels");
   static pthread_once_t once = PTHREAD_ONCE_INIT;
   pthread_once(&once, open_driver_once);
   return load_failure[0] ? FAIL(THIN_UNSUPPORTED, "%s", load_failure) : THIN_OK;

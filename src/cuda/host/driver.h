@@ -91,6 +91,11 @@ typedef struct {
 /* Valid once driver_load has succeeded. */
 extern driver_table cuda_driver;
 
+/* Machine code runs on any driver of the major version that built it. PTX, which a driver compiles for GPUs
+ * after Hopper, also needs the minor version. */
+extern const int cuda_build_version;
+thin_status driver_check_version(int driver, int build, bool compiles_ptx);
+
 /* Opens the driver the first time it is called. */
 thin_status driver_load(void);
 

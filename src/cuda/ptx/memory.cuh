@@ -13,7 +13,7 @@ DEVICE void store_global(Value *to, Value value) {
   *to = value;
 }
 
-// For weights that are read once. They bypass L1, and may be read before wait_for_previous_kernel.
+// Only for packed weights, which no overlapping kernel can write. It may precede wait_for_previous_kernel.
 DEVICE uint32_t load_weight(const uint32_t *from) {
   uint32_t word;
   asm volatile("ld.global.nc.L1::no_allocate.L2::256B.b32 %0, [%1];" : "=r"(word) : "l"(from));
@@ -35,10 +35,11 @@ DEVICE packet<uint32_t, 4> load_early(const packet<uint32_t, 4> *from) {
   return value;
 }
 
-// Sixteen bytes that are read once, and that no running kernel writes.
+// As load_early, for a row that is read once from end to end. It cannot be ld.global.nc, which may keep a
+// value that the previous kernel was still to write.
 DEVICE packet<uint32_t, 4> load_streaming(const packet<uint32_t, 4> *from) {
   packet<uint32_t, 4> value;
-  asm volatile("ld.global.nc.L1::no_allocate.L2::256B.v4.b32 {%0, %1, %2, %3}, [%4];"
+  asm volatile("ld.global.cg.L2::256B.v4.b32 {%0, %1, %2, %3}, [%4];"
                : "=r"(value.at[0]), "=r"(value.at[1]), "=r"(value.at[2]), "=r"(value.at[3])
                : "l"(from));
   return value;

@@ -57,7 +57,8 @@ DEVICE void pin_registers(uint32_t (&a)[COUNT][4]) {
 // wgmma_sparse has K = 32, with only the kept values in a, and `metadata` as for mma_sparse.
 //
 // wgmma_sparse_8_bit has K = 64, and `metadata` as for mma_sparse_8_bit. Its operands are int8 if the
-// accumulators are int32_t, and fp8 if they are float. With fp8 it keeps only about 14 bits of each.
+// accumulators are int32_t, and fp8 if they are float. With fp8 it keeps only 14 bits of each, and OVERWRITES
+// starts them from zero.
 // clang-format off
 #define DEFINE_WGMMA(N, descriptors, rest)                                                                 \
   template <class T, bool A_TRANSPOSED = false, bool B_TRANSPOSED = false>                                 \
@@ -70,11 +71,19 @@ DEVICE void pin_registers(uint32_t (&a)[COUNT][4]) {
     WGMMA_16_BIT(".sp", N, 32, "+f", descriptors ", " rest ", 1, 1, 1, 0, 0", "l"(a), "l"(b),              \
                  "r"(metadata), "n"(SELECTOR))                                                             \
   }                                                                                                        \
+  template <bool OVERWRITES = false>                                                                       \
   DEVICE void wgmma_sparse_8_bit(float(&acc)[N / 2], uint64_t a, uint64_t b, const uint32_t &metadata) {   \
-    WGMMA(".sp", N, 64, "f32.e4m3.e4m3", "+f", descriptors ", " rest ", 1, 1, 1", "l"(a), "l"(b),          \
-          "r"(metadata), "n"(0));                                                                          \
+    if constexpr (OVERWRITES) {                                                                            \
+      WGMMA(".sp", N, 64, "f32.e4m3.e4m3", "+f", descriptors ", " rest ", 0, 1, 1", "l"(a), "l"(b),        \
+            "r"(metadata), "n"(0));                                                                        \
+    } else {                                                                                               \
+      WGMMA(".sp", N, 64, "f32.e4m3.e4m3", "+f", descriptors ", " rest ", 1, 1, 1", "l"(a), "l"(b),        \
+            "r"(metadata), "n"(0));                                                                        \
+    }                                                                                                      \
   }                                                                                                        \
+  template <bool OVERWRITES = false>                                                                       \
   DEVICE void wgmma_sparse_8_bit(int32_t(&acc)[N / 2], uint64_t a, uint64_t b, const uint32_t &metadata) { \
+    static_assert(!OVERWRITES, "int32 sums are exact, and need no promotion");                             \
     WGMMA(".sp", N, 64, "s32.s8.s8", "+r", descriptors ", " rest ", 1", "l"(a), "l"(b), "r"(metadata),     \
           "n"(0));                                                                                         \
   }

@@ -63,7 +63,7 @@ static void replace_by_ranks(uint32_t cells[TILE_CELLS][TILES]) {
   memcpy(cells, ranks, sizeof ranks);
 }
 
-static void choose_masks(thin_dtype dtype, patch *in) {
+ALWAYS_INLINE void choose_masks(thin_dtype dtype, mask_kind kind, patch *in) {
   uint32_t cells[TILE_CELLS][TILES];
   for (int row = 0; row < SIDE; row++) {
     for (int across = 0; across < TILES_ACROSS; across++) {
@@ -76,7 +76,7 @@ static void choose_masks(thin_dtype dtype, patch *in) {
   for (int tile = 0; tile < TILES; tile++) {
     uint32_t keys[TILE_CELLS];
     UNROLL for (int cell = 0; cell < TILE_CELLS; cell++) keys[cell] = key_of(cells[cell][tile], cell);
-    in->masks[tile] = greedy_mask(keys, 1);
+    in->masks[tile] = kind == TRANSPOSABLE ? greedy_mask(keys, 1) : mask_by_lines(keys, kind);
   }
 }
 
@@ -87,7 +87,9 @@ static void prune_patch(const training_problem *p, int64_t number, patch *made) 
   made->rows = smaller(SIDE, p->matrix.shape[0] - made->top);
   made->columns = smaller(SIDE, p->matrix.shape[1] - made->left);
   read_patch(p, made);
-  choose_masks(p->dtype, made);
+  if (p->kind == TRANSPOSABLE) choose_masks(p->dtype, TRANSPOSABLE, made);
+  if (p->kind == BY_ROWS) choose_masks(p->dtype, BY_ROWS, made);
+  if (p->kind == BY_COLUMNS) choose_masks(p->dtype, BY_COLUMNS, made);
 }
 
 static uint32_t mask_around(const patch *from, int row, int column) {

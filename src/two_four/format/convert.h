@@ -30,6 +30,7 @@ typedef struct {
   int64_t padded_rows, chunks_along; /* the extent of `to`, padding included */
   thin_dtype dtype;                  /* of the values */
   int element_bytes;
+  bool *leans;         /* on the host. If it is not null, the job only finds this out (leaning.h). */
   uint64_t *first_bad; /* GPU: receives the lowest encoded_fault */
 } conversion;
 

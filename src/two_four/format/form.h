@@ -18,6 +18,10 @@ typedef enum {
   FORM_W8A8_SLABS = 0x2404,
 } packed_form;
 
+/* Added to FORM_W8A8_SLABS for an fp8 weight with a row that leans to one sign (leaning.h). The bytes are the
+ * same, but it needs a kernel that promotes its sums. */
+enum { FORM_LEANS = 0x10000 };
+
 /* ---- GPU: slabs of 64 rows by 64 dense columns, running along the row ----
  *
  * The kept values come first, as 8x8 core matrices: eight row groups, each of four matrices along K. wgmma

@@ -8,6 +8,7 @@
 typedef struct {
   thin_tensor matrix;
   thin_dtype dtype; /* the matrix is rounded to this before it is ranked */
+  mask_kind kind;
 
   char *packed, *transposed; /* packing; either may be null */
 

@@ -47,6 +47,23 @@ HOST_DEVICE void sort_keys(uint32_t *keys, uint32_t one) {
 #undef S
 }
 
+/* The ordinary 2:4 mask, for a matrix whose transpose is not needed. Seen from the transpose, it is by
+ * columns. */
+typedef enum { TRANSPOSABLE, BY_ROWS, BY_COLUMNS } mask_kind;
+
+HOST_DEVICE uint32_t mask_by_lines(const uint32_t *keys, mask_kind kind) {
+  const int along = kind == BY_ROWS ? 1 : TILE, across = TILE / along;
+  uint32_t mask = 0;
+  UNROLL for (int line = 0; line < TILE; line++) {
+    uint32_t own[TILE];
+    UNROLL for (int at = 0; at < TILE; at++) own[at] = keys[line * across + at * along];
+    put_larger_first(own, 0, 1, 1), put_larger_first(own, 2, 3, 1);
+    put_larger_first(own, 0, 3, 1), put_larger_first(own, 1, 2, 1);
+    mask += (1U << (own[0] & KEY_CELL)) + (1U << (own[1] & KEY_CELL));
+  }
+  return mask;
+}
+
 /* Reorders the keys. */
 HOST_DEVICE uint32_t greedy_mask(uint32_t *keys, uint32_t one) {
   sort_keys(keys, one);

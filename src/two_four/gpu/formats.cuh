@@ -10,7 +10,7 @@
 template <packed_form SLAB_FORM>
 struct slab_format {
   static constexpr packed_form FORM = SLAB_FORM;
-  static constexpr bool WIDENS = FORM == FORM_W8_SLABS, ROUNDS_X = FORM == FORM_W8A8_SLABS;
+  static constexpr bool WIDENS = FORM == FORM_W8_SLABS, ROUNDS_X = FORM == FORM_W8A8_SLABS, PROMOTES = false;
   static constexpr int BYTES = SLAB_BYTES_OF(FORM), VALUE_BYTES = VALUE_BYTES_OF(FORM);
   static constexpr int METADATA_WORDS = METADATA_WORDS_OF(FORM);
   using metadata = packet<uint32_t, METADATA_WORDS>;  // one thread's
@@ -60,6 +60,11 @@ struct byte_format : slab_format<FORM_W8A8_SLABS> {
   }
 };
 
+// fp8, with each step's sums moved from the tensor cores' narrow accumulators into fp32.
+struct promoted_format : byte_format<float> {
+  static constexpr bool PROMOTES = true;
+};
+
 // These names end those of the kernels.
 namespace formats {
 using f16 = wide_format<::f16, FORM_SLABS>;
@@ -68,6 +73,7 @@ using w8_f16 = wide_format<::f16, FORM_W8_SLABS>;
 using w8_bf16 = wide_format<::bf16, FORM_W8_SLABS>;
 using w8a8_int8 = byte_format<int32_t>;
 using w8a8_e4m3 = byte_format<float>;
+using promoted_w8a8_e4m3 = promoted_format;
 }  // namespace formats
 
 template <class F>

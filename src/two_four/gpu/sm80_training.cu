@@ -111,7 +111,7 @@ struct tile {
   uint32_t mask;
 
   template <class Square>
-  DEVICE void prune(Square &from, int top, int left, uint32_t one) {
+  DEVICE void prune(Square &from, int top, int left, mask_kind kind, uint32_t one) {
     uint32_t keys[TILE_CELLS];
     UNROLL for (int cell = 0; cell < TILE_CELLS; cell += 2) {
       uint32_t pair = from.rounded_pair(top + cell / TILE, left + cell % TILE);
@@ -119,7 +119,9 @@ struct tile {
       keys[cell] = key_of(pair, cell);
       keys[cell + 1] = key_of(pair >> 16, cell + 1);
     }
-    mask = greedy_mask(keys, one);
+    mask = kind == TRANSPOSABLE ? greedy_mask(keys, one)
+           : kind == BY_ROWS    ? mask_by_lines(keys, BY_ROWS)
+                                : mask_by_lines(keys, BY_COLUMNS);
   }
 
   DEVICE four_values column(int index) const {
@@ -197,8 +199,12 @@ DEVICE void prune_and_pack(const training_problem &p) {
   sync_block();
 
   tile tiles[2][2];
-  UNROLL for (int at = 0; at < 4; at++) tiles[at / 2][at % 2].prune(patch, at / 2 * TILE, at % 2 * TILE,
-                                                                    p.one);
+  auto prune = [&](mask_kind kind) {
+    UNROLL for (int at = 0; at < 4; at++) {
+      tiles[at / 2][at % 2].prune(patch, at / 2 * TILE, at % 2 * TILE, kind, p.one);
+    }
+  };
+  p.kind == TRANSPOSABLE ? prune(TRANSPOSABLE) : prune(p.kind);  // the four greedy sorts then interleave
 
   const staged_slab<false> slab;
   const staged_slab<true> transposed;
@@ -220,7 +226,7 @@ DEVICE void decay_pruned(const training_problem &p) {
   square<T, WIDE, TILE> matrix(p.matrix, p.is_aligned, top, left),
       gradient(p.gradient, p.is_aligned, top, left);
   tile pruned = {};
-  pruned.prune(matrix, 0, 0, p.one);
+  pruned.prune(matrix, 0, 0, p.kind, p.one);
   auto decayed = [&](int row, int column) {
     float before = gradient.value(row, column);
     return pruned.mask >> (TILE * row + column) & 1 ? before

@@ -8,6 +8,7 @@ typedef struct {
   const char *stem;
   int rows, tokens;
   int peers, splits;
+  bool promotes;
 } sm90_config;
 
 static int cluster_of(const sm90_config *config) { return config->peers * config->splits; }
@@ -49,6 +50,9 @@ COST_TERMS powered_output = 13e-6, powered_byte = 1.2e-6, powered_idle_share = 0
 /* The epilogue: each output, and with split-K also the reduction's fixed part and its outputs. */
 COST_TERMS epilogue_output = 70e-6, reduction_start = 0.9, reduction_output = 107e-6;
 
+/* How many times as long a step takes if its sums are promoted. */
+COST_TERMS promoted_factor = 1.2;
+
 /* How many times the usual a step of x takes to pass through L2. Rows that do not start on its lines of 128
  * bytes are slower, and most of all those that split its sectors of 32. */
 static double straddling(const kernel_job *job) {
@@ -63,8 +67,10 @@ static double straddling(const kernel_job *job) {
 static double cost(const kernel_job *job) {
   const linear_problem *p = job->problem;
   const sm90_config *config = job->config;
+  if (p->leans && !config->promotes) return INFINITY;
   int64_t tiles = tile_count(p, config);
-  double steps = (double)divide_up(gpu_linear_steps(p), config->splits);
+  double steps =
+      (double)divide_up(gpu_linear_steps(p), config->splits) * (config->promotes ? promoted_factor : 1);
   double waves = (double)divide_up(tiles, slots_for(job));
   double full_waves = (double)(tiles * cluster_of(config)) / job->context->cuda->sm_count;
   double tokens = (double)smaller(config->tokens, p->tokens), outputs = config->rows * tokens;
@@ -128,22 +134,29 @@ static thin_status launch(const kernel_job *job) {
   return cuda_launch(job, &grid, &params);
 }
 
-#define ROW(kind, suffix, rows, tokens, peers, splits) \
-  {"sm90_wgmma_" #rows "x" #tokens suffix,             \
-   TARGET_SM90,                                        \
-   kind##_DTYPES,                                      \
-   refuses,                                            \
-   cost,                                               \
-   gpu_linear_workspace,                               \
-   launch,                                             \
-   &(const sm90_config){"sm90_two_four_linear_" #rows "x" #tokens, rows, tokens, peers, splits}},
+/* Each kind of weight's kernels: what their names and their entries' names hold, and whether they promote. */
+#define W16_KIND "wgmma", "", W16_DTYPES, false
+#define W8_KIND "wgmma", "", W8_DTYPES, false
+#define W8A8_KIND "wgmma", "", W8A8_DTYPES, false
+#define PROMOTED_KIND "promoted", "_promoted", DTYPE_BIT(THIN_F8_E4M3), true
+
+#define ROW(name, entry, dtypes, promotes, suffix, rows, tokens, peers, splits)                       \
+  {"sm90_" name "_" #rows "x" #tokens suffix,                                                         \
+   TARGET_SM90,                                                                                       \
+   dtypes,                                                                                            \
+   refuses,                                                                                           \
+   cost,                                                                                              \
+   gpu_linear_workspace,                                                                              \
+   launch,                                                                                            \
+   &(const sm90_config){"sm90_two_four_linear_" #rows "x" #tokens entry, rows, tokens, peers, splits, \
+                        promotes}},
 #define ROW_OF(...) ROW(__VA_ARGS__)
 #define ALONE(rows, tokens) ROW_OF(KIND, "", rows, tokens, 1, 1)
 #define PAIR(rows, tokens) ROW_OF(KIND, "_pair", rows, tokens, 2, 1)
 #define SPLIT(rows, tokens, splits) ROW_OF(KIND, "_split" #splits, rows, tokens, 1, splits)
 
 // clang-format off
-#define KIND W16
+#define KIND W16_KIND
 const kernel two_four_sm90_linear[] = {
                                     SPLIT(64, 16, 2)    SPLIT(64, 16, 4)
     ALONE(64, 64)                   SPLIT(64, 64, 2)
@@ -160,7 +173,7 @@ const kernel two_four_sm90_linear[] = {
 };
 
 #undef KIND
-#define KIND W8
+#define KIND W8_KIND
 const kernel two_four_sm90_linear_w8[] = {
     ALONE(64, 16)                   SPLIT(64, 16, 2)    SPLIT(64, 16, 4)
     ALONE(128, 32)                  SPLIT(128, 32, 2)   SPLIT(128, 32, 4)
@@ -172,13 +185,18 @@ const kernel two_four_sm90_linear_w8[] = {
 };
 
 #undef KIND
-#define KIND W8A8
+#define KIND W8A8_KIND
 const kernel two_four_sm90_linear_w8a8[] = {
     ALONE(64, 16)                   SPLIT(64, 16, 2)    SPLIT(64, 16, 4)
     ALONE(128, 64)                  SPLIT(128, 64, 2)   SPLIT(128, 64, 4)
     ALONE(128, 128) PAIR(128, 128)  SPLIT(128, 128, 2)
                     PAIR(128, 256)  SPLIT(128, 256, 2)
                     PAIR(192, 192)
+#undef KIND
+#define KIND PROMOTED_KIND
+    ALONE(64, 16)                   SPLIT(64, 16, 2)    SPLIT(64, 16, 4)
+    ALONE(128, 64)                  SPLIT(128, 64, 2)   SPLIT(128, 64, 4)
+    ALONE(128, 128) PAIR(128, 128)  SPLIT(128, 128, 2)
     {0},
 };
 // clang-format on

@@ -102,7 +102,7 @@ struct sm90_mainloop {
       const uint32_t &metadata = own.metadata[slab].at[HALF % F::METADATA_WORDS];
       uint64_t values = advance_descriptor(a, slab * F::BYTES + HALF * 2 * CORE_BYTES);
       if constexpr (F::ROUNDS_X) {
-        wgmma_sparse_8_bit(acc[slab], values, b, metadata);
+        wgmma_sparse_8_bit<F::PROMOTES && HALF == 0>(acc[slab], values, b, metadata);
       } else if constexpr (F::WIDENS) {
         wgmma_sparse_rs<typename F::number, HALF>(acc[slab], own.values[slab][HALF], b, metadata);
       } else {
@@ -111,8 +111,7 @@ struct sm90_mainloop {
     }
   }
 
-  // Starts a step's products and waits for the previous step's, whose stage is then free.
-  DEVICE void multiply_step(tile_acc &acc, step_registers &own, int &previous) {
+  DEVICE void start_products(tile_acc &acc, step_registers &own) const {
     shared_address slabs =
         block.weight_stages + stages.stage * WEIGHT_BYTES + block.warpgroup * OWN_SLABS * F::BYTES;
     uint64_t a = core_matrix_descriptor(slabs, CORE_BYTES, ROW_GROUP_BYTES);
@@ -131,13 +130,33 @@ struct sm90_mainloop {
     multiply_half<0>(acc, own, a, b);
     multiply_half<1>(acc, own, a, b);
     wgmma_commit();
+  }
+
+  // Starts a step's products and waits for the previous step's, whose stage is then free.
+  DEVICE void multiply_step(tile_acc &acc, step_registers &own, int &previous) {
+    start_products(acc, own);
     wgmma_wait<1>();
     if (previous >= 0) stages.release_by_all(previous, params.schedule.peers);
     previous = stages.stage;
     stages.advance();
   }
 
+  // Each step starts from zero, and is then added in fp32. One consumer adds while the other multiplies.
+  DEVICE void multiply_promoting(tile_acc &acc, const work_tile &tile) {
+    tile_acc part = {};
+    KEEP_ROLLED for (int left = tile.steps; left > 0; left--, stages.advance()) {
+      step_registers own;
+      start_products(part, own);
+      wgmma_wait<0>();
+      stages.release_by_all(stages.stage, params.schedule.peers);
+      pin_registers(part[0]);
+      UNROLL for (int at = 0; at < TOKENS / 2; at++) acc[0][at] += part[0][at];
+    }
+  }
+
   DEVICE void multiply(tile_acc &acc, const work_tile &tile) {
+    static_assert(!F::PROMOTES || OWN_SLABS == 1, "two sets of accumulators fill the registers");
+    if constexpr (F::PROMOTES) return multiply_promoting(acc, tile);
     step_registers even, odd;  // a step's registers are in use until the next step's wait
     int previous = -1;
     int left = tile.steps;

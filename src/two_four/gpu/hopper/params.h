@@ -12,6 +12,7 @@
   X(192, 192) X(256, 192)
 #define SM90_W8_TILES(X) X(64, 16) X(128, 32) X(128, 64) X(128, 128) X(128, 256) X(192, 192)
 #define SM90_W8A8_TILES(X) X(64, 16) X(128, 64) X(128, 128) X(128, 256) X(192, 192)
+#define SM90_PROMOTED_TILES(X) X(64, 16) X(128, 64) X(128, 128)
 // clang-format on
 
 /* Warpgroups that multiply. Each takes one slab, or two in the tallest tile. */

@@ -25,9 +25,10 @@ void wgmma_sparse(float (&acc)[COUNT], uint64_t a, uint64_t b, const uint32_t &m
   sim::wgmma({acc, 2 * COUNT, a, b, &metadata, SELECTOR, is_bf16<T>});
 }
 
-template <class Acc, int COUNT>
+template <bool OVERWRITES = false, class Acc, int COUNT>
 void wgmma_sparse_8_bit(Acc (&acc)[COUNT], uint64_t a, uint64_t b, const uint32_t &metadata) {
   sim::wgmma_operands operands = {reinterpret_cast<float *>(acc), 2 * COUNT, a, b, &metadata, 0, false};
+  operands.overwrites = OVERWRITES;
   operands.bytes = std::is_same_v<Acc, float> ? sim::byte_type::e4m3 : sim::byte_type::int8;
   sim::wgmma(operands);
 }
