@@ -33,9 +33,10 @@ def _windows(blocks: int, sizes: Sequence[int]) -> Tensor:
 
 def _add_random(mask: Tensor, count: int, only_earlier: bool, generator: random.Random | None) -> None:
     _check_count("the number of random blocks", count, 0, len(mask))
+    generator = generator or random.Random(0)
     for row in range(len(mask) if count else 0):
         choices = row + 1 if only_earlier else len(mask)
-        mask[row, (generator or random).sample(range(choices), min(count, choices))] = True
+        mask[row, generator.sample(range(choices), min(count, choices))] = True
 
 
 def _finish(mask: Tensor, global_blocks: Iterable[int], global_rows: bool, causal: bool) -> Tensor:
@@ -75,7 +76,7 @@ def bigbird(
     causal: bool = False,
     generator: random.Random | None = None,
 ) -> Tensor:
-    """The band, the first rows and columns, and random columns, by default from Python's generator."""
+    """The band, the first rows and columns, and random columns. With no `generator` they never change."""
     _check_count("the number of global blocks", global_count, 0, blocks)
     mask = sliding_window(blocks, window)
     _add_random(mask, random_count, causal, generator)

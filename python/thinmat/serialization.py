@@ -46,6 +46,19 @@ _FIRST_NAMES: dict[str, dict[str, Any]] = {
     "compat._semi_structured": {"restore": restore_semi_structured},
 }
 
+
+def _from_deepspeed(name: str) -> Any:
+    if name.startswith("__"):
+        raise AttributeError(name)
+    package = importlib.import_module("thinmat.compat.deepspeed")
+    return getattr(package, name, None) or getattr(package.sparse_attention_utils, name)
+
+
+_FIRST_NAMES |= {
+    f"compat.deepspeed.{each}": {"__getattr__": _from_deepspeed}
+    for each in ("_attention", "_configs", "_utils")
+}
+
 for _each in (arrange_weights, restore_layout, restore_semi_structured, restore_weight):
     _each.__module__ = __name__
 for _path, _names in ((f"thinmat.{path}", names) for path, names in _FIRST_NAMES.items()):

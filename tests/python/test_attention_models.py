@@ -37,8 +37,9 @@ def make_inputs(device):
 
 def densely(model, tokens, real, causal=True):
     """The first output of the same model under the token-by-token mask."""
-    seen = WINDOW(-(-LENGTH // BLOCK)).repeat_interleave(BLOCK, 0).repeat_interleave(BLOCK, 1)
-    seen = (seen.tril() if causal else seen)[:LENGTH, :LENGTH].to(real.device) & real[:, None, None]
+    blocks = (real.cumsum(1) - 1).clamp(min=0) // BLOCK  # counted from the first real token
+    seen = WINDOW(-(-LENGTH // BLOCK)).to(real.device)[blocks[:, :, None], blocks[:, None]]
+    seen = (seen.tril() if causal else seen)[:, None] & real[:, None, None]
     model.set_attn_implementation("sdpa")
     output = model(tokens, attention_mask=seen | torch.eye(LENGTH, dtype=torch.bool, device=real.device))[0]
     model.set_attn_implementation("banded")
@@ -70,16 +71,49 @@ def test_prefill_whole_or_in_chunks(device, cache, padded):
 
 
 @pytest.mark.parametrize("cache", ["dynamic", "static"])
-def test_generation_decodes_densely(cache):
-    model, (tokens, real) = make_model(torch.device("cpu")), make_inputs("cpu")
-    options = {"max_new_tokens": 3, "do_sample": False, "cache_implementation": cache, "pad_token_id": 0}
-    options |= {"attention_mask": real.long(), "output_logits": True, "return_dict_in_generate": True}
-    thinmat.register_attention("banded", lambda blocks: torch.ones(blocks, blocks), BLOCK)
-    with thinmat.record_kernels() as kernels:
-        got = model.generate(tokens, **options).logits
-    assert [name == "dense" for name in kernels[-6:]] == [False] * 2 + [True] * 4
-    model.set_attn_implementation("sdpa")
-    assert_close(torch.stack(got), torch.stack(model.generate(tokens, **options).logits))
+@pytest.mark.parametrize(
+    "pattern",
+    [
+        WINDOW,
+        patterns.bigbird,
+        lambda blocks: patterns.longformer(blocks, min(blocks, 9), global_blocks=[blocks - 1]),
+        lambda blocks: torch.stack([patterns.sliding_window(blocks, 1 + head) for head in range(4)]),
+    ],
+)
+@torch.no_grad()
+def test_generation_computes_the_model_of_the_forward_pass(device, cache, pattern):
+    model, (tokens, real) = make_model(device), make_inputs(device)
+    thinmat.register_attention("banded", pattern, BLOCK)
+    options = {
+        "max_new_tokens": 18,
+        "min_new_tokens": 18,
+        "do_sample": False,
+        "cache_implementation": cache,
+        "pad_token_id": 0,
+    }
+    options |= {"output_logits": True, "return_dict_in_generate": True, "disable_compile": True}
+    got = model.generate(tokens, attention_mask=real.long(), **options)
+    for sequence, logits, shown in zip(got.sequences, torch.stack(got.logits, 1), real, strict=True):
+        alone = sequence[None, int((~shown).sum()) : -1]
+        assert_close(logits.to(model.dtype), model(alone).logits[0, -18:])
+
+
+@torch.no_grad()
+def test_a_decoding_step_compiles_whole():
+    model, (_, real) = make_model(torch.device("cpu")), make_inputs("cpu")
+    attend = transformers.AttentionInterface()["banded"]
+    layer, q, k = model.model.layers[0].self_attn, torch.randn(2, 4, 1, 8), torch.randn(2, 2, LENGTH, 8)
+    compiled = torch.compile(lambda *given: attend(layer, *given)[0], fullgraph=True, backend="eager")
+    assert_close(compiled(q, k, k, real), attend(layer, q, k, k, real)[0])
+
+
+@torch.no_grad()
+def test_padding_does_not_move_an_encoders_pattern():
+    model, (tokens, real) = make_model(torch.device("cpu"), transformers.BertModel), make_inputs("cpu")
+    thinmat.register_attention(
+        "banded", lambda blocks: patterns.longformer(blocks, 1, global_blocks=[blocks - 1]), BLOCK
+    )
+    assert_close(model(tokens, attention_mask=real.flip(1))[0][1, :-21], model(tokens[1:, :-21])[0][0])
 
 
 def test_an_encoder_trains():
@@ -111,5 +145,5 @@ def test_bad_registrations():
         thinmat.register_attention("banded", WINDOW(4))
     model = make_model(torch.device("cpu"))
     thinmat.register_attention("banded", lambda blocks: WINDOW(4), BLOCK)
-    with pytest.raises(ValueError, match=r"pattern\(5\) gave \[4, 4\]"):
+    with pytest.raises(ValueError, match=r"pattern\(64\) gave \[4, 4\]"):
         model(make_inputs("cpu")[0])

@@ -255,3 +255,40 @@ def test_padding_and_the_tokenizer():
     assert torch.equal(embedded, table(tensors[0]))
     tokenizer = Utils.update_tokenizer_model_max_length(SimpleNamespace(init_kwargs={}), 4096)
     assert tokenizer.model_max_length == tokenizer.init_kwargs["model_max_length"] == 4096
+
+
+@pytest.mark.parametrize("rpe", [None, torch.zeros(1, 2, 64, 64)])
+def test_unidirectional_attention_never_sees_the_future(rpe):
+    attend = deepspeed.SparseSelfAttention(deepspeed.LocalSlidingWindowSparsityConfig(2), max_seq_length=64)
+    q, k, v = torch.randn(3, 1, 2, 64, 16)
+    visible = spread(attend.master_layout, 16).tril()
+    assert_close(attend(q, k, v, rpe), masked_softmax(q.double() @ k.double().mT / 4, visible) @ v.double())
+
+
+def test_softmax_makes_an_operation_that_saved_its_input_raise():
+    x = torch.randn(1, 1, 16, 16, requires_grad=True)
+    y = Softmax(torch.ones(1, 1, 1), 16)(x.exp())
+    with pytest.raises(RuntimeError, match="inplace"):
+        y.square().sum().backward()
+
+
+@pytest.mark.parametrize("dtype", [torch.bool, torch.int64])
+def test_mode_add_casts_any_mask(dtype):
+    x, mask = torch.randn(1, 1, 16, 16), random_mask(16, 16)
+    assert_close(
+        Softmax(torch.ones(1, 1, 1), 16)(x.clone(), attn_mask=mask.to(dtype)), (x.double() + mask).softmax(-1)
+    )
+
+
+def test_each_name_is_also_in_deepspeeds_module_for_it():
+    modules = {
+        "SparseSelfAttention": "sparse_self_attention",
+        "BertSparseSelfAttention": "bert_sparse_self_attention",
+        "SparseAttentionUtils": "sparse_attention_utils",
+        "MatMul": "matmul",
+        "Softmax": "softmax",
+    }
+    for name in deepspeed.__all__:
+        assert getattr(getattr(deepspeed, modules.get(name, "sparsity_config")), name) is getattr(
+            deepspeed, name
+        )

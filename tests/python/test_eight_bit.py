@@ -2,6 +2,7 @@
 
 import copy
 import io
+import pickle
 from pathlib import Path
 
 import pytest
@@ -266,3 +267,32 @@ def test_sparsify_warns_of_layers_that_keep_their_format():
     same, other = thinmat.sparsify(nn.Sequential(*layers), dtype=INT8).layers
     assert (same.value_dtype, same.warning, other.value_dtype) == (INT8, None, FP8)
     assert "keeps its format" in other.warning
+
+
+@pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, torch.int8])
+def test_plain_pickle(dtype):
+    packed = thinmat.pack(two_four(8, 16), dtype=dtype)
+    again = pickle.loads(pickle.dumps(packed))
+    assert again.value_dtype == dtype
+    assert torch.equal(again.unpack(), packed.unpack())
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("tokens", [1, 300])
+@pytest.mark.parametrize("way", ["pack", "move", "copy"])
+def test_fp8_sums_of_one_sign_stay_accurate(tokens, way):
+    if torch.cuda.get_device_capability() != (9, 0):
+        pytest.skip("needs Hopper")
+    mixed, x = two_four(256, 28672, "cuda"), torch.randn(tokens, 28672, device="cuda").abs().half()
+    packed = thinmat.pack(
+        mixed.abs().to("cpu" if way == "move" else "cuda"), dtype=torch.float8_e4m3fn, quantize_x=True
+    ).cuda()
+    other = thinmat.pack(mixed, dtype=torch.float8_e4m3fn, quantize_x=True)
+    with thinmat.record_kernels() as kernels:
+        thinmat.linear(x, other)
+        if way == "copy":
+            other.detach().copy_(packed)
+        y = thinmat.linear(x, other if way == "copy" else packed)
+    assert ["promoted" in name for name in kernels if name.startswith("sm90")] == [False, True]
+    expected = x.double() @ packed.unpack().double().T
+    assert (y / expected - 1).abs().max() < 0.005

@@ -244,11 +244,16 @@ def test_compiles_whole_with_a_changing_token_count(device):
         torch.testing.assert_close(*(torch.autograd.grad(each.sum(), x) for each in (got, expected)))
 
 
-def test_autocast_follows_the_weight(device):
-    x, up, idx = torch.randn(2, HIDDEN, device=device), weights(device, torch.float16)[0], indices(9, device)
-    with torch.autocast(device.type, torch.bfloat16):
+@pytest.mark.parametrize(
+    ("own", "autocast", "size"), [(torch.bfloat16, torch.float16, 1), (torch.float16, torch.bfloat16, 1e9)]
+)
+def test_autocast_gives_its_type_and_its_range(device, own, autocast, size):
+    x, up, idx = size * torch.randn(2, HIDDEN, device=device), weights(device, own)[0], indices(9, device)
+    with torch.autocast(device.type, autocast):
         y = thinmat.gather_gemv(x, up, idx)
-    assert torch.equal(y, thinmat.gather_gemv(x.half(), up, idx).bfloat16())
+    expected = x.double() @ up[idx].double().T
+    assert y.dtype == autocast
+    assert (y - expected).norm() < 0.01 * expected.norm()
 
 
 @pytest.mark.gpu

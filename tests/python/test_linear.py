@@ -220,9 +220,27 @@ def test_autocast(device, layer, dtype):
     with torch.autocast(device.type, dtype):
         y = thinmat.linear(x, packed, bias.float())
     assert y.dtype == dtype
-    assert_linear(y, x.half(), weight, bias)
+    tolerance = {"rtol": 4 * torch.finfo(dtype).eps, "atol": 4 * torch.finfo(dtype).eps}
+    torch.testing.assert_close(y.double(), F.linear(x.double(), weight.double(), bias.double()), **tolerance)
     y.sum().backward()
-    torch.testing.assert_close(x.grad, weight.float().sum(0).expand(5, 96), rtol=2e-3, atol=2e-3)
+    torch.testing.assert_close(x.grad, weight.float().sum(0).expand(5, 96), **tolerance)
+
+
+@pytest.mark.parametrize("size", [1e-12, 1e9])
+@pytest.mark.parametrize("values", [None, torch.int8])
+@pytest.mark.parametrize("is_compiled", [False, True])
+def test_an_fp16_weight_has_the_range_of_bf16_under_its_autocast(device, layer, size, values, is_compiled):
+    packed = thinmat.pack(layer[0], dtype=values)
+    weight, x = packed.unpack().double(), (size * torch.randn(5, 96, device=device)).requires_grad_()
+    torch.compiler.reset()
+    call = (
+        torch.compile(thinmat.linear, fullgraph=True, backend="aot_eager") if is_compiled else thinmat.linear
+    )
+    with torch.autocast(device.type, torch.bfloat16):
+        y = call(x, packed, activation="relu")
+    y.backward(torch.full_like(y, size))
+    for got, expected in ((y, (x.double() @ weight.T).relu()), (x.grad, size * (y > 0).double() @ weight)):
+        assert (got - expected).norm() < 0.01 * expected.norm()
 
 
 def test_forcing_and_recording_kernels(device, layer):

@@ -40,12 +40,8 @@ def test_the_first_release_loads_and_is_saved_under_public_names():
     assert_whole(stored := torch.load(FIRST, weights_only=False))
     again, modules = pickled_again(stored)
     assert_whole(again)
-    assert modules == {
-        "thinmat",
-        "thinmat.serialization",
-        "thinmat.compat.deepspeed",
-        "thinmat.compat.torchao",
-    }
+    assert {"thinmat", "thinmat.serialization"} < modules
+    assert not [name for name in modules if "._" in name]
 
 
 def test_it_loads_before_thinmat_is_imported():

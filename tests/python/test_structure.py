@@ -89,6 +89,16 @@ def test_includes_point_down():
     assert not wrong
 
 
+def test_only_packed_weights_are_read_without_coherence():
+    """Under dependent launch, the previous kernel may still be writing any other tensor."""
+    texts = {path: re.sub("//.*", "", path.read_text()) for path in (ROOT / "src").rglob("*.cu*")}
+    assert [path.name for path, text in texts.items() for _ in re.findall(r"\.nc\b", text)] == ["memory.cuh"]
+    users = {
+        path.relative_to(ROOT / "src").parts[0] for path, text in texts.items() if "load_weight(" in text
+    }
+    assert users == {"cuda", "two_four"}
+
+
 def test_private_names_of_pytorch_stay_in_the_backend():
     outside = [path for path in PACKAGE.rglob("*.py") if path.parent.name != "_backend"]
     assert not [

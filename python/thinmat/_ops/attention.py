@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any, Literal, overload
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from thinmat._backend import _native
@@ -62,10 +63,10 @@ def attention(
 ) -> Tensor | tuple[Tensor, Tensor]:
     """softmax(scale * q @ k.mT) @ v over the blocks that `layout` keeps, without storing the scores.
 
-    Operands are [batch, heads, tokens, size], and k and v may have fewer heads. With `causal`, query i sees
-    the keys up to i + `diagonal`, which by default lines the last query up with the last key.
-    `key_padding_mask` is bool, [batch, keys], and False hides a key. A query that sees nothing gets zeros.
-    `return_lse` adds each query's log-sum-exp, in fp32. Gradients reach q, k and v, from both results.
+    Operands are [batch, heads, tokens, size], k and v may have fewer heads, and v another size. With
+    `causal`, query i sees the keys up to i + `diagonal`, which by default lines the last query up with the
+    last key. `key_padding_mask` is bool, [batch, keys], and False hides a key. A query that sees nothing gets
+    zeros. `return_lse` adds each query's log-sum-exp, in fp32. Gradients reach q, k and v, from both results.
     `kernel` forces the forward pass's.
     """
     for name, tensor in ("q", q), ("k", k), ("v", v):
@@ -76,13 +77,32 @@ def attention(
         q, k, v = (cast(each, autocast) for each in (q, k, v))
     if not q.dtype == k.dtype == v.dtype:
         raise TypeError(f"q, k and v are {q.dtype}, {k.dtype} and {v.dtype}; expected one type")
-    if key_padding_mask is not None:
+    diagonal, rule = diagonal_of(causal, diagonal, q.shape[2], k.shape[2]), layout._rule
+    if rule.causal:
+        own = diagonal_of(True, rule.diagonal, q.shape[2], k.shape[2])
+        if diagonal is not None and diagonal != own:
+            raise ValueError(
+                f"the diagonal is {diagonal}, and the layout was made from a mask that is causal with {own}"
+            )
+        diagonal = own
+    if key_padding_mask is None:
+        key_padding_mask = rule.key_padding_mask
+    else:
         check_key_padding_mask(key_padding_mask)
         check_on_device_of(layout, key_padding_mask, "key_padding_mask")
-    diagonal = diagonal_of(causal, diagonal, q.shape[2], k.shape[2])
+        if rule.key_padding_mask is not None:
+            key_padding_mask = key_padding_mask & rule.key_padding_mask
+    size = v.shape[3]
+    if size != q.shape[3] and q.shape[3] == k.shape[3]:  # kernels take one size, and zeros change no product
+        scale = q.shape[3] ** -0.5 if scale is None else scale
+        common = -(-max(size, q.shape[3]) // 8) * 8
+        q, k, v = (
+            F.pad(each, (0, common - each.shape[3])) if each.shape[3] < common else each for each in (q, k, v)
+        )
     operation = _forward if is_plain_call(q, k, v, key_padding_mask) else torch.ops.thinmat.attention.default
     scale = None if scale is None else float(scale)
     o, lse = operation(q, k, v, key_padding_mask, layout._data, layout._descriptor, scale, diagonal, kernel)
+    o = o if o.shape[3] == size else o[..., :size]
     return (o, lse) if return_lse else o
 
 

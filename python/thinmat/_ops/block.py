@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from thinmat._backend import _native
@@ -11,6 +12,7 @@ from thinmat._backend.autocast import autocast_dtype, cast
 from thinmat._backend.checks import check_float_tensor
 from thinmat._backend.runtime import define_operation, is_plain_call, run
 from thinmat._weights.layout import BlockLayout, LayoutDescriptor, check_on_device_of, check_operand
+from thinmat._weights.masks import diagonal_of
 
 # The values of thin_block_mode.
 MODE_CODES = {"sdd": 1, "dsd": 2, "dds": 3}
@@ -167,6 +169,16 @@ def block_softmax(
         _as_mask(key_padding_mask, "key_padding_mask", (batch, columns), layout),
         _as_mask(attention_mask, "attention_mask", (rows, columns), layout),
     )
+    if (rule := layout._rule).causal:
+        if diagonal_of(True, rule.diagonal, rows, columns) != 0:
+            raise ValueError(
+                "the layout was made from a causal mask whose diagonal is not 0; use thinmat.attention"
+            )
+        causal = True
+    if (shown := rule.key_padding_mask) is not None:
+        shown, own = F.pad(shown, (0, columns - shown.shape[1])).expand(batch, -1), masks[1]
+        hidden = False if own is None or own.dtype == torch.bool else -torch.inf
+        masks = masks[0], shown if own is None else own.masked_fill(~shown, hidden), masks[2]
     operation = _softmax if is_plain_call(scores, *masks) else torch.ops.thinmat.block_softmax.default
     return _without_leading_ones(
         operation(scores, layout._data, descriptor, float(scale), *masks, bool(causal)), x.dim()

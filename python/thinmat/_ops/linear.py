@@ -8,8 +8,8 @@ from torch import Tensor
 
 from thinmat._backend import _native
 from thinmat._backend.autocast import autocast_dtype, cast, without_autocast
-from thinmat._backend.runtime import define_operation, is_plain_call, note_kernel, run
-from thinmat._ops.activations import activation_backward, activation_code
+from thinmat._backend.runtime import DTYPE_CODES, define_operation, is_plain_call, note_kernel, run
+from thinmat._ops.activations import activate, activation_backward, activation_code
 from thinmat._weights.formats import Descriptor
 from thinmat._weights.kernel_form import packed_view
 from thinmat._weights.packed import FUNCTIONS, PackedWeight
@@ -25,8 +25,8 @@ def linear(
 ) -> Tensor:
     """As `F.linear`, then an optional "relu", "gelu", "gelu_tanh", "silu" or "squared_relu".
 
-    x and the bias have the weight's type and device. Under autocast they are cast to the weight's type, and
-    the result to autocast's. Gradients reach x and the bias. `kernel` forces one that `thinmat info` lists.
+    x and the bias have the weight's type and device. Under autocast they may have any, and the result has
+    autocast's type and range. Gradients reach x and the bias. `kernel` forces one that `thinmat info` lists.
     """
     if not isinstance(weight, PackedWeight):
         raise TypeError(f"weight is a {type(weight).__name__}; expected a PackedWeight, from thinmat.pack")
@@ -49,8 +49,14 @@ def linear_of_fields(
         raise TypeError(f"bias is a {type(bias).__name__}; expected a tensor or None")
     autocast = autocast_dtype(x)
     if autocast:
-        dtype = _named(descriptor).dtype
-        x, bias = cast(x, dtype), None if bias is None else cast(bias, dtype)
+        descriptor = _named(descriptor)
+        if autocast == torch.bfloat16 and descriptor.dtype == torch.float16:  # whose range is narrower
+            if not descriptor.value_dtype_code:
+                wide = torch.ops.thinmat.scaled_linear.default(cast(x, autocast), data, descriptor, kernel)
+                activation_code(activation)
+                return cast(activate(wide if bias is None else wide + bias, activation), autocast)
+            descriptor = descriptor._replace(dtype_code=DTYPE_CODES[autocast])  # the same bytes serve any x
+        x, bias = cast(x, descriptor.dtype), None if bias is None else cast(bias, descriptor.dtype)
     if is_plain_call(x, bias):
         y = _linear(x, data, bias, descriptor, activation, kernel)
     elif weight is not None and torch.is_grad_enabled() and weight.requires_grad:
@@ -115,6 +121,33 @@ def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     return grad_x, None, grad_bias, None, None, None
 
 
+def _scaled_linear(x: Tensor, data: Tensor, fields: Sequence[int], kernel: str | None) -> Tensor:
+    """A bf16 x times an fp16 weight, in fp32. Each token goes through the kernel with a largest magnitude of
+    1."""
+    peaks = x.abs().amax(-1, keepdim=True).float().clamp(min=2.0**-100) if x.numel() else 1.0
+    return _linear((x / peaks).half(), data, None, fields, None, kernel).float() * peaks
+
+
+def _allocate_scaled(x: Tensor, data: Tensor, fields: Sequence[int], _: object) -> Tensor:
+    return _allocate(x.half(), data, None, fields).float()
+
+
+def _remember_scaled(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    _, data, ctx.descriptor, _ = inputs
+    ctx.save_for_backward(data)
+
+
+def _scaled_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    note_kernel("dense")
+    with without_autocast(grad):
+        return (
+            grad.bfloat16() @ torch.ops.thinmat.unpack(*ctx.saved_tensors, ctx.descriptor).bfloat16(),
+            None,
+            None,
+            None,
+        )
+
+
 def _functional_linear(input: Tensor, weight: PackedWeight, bias: Tensor | None = None) -> Tensor:
     return linear(input, weight, bias)
 
@@ -126,5 +159,12 @@ define_operation(
     _allocate,
     _backward,
     _remember,
+)
+define_operation(
+    "scaled_linear(Tensor x, Tensor data, SymInt[] descriptor, str? kernel) -> Tensor",
+    _scaled_linear,
+    _allocate_scaled,
+    _scaled_backward,
+    _remember_scaled,
 )
 FUNCTIONS[torch.nn.functional.linear] = _functional_linear

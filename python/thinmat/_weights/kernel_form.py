@@ -17,6 +17,8 @@ def packed_view(data: Tensor, descriptor: Descriptor) -> tuple[Tensor, Descripto
             f"no kernel takes a {descriptor.dtype} weight on {data.device}; "
             "use the CPU, or CUDA with .half() or .bfloat16()"
         )
+    if descriptor.quantizes_x and hasattr(data, "_form"):  # see `overwrite`
+        return data, descriptor._replace(form=data._form)
     return data, descriptor
 
 
@@ -55,6 +57,10 @@ def overwrite(data: Tensor, descriptor: Descriptor, parts: Parts) -> None:
         data.copy_(from_stored(parts)[0])
         return
     run(_native.import_stored, data.device, packed_view(data, descriptor), *_operands(parts))
+    if descriptor.quantizes_x:  # the form depends on the values, so it goes where every alias of them sees it
+        vars(data)["_form"] = run(_native.import_stored, data.device, (None, descriptor), *_operands(parts))[
+            3
+        ]
     torch.autograd.graph.increment_version(data)
 
 

@@ -4,14 +4,14 @@ import operator
 from typing import Any, NamedTuple, SupportsIndex
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from thinmat._backend import _native
 from thinmat._backend.checks import check_float_tensor, holding_its_values
+from thinmat._backend.private import tree_map_only
 from thinmat._backend.runtime import run
-from thinmat._weights.masks import check_block, mask_of_bsr
-
-PICKLE_VERSION = 1
+from thinmat._weights.masks import check_block, mask_of_bsr, places_of_bsr
 
 
 class LayoutDescriptor(NamedTuple):
@@ -31,6 +31,14 @@ class LayoutDescriptor(NamedTuple):
         return slots // self.capacity if self.heads == 1 and self.capacity else self.heads
 
 
+class Rule(NamedTuple):
+    """What a FlexAttention mask hid inside its blocks, as `attention` takes it."""
+
+    causal: bool = False
+    diagonal: int | None = None
+    key_padding_mask: Tensor | None = None
+
+
 class BlockLayout:
     """The blocks of a [batch, heads, M, N] tensor that exist. Make one with `from_mask` or `from_bsr`.
 
@@ -38,7 +46,8 @@ class BlockLayout:
     order. `slots` is `capacity`, times the number of heads if they share a layout of one head.
     """
 
-    _mask: Tensor
+    _source: tuple[Any, Any, Any]  # a bool mask and two Nones, or None and two BSR arrays
+    _rule: Rule
     _data: Tensor
     _descriptor: LayoutDescriptor
 
@@ -60,14 +69,27 @@ class BlockLayout:
             raise ValueError(
                 f"mask is {list(mask.shape)}; expected [[[batch,] heads,] block rows, block columns], none 0"
             )
-        layout, device = object.__new__(cls), mask.device
+        mask = holding_its_values(mask, "mask")[(None,) * (4 - mask.dim())]
+        blank = torch.empty((), dtype=torch.bool, device=mask.device).expand(mask.shape)
+        run(
+            _native.build_layout, mask.device, (None, (block, 0, *mask.shape)), blank, None, None
+        )  # checks the limits
         with torch.inference_mode(False):  # a cached layout may later be saved for a backward pass
-            layout._mask = kept = holding_its_values(mask, "mask")[(None,) * (4 - mask.dim())] != 0
-            capacity = int(kept.sum((1, 2, 3)).max()) if capacity is None else operator.index(capacity)
-            layout._descriptor = LayoutDescriptor(int(block), capacity, *kept.shape)
-            size = run(_native.build_layout, device, (None, layout._descriptor), kept)
+            kept = mask.to(torch.bool, copy=True)
+        if capacity is None:
+            capacity = int(torch.stack([each.count_nonzero() for each in kept]).max())
+        return cls._build(
+            LayoutDescriptor(int(block), operator.index(capacity), *kept.shape), (kept, None, None), Rule()
+        )
+
+    @classmethod
+    def _build(cls, descriptor: LayoutDescriptor, source: tuple[Any, Any, Any], rule: Rule) -> "BlockLayout":
+        layout, device = object.__new__(cls), next(each.device for each in source if each is not None)
+        layout._descriptor, layout._source, layout._rule = descriptor, source, rule
+        size = run(_native.build_layout, device, (None, descriptor), *source)
+        with torch.inference_mode(False):
             layout._data = torch.empty(size, dtype=torch.uint8, device=device)
-        run(_native.build_layout, device, (layout._data, layout._descriptor), kept)
+        run(_native.build_layout, device, (layout._data, descriptor), *source)
         return layout
 
     @classmethod
@@ -75,10 +97,18 @@ class BlockLayout:
         cls, crow_indices: Tensor, col_indices: Tensor, block_columns: int, block: int
     ) -> "BlockLayout":
         """From a BSR tensor's indices, so that its values are packed. A leading axis is the heads."""
-        if crow_indices.dim() == 1:
-            return cls.from_mask(mask_of_bsr(crow_indices, col_indices, block_columns), block)
-        heads = [mask_of_bsr(*pair, block_columns) for pair in zip(crow_indices, col_indices, strict=True)]
-        return cls.from_mask(torch.stack(heads), block)
+        check_block(block)
+        heads = (
+            [(crow_indices, col_indices)]
+            if crow_indices.dim() == 1
+            else list(zip(crow_indices, col_indices, strict=True))
+        )
+        for head in heads:
+            places_of_bsr(*head, block_columns)
+        starts = F.pad(crow_indices.diff().flatten().cumsum(0), (1, 0))
+        shape = 1, len(heads), crow_indices.shape[-1] - 1, operator.index(block_columns)
+        columns = holding_its_values(col_indices, "col_indices").flatten().clone()
+        return cls._build(LayoutDescriptor(int(block), len(columns), *shape), (None, starts, columns), Rule())
 
     @classmethod
     def from_flex(
@@ -90,14 +120,19 @@ class BlockLayout:
         diagonal: int | None = None,
         key_padding_mask: Tensor | None = None,
     ) -> "BlockLayout":
-        """From FlexAttention's BlockMask, for `attention` with these same keyword arguments.
+        """From FlexAttention's BlockMask, which keeps these keyword arguments for `attention`.
 
         Raises a ValueError unless the two would see the very same scores. `block` divides the BlockMask's
         own, and by default is the largest that does. It waits for a GPU.
         """
         from thinmat._weights.flex import mask_of_flex
 
-        return cls.from_mask(*mask_of_flex(block_mask, block, causal, diagonal, key_padding_mask))
+        layout = cls.from_mask(*mask_of_flex(block_mask, block, causal, diagonal, key_padding_mask))
+        with torch.inference_mode(False):
+            layout._rule = Rule(
+                bool(causal), diagonal, None if key_padding_mask is None else key_padding_mask.clone()
+            )
+        return layout
 
     @property
     def block(self) -> int:
@@ -114,11 +149,19 @@ class BlockLayout:
     @property
     def mask(self) -> Tensor:
         """A copy of the bool mask, [batch, heads, block rows, block columns]."""
-        return self._mask.clone()
+        mask, starts, columns = self._source
+        if mask is None:
+            return mask_of_bsr(starts, columns, self._descriptor.columns).view(self._descriptor[2:])
+        return torch.clone(mask)
 
     def to(self, device: torch.device | str | int) -> "BlockLayout":
-        mask = self._mask.to(device)
-        return self if mask is self._mask else self.from_mask(mask, self.block, capacity=self.capacity)
+        if torch.empty(0, device=device).device == self.device:
+            return self
+        with torch.inference_mode(False):
+            return self._build(
+                self._descriptor,
+                *tree_map_only(Tensor, lambda each: each.to(device), (self._source, self._rule)),
+            )
 
     def pack(self, dense: Tensor) -> Tensor:
         """The kept blocks of a [batch, heads, M, N] tensor. Like `unpack`, it waits for a GPU."""
@@ -143,24 +186,25 @@ class BlockLayout:
 
     def _places(self, batch: int, heads: int) -> tuple[Tensor, tuple[Tensor, Tensor], int]:
         """The broadcast mask, the batch entry and slot of each of its blocks, and the number of slots."""
-        if self._mask.shape[0] not in (1, batch) or self._mask.shape[1] not in (1, heads):
+        mask = self.mask
+        if mask.shape[0] not in (1, batch) or mask.shape[1] not in (1, heads):
             raise ValueError(
-                f"the batch and heads are {[batch, heads]}; the layout is for {list(self._mask.shape[:2])}"
+                f"the batch and heads are {[batch, heads]}; the layout is for {list(mask.shape[:2])}"
             )
-        numbers = self._mask.flatten(1).cumsum(1).view(self._mask.shape) - 1
+        numbers = mask.flatten(1).cumsum(1).view(mask.shape) - 1
         if numbers.max() >= self.capacity:
             raise ValueError(f"the mask has more blocks than the capacity, {self.capacity}")
-        if self._mask.shape[1] == 1:
+        if mask.shape[1] == 1:
             numbers = numbers + self.capacity * torch.arange(heads, device=self.device)[:, None, None]
-        kept = self._mask.expand(batch, heads, -1, -1)
+        kept = mask.expand(batch, heads, -1, -1)
         return kept, (kept.nonzero()[:, 0], numbers.expand_as(kept)[kept]), self._descriptor.slots_for(heads)
 
     def __repr__(self) -> str:
-        shape = list(self._mask.shape)
+        shape = list(self._descriptor[2:])
         return f"BlockLayout({shape}, block={self.block}, capacity={self.capacity}, device={self.device})"
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[Any, ...]:
-        return restore_layout, (PICKLE_VERSION, self._mask, self.block, self.capacity)
+        return restore_layout, (2, tuple(self._descriptor), self._source, tuple(self._rule))
 
 
 def check_on_device_of(layout: BlockLayout, tensor: Tensor, name: str) -> None:
@@ -177,9 +221,12 @@ def check_operand(tensor: Tensor, name: str, layout: BlockLayout) -> None:
 
 def restore_layout(version: int, *fields: Any) -> BlockLayout:
     """Users' pickles name this function, so its arguments can never change."""
-    if version != PICKLE_VERSION:
-        raise ValueError(
-            f"the layout has version {version}, and this release reads {PICKLE_VERSION}; upgrade thinmat"
-        )
-    mask, block, capacity = fields
-    return BlockLayout.from_mask(mask, block, capacity=capacity)
+    if version == 1:
+        mask, block, capacity = fields
+        return BlockLayout.from_mask(mask, block, capacity=capacity)
+    if version != 2:
+        raise ValueError(f"the layout has version {version}, and this release reads 1 and 2; upgrade thinmat")
+    descriptor, source, rule = fields
+    if source[0] is not None and source[0].shape != descriptor[2:]:
+        raise ValueError(f"the layout's mask is {list(source[0].shape)}; expected {list(descriptor[2:])}")
+    return BlockLayout._build(LayoutDescriptor(*descriptor), source, Rule(*rule))

@@ -3,6 +3,7 @@
 import operator
 
 import torch
+from torch import Tensor
 
 BLOCK_SIZES = (16, 32, 64, 128)
 
@@ -12,8 +13,8 @@ def check_block(block: int) -> None:
         raise ValueError(f"the block size is {block!r}; expected 16, 32, 64 or 128")
 
 
-def mask_of_bsr(crow_indices: torch.Tensor, col_indices: torch.Tensor, columns: int) -> torch.Tensor:
-    """The [block rows, block columns] mask of one matrix's BSR arrays, which are validated."""
+def places_of_bsr(crow_indices: torch.Tensor, col_indices: torch.Tensor, columns: int) -> torch.Tensor:
+    """Validates one matrix's BSR arrays, and gives row * columns + column for each block."""
     for indices in crow_indices, col_indices:
         if indices.dim() != 1 or indices.dtype not in (torch.int32, torch.int64):
             raise TypeError(
@@ -25,8 +26,14 @@ def mask_of_bsr(crow_indices: torch.Tensor, col_indices: torch.Tensor, columns: 
     places = torch.repeat_interleave(counts.long()) * columns + col_indices
     if ((col_indices < 0) | (col_indices >= columns)).any() or (places.diff() <= 0).any():
         raise ValueError(f"each row's col_indices must rise strictly, from 0 up to {columns - 1}")
-    mask = torch.zeros(len(counts) * columns, dtype=torch.bool, device=places.device)
-    return mask.index_fill_(0, places, True).view(len(counts), columns)
+    return places
+
+
+def mask_of_bsr(crow_indices: Tensor, col_indices: Tensor, columns: int) -> Tensor:
+    places = places_of_bsr(crow_indices, col_indices, columns)
+    mask = torch.zeros(len(crow_indices) - 1, columns, dtype=torch.bool, device=places.device)
+    mask.view(-1)[places] = True
+    return mask
 
 
 def check_key_padding_mask(mask: torch.Tensor) -> None:

@@ -135,7 +135,7 @@ class PackedWeight(Tensor):
         return f"PackedWeight({self._format()}, {list(self.shape)}, dtype={self.dtype}, device={self.device})"
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[Any, ...]:
-        return restore_weight, (self.stored(), isinstance(self, torch.nn.Parameter))
+        return restore_weight, (picklable(self.stored()), isinstance(self, torch.nn.Parameter))
 
     def __deepcopy__(self, memo: dict[int, object]) -> Tensor:
         return maybe_parameter(self.clone(), isinstance(self, torch.nn.Parameter))
@@ -235,7 +235,17 @@ def _zeroed(blank: Parts) -> PackedWeight:
 
 def restore_weight(stored: Mapping[str, Tensor], is_parameter: bool) -> Tensor:
     """Users' pickles name this function, so its arguments can never change."""
+    if "scale" in stored and stored["values"].dtype == torch.uint8:
+        stored = {**stored, "values": stored["values"].view(torch.float8_e4m3fn)}
     return maybe_parameter(PackedWeight.from_stored(stored), is_parameter)
+
+
+def picklable(stored: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Plain pickle cannot read PyTorch's fp8 tensors back, so they go as bytes."""
+    return {
+        key: each.view(torch.uint8) if each.dtype == torch.float8_e4m3fn else each
+        for key, each in stored.items()
+    }
 
 
 def fits_in(source: PackedWeight, target: PackedWeight) -> bool:

@@ -8,21 +8,28 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from thinmat._backend.private import tree_map_only
+from thinmat._backend.runtime import DTYPE_CODES, note_kernel
 from thinmat._nn.training import common_dtype, sparse_activation_product
-from thinmat._ops.linear import linear
+from thinmat._ops.linear import linear, linear_of_fields
 from thinmat._ops.transposable import Operand, product
-from thinmat._weights.formats import Descriptor
-from thinmat._weights.packed import PackedWeight, maybe_parameter
+from thinmat._weights.formats import ROUNDINGS, Descriptor
+from thinmat._weights.packed import PackedWeight, maybe_parameter, pack, picklable, restore_weight
 
 
 class SparseSemiStructuredTensor(PackedWeight):
-    """A packed weight that also takes `S @ B`, `A @ S.t()`, `addmm` and `to_dense`."""
+    """A packed weight that also takes `S @ B`, `A @ S.t()`, `addmm`, `values` and `to_dense`."""
 
     def to_dense(self) -> Tensor:  # type: ignore[override]
-        return self.unpack()
+        """In the type that it was made from."""
+        weight = self.unpack()  # 16 bits hold every 8-bit value exactly
+        return weight.to(self.value_dtype)
+
+    def values(self) -> Tensor:
+        """The kept values, [rows, columns / 2], in order."""
+        return self.stored()["values"]
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[Any, ...]:
-        return restore_semi_structured, (self.stored(), isinstance(self, torch.nn.Parameter))
+        return restore_semi_structured, (picklable(self.stored()), isinstance(self, torch.nn.Parameter))
 
     @staticmethod
     def __tensor_unflatten__(
@@ -47,7 +54,13 @@ class SparseSemiStructuredTensor(PackedWeight):
         )
 
 
-def as_semi_structured(weight: PackedWeight) -> SparseSemiStructuredTensor:
+def to_sparse_semi_structured(original_tensor: Tensor, alg_id: int = 0) -> SparseSemiStructuredTensor:
+    """Packs a weight that is already 2:4. Any other raises ValueError, naming the first bad group."""
+    is_8_bit = getattr(original_tensor, "dtype", None) in ROUNDINGS
+    return as_semi_structured(pack(original_tensor, scale=torch.ones(()) if is_8_bit else None))
+
+
+def as_semi_structured(weight: Tensor) -> SparseSemiStructuredTensor:
     """For a weight that nothing else refers to, since it changes the class in place."""
     weight.__class__ = SparseSemiStructuredTensor
     return weight  # type: ignore[return-value]
@@ -55,7 +68,7 @@ def as_semi_structured(weight: PackedWeight) -> SparseSemiStructuredTensor:
 
 def restore_semi_structured(stored: Mapping[str, Tensor], is_parameter: bool) -> Tensor:
     """Users' pickles name this function, so its arguments can never change."""
-    return maybe_parameter(as_semi_structured(PackedWeight.from_stored(stored)), is_parameter)
+    return maybe_parameter(as_semi_structured(restore_weight(stored, False)), is_parameter)
 
 
 class _Factor:
@@ -100,7 +113,7 @@ class _Transpose(_Factor):
         return self.weight
 
     def to_dense(self) -> Tensor:
-        return self.weight.unpack().t()
+        return self.weight.to_dense().t()
 
 
 class Sparsified(_Factor):
@@ -150,6 +163,8 @@ def _linear(input: Any, weight: Any, bias: Tensor | None = None) -> Tensor:
             "this product needs the transpose of the weight, which is not 2:4; "
             "use S @ B or A @ S.t(), or call .to_dense()"
         )
+    if isinstance(sparse, PackedWeight) and sparse.value_dtype in ROUNDINGS:
+        return _linear_of_8_bits(input, weight, bias)
     if isinstance(sparse, Sparsified):
         operand = sparse.operand
     elif sparse is weight and not (torch.is_grad_enabled() and weight.requires_grad):
@@ -162,6 +177,22 @@ def _linear(input: Any, weight: Any, bias: Tensor | None = None) -> Tensor:
         return product(input.to(dtype), operand, _cast(bias, dtype)).to(result_dtype)
     result_dtype = common_dtype(operand.source, weight, bias)
     return sparse_activation_product(operand, weight.to(dtype), _cast(bias, dtype)).to(result_dtype)
+
+
+def _linear_of_8_bits(input: Any, weight: Any, bias: Tensor | None) -> Tensor:
+    if _is_sparse(input):
+        y = _linear_of_8_bits(weight, input, None).mT.contiguous()
+        return y if bias is None else y + bias
+    if not input.is_floating_point():  # no kernel gives int32, and fp64 holds every such sum
+        note_kernel("dense")
+        return F.linear(input.double(), weight.unpack().double(), _cast(bias, torch.float64)).int()
+    x = input.to(weight.dtype) if input.dtype in ROUNDINGS else input
+    descriptor = weight._descriptor._replace(
+        dtype_code=DTYPE_CODES.get(x.dtype, 0)
+    )  # the same bytes serve any x
+    return linear_of_fields(
+        x, weight._data, descriptor if descriptor.dtype_code else weight._descriptor, bias, None
+    )
 
 
 def _transpose(matrix: Any) -> Any:

@@ -19,7 +19,7 @@ from thinmat._nn.training import TrainingLinear, share_parameters
 from thinmat._ops.transposable import compute_dtype, prune_operand
 from thinmat._weights.masks import check_block
 from thinmat._weights.packed import PackedWeight, pack
-from thinmat.compat._semi_structured import SparseSemiStructuredTensor, Sparsified, as_semi_structured
+from thinmat.compat._semi_structured import SparseSemiStructuredTensor, Sparsified, to_sparse_semi_structured
 
 __all__ = [
     "SemiSparseActivationLinear",
@@ -93,11 +93,6 @@ def semi_structured_sparsify(x: torch.Tensor, algo: str = "", backend: object = 
             f"algo is {algo!r}; expected one of {list(_ALGORITHMS)}, which all rank by magnitude"
         )
     return Sparsified(prune_operand(x, compute_dtype(x), with_transpose=True))
-
-
-def to_sparse_semi_structured(original_tensor: torch.Tensor, alg_id: int = 0) -> SparseSemiStructuredTensor:
-    """Packs a weight that is already 2:4. Any other raises ValueError, naming the first bad group."""
-    return as_semi_structured(pack(original_tensor))
 
 
 @dataclass(frozen=True)

@@ -44,6 +44,11 @@ def product(
     if autocast := autocast_dtype(x):
         _check_classes(name, x, tensors)
         dtype = _weight_of(name, tensors).dtype  # casting weights would read them all
+        if (dtype, autocast) == (torch.float16, torch.bfloat16):  # the kernels would have only fp16's range
+            activation_code(activation)
+            note_kernel("dense")
+            operands: list[Any] = [*tensors, threshold, activation]
+            return dense_product(name, cast(x, autocast), *operands)
         with without_autocast(x):
             return cast(product(name, cast(x, dtype), tensors, threshold, activation, kernel), autocast)
     if plain:

@@ -1,7 +1,11 @@
 """DeepSpeed's sparse attention: import this in place of `deepspeed.ops.sparse_attention`."""
 
-from thinmat.compat.deepspeed._attention import BertSparseSelfAttention, SparseSelfAttention
-from thinmat.compat.deepspeed._configs import (
+from thinmat.compat.deepspeed.bert_sparse_self_attention import BertSparseSelfAttention
+from thinmat.compat.deepspeed.matmul import MatMul
+from thinmat.compat.deepspeed.softmax import Softmax
+from thinmat.compat.deepspeed.sparse_attention_utils import SparseAttentionUtils
+from thinmat.compat.deepspeed.sparse_self_attention import SparseSelfAttention
+from thinmat.compat.deepspeed.sparsity_config import (
     BigBirdSparsityConfig,
     BSLongformerSparsityConfig,
     DenseSparsityConfig,
@@ -10,9 +14,6 @@ from thinmat.compat.deepspeed._configs import (
     SparsityConfig,
     VariableSparsityConfig,
 )
-from thinmat.compat.deepspeed._utils import SparseAttentionUtils
-from thinmat.compat.deepspeed.matmul import MatMul
-from thinmat.compat.deepspeed.softmax import Softmax
 
 __all__ = [
     "BSLongformerSparsityConfig",
@@ -28,8 +29,3 @@ __all__ = [
     "SparsityConfig",
     "VariableSparsityConfig",
 ]
-
-# Pickles then hold public names, so the modules behind them may move.
-for _each in map(globals().get, __all__):
-    if isinstance(_each, type) and "._" in _each.__module__:
-        _each.__module__ = __name__

@@ -1,5 +1,6 @@
 """DeepSpeed's block-sparse softmax."""
 
+import torch
 from torch import Tensor
 
 from thinmat._ops.block import block_softmax
@@ -20,9 +21,7 @@ def _native_mask(mask: Tensor | None, mode: str) -> Tensor | None:
         return None
     if mode == "mul":
         return mask != 0
-    if not mask.is_floating_point():
-        raise TypeError(f"a mask in mode 'add' is {mask.dtype}; expected floating point, or mode 'mul'")
-    return mask.detach()
+    return mask.detach() if mask.is_floating_point() else mask.float()  # DeepSpeed casts it too
 
 
 def masked_softmax(
@@ -32,6 +31,7 @@ def masked_softmax(
     rpe: Tensor | None,
     key_padding: tuple[Tensor | None, str],
     attention: tuple[Tensor | None, str],
+    causal: bool = False,
 ) -> Tensor:
     """Out of place. Each mask comes with its mode."""
     return block_softmax(
@@ -41,15 +41,16 @@ def masked_softmax(
         bias=_native_mask(rpe, "add"),
         key_padding_mask=_native_mask(*key_padding),
         attention_mask=_native_mask(*attention),
+        causal=causal,
     )
 
 
 class Softmax(LayoutOperation):
     """softmax(scale * x + rpe + masks) over each row's stored blocks. Mode "mul" hides where a mask is 0.
 
-    As in DeepSpeed, `x` afterwards holds the probabilities, and yet its gradient is that of the logits. For
-    that the write is hidden from autograd: an earlier operation that saved `x` for its backward pass would
-    see the probabilities, with no error. `thinmat.block_softmax` leaves `x` alone. `bench` is ignored.
+    As in DeepSpeed, `x` afterwards holds the probabilities, and yet its gradient is that of the logits. An
+    earlier operation that saved `x` for its backward pass then raises. `thinmat.block_softmax` leaves `x`
+    alone. `bench` is ignored.
     """
 
     def __init__(self, layout: Tensor, block: int, bench: bool = False) -> None:
@@ -73,5 +74,6 @@ class Softmax(LayoutOperation):
             (key_padding_mask, key_padding_mask_mode),
             (attn_mask, attn_mask_mode),
         )
-        x.data.copy_(y.detach())
+        x.data.copy_(y.detach())  # mark_dirty would make x.grad the probabilities' gradient
+        torch.autograd.graph.increment_version(x)
         return y

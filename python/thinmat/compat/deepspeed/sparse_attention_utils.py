@@ -8,8 +8,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from thinmat._weights.masks import check_block
-from thinmat.compat.deepspeed._attention import BertSparseSelfAttention, check_heads
-from thinmat.compat.deepspeed._configs import SparsityConfig
+from thinmat.compat.deepspeed.bert_sparse_self_attention import BertSparseSelfAttention, check_heads
+from thinmat.compat.deepspeed.sparsity_config import SparsityConfig
 
 
 def _base_of(model: Any) -> tuple[Any, int]:

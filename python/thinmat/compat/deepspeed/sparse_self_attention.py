@@ -1,4 +1,4 @@
-"""DeepSpeed's attention modules."""
+"""DeepSpeed's attention module."""
 
 from typing import Any
 
@@ -9,15 +9,10 @@ from thinmat._ops.attention import MAX_HEAD_SIZE, attention
 from thinmat._ops.block import block_matmul
 from thinmat._weights.layout import BlockLayout
 from thinmat._weights.masks import check_block
-from thinmat.compat.deepspeed._configs import FixedSparsityConfig, SparsityConfig
 from thinmat.compat.deepspeed.softmax import check_mask_mode, masked_softmax
+from thinmat.compat.deepspeed.sparsity_config import SparsityConfig
 
 CACHED_LAYOUTS = 64
-
-
-def check_heads(layout_heads: int, model_heads: int) -> None:
-    if layout_heads not in (1, model_heads):
-        raise ValueError(f"the sparsity config has {layout_heads} heads, and the model has {model_heads}")
 
 
 def _as_matrix(mask: Tensor | None, name: str) -> Tensor | None:
@@ -69,9 +64,8 @@ def _fused_options(
 class SparseSelfAttention(nn.Module):
     """Attention on [batch, heads, length, size], over the config's layout cropped to the length.
 
-    A "unidirectional" config is causal between blocks only. To be causal inside them, pass an `attn_mask`.
-    The fused kernels run unless there is an `rpe`, a mask that adds finite values, or an `attn_mask` that is
-    not causal.
+    A "unidirectional" config is causal token by token. The fused kernels run unless there is an `rpe`, a mask
+    that adds finite values, or an `attn_mask` that is not causal.
     """
 
     master_layout: Tensor
@@ -137,40 +131,10 @@ class SparseSelfAttention(nn.Module):
         layout = self._layout_for(query.shape[2], query.device)
         key_padding = _as_matrix(key_padding_mask, "key_padding_mask"), self.key_padding_mask_mode
         by_token = _as_matrix(attn_mask, "attn_mask"), self.attn_mask_mode
+        causal = getattr(self.sparsity_config, "attention", None) == "unidirectional"
         if rpe is None and (options := _fused_options(query, key_padding, by_token)) is not None:
-            output: Tensor = attention(query, key, value, layout, **options)
+            output: Tensor = attention(query, key, value, layout, **{"causal": causal} | options)
             return output.contiguous()
         scores = block_matmul(query, key, layout, "sdd", trans_b=True)
-        weights = masked_softmax(scores, layout, query.shape[3] ** -0.5, rpe, key_padding, by_token)
+        weights = masked_softmax(scores, layout, query.shape[3] ** -0.5, rpe, key_padding, by_token, causal)
         return block_matmul(weights, value, layout, "dsd")
-
-
-class BertSparseSelfAttention(nn.Module):
-    """BERT's self-attention, without dropout. It takes the config's positions, and at least 2048."""
-
-    def __init__(self, config: Any, sparsity_config: SparsityConfig | None = None) -> None:
-        super().__init__()
-        hidden, self.num_attention_heads = config.hidden_size, config.num_attention_heads
-        if hidden % self.num_attention_heads:
-            raise ValueError(
-                f"the hidden size, {hidden}, is not a multiple of the {self.num_attention_heads} heads"
-            )
-        self.attention_head_size, self.all_head_size = hidden // self.num_attention_heads, hidden
-        self.query, self.key, self.value = (nn.Linear(hidden, hidden) for _ in range(3))
-        sparsity_config = sparsity_config or FixedSparsityConfig(num_heads=4)
-        check_heads(sparsity_config.num_heads, self.num_attention_heads)
-        length = max(2048, getattr(config, "max_position_embeddings", 0))
-        self.sparse_self_attention = SparseSelfAttention(
-            sparsity_config, max_seq_length=length + -length % sparsity_config.block
-        )
-
-    def transpose_for_scores(self, x: Tensor) -> Tensor:
-        return x.reshape(*x.shape[:-1], self.num_attention_heads, self.attention_head_size).transpose(1, 2)
-
-    def forward(self, hidden_states: Tensor, attention_mask: Tensor | None) -> Tensor:
-        """`attention_mask` is added to each key's scores."""
-        operands = (
-            self.transpose_for_scores(layer(hidden_states)) for layer in (self.query, self.key, self.value)
-        )
-        context: Tensor = self.sparse_self_attention(*operands, key_padding_mask=attention_mask)
-        return context.transpose(1, 2).flatten(2)

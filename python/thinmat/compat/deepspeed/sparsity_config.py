@@ -1,11 +1,16 @@
 """DeepSpeed's sparsity configs, over thinmat.patterns. Sizes count blocks."""
 
+import random
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from thinmat import patterns
+
+# DeepSpeed draws from the functions of `random`, so `random.seed` must give its layouts.
+_GLOBAL_GENERATOR: Any = random
 
 
 def _check_attention(attention: str, horizontal: bool = False) -> None:
@@ -138,6 +143,7 @@ class VariableSparsityConfig(SparsityConfig):
             self.local_window_blocks,
             global_blocks=_global_blocks(self.global_block_indices, self.global_block_end_indices, blocks),
             random_count=self.num_random_blocks,
+            generator=_GLOBAL_GENERATOR,
             global_rows=self.horizontal_global_attention,
             causal=self.attention == "unidirectional",
         )
@@ -167,6 +173,7 @@ class BigBirdSparsityConfig(SparsityConfig):
             self.num_sliding_window_blocks,
             global_count=self.num_global_blocks,
             random_count=self.num_random_blocks,
+            generator=_GLOBAL_GENERATOR,
             causal=self.attention == "unidirectional",
         )
 
