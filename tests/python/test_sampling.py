@@ -83,9 +83,9 @@ def test_the_stored_tokenizer_gives_varied_openings_and_chat_turns(tmp_path):
     tokenizer.chat_template = "<user>{{ messages[0].content }}<bot>"
     tokenizer.save_pretrained(tmp_path)
     model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
-    texts = tokenizer.batch_decode(sample_text(model, 100, 40))
+    texts = ["".join(tokenizer.convert_ids_to_tokens(row)) for row in sample_text(model, 100, 40).tolist()]
     assert len({text[:12] for text in texts}) > 50
-    for start in ("<user>", ("class ", "import ", "def "), "The "):
+    for start in ("<user>", ("class", "import", "def"), "The"):
         assert any(text.startswith(start) for text in texts)
 
 
