@@ -1,0 +1,52 @@
+"""The method and the calibration text, where the user chose none."""
+
+import contextlib
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from thinmat._backend.devices import fit_on
+from thinmat._compress.batches import device_of
+from thinmat._compress.prune.pattern import Pattern
+from thinmat._compress.replay import visiting
+from thinmat._compress.sampling import Writer, context_of, writes_text
+from thinmat._compress.text import calibration_batches
+
+WINDOW = {"cpu": 512, "cuda": 2048}
+SAMPLES = {"cpu": 32, "cuda": 128}
+
+
+def best_method(pattern: Pattern, has_data: bool) -> str:
+    return "refit" if has_data and not pattern.is_blocks else "magnitude"
+
+
+def language_model_in(model: nn.Module) -> nn.Module | None:
+    """The model, if it can write its own text, or such a model that it merely wraps, as peft does."""
+    found = next(filter(writes_text, model.modules()), None)
+    return found if found is not None and len([*found.parameters()]) == len([*model.parameters()]) else None
+
+
+def own_text(
+    model: nn.Module,
+    device: torch.device | None,
+    group: "dist.ProcessGroup | None" = None,
+    *,
+    samples: int | None = None,
+    window: int | None = None,
+    tokenizer: Any = None,
+) -> list[torch.Tensor]:
+    """This process's batches of text that the model writes: on `device` if it fits, and else where it is."""
+    fits = device is not None and fit_on(device, [model])
+    with visiting(model, device) if device and fits else contextlib.nullcontext():
+        place = device_of(model)
+        sizes = [(samples or SAMPLES[place.type], window or context_of(model, WINDOW[place.type]))]
+        rank, processes = 0, 1
+        if group is not None:
+            rank, processes = dist.get_rank(group), dist.get_world_size(group)
+            dist.broadcast_object_list(sizes, group=group, group_src=0)
+        samples, window = sizes[0]
+        with Writer(model, window, tokenizer) as writer:
+            windows = writer.write(range(rank, max(samples, processes), processes))
+    return calibration_batches(windows, device or place)
