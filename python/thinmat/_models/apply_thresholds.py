@@ -9,16 +9,20 @@ from thinmat._backend.private import has_hooks
 from thinmat._models.survey import NOT_PACKABLE, Obstacle, survey
 from thinmat._models.swap import swapping
 from thinmat._models.thresholds import Thresholds, from_stored, to_stored
+from thinmat._nn.kinds import is_linear, is_patched
 from thinmat._nn.threshold import PROJECTIONS, ThresholdLinear, ThresholdMLP, activation_of, is_gated_mlp
 
 CONFIG_KEY = "thinmat_thresholds"
 
 
-def candidates(model: Any, method: str, skip: Iterable[str] = ()) -> dict[str, tuple[nn.Module, str | None]]:
+def candidates(
+    model: Any, method: str, skip: Iterable[str] = (), include: Iterable[str] = ()
+) -> dict[str, tuple[nn.Module, str | None]]:
     """By name, each dense module of the kind that the method thresholds, and why it cannot be, if so."""
-    obstacles = Obstacle.HEAD, Obstacle.WHOLE_MODEL, Obstacle.PACKED, Obstacle.ALIASED, *NOT_PACKABLE
+    obstacles = Obstacle.WHOLE_MODEL, Obstacle.PACKED, Obstacle.ALIASED, *NOT_PACKABLE
     layers = {
-        site.name: (model.get_submodule(site.name), site.reason(*obstacles)) for site in survey(model, skip)
+        site.name: (model.get_submodule(site.name), site.reason(*obstacles))
+        for site in survey(model, skip, include)
     }
     if method == "teal":
         return layers
@@ -33,7 +37,7 @@ def _mlp_obstacle(name: str, mlp: nn.Module, layers: dict[str, tuple[nn.Module, 
     for projection in PROJECTIONS:
         if reason := layers.get(f"{name}.{projection}", (None, "it appears under several names"))[1]:
             return f"{projection}: {reason}"
-    if has_hooks(mlp):
+    if has_hooks(mlp) or is_patched(mlp):
         return "it has hooks, which a new module would lose"
     return None if activation_of(mlp) else "it is not a plain gated MLP with an activation that thinmat has"
 
@@ -53,7 +57,8 @@ def apply_thresholds(model: nn.Module, thresholds: Thresholds | None = None) -> 
     if not isinstance(thresholds, Thresholds):
         raise TypeError(f"thresholds is a {type(thresholds).__name__}; expected thinmat.Thresholds")
     kind = ThresholdLinear if thresholds.method == "teal" else ThresholdMLP
-    dense = candidates(model, thresholds.method)
+    named = ["*"] if any(map(is_linear, model.modules())) else []  # a threshold names its layer
+    dense = candidates(model, thresholds.method, include=named)
     swapped = {
         name: each for name, each in model.named_modules() if isinstance(each, ThresholdLinear | ThresholdMLP)
     }

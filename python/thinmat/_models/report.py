@@ -1,14 +1,17 @@
 """What happened to each layer of a model."""
 
+import math
 from collections import defaultdict
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
 
 import torch
 from torch import nn
 
 from thinmat._backend.console import table
-from thinmat._models.survey import stacked_experts
-from thinmat._nn.sparse import SparseLinear, dense_weight_of
+from thinmat._models.roles import REASONS, linear_roles, other_matrices
+from thinmat._nn.kinds import dense_weight_of
+from thinmat._nn.sparse import SparseLinear
 from thinmat._weights.break_even import below_break_even
 from thinmat._weights.formats import ROUNDINGS
 
@@ -18,7 +21,8 @@ class LayerReport:
     """One layer. It has either a `pattern`, or the `reason` why it was left dense.
 
     A sparse layer that is likely to be slower than dense, or that could not be rounded to 8 bits as asked,
-    has a `warning`.
+    has a `warning`. Its `role` is "linear", "head", "router", "embedding", "adapter", "experts",
+    "convolution" or "other".
     """
 
     name: str
@@ -29,13 +33,27 @@ class LayerReport:
     reason: str | None = None
     warning: str | None = None
     value_dtype: torch.dtype | None = None
+    role: str = "linear"
 
 
 @dataclass(frozen=True, kw_only=True)
 class Report:
-    """A model's linear layers, in order. Print it for a table."""
+    """A model's linear layers in order, and then its stacked experts. Print it for a table.
+
+    `others` has every other weight matrix, and `parameters` counts the whole model's.
+    """
 
     layers: tuple[LayerReport, ...]
+    others: tuple[LayerReport, ...] = ()
+    parameters: int = 0
+    method: str | None = None  # of pruning
+    calibration: str | None = None  # in words, such as "on 16,384 tokens"
+
+    @property
+    def sparse_share(self) -> float:
+        """The share of the model's parameters that lies in sparse layers."""
+        sparse = sum(math.prod(layer.shape) for layer in self.layers if layer.pattern)
+        return sparse / max(self.parameters or sum(math.prod(layer.shape) for layer in self.layers), 1)
 
     @property
     def dense_bytes(self) -> int:
@@ -49,7 +67,7 @@ class Report:
 
     def __str__(self) -> str:
         rows = [["layer", "out x in", "MB", "result"]]
-        for layer in self.layers:
+        for layer in self.layers + self.others:
             result = layer.pattern or f"dense: {layer.reason}"
             result += (
                 f" {ROUNDINGS[layer.value_dtype].name}"
@@ -63,16 +81,21 @@ class Report:
 
 def totals(report: Report) -> str:
     sparse = sum(layer.pattern is not None for layer in report.layers)
-    return (
+    lines = [
         f"{sparse} of {len(report.layers)} linear layers are sparse; "
         f"their weights take {report.bytes / 1e6:.1f} MB, and {report.dense_bytes / 1e6:.1f} MB when dense"
-    )
+    ]
+    if report.parameters:
+        lines.append(f"Sparse layers hold {report.sparse_share:.1%} of the model's parameters")
+    if report.method:
+        lines.append(f"Pruned by {report.method} {report.calibration or ''}".rstrip())
+    return "\n".join(lines)
 
 
 def summary(report: Report) -> str:
     """The report's totals, and then each thing that it says about any layer, once."""
     remarks = defaultdict(list)
-    for layer in report.layers:
+    for layer in report.layers + report.others:
         if layer.reason or layer.warning:
             remarks[f"dense: {layer.reason}" if layer.reason else layer.warning].append(layer.name)
     lines = [totals(report)]
@@ -103,16 +126,32 @@ def describe_layer(name: str, module: nn.Module, pattern: str, reason: str | Non
     )
 
 
+def report_on(model: nn.Module, layers: Iterable[LayerReport]) -> Report:
+    """Completes what a verb says about the linear layers. Those of an earlier report may be given too."""
+    roles, rest = linear_roles(model), _describe_others(model)
+    linear = [replace(each, role=roles[each.name]) for each in layers if each.name in roles]
+    sized = (each for each in model.parameters() if not isinstance(each, nn.UninitializedParameter))
+    return Report(
+        layers=(*linear, *(each for each in rest if each.role == "experts")),
+        others=tuple(each for each in rest if each.role != "experts"),
+        parameters=sum(each.numel() for each in sized),
+    )
+
+
 def expert_weights(model: nn.Module) -> list[LayerReport]:
-    reason = "stacked expert weights cannot be pruned yet"
+    return [each for each in _describe_others(model) if each.role == "experts"]
+
+
+def _describe_others(model: nn.Module) -> list[LayerReport]:
     return [
         LayerReport(
             name=name,
-            shape=tuple(each.shape),
-            dense_bytes=each.nbytes,
-            bytes=each.nbytes,
-            value_dtype=each.dtype,
-            reason=reason,
+            shape=tuple(weight.shape),
+            dense_bytes=weight.nbytes,
+            bytes=weight.nbytes,
+            value_dtype=weight.dtype,
+            reason=REASONS[role],
+            role=role,
         )
-        for name, each in stacked_experts(model).items()
+        for name, weight, role in other_matrices(model)
     ]

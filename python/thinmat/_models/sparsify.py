@@ -1,6 +1,5 @@
 """Packing whole models."""
 
-import dataclasses
 import glob
 from collections.abc import Iterable
 from dataclasses import replace
@@ -9,7 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from thinmat._models.report import Report, describe_layer
+from thinmat._models.report import Report, describe_layer, report_on
 from thinmat._models.survey import NOT_PACKABLE, packed_layers, survey
 from thinmat._models.swap import swapping
 from thinmat._nn.sparse import SparseLinear, dense_weight_of, frozen
@@ -25,10 +24,12 @@ def sparsify(
     dtype: torch.dtype | None = None,
     quantize_x: bool = False,
     skip: Iterable[str] = (),
+    include: Iterable[str] = (),
 ) -> Report:
     """Swaps in a SparseLinear for each nn.Linear or Conv1D whose weight has a pattern. It prunes nothing.
 
     Each dense weight is freed as soon as it is packed. The report says why any layer was left as it was.
+    Heads, routers, embeddings, adapters and layers of zeros are, unless `include` names them as `skip` would.
 
     By default it tries 2:4, and then the block size that should be fastest, and a layer with too few empty
     blocks to beat dense stays dense. With a block `pattern`, it is packed all the same, and the report warns.
@@ -39,7 +40,7 @@ def sparsify(
     if isinstance(model, nn.Module) and dense_weight_of(model) is not None:
         raise TypeError("a single layer cannot be swapped in place; use SparseLinear.from_dense")
     layers = []
-    sites = survey(model, skip)
+    sites = survey(model, skip, include)
     with swapping(model) as swap:
         for site in sites:
             layer = model.get_submodule(site.name)
@@ -55,7 +56,7 @@ def sparsify(
             layers.append(
                 replace(report, warning=f"it keeps its format: {why_not}") if stays_packed else report
             )
-    return Report(layers=tuple(layers))
+    return report_on(model, layers)
 
 
 def _packed_layer(module: nn.Module, pattern: str | None) -> tuple[nn.Module, str | None]:
@@ -94,13 +95,14 @@ def pack_layers(model: Any, pruned: Report) -> Report:
     linear = [each for each in pruned.layers if each.name in modules]
     if patterns := {each.pattern for each in linear} & set(PATTERNS):
         skip = [glob.escape(each.name) for each in linear if each.reason]
+        include = [glob.escape(each.name) for each in linear if not each.reason]
         del modules
-        sparsify(model, pattern=patterns.pop(), skip=skip)
+        sparsify(model, pattern=patterns.pop(), skip=skip, include=include)
     layers = {each.name: each for each in pruned.layers}
     for each in linear:
         now = describe_layer(each.name, model.get_submodule(each.name), each.pattern or "", each.reason)
-        layers[each.name] = dataclasses.replace(now, warning=each.warning or now.warning)
-    return Report(layers=tuple(layers.values()))
+        layers[each.name] = replace(now, warning=each.warning or now.warning)
+    return replace(report_on(model, layers.values()), method=pruned.method, calibration=pruned.calibration)
 
 
 def pack_as(model: Any, dtype: torch.dtype | None) -> Report:

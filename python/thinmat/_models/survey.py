@@ -11,20 +11,40 @@ from torch import nn
 
 from thinmat._backend.private import has_hooks, own_parameter
 from thinmat._backend.runtime import FLOAT_DTYPES
-from thinmat._nn.sparse import SparseLinear, dense_weight_of
+from thinmat._models.reads import read_layers
+from thinmat._models.roles import REASONS, linear_roles
+from thinmat._nn.kinds import computes_linear, is_linear, is_patched, stale_weight
+from thinmat._nn.sparse import SparseLinear
 from thinmat._nn.training import TrainingLinear
 
-Obstacle = enum.Enum(
-    "Obstacle",
-    "SKIPPED HEAD WHOLE_MODEL PACKED ALIASED SUBCLASS TRAINING COMPUTED TIED UNUSUAL READ_BY_PARENT PATCHED OVERRIDDEN HOOKED",  # noqa: E501
-)
+__all__ = ["NOT_PACKABLE", "NOT_REPLACEABLE", "Obstacle", "Site", "is_linear", "packed_layers", "survey"]
+
+
+class Obstacle(enum.Enum):
+    SKIPPED = enum.auto()
+    PROTECTED = HEAD = enum.auto()  # by its role, or as all zeros, unless the user names it
+    WHOLE_MODEL = enum.auto()
+    PACKED = enum.auto()
+    ALIASED = enum.auto()
+    TRAINING = enum.auto()
+    COMPUTED = enum.auto()
+    TIED = enum.auto()
+    OFFLOADED = enum.auto()
+    UNUSUAL = enum.auto()
+    READ_BY_PARENT = enum.auto()
+    PATCHED = enum.auto()
+    OVERRIDDEN = enum.auto()
+    HOOKED = enum.auto()
+
 
 # A new layer would not do all that the old one does. Reports give the first that applies.
 NOT_REPLACEABLE = (Obstacle.PATCHED, Obstacle.OVERRIDDEN, Obstacle.HOOKED)
 NOT_PACKABLE = (
     Obstacle.SKIPPED,
+    Obstacle.PROTECTED,
     Obstacle.COMPUTED,
     Obstacle.TIED,
+    Obstacle.OFFLOADED,
     Obstacle.UNUSUAL,
     Obstacle.READ_BY_PARENT,
     Obstacle.TRAINING,
@@ -36,6 +56,7 @@ class Site(NamedTuple):
     """A linear layer's place. It does not hold the layer, so one that is swapped out is freed at once."""
 
     names: list[str]
+    role: str
     obstacles: dict[Obstacle, str]  # each with the reason that a report gives
 
     @property
@@ -46,26 +67,16 @@ class Site(NamedTuple):
         return next((self.obstacles[each] for each in among if each in self.obstacles), None)
 
 
-def is_linear(module: nn.Module) -> bool:
-    return isinstance(module, SparseLinear) or dense_weight_of(module) is not None
-
-
 def packed_layers(model: nn.Module) -> dict[str, SparseLinear]:
     named = model.named_modules(remove_duplicate=False)
     return {name: layer for name, layer in named if isinstance(layer, SparseLinear)}
 
 
-def stacked_experts(model: nn.Module) -> dict[str, nn.Parameter]:
-    """Mixture-of-experts layers keep their matrices in one parameter."""
-    return {
-        name: weight
-        for name, weight in model.named_parameters()
-        if "expert" in name and not isinstance(weight, nn.UninitializedParameter) and weight.dim() == 3
-    }
+def survey(model: Any, skip: Iterable[str] = (), include: Iterable[str] = ()) -> list[Site]:
+    """Each linear layer, in order; roles.py lists the other matrices.
 
-
-def survey(model: Any, skip: Iterable[str] = ()) -> list[Site]:
-    """Each linear layer, in order. `skip` holds patterns of full names."""
+    `skip` and `include` hold patterns of full names. The latter names layers that would be protected.
+    """
     if not isinstance(model, nn.Module):
         raise TypeError(f"model is a {type(model).__name__}; expected an nn.Module")
     places: dict[nn.Module, list[str]] = defaultdict(list)
@@ -75,58 +86,69 @@ def survey(model: Any, skip: Iterable[str] = ()) -> list[Site]:
             places[module].append(name)
         for address in filter(None, map(_address_of, module.parameters(recurse=False))):
             owners[address].append(name)
-    skipped = set()
-    for pattern in [skip] if isinstance(skip, str) else skip:
-        if not (
-            found := {
-                each for each, names in places.items() if any(fnmatchcase(name, pattern) for name in names)
-            }
-        ):
-            raise ValueError(f"skip has {pattern!r}, which matches the full name of no linear layer")
-        skipped |= found
-    head = getattr(model, "get_output_embeddings", lambda: None)()
+    skipped, included = _matching(places, skip, "skip"), _matching(places, include, "include")
+    roles, readers = linear_roles(model), read_layers(model)
 
     sites = []
     for module, names in places.items():
+        role = next((roles[name] for name in names if roles[name] != "linear"), "linear")
         facts: dict[Obstacle, Any] = {
             Obstacle.SKIPPED: module in skipped and "it was skipped",
-            Obstacle.HEAD: module is head and "it is the output head",
             Obstacle.WHOLE_MODEL: module is model and "it is the whole model; use ThresholdLinear",
             Obstacle.ALIASED: len(names) > 1 and "it appears under several names",
-            Obstacle.SUBCLASS: type(module) is not nn.Linear
-            and not isinstance(module, TrainingLinear)
-            and f"it is a {type(module).__name__}, not a plain nn.Linear",
+            Obstacle.OFFLOADED: _is_offloaded(model, names[0]) and "accelerate has offloaded its weight",
         }
         if isinstance(module, SparseLinear):
             facts[Obstacle.PACKED] = "its weight is packed"
         else:
-            facts |= _about_dense_layer(model, names, owners)
-        sites.append(Site(names, {each: reason for each, reason in facts.items() if reason}))
+            facts |= _about_dense_layer(module, names, owners)
+            if module in readers:
+                facts[Obstacle.READ_BY_PARENT] = f"{readers[module]} reads its weight directly"
+            if module not in included and not isinstance(module, TrainingLinear):
+                is_zero = not facts[Obstacle.UNUSUAL] and _is_zero(own_parameter(module, "weight"))
+                facts[Obstacle.PROTECTED] = REASONS.get(role) or (is_zero and "its weight is all zeros")
+        sites.append(Site(names, role, {each: reason for each, reason in facts.items() if reason}))
     return sites
+
+
+def _matching(places: dict[nn.Module, list[str]], patterns: Iterable[str], argument: str) -> set[nn.Module]:
+    chosen = set()
+    for pattern in [patterns] if isinstance(patterns, str) else patterns:
+        found = {each for each, names in places.items() if any(fnmatchcase(name, pattern) for name in names)}
+        if not found:
+            raise ValueError(f"{argument} has {pattern!r}, which matches the full name of no linear layer")
+        chosen |= found
+    return chosen
 
 
 def _address_of(tensor: torch.Tensor | None) -> int:
     return tensor.data_ptr() if type(tensor) is nn.Parameter and tensor.layout == torch.strided else 0
 
 
-def _about_dense_layer(
-    model: nn.Module, names: list[str], owners: dict[int, list[str]]
-) -> dict[Obstacle, Any]:
-    module, parent = model.get_submodule(names[0]), model.get_submodule(names[0].rpartition(".")[0])
-    weight, forward = own_parameter(module, "weight"), type(module).forward
-    sharers = [name or "the model" for name in owners[_address_of(weight)] if name not in names]
-    is_known = forward in (nn.Linear.forward, TrainingLinear.forward) or (
-        forward.__qualname__ == "Conv1D.forward" and forward.__module__.startswith("transformers.")
+def _is_zero(weight: torch.Tensor | None) -> bool:
+    """The first row nearly always settles it, which spares reading a weight that is mapped from a file."""
+    return weight is not None and weight.numel() > 0 and not weight[0].any() and not weight.any()
+
+
+def _is_offloaded(model: nn.Module, name: str) -> bool:
+    weight = own_parameter(model.get_submodule(name), "weight")
+    return (
+        weight is not None and weight.is_meta and any(hasattr(each, "_hf_hook") for each in model.modules())
     )
+
+
+def _about_dense_layer(
+    module: nn.Module, names: list[str], owners: dict[int, list[str]]
+) -> dict[Obstacle, Any]:
+    weight = own_parameter(module, "weight")
+    sharers = [name or "the model" for name in owners[_address_of(weight)] if name not in names]
+    is_known = type(module).forward is TrainingLinear.forward or computes_linear(module)
     return {
-        Obstacle.COMPUTED: weight is None
-        and "its weight is computed; first remove its parametrization or pruning mask",
+        Obstacle.COMPUTED: stale_weight(module),
         Obstacle.TIED: sharers and f"its weight is tied to {', '.join(sharers)}",
         Obstacle.UNUSUAL: weight is not None and _unusual(weight),
-        Obstacle.READ_BY_PARENT: isinstance(parent, nn.MultiheadAttention)
-        and "nn.MultiheadAttention reads its weight directly",
         Obstacle.TRAINING: isinstance(module, TrainingLinear) and "it is in training; use freeze",
-        Obstacle.PATCHED: "forward" in vars(module) and "it has a forward method of its own",
+        Obstacle.PATCHED: is_patched(module) and "it has a forward method of its own",
         Obstacle.OVERRIDDEN: not is_known and "it has a forward method of its own",
         Obstacle.HOOKED: has_hooks(module) and "it has hooks, which a new layer would lose",
     }

@@ -1,10 +1,14 @@
 """The one way to put new layers into a model."""
 
 import contextlib
+import types
 from collections.abc import Callable, Iterator
 
 from torch import nn
 
+from thinmat._nn.kinds import is_linear, origin_of
+from thinmat._nn.sparse import SparseLinear
+from thinmat._nn.threshold import ThresholdLinear
 from thinmat._nn.training import TrainingLinear
 
 # Integrations add to this, to tell a model's own library what the model now holds.
@@ -17,6 +21,8 @@ def swapping(model: nn.Module) -> Iterator[Callable[..., None]]:
 
     def swap(layer: nn.Module, *names: str) -> None:
         for name in names:
+            if (old := model.get_submodule(name)) is not layer:
+                _inherit(layer, old)
             model.set_submodule(name, layer)
 
     try:
@@ -26,11 +32,30 @@ def swapping(model: nn.Module) -> Iterator[Callable[..., None]]:
             act(model)
 
 
+def change_class(layer: nn.Module, kind: type[nn.Module]) -> None:
+    """The layer stays where it is, with its parameters and its hooks."""
+    layer.__class__ = kind
+    if "_old_forward" in vars(layer):  # what accelerate's hook calls
+        vars(layer)["_old_forward"] = types.MethodType(kind.forward, layer)
+    else:  # a hook that was removed leaves the old class's method behind
+        vars(layer).pop("forward", None)
+
+
+def _inherit(layer: nn.Module, old: nn.Module) -> None:
+    if isinstance(layer, SparseLinear) and is_linear(old) and "origin" not in vars(layer):
+        layer.origin = old.origin if isinstance(old, SparseLinear) else origin_of(old)
+    if "_hf_hook" in vars(old) and "_hf_hook" not in vars(layer):
+        from accelerate.hooks import add_hook_to_module
+
+        add_hook_to_module(layer, old._hf_hook)
+
+
 def _leave_fused_paths(model: nn.Module) -> None:
     """In evaluation, PyTorch's encoder would read the dense weights directly, and never call their layers."""
+    ours = SparseLinear, ThresholdLinear, TrainingLinear
     for module in model.modules():
         is_encoder = isinstance(module, nn.TransformerEncoder | nn.TransformerEncoderLayer)
-        if is_encoder and any(isinstance(part, TrainingLinear) for part in module.modules()):
+        if is_encoder and any(isinstance(part, ours) for part in module.modules()):
             switch = (
                 "use_nested_tensor"
                 if isinstance(module, nn.TransformerEncoder)

@@ -47,7 +47,7 @@ class Thresholds:
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "Thresholds":
         try:
-            return from_stored(json.loads(Path(path).read_text(encoding="utf-8")))
+            return from_stored(json.loads(Path(path).read_bytes()))
         except ValueError as error:
             raise ValueError(f"{os.fspath(path)}: {error}") from None
 

@@ -26,7 +26,14 @@ def train_sparse(
     with swapping(model):  # each layer changes its class, and so keeps its parameters and hooks
         for site in sites:
             module: Any = model.get_submodule(site.name)
-            why_not = site.reason(Obstacle.SKIPPED, Obstacle.HEAD, Obstacle.PATCHED, Obstacle.SUBCLASS)
+            why_not = site.reason(
+                Obstacle.SKIPPED,
+                Obstacle.HEAD,
+                Obstacle.PATCHED,
+                Obstacle.OVERRIDDEN,
+                Obstacle.READ_BY_PARENT,
+                Obstacle.PACKED,
+            )
             if why_not is None:
                 if not isinstance(module, TrainingLinear):
                     module.__class__ = TrainingLinear

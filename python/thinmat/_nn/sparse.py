@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch import nn
 
+from thinmat._backend.autocast import autocast_dtype
+from thinmat._nn.kinds import Origin, dense_weight_of, origin_of, stale_weight
 from thinmat._nn.shortcut import WatchedParameters
 from thinmat._ops.activations import activation_code
 from thinmat._ops.linear import linear, linear_of_fields
@@ -13,18 +15,7 @@ from thinmat._weights.formats import Blocks
 from thinmat._weights.packed import PackedWeight, fits_in, pack, pack_like, zeros
 from thinmat._weights.stored import STORED_KEYS
 
-
-def dense_weight_of(module: nn.Module) -> torch.Tensor | None:
-    """The [out, in] weight of an nn.Linear or of transformers' Conv1D, which stores its transpose."""
-    if isinstance(module, nn.Linear):
-        return module.weight
-    if any(
-        kind.__name__ == "Conv1D" and kind.__module__.startswith("transformers.")
-        for kind in type(module).__mro__
-    ):
-        weight: torch.Tensor = module.weight  # type: ignore[assignment]
-        return weight.detach().t()
-    return None
+__all__ = ["SparseLinear", "dense_weight_of", "frozen"]
 
 
 def frozen(weight: torch.Tensor) -> Any:
@@ -40,6 +31,8 @@ class SparseLinear(nn.Module):
 
     weight: PackedWeight
     bias: nn.Parameter | None
+    origin: Origin = origin_of(None)  # the layer that `densify` gives back
+    casts_input = False  # whether it stands among layers of another type, as after `freeze`
 
     def __init__(
         self,
@@ -93,11 +86,16 @@ class SparseLinear(nn.Module):
         weight = dense_weight_of(module)
         if weight is None:
             raise TypeError(f"module is a {type(module).__name__}; expected an nn.Linear or a Conv1D")
+        if reason := stale_weight(module):
+            raise ValueError(f"cannot pack this layer: {reason}")
         packed = pack(weight, pattern, dtype=dtype, quantize_x=quantize_x)
         layer = cls.from_packed(packed, getattr(module, "bias", None), activation=activation)
+        layer.origin = origin_of(module)
         return layer.train(module.training)
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
+        if self.casts_input and x.dtype != self.weight.dtype and not autocast_dtype(x):
+            return self.forward(x.to(self.weight.dtype)).to(x.dtype)
         if (
             torch.compiler.is_dynamo_compiling()
             and not torch.is_grad_enabled()

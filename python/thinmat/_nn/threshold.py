@@ -9,12 +9,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from thinmat._nn.sparse import dense_weight_of
+from thinmat._nn.kinds import calls_made, dense_weight_of, is_transposed, stale_weight
 from thinmat._ops.activations import ACTIVATIONS, activate
 from thinmat._ops.gather.dense import is_dropped
 from thinmat._ops.gather.functions import threshold_linear, threshold_mlp
 
 PROJECTIONS = ("gate_proj", "up_proj", "down_proj")
+_LARGE = torch.tensor([1e1, 1e2, 1e4, 1e8], device="cpu")  # beyond any clamp within an activation
 
 
 def _arrange(module: nn.Module, by_columns: Tensor | None) -> None:
@@ -50,9 +51,11 @@ class ThresholdLinear(nn.Module):
         weight = dense_weight_of(layer)
         if weight is None:
             raise TypeError(f"layer is a {type(layer).__name__}; expected an nn.Linear or a Conv1D")
+        if reason := stale_weight(layer):
+            raise ValueError(f"cannot threshold this layer: {reason}")
         self.threshold = check_threshold(threshold)
         self.out_features, self.in_features = weight.shape
-        self.is_transposed = not isinstance(layer, nn.Linear)  # Conv1D stores [in, out]
+        self.is_transposed = is_transposed(layer)
         self.weight = layer.get_parameter("weight")
         self.bias: nn.Parameter | None
         self.register_parameter("bias", getattr(layer, "bias", None))
@@ -87,9 +90,10 @@ def is_gated_mlp(module: nn.Module) -> bool:
 def activation_of(mlp: Any) -> str | None:
     """Which activation a gated MLP uses, or None if it is anything but down(activation(gate) * up).
 
-    Names in configurations do not say what a module's code does, so this runs it.
+    Names in configurations do not say what a module's code does, so this runs it. No input is sure to reach
+    a clamp, so the MLP must also make no other calls than the formula does.
     """
-    weight, grid = mlp.gate_proj.weight, torch.linspace(-6, 6, 97)
+    weight, grid = mlp.gate_proj.weight, torch.cat([torch.linspace(-6, 6, 97, device="cpu"), _LARGE, -_LARGE])
     if not callable(function := getattr(mlp, "act_fn", None)):
         return None
     if isinstance(function, nn.Module) and next(function.parameters(), None) is not None:
@@ -99,12 +103,15 @@ def activation_of(mlp: Any) -> str | None:
         (name for name, each in ACTIVATIONS.items() if torch.allclose(each(grid), curve, atol=1e-5)), None
     )
     x = torch.randn(1, 2, weight.shape[1], generator=torch.Generator().manual_seed(0)).to(weight)
-    expected = mlp.down_proj(function(mlp.gate_proj(x)) * mlp.up_proj(x))
+    with calls_made() as needed:
+        expected = mlp.down_proj(function(mlp.gate_proj(x)) * mlp.up_proj(x))
     try:
-        got = mlp(x)
+        with calls_made() as made:
+            got = mlp(x)
     except TypeError:  # it wants more arguments
         return None
-    return name if isinstance(got, Tensor) and torch.equal(got, expected) else None
+    is_plain = isinstance(got, Tensor) and torch.equal(got, expected) and not made - needed
+    return name if is_plain else None
 
 
 class ThresholdMLP(nn.Module):
@@ -127,6 +134,8 @@ class ThresholdMLP(nn.Module):
                 "with an activation that thinmat has"
             )
         for name in PROJECTIONS:
+            if reason := stale_weight(mlp.get_submodule(name)):
+                raise ValueError(f"cannot threshold this MLP's {name}: {reason}")
             self.add_module(name, mlp.get_submodule(name))
         self._arrange_weights()
         self.register_load_state_dict_post_hook(arrange_weights)  # type: ignore[no-untyped-call]
