@@ -31,7 +31,7 @@ def test_language_models_keep_their_answers(device, name):
     report = thinmat.sparsify(model)
 
     assert [layer.name for layer in report.layers if not layer.pattern] == ["lm_head"]
-    assert ("tied to transformer.wte" if name == "gpt2" else "not 2:4: row") in str(report)
+    assert "dense: it is the output head" in str(report)
     assert report.bytes < 0.7 * report.dense_bytes
     assert torch.equal(model.get_input_embeddings().weight, untouched[0])
     assert torch.equal(model.lm_head.weight, untouched[1])
