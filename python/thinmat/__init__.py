@@ -9,6 +9,7 @@ from thinmat._compress.thresholds import SparsityReport, calibrate_thresholds, m
 from thinmat._integrations.transformers import save_model
 from thinmat._integrations.transformers.attention import register_attention
 from thinmat._models.apply_thresholds import apply_thresholds
+from thinmat._models.densify import densify
 from thinmat._models.report import LayerReport, Report
 from thinmat._models.sparsify import sparsify
 from thinmat._models.thresholds import Thresholds
@@ -49,6 +50,7 @@ __all__ = [
     "block_matmul",
     "block_softmax",
     "calibrate_thresholds",
+    "densify",
     "freeze",
     "gated_mlp",
     "gather_gemv",

@@ -26,7 +26,7 @@ def test_language_models_keep_their_answers(device, name):
     dtype = torch.float16 if device.type == "cuda" else torch.float32
     model = transformers.AutoModelForCausalLM.from_config(CONFIGS[name]()).to(device, dtype).eval()
     untouched = [model.get_input_embeddings().weight.clone(), model.lm_head.weight.clone()]
-    assert reasons(thinmat.prune_model(model))["lm_head"] == "it is the output head"
+    assert reasons(thinmat.prune_model(model, method="magnitude"))["lm_head"] == "it is the output head"
     exact = copy.deepcopy(model).double()
     report = thinmat.sparsify(model)
 
@@ -47,7 +47,7 @@ def test_language_models_keep_their_answers(device, name):
 
 def test_each_dense_weight_is_freed_before_the_last_is_packed(monkeypatch):
     model = nn.Sequential(*(nn.Linear(32, 32) for _ in range(4)))
-    thinmat.prune_model(model)
+    thinmat.prune_model(model, method="magnitude")
     weights, alive = [weakref.ref(layer.weight) for layer in model], []
     from_dense = thinmat.SparseLinear.from_dense
 
@@ -101,7 +101,7 @@ def test_report_says_why_a_layer_stays_dense():
 
 def test_torch_transformer_layers_leave_their_fast_path():
     model = nn.TransformerEncoderLayer(32, 2, 64, batch_first=True).eval()
-    thinmat.prune_model(model)
+    thinmat.prune_model(model, method="magnitude")
     x = torch.randn(2, 5, 32)
     with torch.no_grad():
         expected = model(x)

@@ -55,7 +55,7 @@ def test_swapping_in_and_out_shares_the_parameters():
     ]
     hidden = model[0](x)
     assert_linear(hidden, x, model[0].weight * greedy_mask(model[0].weight), model[0].bias)
-    assert_linear(model[1][0](hidden), hidden * greedy_mask(hidden), model[1][0].weight)
+    assert_linear(model[1][0](hidden), thinmat.prune(hidden.detach()), model[1][0].weight)
 
     swap_semi_sparse_linear_with_linear(model)
     assert {type(layer) for layer in (model[0], *model[1])} == {nn.Linear}

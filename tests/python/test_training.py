@@ -26,6 +26,12 @@ def pruned(matrix):
     return matrix.detach() * greedy_mask(matrix)
 
 
+def pruned_by_token(x):
+    groups = F.pad(x, (0, -x.shape[1] % 4)).unflatten(1, (-1, 4))
+    order = groups.abs().argsort(dim=2, descending=True, stable=True)
+    return groups.scatter(2, order[..., 2:], 0).flatten(1)[:, : x.shape[1]]
+
+
 def assert_step(layer, x, run=None, dtype=None):
     """Runs a forward and a backward pass, and checks y and all three gradients element by element."""
     layer.zero_grad()
@@ -40,11 +46,10 @@ def assert_step(layer, x, run=None, dtype=None):
     tokens = x.shape[:-1].numel()
     y, grad, inputs, grad_x = (each.detach().reshape(tokens, each.shape[-1]) for each in (y, grad, x, x.grad))
     inputs, weight, bias = (each.detach().to(dtype) for each in (inputs, layer.weight, layer.bias))
-    decay = layer.decay * layer.weight.detach().double() * ~greedy_mask(weight)
     if layer.sparse == "weight":
         weight = pruned(weight)
     elif layer.sparse == "activations":
-        inputs = pruned(inputs)
+        inputs = pruned_by_token(inputs)
 
     def assert_sum(got, a, b, extra):  # a product may be rounded before `extra` is added
         a, b, roundings = a.double(), b.double(), torch.finfo(dtype).eps * 2.0**19
@@ -52,7 +57,7 @@ def assert_step(layer, x, run=None, dtype=None):
 
     assert_sum(y, inputs, weight.t(), bias.double())
     assert_sum(grad_x, grad, weight, 0)
-    assert_sum(layer.weight.grad, grad.t(), inputs, decay)
+    assert_sum(layer.weight.grad, grad.t(), inputs, 0)
     assert_sum(layer.bias.grad, grad.new_ones(tokens), grad, 0)
 
 
@@ -62,7 +67,7 @@ def assert_step(layer, x, run=None, dtype=None):
 def test_gradients_match_fp64(device, sparse, dtype, out, shape):
     layer = TrainingLinear(shape[-1], out, device=device, dtype=dtype, sparse=sparse)
     x = randn(*shape, device=device, dtype=dtype)
-    if device.type == "cuda" and dtype == torch.float32:
+    if device.type == "cuda" and dtype == torch.float32 and sparse == "weight":
         with pytest.raises(TypeError, match="under torch.autocast.*or convert the model"):
             layer(x)
     else:
@@ -81,9 +86,9 @@ def test_strided_operands_and_a_broadcast_gradient(device, sparse):
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
-@pytest.mark.parametrize(("sparse", "decay"), [("weight", 0), ("weight", 16), ("activations", 0)])
-def test_autocast_over_fp32_weights(device, sparse, decay, dtype):
-    layer = TrainingLinear(72, 40, device=device, sparse=sparse, decay=decay)
+@both_kinds
+def test_autocast_over_fp32_weights(device, sparse, dtype):
+    layer = TrainingLinear(72, 40, device=device, sparse=sparse)
     assert_step(layer, randn(2, 9, 72, device=device, dtype=torch.float32), dtype=dtype)
     assert layer.weight.grad.dtype == torch.float32
 
@@ -93,19 +98,19 @@ def test_decay_is_exactly_the_pruned_weights(device):
     with torch.autocast(device.type, dtype=torch.bfloat16):
         y = layer(torch.ones(2, 30, device=device))
     y.backward(torch.zeros_like(y))
+    torch.optim.SGD(layer.parameters(), 0).step()
     assert torch.equal(layer.weight.grad, 0.25 * layer.weight * ~greedy_mask(layer.weight.bfloat16()))
 
 
-@both_kinds
-def test_only_the_needed_products_run(device, sparse):
-    layer = TrainingLinear(64, 64, device=device, dtype=torch.float16, sparse=sparse)
+def test_only_the_needed_products_run(device):
+    layer = TrainingLinear(64, 64, device=device, dtype=torch.float16)
     for x_learns, weight_learns in [(True, True), (True, False), (False, True)]:
         x = randn(8, 64, device=device).requires_grad_(x_learns)
         with thinmat.record_kernels() as kernels:
             layer.requires_grad_(weight_learns)(x).sum().backward()
         assert kernels[0].endswith("prune_and_pack")
         assert len(kernels) == 2 + x_learns + weight_learns
-        assert kernels.count("dense") == (weight_learns if sparse == "weight" else x_learns)
+        assert kernels.count("dense") == weight_learns
 
 
 def test_a_weight_with_the_pattern_is_left_as_it_is(device):
@@ -144,7 +149,7 @@ def test_every_call_sees_the_current_weight(device):
 @both_kinds
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_checkpointing(device, sparse, reentrant):
-    layer = TrainingLinear(40, 24, device=device, sparse=sparse, decay=4.0 * (sparse == "weight"))
+    layer = TrainingLinear(40, 24, device=device, sparse=sparse)
     x = randn(12, 40, device=device, dtype=torch.float32)
     assert_step(layer, x, lambda x: checkpoint(layer, x, use_reentrant=reentrant), torch.bfloat16)
 
@@ -152,7 +157,7 @@ def test_checkpointing(device, sparse, reentrant):
 @both_kinds
 def test_compiles_whole_as_the_tokens_change(device, sparse):
     torch.compiler.reset()
-    layer = TrainingLinear(72, 40, device=device, sparse=sparse, decay=4.0 * (sparse == "weight"))
+    layer = TrainingLinear(72, 40, device=device, sparse=sparse)
     backend = "inductor" if device.type == "cuda" else "aot_eager"
     compiled = torch.compile(layer, fullgraph=True, dynamic=True, backend=backend)
     for tokens in (5, 70, 131):
@@ -235,7 +240,7 @@ def test_train_switch_and_freeze(device):
 
 def test_pytorchs_encoder_stays_sparse_in_evaluation():
     model = nn.TransformerEncoder(nn.TransformerEncoderLayer(16, 2, 32, dropout=0, batch_first=True), 1)
-    assert "not a plain nn.Linear" in thinmat.train_sparse(model).layers[0].reason
+    assert "reads its weight" in thinmat.train_sparse(model).layers[0].reason
     x, padding = torch.randn(2, 5, 16), torch.arange(5) >= torch.tensor([[5], [3]])
     expected = model(x, src_key_padding_mask=padding)
     with torch.no_grad():
@@ -290,6 +295,7 @@ def test_the_benchmark_checks_what_it_times(device, prepare, monkeypatch):
     case = Case(64, 128, 16, 0.5, torch.bfloat16, device, 1, None, False)
     assert prepare(case).error <= 1
     monkeypatch.setattr(bench, "greedy_mask", lambda matrix: greedy_mask(matrix.clamp(min=0)))
+    monkeypatch.setattr(bench, "_pruned_by_token", pruned)
     assert prepare(case).error > 1
 
 

@@ -53,6 +53,12 @@ def _step(layer: nn.Linear, x: torch.Tensor, grad: torch.Tensor) -> tuple[torch.
     return y.detach(), *torch.autograd.grad(y, (x, layer.weight), grad)
 
 
+def _pruned_by_token(x: torch.Tensor) -> torch.Tensor:
+    groups = nn.functional.pad(x, (0, -x.shape[1] % 4)).unflatten(1, (-1, 4))
+    order = groups.abs().argsort(dim=2, descending=True, stable=True)
+    return groups.scatter(2, order[..., 2:], 0).flatten(1)[:, : x.shape[1]]
+
+
 def _prepare_layer(case: Case, backward: bool, sparse: str = "weight") -> Contest:
     dense_layers = []
     for weight in _weights(case):
@@ -69,13 +75,12 @@ def _prepare_layer(case: Case, backward: bool, sparse: str = "weight") -> Contes
         pruned = weight * greedy_mask(weight)
         checks = [(results[0], x, pruned), *([(results[1], grad, pruned.t())] if backward else [])]
     else:
-        pruned = x * greedy_mask(x)
-        checks = [(results[0], pruned, weight), (results[2], grad.t(), pruned.t())]
+        checks = [(results[0], _pruned_by_token(x), weight)]
     return Contest(
         kernel=kernels[1],
         error=torch.tensor([product_error(*check) for check in checks]).max().item(),
         bytes=weight.nbytes + x.nbytes + grad.nbytes,
-        multiply_adds=case.tokens * weight.numel() * (2 if backward else 0.5),
+        multiply_adds=case.tokens * weight.numel() * (2.5 if sparse != "weight" else 2 if backward else 0.5),
         sparse=[partial(call, layer) for layer in layers],
         dense=[partial(call, layer) for layer in dense_layers],
     )

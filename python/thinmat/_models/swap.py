@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 
 from torch import nn
 
-from thinmat._nn.kinds import is_linear, origin_of
+from thinmat._nn.kinds import is_conv1d, is_linear, origin_of
 from thinmat._nn.sparse import SparseLinear
 from thinmat._nn.threshold import ThresholdLinear
 from thinmat._nn.training import TrainingLinear
@@ -28,7 +28,7 @@ def swapping(model: nn.Module) -> Iterator[Callable[..., None]]:
     try:
         yield swap
     finally:
-        for act in (_leave_fused_paths, *AFTER_SWAP):
+        for act in (_leave_fused_paths, _turn_adapters, *AFTER_SWAP):
             act(model)
 
 
@@ -43,11 +43,18 @@ def change_class(layer: nn.Module, kind: type[nn.Module]) -> None:
 
 def _inherit(layer: nn.Module, old: nn.Module) -> None:
     if isinstance(layer, SparseLinear) and is_linear(old) and "origin" not in vars(layer):
-        layer.origin = old.origin if isinstance(old, SparseLinear) else origin_of(old)
+        layer.origin = origin_of(old)
     if "_hf_hook" in vars(old) and "_hf_hook" not in vars(layer):
         from accelerate.hooks import add_hook_to_module
 
         add_hook_to_module(layer, old._hf_hook)
+
+
+def _turn_adapters(model: nn.Module) -> None:
+    """peft notes whether a layer stores its weight transposed, and merges by that note."""
+    for module in model.modules():
+        if "fan_in_fan_out" in vars(module) and is_linear(base := module._modules.get("base_layer")):
+            vars(module)["fan_in_fan_out"] = is_conv1d(type(base))
 
 
 def _leave_fused_paths(model: nn.Module) -> None:

@@ -31,7 +31,7 @@ _HARMLESS = {
 _LINEAR = {"linear", "matmul", "__matmul__", "mm", "addmm", "add", "add_"}
 
 
-def _is_conv1d(kind: type) -> bool:
+def is_conv1d(kind: type) -> bool:
     return any(
         each.__name__ == "Conv1D" and each.__module__.startswith("transformers.") for each in kind.__mro__
     )
@@ -39,12 +39,12 @@ def _is_conv1d(kind: type) -> bool:
 
 def is_transposed(module: nn.Module) -> bool:
     """Whether it stores its weight as [in, out], as transformers' Conv1D does."""
-    return _is_conv1d(type(module)) or vars(module).get("is_transposed") is True
+    return is_conv1d(type(module)) or vars(module).get("is_transposed") is True
 
 
 def dense_weight_of(module: nn.Module) -> torch.Tensor | None:
     """The [out, in] weight of an nn.Linear or a Conv1D."""
-    if not (isinstance(module, nn.Linear) or _is_conv1d(type(module))):
+    if not (isinstance(module, nn.Linear) or is_conv1d(type(module))):
         return None
     weight: Any = module.weight
     return weight.detach().t() if is_transposed(module) else weight  # type: ignore[no-any-return]
@@ -54,7 +54,7 @@ def is_linear(module: object) -> bool:
     """Dense or packed."""
     return isinstance(module, nn.Module) and (
         isinstance(module, nn.Linear)
-        or _is_conv1d(type(module))
+        or is_conv1d(type(module))
         or isinstance(own_parameter(module, "weight"), PackedWeight)
     )
 
@@ -77,24 +77,22 @@ def is_patched(module: nn.Module) -> bool:
 def origin_of(module: nn.Module | None) -> Origin:
     if module is None:
         return nn.Linear, {}
+    if isinstance(origin := getattr(module, "origin", None), tuple):  # one of thinmat's layers
+        return origin
     settings = {
         key: value
         for key, value in vars(module).items()
         if isinstance(value, int | float | str | None) and key != "training" and key[0] != "_"
     }
-    return vars(module).get("origin") or (type(module), settings)
+    return type(module), settings
 
 
-def make_dense(origin: Origin, weight: torch.Tensor, bias: nn.Parameter | None) -> nn.Module:
-    """A trainable layer of that kind around an [out, in] weight. No constructor runs, as each differs."""
+def dense_attributes(origin: Origin, shape: torch.Size) -> dict[str, Any]:
+    """What that class's constructor would set, for an [out, in] weight. Each takes other arguments."""
     kind, settings = origin
-    layer = kind.__new__(kind)
-    nn.Module.__init__(layer)
-    sizes = ("nf", "nx") if _is_conv1d(kind) else ("out_features", "in_features")
-    vars(layer).update(settings | dict(zip(sizes, weight.shape, strict=True)))
-    layer.weight = nn.Parameter(weight.t().contiguous() if _is_conv1d(kind) else weight)
-    layer.register_parameter("bias", bias)
-    return layer
+    return settings | dict(
+        zip(("nf", "nx") if is_conv1d(kind) else ("out_features", "in_features"), shape, strict=True)
+    )
 
 
 class _Recorder(torch.overrides.TorchFunctionMode):
@@ -128,7 +126,12 @@ def computes_linear(module: nn.Module) -> bool:
         torch.arange(39, dtype=torch.float32, device="cpu").square() % 11 - 5
     )  # whole, so that every sum is exact
     x, weight, bias = numbers[:24].view(2, 3, 4), numbers[24:36].view(3, 4), numbers[36:]
-    probe = make_dense(origin_of(module), weight, nn.Parameter(bias) if has_bias else None)
+    probe = object.__new__(type(module))
+    nn.Module.__init__(probe)
+    vars(probe).update(dense_attributes(origin_of(module), weight.shape))
+    vars(probe).update(
+        weight=weight.t() if is_transposed(module) else weight, bias=bias if has_bias else None
+    )
     for training in (False, True):
         try:
             with torch.no_grad(), torch.autocast("cpu", enabled=False), calls_made() as calls:

@@ -32,7 +32,7 @@ class SparseLinear(nn.Module):
     weight: PackedWeight
     bias: nn.Parameter | None
     origin: Origin = origin_of(None)  # the layer that `densify` gives back
-    casts_input = False  # whether it stands among layers of another type, as after `freeze`
+    outer_dtype: torch.dtype | None = None  # of the layers around it, if `freeze` gave this one another type
 
     def __init__(
         self,
@@ -94,7 +94,7 @@ class SparseLinear(nn.Module):
         return layer.train(module.training)
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
-        if self.casts_input and x.dtype != self.weight.dtype and not autocast_dtype(x):
+        if self.outer_dtype is not None and x.dtype == self.outer_dtype and not autocast_dtype(x):
             return self.forward(x.to(self.weight.dtype)).to(x.dtype)
         if (
             torch.compiler.is_dynamo_compiling()
@@ -131,6 +131,9 @@ class SparseLinear(nn.Module):
         weight = self.weight
         with torch.no_grad():
             converted = fn(weight)
+            if self.outer_dtype is not None:
+                outer = fn(torch.empty(0, dtype=self.outer_dtype, device=weight.device)).dtype
+                self.outer_dtype = None if outer == converted.dtype else outer
         self._parameters["weight"] = None
         try:
             super()._apply(fn, recurse)  # type: ignore[no-untyped-call]

@@ -1,20 +1,32 @@
-"""The module that trains with 2:4 sparsity."""
+"""The module that trains with sparsity."""
 
 import math
 from typing import Any, TypeVar
 
 import torch
-import torch.nn.functional as F
 from torch import nn
 
 from thinmat._backend.autocast import cast
 from thinmat._backend.checks import check_float_tensor, holding_its_values
-from thinmat._backend.runtime import FLOAT_DTYPES, note_kernel
+from thinmat._backend.private import constant_when_compiled
+from thinmat._backend.runtime import FLOAT_DTYPES
+from thinmat._nn import steps
+from thinmat._nn.fixed_mask import MaskedLinear
+from thinmat._nn.kinds import Origin, origin_of, stale_weight
+from thinmat._nn.masks import is_sharded, placed_like, whole
 from thinmat._nn.sparse import SparseLinear
-from thinmat._ops.transposable import Operand, as_matrix, compute_dtype, product, prune_operand
+from thinmat._ops.masked import (
+    dense_product,
+    packed_product,
+    packing_pays,
+    sparse_input_product,
+)
+from thinmat._ops.transposable import Operand, add_pruned, compute_dtype, product, prune_operand
+from thinmat._weights.formats import PATTERNS, ROUNDINGS
 from thinmat._weights.packed import PackedWeight, pack
 
 SPARSE_CHOICES = ("weight", "activations", None)
+PRUNED_KEY = "weight_pruned"  # in a checkpoint: the values that a moving mask now hides
 
 Linear = TypeVar("Linear", bound=nn.Linear)
 
@@ -49,15 +61,34 @@ def sparse_activation_product(x: Operand, weight: torch.Tensor, bias: torch.Tens
     return y if bias is None else y + bias
 
 
-class TrainingLinear(nn.Linear):
-    """An nn.Linear that prunes its weight, or its input, to transposable 2:4 afresh at every call.
+# Compiled code may not change a layer, so it notes here, while it is traced, the type that it computes in.
+_COMPILED_IN: dict[str, torch.dtype] = {}
 
-    Its parameters stay dense, and its `state_dict` is an nn.Linear's. `sparse` is "weight", "activations",
-    or None for a dense layer. `decay` times each pruned weight is added to that weight's gradient (SR-STE).
-    Both may be changed between steps.
 
-    Sparse activations tie each four tokens together, so never use them in a causal model.
+@constant_when_compiled
+def _note_compiled_type(family: str, dtype: torch.dtype, trains: bool) -> None:
+    if trains or family not in _COMPILED_IN:
+        _COMPILED_IN[family] = dtype
+
+
+class TrainingLinear(MaskedLinear):
+    """An nn.Linear that trains with a sparse weight, or with sparse inputs. Its parameters stay dense.
+
+    `sparse` is "weight", "activations", or None for a dense layer. The weight is pruned to transposable 2:4
+    afresh at every call, and an optimiser's step adds `decay` times each pruned value to its gradient
+    (SR-STE). Both settings may be changed between steps.
+
+    `train_sparse` may give it a fixed `mask` instead, which is True where a value is kept. The weight then
+    holds its zeros, and they get no gradient.
     """
+
+    origin: Origin = origin_of(None)  # the layer that `densify` gives back
+    _rounding: tuple[torch.dtype, torch.Tensor, bool] | None = (
+        None  # the type, scales and quantize_x that it had
+    )
+    _paused: str | None = None  # what `sparse` was before `train_dense`
+    _trained_in: torch.dtype | None = None
+    _family = ""  # the layers of one model share it, and so their compiled code
 
     def __init__(
         self,
@@ -73,6 +104,7 @@ class TrainingLinear(nn.Linear):
         check_settings(sparse, decay)
         super().__init__(in_features, out_features, bias, device, dtype)
         self.sparse, self.decay = sparse, decay
+        steps.watch(self)
 
     @classmethod
     def from_dense(
@@ -85,51 +117,121 @@ class TrainingLinear(nn.Linear):
         check_settings(self.sparse, self.decay)
         x, weight = input, self.weight
         bias: torch.Tensor | None = self.bias
+        if self.mask is not None and self.sparse is not None and self._hook[0] is not weight:
+            weight = self._with_masked_gradient(weight)
+        weight = weight.t() if self.is_transposed else weight
         if self.sparse is None:
-            note_kernel("dense")
-            return F.linear(x, weight, bias)
-        dtype = common_dtype(x, weight, bias)
-        bias = None if bias is None else cast(bias, dtype)
-        if self.sparse == "weight":
-            pruned = prune_operand(weight, dtype, x.requires_grad and torch.is_grad_enabled())
-            return product(cast(x, dtype), pruned, bias, float(self.decay))
-        pruned = prune_operand(as_matrix(x), dtype, weight.requires_grad and torch.is_grad_enabled())
-        return sparse_activation_product(pruned, cast(weight, dtype), bias).view(*x.shape[:-1], len(weight))
+            return dense_product(x, weight, bias)
+        self._note_type(dtype := compute_dtype(weight))
+        is_fixed = self.mask is not None and self.sparse == "weight"
+        if is_fixed and not (self._pattern and packing_pays(x, weight, dtype)):
+            return dense_product(x, weight, bias)
+        x, bias = cast(x, common_dtype(x, weight, bias)), None if bias is None else cast(bias, dtype)
+        if self.sparse == "activations":
+            return sparse_input_product(x, cast(weight, dtype), bias)
+        if self._pattern:
+            return packed_product(x, cast(weight, dtype), bias, self._pattern)
+        return product(x, prune_operand(weight, dtype, x.requires_grad and torch.is_grad_enabled()), bias)
 
     def freeze(self, dtype: torch.dtype | None = None) -> SparseLinear:
         """A SparseLinear that computes what this layer does now. This layer is left as it is.
 
-        If it was trained under autocast, give autocast's type, since rounding can change the mask.
+        It has the weight's type unless `dtype` is given, or autocast's where a GPU has no kernels for that.
         """
         if self.sparse != "weight":
             raise ValueError(f"its weight is not pruned, since sparse is {self.sparse!r}")
-        weight = holding_its_values(self.weight, "weight")
+        if self.mask is not None and not self._pattern:
+            raise ValueError("its mask has no pattern that can be packed")
+        weight, pattern = holding_its_values(self.weight, "weight"), self._pattern or "2:4"
         check_float_tensor(weight, "weight")
-        dtype = weight.dtype if dtype is None else dtype
-        if dtype not in FLOAT_DTYPES or (weight.is_cuda and dtype == torch.float32):
+        if dtype is None:
+            has_kernels = PATTERNS[pattern].has_kernels(weight.device, weight.dtype)
+            dtype = weight.dtype if has_kernels else self._usual_type() or weight.dtype
+        if dtype not in FLOAT_DTYPES or not PATTERNS[pattern].has_kernels(weight.device, dtype):
             raise TypeError(
                 f"cannot freeze as {dtype} on {weight.device}; pass dtype=torch.bfloat16 or torch.float16"
             )
-        pruned = prune_operand(weight.to(dtype), dtype, with_transpose=False)
-        # Packed again, it takes no more bytes than it needs.
-        packed = pack(PackedWeight(pruned.data, pruned.descriptor).unpack())
+        values = self._pruned(weight, dtype)
+        values = values.t() if self.is_transposed else values
+        packed = (
+            _rounded(values, dtype, *self._rounding) if self._rounding else pack(values.to(dtype), pattern)
+        )
         bias = (
             None
             if self.bias is None
             else nn.Parameter(self.bias.detach().to(dtype, copy=True), self.bias.requires_grad)
         )
-        return SparseLinear.from_packed(packed, bias).train(self.training)
+        layer = SparseLinear.from_packed(packed, bias).train(self.training)
+        layer.origin, layer.outer_dtype = self.origin, None if dtype == weight.dtype else weight.dtype
+        return layer
 
     def extra_repr(self) -> str:
-        return f"{super().extra_repr()}, sparse={self.sparse}" + (
-            f", decay={self.decay}" if self.decay else ""
-        )
+        text = f"{super().extra_repr()}, sparse={self.sparse}" + (", mask=fixed" * (self.mask is not None))
+        return text + (f", decay={self.decay}" if self.decay else "")
+
+    def _pruned(self, weight: torch.Tensor, dtype: torch.dtype | None = None) -> torch.Tensor:
+        """A whole weight under its mask. Rounding can change a moving one, so it is as in training."""
+        if self.mask is not None:
+            return weight.masked_fill(~self.mask.to(weight.device), 0)
+        dtype = self._usual_type() or dtype or weight.dtype
+        is_elsewhere = weight.is_cuda and dtype == torch.float32  # only a CPU prunes in fp32
+        matrix = weight.t() if self.is_transposed else weight
+        pruned = prune_operand(matrix.cpu() if is_elsewhere else matrix, dtype, with_transpose=False)
+        dropped = PackedWeight(pruned.data, pruned.descriptor).unpack().to(weight.device) == 0
+        return weight.masked_fill(dropped.t() if self.is_transposed else dropped, 0)
+
+    def _note_type(self, dtype: torch.dtype) -> None:
+        if torch.compiler.is_compiling():
+            _note_compiled_type(self._family, dtype, torch.is_grad_enabled())
+        elif dtype is not self._trained_in and (torch.is_grad_enabled() or self._trained_in is None):
+            self._trained_in = dtype
+
+    def _usual_type(self) -> torch.dtype | None:
+        """That of the last call that trained, or else of the first call."""
+        return (self._family and _COMPILED_IN.get(self._family)) or self._trained_in
+
+    @property
+    def _moves_its_mask(self) -> bool:
+        return self.mask is None and self.sparse == "weight"
+
+    def _add_decay(self, scale: torch.Tensor | None) -> None:
+        if (grad := self.weight.grad) is None:
+            return
+        weight = whole(self.weight)  # a tile may span two shards
+        is_direct = scale is None and not is_sharded(grad) and grad.dtype == weight.dtype
+        term = grad if is_direct else torch.zeros_like(weight)
+        operands = (term.t(), weight.t()) if self.is_transposed else (term, weight)
+        add_pruned(*operands, self._usual_type() or weight.dtype, float(self.decay))
+        if not is_direct:
+            grad.add_(placed_like(term if scale is None else term * scale.to(term.device), grad))
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"_trained_in": self._usual_type()}
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *arguments: Any) -> None:  # type: ignore[override]
+        if (rest := state_dict.pop(prefix + PRUNED_KEY, None)) is not None:
+            kept = state_dict.get(
+                f"{prefix}weight", self.weight.detach()
+            )  # which an earlier shard may have held
+            state_dict[f"{prefix}weight"] = torch.where(rest != 0, rest, kept.to(rest.device))
+        super()._load_from_state_dict(state_dict, prefix, *arguments)
+
+
+def _rounded(
+    weight: torch.Tensor, x_dtype: torch.dtype, dtype: torch.dtype, scale: torch.Tensor, quantize_x: bool
+) -> PackedWeight:
+    """A row keeps its scale unless it has outgrown it, so values that did not train come back exactly."""
+    scale, needed = scale.to(weight.device), weight.abs().amax(1).float() / ROUNDINGS[dtype].limits[1]
+    scale = torch.where(needed > 1.01 * scale, needed, scale)
+    return pack(weight, dtype=dtype, scale=scale, quantize_x=quantize_x, x_dtype=x_dtype)
 
 
 def share_parameters(module: nn.Linear, kind: type[Linear], **settings: Any) -> Linear:
     """A layer of another kind around the same weight and bias. It draws no random numbers."""
     if not isinstance(module, nn.Linear):
         raise TypeError(f"module is a {type(module).__name__}; expected an nn.Linear")
+    if reason := stale_weight(module):
+        raise ValueError(f"cannot share this layer's parameters: {reason}")
     layer = kind(1, 1, device="meta", **settings)
     layer.in_features, layer.out_features = module.in_features, module.out_features
     layer.weight, layer.bias = module.weight, module.bias

@@ -53,13 +53,19 @@ def prune_operand(matrix: torch.Tensor, dtype: torch.dtype, with_transpose: bool
     return Operand(matrix, data, transposed if with_transpose else None, descriptor)
 
 
-def product(
-    dense: torch.Tensor, sparse: Operand, bias: torch.Tensor | None = None, decay: float = 0.0
-) -> torch.Tensor:
-    """dense @ sparse.T + bias, with `decay` times the pruned values added to the source's gradient."""
+def add_pruned(gradient: torch.Tensor, matrix: torch.Tensor, dtype: torch.dtype, strength: float) -> None:
+    """Adds `strength` times each value that `prune_operand` drops."""
+    plain = is_plain_call(gradient, matrix)
+    (_decay_pruned if plain else torch.ops.thinmat.decay_pruned_.default)(
+        gradient, matrix, dtype if matrix.dtype == torch.float32 else matrix.dtype, strength
+    )
+
+
+def product(dense: torch.Tensor, sparse: Operand, bias: torch.Tensor | None = None) -> torch.Tensor:
+    """dense @ sparse.T + bias."""
     if not torch.is_grad_enabled():
         return _multiply(dense, sparse.data, bias, sparse.descriptor)
-    y: torch.Tensor = _Product.apply(dense, bias, *sparse, decay)
+    y: torch.Tensor = _Product.apply(dense, bias, *sparse)
     return y
 
 
@@ -91,12 +97,10 @@ class _Product(torch.autograd.Function):
         data: torch.Tensor,
         transposed: torch.Tensor | None,
         descriptor: Descriptor,
-        decay: float,
     ) -> torch.Tensor:
-        ctx.descriptor, ctx.decay, ctx.source_dtype = descriptor, decay, source.dtype
+        ctx.descriptor, ctx.source_dtype = descriptor, source.dtype
         ctx.save_for_backward(
             dense if source.requires_grad else None,
-            source if decay else None,
             data if transposed is None and dense.requires_grad else None,
             transposed,
         )
@@ -106,7 +110,7 @@ class _Product(torch.autograd.Function):
     def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         if torch.is_grad_enabled() and not torch.compiler.is_compiling():
             raise NotImplementedError("2:4 training has no second derivatives, so create_graph must be False")
-        dense, source, data, transposed = ctx.saved_tensors
+        dense, data, transposed = ctx.saved_tensors
         grad_dense = grad_bias = grad_source = None
         with without_autocast(grad):
             if ctx.needs_input_grad[0] and transposed is not None:
@@ -118,11 +122,7 @@ class _Product(torch.autograd.Function):
                 grad_bias = rows.sum(0)
             if ctx.needs_input_grad[2]:
                 grad_source = _dense_product(rows.t(), as_matrix(dense), ctx.source_dtype)
-                if ctx.decay:
-                    plain = is_plain_call(grad_source, source)
-                    decay = _decay_pruned if plain else torch.ops.thinmat.decay_pruned_.default
-                    decay(grad_source, source, ctx.descriptor.dtype, ctx.decay)
-        return grad_dense, grad_bias, grad_source, None, None, None, None
+        return grad_dense, grad_bias, grad_source, None, None, None
 
 
 def _dense_product(a: torch.Tensor, b: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:

@@ -14,7 +14,9 @@ from torch.nn.modules.linear import NonDynamicallyQuantizableLinear
 
 from thinmat._backend.checks import check_float_tensor
 from thinmat._compress.prune.layer import prune
+from thinmat._models.reads import read_layers
 from thinmat._models.swap import swapping
+from thinmat._nn.kinds import stale_weight
 from thinmat._nn.training import TrainingLinear, share_parameters
 from thinmat._ops.transposable import compute_dtype, prune_operand
 from thinmat._weights.masks import check_block
@@ -55,7 +57,7 @@ class SemiSparseLinear(_SemiSparse):
 
 
 class SemiSparseActivationLinear(_SemiSparse):
-    """Prunes its input likewise. That ties each four tokens together, so never use it in a causal model."""
+    """Prunes each token of its input to 2:4 on its own, so that none learns of another."""
 
     def __init__(self, *arguments: Any, **settings: Any) -> None:
         super().__init__(*arguments, sparse="activations", **settings)
@@ -123,8 +125,10 @@ def sparsify_(
     """Packs the weights of the layers that `filter_fn` accepts, without pruning. An error changes nothing."""
     if not isinstance(config, semi_sparse_weight | block_sparse_weight):
         raise TypeError(f"config is {config!r}; expected semi_sparse_weight() or block_sparse_weight()")
-    packed = {}
+    packed, read = {}, () if filter_fn else read_layers(model)
     for name, layer in _chosen(model, filter_fn).items():
+        if layer in read:  # its parent could not use a packed weight
+            continue
         try:
             if isinstance(config, block_sparse_weight):
                 packed[layer] = pack(layer.weight, f"block{config.blocksize}")
@@ -132,8 +136,9 @@ def sparsify_(
                 packed[layer] = to_sparse_semi_structured(layer.weight)
         except (TypeError, ValueError) as error:
             raise type(error)(f"{name or 'the model'}: {error}") from None
-    for layer, weight in packed.items():
-        layer.weight = nn.Parameter(weight, requires_grad=False)
+    with swapping(model):
+        for layer, weight in packed.items():
+            layer.weight = nn.Parameter(weight, requires_grad=False)
 
 
 def apply_fake_sparsity(model: nn.Module, filter_fn: _Filter | None = None) -> None:
@@ -158,6 +163,8 @@ def _chosen(model: nn.Module, filter_fn: _Filter | None) -> dict[str, nn.Linear]
             raise TypeError(
                 f"filter_fn accepted {name!r}, a {type(module).__name__}, which is not an nn.Linear"
             )
+        if reason := stale_weight(module):
+            raise ValueError(f"{name or 'the model'}: {reason}")
         if not isinstance(module.weight, PackedWeight):
             chosen[name] = module
     return chosen

@@ -1,0 +1,43 @@
+"""Masks of weights, which FSDP may have cut into shards."""
+
+import sys
+from typing import Any
+
+import torch
+
+from thinmat._weights.break_even import best_block_pattern
+
+# A dense weight has next to no exact zeros, so one with this share of them was pruned.
+_PRUNED = 0.05
+
+
+def is_sharded(tensor: torch.Tensor) -> bool:
+    module = sys.modules.get("torch.distributed.tensor")
+    return module is not None and isinstance(tensor, module.DTensor)
+
+
+def whole(tensor: Any) -> torch.Tensor:
+    """For a sharded tensor, every process must call this."""
+    return tensor.detach().full_tensor() if is_sharded(tensor) else tensor.detach()  # type: ignore[no-any-return]
+
+
+def placed_like(values: torch.Tensor, tensor: Any) -> torch.Tensor:
+    """This process's share of `values`, if `tensor` is sharded."""
+    if not is_sharded(tensor):
+        return values
+    from torch.distributed.tensor import distribute_tensor
+
+    return distribute_tensor(values, tensor.device_mesh, tensor.placements, src_data_rank=None)
+
+
+def is_pruned(weight: torch.Tensor) -> bool:
+    """To any pattern. A weight that starts as zeros or as the identity was not."""
+    if weight.is_meta or isinstance(weight, torch.nn.UninitializedParameter):
+        return False
+    return max(weight.shape) < int(whole(weight).count_nonzero()) <= (1 - _PRUNED) * weight.numel()
+
+
+def pattern_of(weight: torch.Tensor) -> str | None:
+    """The pattern that an [out, in] weight can be packed in, if any."""
+    kept = torch.nn.functional.pad(weight != 0, (0, -weight.shape[1] % 4)).unflatten(1, (-1, 4))
+    return best_block_pattern(weight) if (kept.sum(2, dtype=torch.uint8) > 2).any() else "2:4"

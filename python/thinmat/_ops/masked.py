@@ -1,0 +1,87 @@
+"""Differentiable products with a dense matrix that holds the zeros of a pattern."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+
+from thinmat._backend.autocast import without_autocast
+from thinmat._backend.runtime import is_plain_call, note_kernel
+from thinmat._ops.linear import linear
+from thinmat._ops.prune import prune_packable
+from thinmat._ops.transposable import as_matrix
+from thinmat._weights.formats import TWO_FOUR
+from thinmat._weights.packed import pack
+
+# A weight changes at every step, so it is packed at every call, and on a GPU packing waits for the stream.
+# The sparse kernels win that time back from this many tokens and multiply-adds, in these types.
+LEAST_TO_PACK = {"cpu": (1024, 2**30, (torch.float32,)), "cuda": (8192, 2**37, TWO_FOUR.gpu_dtypes)}
+
+
+def packing_pays(x: torch.Tensor, weight: torch.Tensor, dtype: torch.dtype) -> bool:
+    if torch.compiler.is_compiling():
+        return False
+    tokens, work, dtypes = LEAST_TO_PACK["cuda" if weight.is_cuda else "cpu"]
+    rows, columns = weight.shape
+    return (
+        x.numel() >= tokens * columns and x.numel() * rows >= work and dtype in dtypes and _can_pack(weight)
+    )
+
+
+def _can_pack(matrix: torch.Tensor) -> bool:
+    """Neither a compiled graph nor a captured one can wait."""
+    if torch.compiler.is_compiling() or not is_plain_call(matrix.detach()):
+        return False
+    return not torch.cuda.is_current_stream_capturing() if matrix.is_cuda else matrix.is_cpu
+
+
+def dense_product(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
+    note_kernel("dense")
+    return F.linear(x, weight, bias)
+
+
+def packed_product(
+    x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, pattern: str
+) -> torch.Tensor:
+    """F.linear, with the forward pass on the sparse kernels. The operands have one type."""
+    y: torch.Tensor = _PackedProduct.apply(x, weight, bias, pattern)
+    return y
+
+
+def sparse_input_product(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
+    """Each token keeps the two largest of each four inputs. The gradient passes straight through that."""
+    pruned = _PruneRows.apply(as_matrix(x))
+    if pruned.is_cuda or not _can_pack(pruned):  # a GPU would lose more by waiting than it gains
+        y = dense_product(pruned, weight, bias)
+    else:  # kernels take the sparse side as their weight, so they give the transpose of the result
+        y = packed_product(weight, pruned, None, "2:4").t().contiguous()
+        y = y if bias is None else y + bias
+    return y.view(*x.shape[:-1], len(weight))
+
+
+class _PackedProduct(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, pattern: str
+    ) -> torch.Tensor:
+        ctx.save_for_backward(x if weight.requires_grad else None, weight)
+        with without_autocast(x):
+            return linear(x, pack(weight, pattern), bias)
+
+    @staticmethod
+    def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        (x, weight), wanted, rows = ctx.saved_tensors, ctx.needs_input_grad, as_matrix(grad)
+        with without_autocast(grad):  # the transpose of a 2:4 matrix is not 2:4
+            grad_x = dense_product(grad, weight.t(), None) if wanted[0] else None
+            grad_weight = dense_product(rows.t(), as_matrix(x).t(), None) if wanted[1] else None
+        return grad_x, grad_weight, rows.sum(0) if wanted[2] else None, None
+
+
+class _PruneRows(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: torch.Tensor) -> torch.Tensor:
+        return prune_packable(x, TWO_FOUR.code, 0.0)
+
+    @staticmethod
+    def backward(ctx: Any, grad: torch.Tensor) -> torch.Tensor:
+        return grad
