@@ -6,11 +6,11 @@ from typing import Any, TypeVar
 
 import torch
 from torch._C import DisableTorchFunctionSubclass as without_torch_function
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from thinmat._backend.imports import after_import
 
-__all__ = ["tree_map_only", "without_torch_function"]
+__all__ = ["tree_leaves", "tree_map_only", "without_torch_function"]
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -34,6 +34,11 @@ def has_hooks(module: torch.nn.Module) -> bool:
 def own_parameter(module: torch.nn.Module, name: str) -> torch.nn.Parameter | None:
     """None if the module computes that attribute, as under a parametrization."""
     return module._parameters.get(name)
+
+
+def move_own_tensors(module: torch.nn.Module, device: torch.device | None) -> None:
+    """As `to` does, but its children stay where they are."""
+    module._apply(lambda tensor: tensor.to(device), recurse=False)  # type: ignore[no-untyped-call]
 
 
 def hide_from_ddp(model: torch.nn.Module, names: set[str]) -> None:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from thinmat._backend.console import table
-from thinmat._compress.batches import Batch, batches_of, inferring, real_tokens, run_batch
+from thinmat._compress.batches import Batch, batches_for, calibrating, real_tokens, run_batch
 from thinmat._models.apply_thresholds import candidates
 from thinmat._models.thresholds import Thresholds, check_method
 from thinmat._nn.sparse import dense_weight_of
@@ -27,16 +27,16 @@ FIRST_INFINITE_BIN = 0x7F800000 >> BIN_SHIFT
 class _Pass:
     """Runs batches through a model in evaluation mode with hooks on it, and leaves it as it was."""
 
-    def __init__(self, model: nn.Module) -> None:
-        self.model, self.hooks = model, contextlib.ExitStack()
+    def __init__(self, model: nn.Module, data: Iterable[Batch]) -> None:
+        self.model, self.batches, self.hooks = model, batches_for(model, data), contextlib.ExitStack()
         self.batch: Batch = {}
 
     def real_tokens(self, values: Tensor) -> Tensor:
         return real_tokens(values, self.batch)
 
-    def run(self, batches: Iterable[Batch]) -> None:
-        with self.hooks, inferring(self.model):
-            for self.batch in batches_of(batches):
+    def run(self) -> None:
+        with self.hooks, calibrating(self.model):
+            for self.batch in self.batches:
                 run_batch(self.model, self.batch)
 
 
@@ -98,7 +98,7 @@ def calibrate_thresholds(
         raise ValueError(
             f"the model has no {'linear layer' if method == 'teal' else 'gated MLP'} to threshold"
         )
-    run, quantiles = _Pass(model), {name: _Quantile(name, sparsity) for name in modules}
+    run, quantiles = _Pass(model, calibration), {name: _Quantile(name, sparsity) for name in modules}
     for name, module in modules.items():
         if method == "teal":
             hook = module.register_forward_pre_hook(partial(_mask_input, run, quantiles[name]))
@@ -106,7 +106,7 @@ def calibrate_thresholds(
             mask = partial(_mask_gate, run, quantiles[name], activation_of(module))
             hook = module.get_submodule("gate_proj").register_forward_hook(mask)
         run.hooks.enter_context(hook)
-    run.run(calibration)
+    run.run()
     # A module that saw no tokens gets no threshold, and stays dense.
     values = {name: each.threshold for name, each in quantiles.items() if each.threshold is not None}
     return Thresholds(method=method, values=values)
@@ -139,7 +139,7 @@ def _count_dropped(run: _Pass, tally: list[int], module: Any, inputs: tuple[Tens
 
 def measure_sparsity(model: nn.Module, batches: Iterable[Batch]) -> SparsityReport:
     """Runs a model that has thresholds, and reports the sparsity that they reach on these batches."""
-    run, tallies, sizes, linear_weights = _Pass(model), {}, {}, 0
+    run, tallies, sizes, linear_weights = _Pass(model, batches), {}, {}, 0
     for name, module in model.named_modules():
         if isinstance(module, ThresholdLinear) or dense_weight_of(module) is not None:
             linear_weights += module.get_parameter("weight").numel()
@@ -152,7 +152,7 @@ def measure_sparsity(model: nn.Module, batches: Iterable[Batch]) -> SparsityRepo
             )
     if not tallies:
         raise ValueError("the model has no thresholds; call apply_thresholds first")
-    run.run(batches)
+    run.run()
     layers = {name: dropped / seen for name, (dropped, seen) in tallies.items() if seen}
     skipped = sum(share * sizes[name] for name, share in layers.items())
     return SparsityReport(

@@ -1,22 +1,25 @@
 """Pruning a model's blocks in order, each on the output of the pruned ones before it."""
 
 import contextlib
-import copy
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch import nn
 
+from thinmat._compress.batches import real_tokens
+from thinmat._compress.passes import Call, Pass
 from thinmat._compress.prune.solver import Recipe, Solver
 from thinmat._compress.prune.statistics import Statistics
-from thinmat._compress.replay import Enough, Replay, intercepted
-from thinmat._nn.sparse import dense_weight_of
+from thinmat._compress.replay import Enough, intercepted, visiting
+from thinmat._compress.schedule import Schedule, gathered
+from thinmat._nn.sparse import dense_weight_of, frozen
 
 Layers = Mapping[str, nn.Module]
+UNREACHED = "it saw no input during calibration"
 
 
 @dataclass(frozen=True)
@@ -53,43 +56,75 @@ def watching(layers: Layers, see: Callable[[str, torch.Tensor], None]) -> Iterat
         yield
 
 
-class Calibration:
-    """Holds each batch's state between blocks: the pruned model's, and for the refit the dense one's."""
+def calls_of(block: nn.Module, passes: Sequence[Pass]) -> list[Call]:
+    return [call for each in passes for call in each.calls_of(block)]
 
-    def __init__(self, replay: Replay, recipe: Recipe, group: "dist.ProcessGroup | None") -> None:
-        self.replay, self.recipe, self.group = replay, recipe, group
-        self.hidden = replay.inputs
-        self.dense_hidden = list(replay.inputs) if recipe.method == "refit" else []
-        self._calls: dict[str, int] = {}  # of each layer of the present block, in one pass
+
+class Layout(NamedTuple):
+    """How a block uses its layers."""
+
+    families: list[list[str]]  # the layers that are given the very same tensors, in the order that they run
+    run_once: set[str]
+    residual: int | None  # the block's output, if any, that the last layer's is simply added to
+
+
+class Calibration:
+    """Holds each batch's pass between blocks: the pruned model's, and for the refit the dense one's."""
+
+    def __init__(self, schedule: Schedule, recipe: Recipe, group: "dist.ProcessGroup | None") -> None:
+        self.schedule, self.recipe, self.group = schedule, recipe, group
+        self.repeat = schedule.runner.repeat
+        self.passes = schedule.start()
+        self.dense_passes = [each.fork() for each in self.passes] if recipe.method == "refit" else []
+        self._dense_weights: dict[nn.Module, nn.Parameter] = {}
+
+    @contextlib.contextmanager
+    def working_on(self, index: int, layers: Layers) -> Iterator[None]:
+        """The block is on its device while the body prunes it. The passes then go through it."""
+        with visiting(self.schedule.blocks[index], self.schedule.runner.device):
+            self._dense_weights = {
+                layer: frozen(layer.get_parameter("weight").detach().clone())
+                for layer in (layers.values() if self.dense_passes else ())
+            }
+            yield
+            self.schedule.advance(self.passes, index)
+            with self._as_dense():
+                self.schedule.advance(self.dense_passes, index)
+        self._dense_weights = {}
+
+    @contextlib.contextmanager
+    def _as_dense(self) -> Iterator[None]:
+        with contextlib.ExitStack() as undo:
+            for layer, weight in self._dense_weights.items():
+                undo.callback(setattr, layer, "weight", layer.weight)
+                layer.weight = weight
+            yield
 
     def prune_block(self, index: int, layers: Layers) -> dict[str, Outcome]:
-        """The block is on its device."""
-        families = self._families(index, layers)
-        outcomes: dict[str, Outcome] = {}
+        block = self.schedule.blocks[index]
+        calls = calls_of(block, self.passes) if layers else []
+        layouts = gathered(self._layout(calls[0], layers) if calls else None, self.group)
+        layout = next(filter(None, layouts), Layout([[name] for name in layers], set(), None))
         if self.recipe.method == "refit":
-            outcomes = self._refit_block(index, layers, families)
-        else:
-            gathered = self._gather(index, {names[0]: layers[names[0]] for names in families})
-            for names in families:
-                outcomes |= self._solve({name: layers[name] for name in names}, gathered.pop(names[0]))
-        self.advance(index, self.hidden)
+            return self._refit_block(block, layers, layout)
+        statistics = self._gather(calls, {names[0]: layers[names[0]] for names in layout.families})
+        outcomes: dict[str, Outcome] = {}
+        for names in layout.families:
+            outcomes |= self._solve({name: layers[name] for name in names}, statistics.pop(names[0]))
         return outcomes
 
-    def advance(self, index: int, hidden: list[torch.Tensor], block: nn.Module | None = None) -> None:
-        if index + 1 < len(self.replay.blocks):
-            for batch, each in enumerate(hidden):
-                hidden[batch] = self.replay.run(index, batch, each, block)
-
-    def _families(self, index: int, layers: Layers) -> list[list[str]]:
-        """The layers that are given the very same tensors, in the order in which they run."""
+    def _layout(self, call: Call, layers: Layers) -> Layout:
         inputs: dict[str, list[torch.Tensor]] = defaultdict(list)
         with watching(layers, lambda name, x: inputs[name].append(x)):
-            self.replay.run(index, 0, self.hidden[0])
-        families: dict[object, list[str]] = defaultdict(list)
+            outputs = self.repeat(call)
+        sharing: dict[object, list[str]] = defaultdict(list)
         for name, seen in inputs.items():
-            families[tuple(map(id, seen))].append(name)
-        self._calls = {name: len(seen) for name, seen in inputs.items()}
-        return [*families.values(), *([name] for name in layers if name not in inputs)]
+            sharing[tuple(map(id, seen))].append(name)
+        families = [*sharing.values(), *([name] for name in layers if name not in inputs)]
+        run_once = {name for name, seen in inputs.items() if len(seen) == 1}
+        last, *others = families[-1]
+        may_add = self.recipe.method == "refit" and last in run_once and not others
+        return Layout(families, run_once, self._residual(call, layers[last], outputs) if may_add else None)
 
     def _new_statistics(self, layer: nn.Module, drift_rows: int = 0) -> Statistics:
         weight = weight_of(layer)
@@ -97,23 +132,23 @@ class Calibration:
             weight.shape[1], weight.device, has_hessian=self.recipe.needs_hessian, drift_rows=drift_rows
         )
 
-    def _gather(self, index: int, layers: Layers) -> dict[str, Statistics]:
-        gathered = {name: self._new_statistics(layer) for name, layer in layers.items()}
-        for batch, hidden in enumerate(self.hidden if layers else []):
+    def _gather(self, calls: Sequence[Call], layers: Layers) -> dict[str, Statistics]:
+        statistics = {name: self._new_statistics(layer) for name, layer in layers.items()}
+        for call in calls:
 
-            def add(name: str, x: torch.Tensor, batch: int = batch) -> None:
-                gathered[name].add(self.replay.tokens_of(batch, x))
+            def add(name: str, x: torch.Tensor, call: Call = call) -> None:
+                statistics[name].add(real_tokens(x, call.batch))
 
             with watching(layers, add):
-                self.replay.run(index, batch, hidden)
-        return gathered
+                self.repeat(call)
+        return statistics
 
     def _solve(
         self, layers: Layers, statistics: Statistics, drift_is_of_input: bool = False
     ) -> dict[str, Outcome]:
         statistics.finish(self.group)
         if statistics.is_blank:
-            return dict.fromkeys(layers, Outcome(reason="it saw no input during calibration"))
+            return dict.fromkeys(layers, Outcome(reason=UNREACHED))
         outcomes, name = {}, next(iter(layers))
         try:
             solver = Solver(self.recipe, statistics)
@@ -133,70 +168,84 @@ class Calibration:
 
     # ---- The refit: each layer aims at the dense model's result, and so repairs the layers before it ----
 
-    def _refit_block(self, index: int, layers: Layers, families: list[list[str]]) -> dict[str, Outcome]:
-        twins: dict[int, Any] = {}
-        dense_block = copy.deepcopy(self.replay.blocks[index], twins)
+    def _refit_block(self, block: nn.Module, layers: Layers, layout: Layout) -> dict[str, Outcome]:
+        pairs: list[tuple[Call, Call]] = []
+        for ours, dense in zip(self.passes, self.dense_passes, strict=True) if layers else ():
+            calls, twins = ours.calls_of(block), dense.calls_of(block)
+            pairs += zip(calls, twins if len(twins) == len(calls) else calls, strict=True)
         outcomes: dict[str, Outcome] = {}
-        has_advanced = False
-        for names in families:
-            family, layer = {name: layers[name] for name in names}, layers[names[0]]
-            if self._calls.get(names[0]) != 1:  # its inputs in the two models cannot be paired
-                outcomes |= self._solve(family, self._gather(index, {names[0]: layer})[names[0]])
-            elif names == families[-1][:1] and self._adds_to_output(index, layer):
-                outcomes |= self._solve(family, self._output_drift(index, layer, dense_block))
-                has_advanced = True
+        for names in layout.families:
+            family, first = {name: layers[name] for name in names}, names[0]
+            if first not in layout.run_once:  # its inputs in the two models cannot be paired
+                statistics = self._gather([call for call, _ in pairs], {first: layers[first]})
+                outcomes |= self._solve(family, statistics[first])
+            elif names is layout.families[-1] and layout.residual is not None:
+                outcomes |= self._solve(family, self._output_drift(pairs, layers[first], layout.residual))
             else:
-                statistics = self._input_drift(index, layer, dense_block, twins[id(layer)])
-                outcomes |= self._solve(family, statistics, drift_is_of_input=True)
-        if not has_advanced:
-            self.advance(index, self.dense_hidden, dense_block)
+                outcomes |= self._solve(
+                    family, self._input_drift(pairs, layers[first]), drift_is_of_input=True
+                )
         return outcomes
 
-    def _input_of(
-        self, index: int, batch: int, hidden: torch.Tensor, layer: nn.Module, block: nn.Module | None = None
-    ) -> torch.Tensor | None:
+    def _input_of(self, call: Call, layer: nn.Module) -> torch.Tensor | None:
         seen = []
 
         def stop(_: str, x: torch.Tensor) -> None:
-            seen.append(self.replay.tokens_of(batch, x))
+            seen.append(real_tokens(x, call.batch))
             raise Enough
 
         with watching({"": layer}, stop):
-            self.replay.run(index, batch, hidden, block)
+            self.repeat(call)
         return seen[0] if seen else None
 
-    def _input_drift(
-        self, index: int, layer: nn.Module, dense_block: nn.Module, twin: nn.Module
-    ) -> Statistics:
-        statistics = self._new_statistics(layer, weight_of(layer).shape[1])
-        for batch, hidden in enumerate(self.hidden):
-            x = self._input_of(index, batch, hidden, layer)
-            wanted = self._input_of(index, batch, self.dense_hidden[batch], twin, dense_block)
-            if x is not None:
-                statistics.add(x, wanted - x if wanted is not None and wanted.shape == x.shape else None)
+    def _input_drift(self, pairs: Sequence[tuple[Call, Call]], layer: nn.Module) -> Statistics:
+        statistics, is_routed = self._new_statistics(layer, weight_of(layer).shape[1]), False
+        for call, twin in pairs:
+            x = self._input_of(call, layer)
+            with self._as_dense():
+                wanted = self._input_of(twin, layer)
+            if x is not None and wanted is not None and wanted.shape == x.shape:
+                statistics.add(x, wanted - x)
+            elif x is not None:
+                statistics.add(x)
+                is_routed = True
+        if is_routed:  # an expert gets other tokens in the two models, even where it gets as many
+            statistics.drift.zero_()
         return statistics
 
-    def _adds_to_output(self, index: int, layer: nn.Module) -> bool:
-        """Whether a change of the layer's output changes the block's alike, as in a residual branch."""
-        plain = self.replay.run(index, 0, self.hidden[0]).float()
-        if plain.shape[-1] != len(weight_of(layer)):
-            return False
-        nudge = plain.square().mean().sqrt() * torch.arange(plain.shape[-1], device=plain.device).cos()
+    def _residual(self, call: Call, layer: nn.Module, plain: Sequence[torch.Tensor]) -> int | None:
+        """The output that changes just as the layer's is changed, token by token."""
+        for at, output in enumerate(plain):
+            if output.shape[-1:] != weight_of(layer).shape[:1]:
+                continue
+            ripple = torch.arange(output.numel(), device=output.device).remainder(1009).cos()
+            nudge = output.float().square().mean().sqrt() * ripple.view(output.shape)
 
-        def nudged(_: int, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-            return (y := forward(*args, **kwargs)) + nudge.to(y.dtype)
+            def nudged(_: int, forward: Any, /, *args: Any, by: torch.Tensor = nudge, **kwargs: Any) -> Any:
+                y = forward(*args, **kwargs)
+                return y + by.view(y.shape).to(y) if y.numel() == by.numel() else y
 
-        with intercepted([layer], nudged):
-            change = self.replay.run(index, 0, self.hidden[0]) - plain
-        return bool((change - nudge).norm() < 0.05 * nudge.expand_as(change).norm())
+            with intercepted([layer], nudged):
+                changed = self.repeat(call)[at]
+            if (
+                changed.shape == output.shape
+                and (changed.float() - output - nudge).norm() < 0.05 * nudge.norm()
+            ):
+                return at
+        return None
 
-    def _output_drift(self, index: int, layer: nn.Module, dense_block: nn.Module) -> Statistics:
-        """Such a layer can make up for the whole block's error. This also moves the dense states on."""
+    def _output_drift(self, pairs: Sequence[tuple[Call, Call]], layer: nn.Module, at: int) -> Statistics:
+        """Such a layer can make up for the whole block's error."""
         statistics = self._new_statistics(layer, len(weight_of(layer)))
         seen: list[torch.Tensor] = []
-        for batch, hidden in enumerate(self.hidden):
-            self.dense_hidden[batch] = self.replay.run(index, batch, self.dense_hidden[batch], dense_block)
+        for call, twin in pairs:
+            with self._as_dense():
+                wanted = self.repeat(twin)[at]
             with watching({"": layer}, lambda _, x: seen.append(x)):
-                error = self.dense_hidden[batch] - self.replay.run(index, batch, hidden)
-            statistics.add(self.replay.tokens_of(batch, seen.pop()), self.replay.tokens_of(batch, error))
+                output = self.repeat(call)[at]
+            while seen:
+                x, error = seen.pop(), None
+                if wanted.shape == output.shape and x.shape[:-1].numel() == output.shape[:-1].numel():
+                    error = real_tokens((wanted - output).reshape(*x.shape[:-1], -1), call.batch)
+                statistics.add(real_tokens(x, call.batch), error)
         return statistics

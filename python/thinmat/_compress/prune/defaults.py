@@ -1,6 +1,5 @@
 """The method and the calibration text, where the user chose none."""
 
-import contextlib
 from typing import Any
 
 import torch
@@ -39,7 +38,7 @@ def own_text(
 ) -> list[torch.Tensor]:
     """This process's batches of text that the model writes: on `device` if it fits, and else where it is."""
     fits = device is not None and fit_on(device, [model])
-    with visiting(model, device) if device and fits else contextlib.nullcontext():
+    with visiting(model, device if fits else None):
         place = device_of(model)
         sizes = [(samples or SAMPLES[place.type], window or context_of(model, WINDOW[place.type]))]
         rank, processes = 0, 1

@@ -7,14 +7,16 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from thinmat._compress.batches import Batch, batches_of, device_of, inferring
-from thinmat._compress.prune.calibration import Calibration, Layers, Outcome, overwrite, weight_of
+from thinmat._compress.batches import Batch, batches_for, batches_of, device_of, inferring
+from thinmat._compress.prune.calibration import UNREACHED, Calibration, Layers, Outcome, overwrite, weight_of
+from thinmat._compress.prune.defaults import best_method, language_model_in, own_text
 from thinmat._compress.prune.kernels import keep_largest
 from thinmat._compress.prune.layer import rounded
 from thinmat._compress.prune.pattern import parse_pattern
 from thinmat._compress.prune.sensitivity import most_sensitive
 from thinmat._compress.prune.solver import Recipe
-from thinmat._compress.replay import Replay, find_blocks, visiting
+from thinmat._compress.replay import find_blocks
+from thinmat._compress.schedule import gathered, scheduled
 from thinmat._models.report import LayerReport, Report, describe_layer, expert_weights
 from thinmat._models.survey import NOT_PACKABLE, Obstacle, is_linear, survey
 from thinmat._models.swap import swapping
@@ -37,6 +39,20 @@ class Journal:
         pass
 
 
+def _grouped(layers: Layers, blocks: Iterable[nn.Module]) -> tuple[list[dict[str, nn.Module]], Layers]:
+    """The layers of each block, and those of none. A layer that blocks share goes with the first."""
+    names = {layer: name for name, layer in layers.items()}
+    groups = [{names.pop(each): each for each in block.modules() if each in names} for block in blocks]
+    return groups, {name: layer for layer, name in names.items()}
+
+
+def _movable_to(model: nn.Module, device: torch.device | str | None) -> torch.device | None:
+    """A model that accelerate has placed runs where it was told to."""
+    if device is None or any(hasattr(each, "_hf_hook") for each in model.modules()):
+        return None
+    return torch.empty(0, device=device).device
+
+
 class Pruning:
     """Making one checks the request and sorts the layers, and changes nothing."""
 
@@ -52,21 +68,16 @@ class Pruning:
             raise TypeError("a single layer cannot be swapped in place; use thinmat.prune")
         self.model, self.recipe, self.keep_dense = model, recipe, keep_dense
         self.names = {site.name: site.names for site in sites}
-        self.blocks = find_blocks(model)
-        places = {
-            id(each): index for index, block in enumerate(self.blocks.values()) for each in block.modules()
-        }
         self.outcomes: dict[str, Outcome] = {}
-        self.layers_by_block: list[dict[str, nn.Module]] = [{} for _ in self.blocks]
+        layers = {}
         for site in sites:
-            name, module = site.name, model.get_submodule(site.name)
-            reason = site.reason(Obstacle.HEAD, *NOT_PACKABLE)
-            if not reason and id(module) not in places and recipe.method != "magnitude":
-                reason = "it is outside the blocks, which alone are calibrated"
+            module, reason = model.get_submodule(site.name), site.reason(Obstacle.HEAD, *NOT_PACKABLE)
             if reason or isinstance(module, SparseLinear):
-                self.outcomes[name] = Outcome(reason=reason)
+                self.outcomes[site.name] = Outcome(reason=reason)
             else:
-                self.layers_by_block[places.get(id(module), 0)][name] = module
+                layers[site.name] = module
+        self.layers_by_block, others = _grouped(layers, find_blocks(model).values())
+        self.layers_by_block[-1] |= others
 
     def run(
         self,
@@ -74,12 +85,17 @@ class Pruning:
         device: torch.device | None,
         group: "dist.ProcessGroup | None",
         journal: Journal,
+        reader: nn.Module | None = None,
     ) -> Report:
-        with inferring(self.model):
-            if self.recipe.method == "magnitude":
+        """`reader` is the module that takes the batches, if the model only wraps it."""
+        reader = self.model if reader is None else reader
+        if self.recipe.method == "magnitude":
+            with inferring(self.model):
                 self._by_magnitude(device, journal)
-            else:
-                self._calibrated(Replay(self.model, batches, device), group, journal)
+        elif any(self.layers_by_block):
+            self._calibrated(
+                reader, batches_for(reader, batches), _movable_to(reader, device), group, journal
+            )
         with swapping(self.model) as swap:
             for layers in self.layers_by_block:
                 for name in list(layers):
@@ -94,35 +110,41 @@ class Pruning:
         return Report(layers=(*map(self._with_notes, reports), *expert_weights(self.model)))
 
     def _by_magnitude(self, device: torch.device | None, journal: Journal) -> None:
-        for index in journal.track(range(len(self.blocks))):
+        for index in journal.track(range(len(self.layers_by_block))):
             for name, layer in self.layers_by_block[index].items():
                 overwrite(
                     layer, keep_largest(weight_of(layer).to(device or device_of(layer)), self.recipe.pattern)
                 )
                 self.outcomes[name] = Outcome()
 
-    def _calibrated(self, replay: Replay, group: "dist.ProcessGroup | None", journal: Journal) -> None:
-        if self.keep_dense:
-            spared = [most_sensitive(replay, self.layers_by_block, self.recipe.pattern, self.keep_dense)]
-            if group is not None:
-                dist.broadcast_object_list(spared, group=group, group_src=0)
-            self.outcomes |= dict.fromkeys(spared[0], Outcome(reason="it is among the most sensitive"))
-        calibration = Calibration(replay, self.recipe, group)
-        for index in journal.track(range(len(self.blocks))):
-            layers = {
-                name: each for name, each in self.layers_by_block[index].items() if name not in self.outcomes
-            }
-            with visiting(replay.blocks[index], replay.devices[index]):
-                if (earlier := journal.recall(index)) is None:
-                    outcomes = calibration.prune_block(index, layers)
-                else:
-                    weights, outcomes = earlier
-                    calibration.advance(index, calibration.dense_hidden)
-                    for name, layer in layers.items():
-                        overwrite(layer, weights[name])
-                    calibration.advance(index, calibration.hidden)
-            self.outcomes |= outcomes
-            journal.record(index, layers, outcomes)
+    def _calibrated(
+        self,
+        reader: nn.Module,
+        batches: Sequence[Batch],
+        device: torch.device | None,
+        group: "dist.ProcessGroup | None",
+        journal: Journal,
+    ) -> None:
+        layers = {name: layer for block in self.layers_by_block for name, layer in block.items()}
+        with scheduled(reader, batches, layers.values(), device, group) as schedule:
+            groups, unreached = _grouped(layers, schedule.blocks)
+            self.outcomes |= dict.fromkeys(unreached, Outcome(reason=UNREACHED))
+            if self.keep_dense:
+                spared = most_sensitive(schedule, groups, self.recipe.pattern, self.keep_dense)
+                sensitive = Outcome(reason="it is among the most sensitive")
+                self.outcomes |= dict.fromkeys(gathered(spared, group)[0], sensitive)
+            calibration = Calibration(schedule, self.recipe, group)
+            for index in journal.track(range(len(groups))):
+                left = {name: each for name, each in groups[index].items() if name not in self.outcomes}
+                with calibration.working_on(index, left):
+                    if (earlier := journal.recall(index)) is None:
+                        outcomes = calibration.prune_block(index, left)
+                    else:
+                        weights, outcomes = earlier
+                        for name, layer in left.items():
+                            overwrite(layer, weights[name])
+                self.outcomes |= outcomes
+                journal.record(index, left, outcomes)
 
     def _finish(self, name: str, layer: nn.Module) -> SparseLinear | None:
         """Rounds the weight. One that needs scales goes into a new layer."""
@@ -147,7 +169,7 @@ def prune_model(
     model: nn.Module,
     pattern: str | float = "2:4",
     *,
-    method: str = "magnitude",
+    method: str | None = None,
     calibration: Iterable[Batch] | None = None,
     sparsity: float | None = None,
     dtype: torch.dtype | None = None,
@@ -158,21 +180,32 @@ def prune_model(
 ) -> Report:
     """Prunes a model's linear layers in place, as `prune` does. They stay dense tensors until `sparsify`.
 
-    Every method but "magnitude" needs `calibration`: batches, each the model's first argument or a dict of
-    its arguments. Blocks then go in order, and visit `device` one at a time. Each member of a `process_group`
-    gives its own batches, and all end with the same weights.
+    Every method but "magnitude" learns from `calibration`: batches, each the model's first argument or a dict
+    of its arguments. Without any, a causal language model of transformers writes its own. The default method
+    is "refit", and "magnitude" only for blocks, or where there is no data to be had. The report names it.
+
+    Blocks go in order, and visit `device` one at a time. Each member of a `process_group` gives its own
+    batches, and all end with the same weights.
 
     Embeddings, tied weights and the output head are left alone, as are layers whose full name matches one of
     the `skip` patterns, such as "*.down_proj". So are the most sensitive layers, up to the share `keep_dense`
     of the weights. An 8-bit `dtype` needs scales, so its layers become SparseLinear at once.
     """
-    recipe = Recipe(parse_pattern(pattern, sparsity), method, dtype)
+    parsed = parse_pattern(pattern, sparsity)
+    writer = language_model_in(model) if calibration is None and isinstance(model, nn.Module) else None
+    has_data = calibration is not None or writer is not None
+    recipe = Recipe(parsed, best_method(parsed, has_data) if method is None else method, dtype)
     pruning = Pruning(model, recipe, skip, keep_dense)
-    if method == "magnitude" and calibration is not None:
-        raise ValueError(
-            "method 'magnitude' takes no calibration; did you mean 'wanda', 'sparsegpt' or 'refit'?"
-        )
-    if method != "magnitude" and calibration is None:
+    if recipe.method == "magnitude" and calibration is not None:
+        instead = f"{parsed.name} is pruned only by magnitude" if parsed.is_blocks else "leave out `method`"
+        raise ValueError(f"method 'magnitude' takes no calibration; {instead}")
+    if recipe.method != "magnitude" and not has_data:
         raise ValueError(f"method {method!r} needs calibration: a list of batches that the model takes")
-    batches = [] if calibration is None else batches_of(calibration)
-    return pruning.run(batches, None if device is None else torch.device(device), process_group, Journal())
+    batches: Sequence[Batch] = [] if calibration is None else batches_of(calibration)
+    source = f"on {len(batches)} batches of calibration data" if batches else None
+    if writer is not None and recipe.method != "magnitude" and any(pruning.layers_by_block):
+        batches = text = own_text(writer, _movable_to(model, device), process_group)
+        source = f"on {sum(each.numel() for each in text):,} tokens that the model wrote"
+    place = None if device is None else torch.device(device)
+    report = pruning.run(batches, place, process_group, Journal(), writer)
+    return report

@@ -5,52 +5,62 @@ from collections.abc import Sequence
 
 import torch
 
-from thinmat._compress.prune.calibration import Layers, overwrite, watching, weight_of
+from thinmat._compress.batches import real_tokens
+from thinmat._compress.passes import Call, Runner
+from thinmat._compress.prune.calibration import Layers, calls_of, overwrite, watching, weight_of
 from thinmat._compress.prune.kernels import keep_largest
 from thinmat._compress.prune.pattern import Pattern
-from thinmat._compress.replay import Replay, visiting
+from thinmat._compress.replay import visiting
+from thinmat._compress.schedule import Schedule
 
 BATCHES = 2
 
 
+def _change(call: Call, output: torch.Tensor, wanted: torch.Tensor) -> float:
+    """The sum of each token's relative change."""
+    if output.shape != wanted.shape or not output.dim() or not output.numel():
+        return 0.0
+    change, size = (each.float().square().sum(-1, keepdim=True) for each in (output - wanted, wanted))
+    return float(real_tokens(change / size, call.batch).nansum())
+
+
 def _harm_in_block(
-    replay: Replay, index: int, layers: Layers, pattern: Pattern, hidden: list[torch.Tensor]
+    runner: Runner, calls: Sequence[Call], layers: Layers, pattern: Pattern
 ) -> dict[str, float]:
-    """Prunes one layer at a time by Wanda, and sums each token's relative change of the block's output."""
+    """Prunes one layer at a time by Wanda, and sees how the block's outputs change."""
     squares = {
         name: weight_of(layer).new_zeros(weight_of(layer).shape[1]).float() for name, layer in layers.items()
     }
 
     def add(name: str, x: torch.Tensor) -> None:
-        squares[name] += x.reshape(-1, x.shape[-1]).float().square().sum(0)
+        squares[name] += x.reshape(-1, x.shape[-1]).float().square().sum(0).to(squares[name].device)
 
     with watching(layers, add):
-        outputs = [replay.run(index, batch, each) for batch, each in enumerate(hidden)]
-    harm = dict.fromkeys(layers, 0.0)
+        outputs = [runner.repeat(call) for call in calls]
+    harm = {}
     for name, layer in layers.items():
         original = weight_of(layer).clone()
         try:
             overwrite(layer, keep_largest(original, pattern, squares[name].sqrt()))
-            for batch, wanted in enumerate(outputs):
-                change = (
-                    (replay.run(index, batch, hidden[batch]) - wanted).float().square().sum(-1, keepdim=True)
-                )
-                share = change / wanted.float().square().sum(-1, keepdim=True)
-                harm[name] += float(replay.tokens_of(batch, share).nansum())
+            harm[name] = sum(
+                _change(call, *pair)
+                for call, wanted in zip(calls, outputs, strict=True)
+                for pair in zip(runner.repeat(call), wanted, strict=True)
+            )
         finally:
             overwrite(layer, original)
-    hidden[:] = outputs
     return harm
 
 
 def most_sensitive(
-    replay: Replay, layers_by_block: Sequence[Layers], pattern: Pattern, share: float
+    schedule: Schedule, layers_by_block: Sequence[Layers], pattern: Pattern, share: float
 ) -> list[str]:
     """The layers with the most harm for their size, holding up to this share of the weights."""
-    hidden, harm = replay.inputs[:BATCHES], {}
-    for index, layers in enumerate(layers_by_block):
-        with visiting(replay.blocks[index], replay.devices[index]):
-            harm.update(_harm_in_block(replay, index, layers, pattern, hidden))
+    passes, harm = schedule.start(BATCHES), {}
+    for index, (block, layers) in enumerate(zip(schedule.blocks, layers_by_block, strict=True)):
+        with visiting(block, schedule.runner.device):
+            harm.update(_harm_in_block(schedule.runner, calls_of(block, passes), layers, pattern))
+            schedule.advance(passes, index)
     sizes = {name: weight_of(layer).numel() for layers in layers_by_block for name, layer in layers.items()}
     chosen, room = [], math.floor(share * sum(sizes.values()))
     for name in sorted(sizes, key=lambda name: -harm[name] / max(sizes[name], 1)):

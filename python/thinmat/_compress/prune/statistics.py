@@ -29,6 +29,7 @@ class Statistics:
 
     def add(self, x: torch.Tensor, error: torch.Tensor | None = None) -> None:
         self.tokens += len(x)
+        x = x.to(self.squares.device)  # accelerate moves a layer's input only inside the layer
         if not len(self.hessian):
             self.squares += torch.linalg.vector_norm(x, dim=0, dtype=torch.float32).square()
         # The Hessian is symmetric, so panels that start at the diagonal save nearly half of the work.
@@ -38,7 +39,7 @@ class Statistics:
                 self.hessian[first : first + width, first:], x[:, first : first + width], x[:, first:]
             )
         if error is not None:
-            _add_product(self.drift, error, x)
+            _add_product(self.drift, error.to(x.device), x)
 
     def finish(self, group: "dist.ProcessGroup | None" = None) -> None:
         """Turns the sums into means, over all the processes of `group`."""
