@@ -11,11 +11,12 @@ WIDTH, PICTURE, PICTURE_TOKEN = 32, 32, 100
 
 # Each size, with the names that configs know it by.
 SIZES = {
-    WIDTH: "hidden_size d_model n_embd dim embed_dim emb_dim embedding_size embedding_dim word_embed_proj_dim "
-    "projection_dim out_hidden_size attention_hidden_size lru_width pooler_hidden_size input_embedding_size "
-    "output_embedding_size output_hidden_size cross_attention_hidden_size encoder_hidden_size",
-    48: "intermediate_size ffn_dim d_ff d_inner dff hidden_dim encoder_ffn_dim decoder_ffn_dim ffn_hidden_size "
-    "intermediate_size_mlp mlp_dim shared_intermediate_size dense_intermediate_size",
+    WIDTH: "hidden_size d_model n_embd dim embed_dim emb_dim embedding_size embedding_dim "
+    "word_embed_proj_dim projection_dim out_hidden_size attention_hidden_size lru_width pooler_hidden_size "
+    "input_embedding_size output_embedding_size output_hidden_size cross_attention_hidden_size "
+    "encoder_hidden_size",
+    48: "intermediate_size ffn_dim d_ff d_inner dff hidden_dim encoder_ffn_dim decoder_ffn_dim "
+    "ffn_hidden_size intermediate_size_mlp mlp_dim shared_intermediate_size dense_intermediate_size",
     16: "moe_intermediate_size shared_expert_intermediate_size kv_lora_rank q_lora_rank chunk_size "
     "mamba_chunk_size num_mel_bins max_source_positions hidden_size_per_layer_input",
     2: "num_hidden_layers num_layers n_layer n_layers encoder_layers decoder_layers num_decoder_layers depth "
@@ -113,7 +114,8 @@ TRANSFORMERS = {
     ),
     **_plain("ForCausalLM", "Mpt Cohere Olmo2 Starcoder2 Lfm2"),
     **_plain("LMHeadModel", "GPT2 XLNet"),
-    "Gemma3nForCausalLM": _SHARED_KEYS | {"intermediate_size": 48, "laurel_rank": 8, "activation_sparsity_pattern": [0.0] * 4},
+    "Gemma3nForCausalLM": _SHARED_KEYS
+    | {"intermediate_size": 48, "laurel_rank": 8, "activation_sparsity_pattern": [0.0] * 4},
     "Gemma4ForCausalLM": _SHARED_KEYS | {"global_head_dim": 8},
     # Experts
     **_plain("ForCausalLM", "Mixtral Qwen2Moe Qwen3Moe DeepseekV3 GptOss GraniteMoe Llama4"),

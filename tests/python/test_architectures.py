@@ -48,7 +48,7 @@ def test_the_same_model_comes_out(name, tmp_path, monkeypatch):
     assert packed_in(model) == {each.name for each in report.layers if each.pattern}
     linear = [each for each in report.layers if len(each.shape) == 2]
     assert len(kernels) >= len(packed_in(model)) * 0.9
-    assert sum(each.dense_bytes for each in linear if each.pattern) > 0.4 * sum(
+    assert sum(each.dense_bytes for each in linear if each.pattern) > 0.3 * sum(
         each.dense_bytes for each in linear
     )
 

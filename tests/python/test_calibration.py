@@ -101,7 +101,7 @@ def test_any_module_can_be_calibrated_and_keeps_its_mode():
 def test_a_layer_without_input_is_not_erased(method):
     model = tiny_model()
     model.model.layers[1].mlp.spare = nn.Linear(32, 32)
-    model.model.layers[1].mlp.gate_proj.weight.zero_()
+    model.model.layers[1].mlp.act_fn = nn.Threshold(torch.inf, 0)
     before = copy.deepcopy(model.state_dict())
     report = thinmat.prune_model(model, method=method, calibration=BATCHES)
     idle = [layer.name for layer in report.layers if layer.reason == "it saw no input during calibration"]
@@ -128,34 +128,32 @@ def test_few_tokens_are_a_line_in_the_report():
     assert "2:4, but it saw 40 tokens for 48 columns, so damping was raised to 10%" in str(report)
 
 
-class Block(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.layer = nn.Linear(8, 8)
-
-    def forward(self, hidden, *, something_new):
-        return hidden + self.layer(hidden * something_new), None
-
-
-class Stack(nn.Module):
-    def __init__(self, between):
-        super().__init__()
-        self.config, self.between, self.blocks = object(), between, nn.ModuleList([Block(), Block()])
-
-    def forward(self, x):
-        for index, block in enumerate(self.blocks):
-            x = self.between(block(hidden=x, something_new=torch.arange(8.0) ** (1 + index))[0])
-        return x
+def test_the_default_is_the_best_method_that_the_data_allows():
+    given, expected = tiny_model(), tiny_model()
+    report = thinmat.prune_model(given, calibration=BATCHES)
+    thinmat.prune_model(expected, method="refit", calibration=BATCHES)
+    assert distance(given, expected) == 0
+    assert str(report).endswith("Pruned by refit on calibration data")
+    assert thinmat.prune_model(tiny_model(), "block16", sparsity=0.5).method == "magnitude"
+    assert "Pruned by magnitude for want of data" in str(thinmat.prune_model(tiny_model().model))
 
 
-def test_new_arguments_reach_the_blocks_and_replay_is_checked_first():
-    model, x = Stack(lambda x: x), torch.randn(50, 8)
-    thinmat.prune_model(model, method="wanda", calibration=[x])
-    assert not any(block.layer.weight[:, 0].any() for block in model.blocks)
-    model = Stack(torch.tanh)
-    with pytest.raises(ValueError, match=r"blocks\.1 gives another result alone than inside the model"):
-        thinmat.prune_model(model, method="wanda", calibration=[x])
-    assert all(block.layer.weight.all() for block in model.blocks)
+@pytest.mark.parametrize("wrap", [lambda model: model, lambda model: nn.ModuleDict({"policy": model})])
+def test_a_language_model_writes_its_own_text(wrap, device):
+    dtype = torch.float32 if device.type == "cpu" else torch.float16
+    dense, model, crude = (tiny_model().to(dtype) for _ in range(3))
+    state = torch.get_rng_state()
+    report = thinmat.prune_model(wrap(model), device=device)
+    assert torch.get_rng_state().equal(state)
+    assert (report.method, report.calibration.endswith("tokens that the model wrote")) == ("refit", True)
+    assert {each.device.type for each in model.state_dict().values()} == {"cpu"}
+    thinmat.prune_model(crude, method="magnitude")
+    assert distance(model, dense) < 0.9 * distance(crude, dense)
+
+
+def test_a_head_is_pruned_if_it_is_named():
+    report = thinmat.prune_model(tiny_model("qwen2"), calibration=BATCHES, include=["lm_head"])
+    assert all(layer.pattern for layer in report.layers)
 
 
 def test_named_and_sensitive_layers_stay_dense():
@@ -173,7 +171,7 @@ def test_named_and_sensitive_layers_stay_dense():
 
 
 def test_the_report_names_what_will_not_be_faster():
-    text = str(thinmat.prune_model(tiny_model("mixtral"), 0.5))
+    text = str(thinmat.prune_model(tiny_model("mixtral"), 0.5, method="magnitude"))
     assert "50% unstructured, but no kernel takes this pattern, so it will not be faster" in text
     assert "dense: stacked expert weights cannot be pruned yet" in text
 
@@ -197,7 +195,7 @@ def test_eight_bit_layers_are_packed_at_once(dtype, method):
         ({"method": "wanda"}, ValueError, "needs calibration"),
         ({"method": "wanda", "calibration": []}, ValueError, "no batches"),
         ({"method": "wanda", "calibration": ["some text"]}, TypeError, "is a str"),
-        ({"calibration": BATCHES}, ValueError, "takes no calibration"),
+        ({"method": "magnitude", "calibration": BATCHES}, ValueError, "takes no calibration"),
         ({"keep_dense": 0.1}, ValueError, "calibration data"),
         ({"method": "wanda", "calibration": BATCHES, "keep_dense": 10}, ValueError, "from 0 to 1"),
         ({"dtype": torch.int32}, TypeError, "dtype is torch.int32"),
@@ -205,4 +203,4 @@ def test_eight_bit_layers_are_packed_at_once(dtype, method):
 )
 def test_refusals(arguments, error, words):
     with pytest.raises(error, match=words):
-        thinmat.prune_model(tiny_model(), **arguments)
+        thinmat.prune_model(tiny_model().model, **arguments)

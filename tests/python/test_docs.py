@@ -28,7 +28,7 @@ def reader_has(page, device):
     dtype = torch.float16 if device.type == "cuda" else torch.float32
     model = tiny_model(hidden_size=64, intermediate_size=64, head_dim=16).to(device, dtype).requires_grad_()
     if page.stem in ("eight-bit", "distributed"):
-        thinmat.prune_model(model)
+        thinmat.prune_model(model, method="magnitude")
     weight, ids = two_four(64, 64, device, dtype=dtype), tokens(8).to(device)
     linear = nn.Linear(64, 64, device=device, dtype=dtype)
     x, (q, k, v) = torch.randn_like(weight[:3]), torch.randn(3, 1, 2, 256, 16, device=device, dtype=dtype)
@@ -46,7 +46,7 @@ def reader_has(page, device):
 def extras_for(page, names, tmp_path):
     device = names["device"]
     if page.stem == "pruning":
-        thinmat.prune_model(model := tiny_model().to(names["weight"].dtype))
+        thinmat.prune_model(model := tiny_model().to(names["weight"].dtype), method="magnitude")
         thinmat.sparsify(model)
         thinmat.save_model(model, "pruned")
     if page.stem == "attention":

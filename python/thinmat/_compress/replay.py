@@ -1,4 +1,4 @@
-"""A model's blocks: finding them with no knowledge of its architecture, moving them, and standing in for them."""
+"""Finding a model's blocks with no knowledge of its architecture, moving them, and standing in for them."""
 
 import contextlib
 import functools

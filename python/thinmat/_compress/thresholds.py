@@ -36,8 +36,9 @@ class _Pass:
 
     def run(self) -> None:
         with self.hooks, calibrating(self.model):
-            for self.batch in self.batches:
-                run_batch(self.model, self.batch)
+            for batch in self.batches:
+                self.batch = batch
+                run_batch(self.model, batch)
 
 
 class _Quantile:

@@ -17,8 +17,8 @@ from thinmat._compress.prune.sensitivity import most_sensitive
 from thinmat._compress.prune.solver import Recipe
 from thinmat._compress.replay import find_blocks
 from thinmat._compress.schedule import gathered, scheduled
-from thinmat._models.report import LayerReport, Report, describe_layer, expert_weights
-from thinmat._models.survey import NOT_PACKABLE, Obstacle, is_linear, survey
+from thinmat._models.report import LayerReport, Report, describe_layer, report_on
+from thinmat._models.survey import NOT_PACKABLE, is_linear, survey
 from thinmat._models.swap import swapping
 from thinmat._nn.sparse import SparseLinear
 from thinmat._weights.packed import pack
@@ -56,14 +56,21 @@ def _movable_to(model: nn.Module, device: torch.device | str | None) -> torch.de
 class Pruning:
     """Making one checks the request and sorts the layers, and changes nothing."""
 
-    def __init__(self, model: nn.Module, recipe: Recipe, skip: Iterable[str], keep_dense: float) -> None:
+    def __init__(
+        self,
+        model: nn.Module,
+        recipe: Recipe,
+        skip: Iterable[str],
+        keep_dense: float,
+        include: Iterable[str] = (),
+    ) -> None:
         if not 0 <= keep_dense <= 1:
             raise ValueError(f"keep_dense is {keep_dense}; expected a share of the weights, from 0 to 1")
         if keep_dense and recipe.method == "magnitude":
             raise ValueError(
                 "keep_dense measures layers on calibration data, which 'magnitude' does not take"
             )
-        sites = survey(model, skip)
+        sites = survey(model, skip, include)
         if recipe.rounding and is_linear(model):
             raise TypeError("a single layer cannot be swapped in place; use thinmat.prune")
         self.model, self.recipe, self.keep_dense = model, recipe, keep_dense
@@ -71,7 +78,7 @@ class Pruning:
         self.outcomes: dict[str, Outcome] = {}
         layers = {}
         for site in sites:
-            module, reason = model.get_submodule(site.name), site.reason(Obstacle.HEAD, *NOT_PACKABLE)
+            module, reason = model.get_submodule(site.name), site.reason(*NOT_PACKABLE)
             if reason or isinstance(module, SparseLinear):
                 self.outcomes[site.name] = Outcome(reason=reason)
             else:
@@ -107,7 +114,9 @@ class Pruning:
             )
             for name in self.names
         )
-        return Report(layers=(*map(self._with_notes, reports), *expert_weights(self.model)))
+        return dataclasses.replace(
+            report_on(self.model, map(self._with_notes, reports)), method=self.recipe.method
+        )
 
     def _by_magnitude(self, device: torch.device | None, journal: Journal) -> None:
         for index in journal.track(range(len(self.layers_by_block))):
@@ -174,6 +183,7 @@ def prune_model(
     sparsity: float | None = None,
     dtype: torch.dtype | None = None,
     skip: Iterable[str] = (),
+    include: Iterable[str] = (),
     keep_dense: float = 0.0,
     device: torch.device | str | None = None,
     process_group: "dist.ProcessGroup | None" = None,
@@ -187,25 +197,27 @@ def prune_model(
     Blocks go in order, and visit `device` one at a time. Each member of a `process_group` gives its own
     batches, and all end with the same weights.
 
-    Embeddings, tied weights and the output head are left alone, as are layers whose full name matches one of
-    the `skip` patterns, such as "*.down_proj". So are the most sensitive layers, up to the share `keep_dense`
-    of the weights. An 8-bit `dtype` needs scales, so its layers become SparseLinear at once.
+    Layers whose full name matches one of the `skip` patterns, such as "*.down_proj", are left alone. So are
+    heads, routers, embeddings and adapters, unless `include` names them, and the most sensitive layers, up to
+    the share `keep_dense` of the weights. An 8-bit `dtype` needs scales, so its layers become SparseLinear.
     """
     parsed = parse_pattern(pattern, sparsity)
     writer = language_model_in(model) if calibration is None and isinstance(model, nn.Module) else None
     has_data = calibration is not None or writer is not None
     recipe = Recipe(parsed, best_method(parsed, has_data) if method is None else method, dtype)
-    pruning = Pruning(model, recipe, skip, keep_dense)
+    pruning = Pruning(model, recipe, skip, keep_dense, include)
     if recipe.method == "magnitude" and calibration is not None:
         instead = f"{parsed.name} is pruned only by magnitude" if parsed.is_blocks else "leave out `method`"
         raise ValueError(f"method 'magnitude' takes no calibration; {instead}")
     if recipe.method != "magnitude" and not has_data:
         raise ValueError(f"method {method!r} needs calibration: a list of batches that the model takes")
     batches: Sequence[Batch] = [] if calibration is None else batches_of(calibration)
-    source = f"on {len(batches)} batches of calibration data" if batches else None
+    source = "on calibration data" if batches else None
+    if method is None and recipe.method == "magnitude" and not parsed.is_blocks:
+        source = "for want of data; give `calibration` for a much better model"
     if writer is not None and recipe.method != "magnitude" and any(pruning.layers_by_block):
         batches = text = own_text(writer, _movable_to(model, device), process_group)
         source = f"on {sum(each.numel() for each in text):,} tokens that the model wrote"
     place = None if device is None else torch.device(device)
     report = pruning.run(batches, place, process_group, Journal(), writer)
-    return report
+    return dataclasses.replace(report, calibration=source)
