@@ -6,7 +6,7 @@ from thinmat._backend.runtime import record_kernels
 from thinmat._compress.prune.layer import prune
 from thinmat._compress.prune.model import prune_model
 from thinmat._compress.thresholds import SparsityReport, calibrate_thresholds, measure_sparsity
-from thinmat._integrations.transformers import save_model
+from thinmat._integrations.saving import save_model
 from thinmat._integrations.transformers.attention import register_attention
 from thinmat._models.apply_thresholds import apply_thresholds
 from thinmat._models.densify import densify

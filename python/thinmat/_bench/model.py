@@ -11,7 +11,6 @@ import torch
 import torch.nn.functional as F
 
 from thinmat._backend.console import tell
-from thinmat._backend.devices import working_dtype
 from thinmat._backend.runtime import FLOAT_DTYPES, record_kernels
 from thinmat._bench import program, speed
 from thinmat._bench.case import cold_copies
@@ -23,8 +22,8 @@ from thinmat._compress.prune.pattern import parse_pattern
 from thinmat._compress.prune.solver import Recipe
 from thinmat._compress.replay import Enough
 from thinmat._compress.text import calibration_batches, choose_sizes
-from thinmat._integrations.transformers.source import Source
-from thinmat._integrations.transformers.writing import unpack_model
+from thinmat._integrations.source import Source
+from thinmat._models.densify import densify
 from thinmat._models.sparsify import pack_as, sparsify
 from thinmat._models.survey import packed_layers
 from thinmat._nn.sparse import SparseLinear
@@ -39,7 +38,7 @@ def build_models(
     source: Source, is_random: bool, asked: torch.dtype | None, device: torch.device
 ) -> tuple[Any, Any]:
     """The dense model and the packed one. They hold the same weights, so each checks the other."""
-    dtype = asked if asked in FLOAT_DTYPES else working_dtype(source.dtype, device)
+    dtype = asked if asked in FLOAT_DTYPES else source.working_dtype(device)
     if device.type == "cuda" and dtype == torch.float32:
         raise ValueError("a GPU has no 2:4 kernel for fp32; use --dtype fp16 or bf16, or --device cpu")
     torch.manual_seed(0)
@@ -47,12 +46,12 @@ def build_models(
     if is_random or not any(layer.pattern for layer in sparsify(sparse).layers):
         if not is_random:
             tell("this model is dense, so a copy is pruned to 2:4 by magnitude for timing")
-        prune_model(sparse)
+        prune_model(sparse, method="magnitude")
     pack_as(sparse, asked)
     shared = {id(layer.weight): layer.weight for layer in packed_layers(sparse).values()}
     dense = copy.deepcopy(sparse, shared)
-    unpack_model(dense)
-    return dense, sparse
+    densify(dense)
+    return dense.requires_grad_(False), sparse
 
 
 def _error_of(y: torch.Tensor, x: torch.Tensor, packed: PackedWeight) -> float:

@@ -10,9 +10,12 @@ import torch
 import transformers
 
 from thinmat._backend.console import tell
+from thinmat._bench.compare import forward_pass
 from thinmat._bench.timing import Turn, captured, take_turns, wall_clock
-from thinmat._compress.batches import device_of
+from thinmat._compress.batches import Batch, device_of, run_batch
+from thinmat._compress.quality import main_output
 from thinmat._compress.replay import find_blocks, intercepted
+from thinmat._compress.sampling import context_of
 
 PROMPT_TOKENS = 32
 PREFILL_TOKENS = {"cuda": 2048, "cpu": 256}
@@ -31,21 +34,16 @@ def _accepted(model: Any, **arguments: Any) -> dict[str, Any]:
     return {name: value for name, value in arguments.items() if name in parameters}
 
 
-def _within_context(model: Any, tokens: int) -> int:
-    context = getattr(model.config.get_text_config(), "max_position_embeddings", None) or 0
-    return min(tokens, context) if context > 1 else tokens
-
-
 def _lengths(model: Any) -> tuple[int, int]:
     """The prompt's tokens, and the new ones."""
-    total = _within_context(model, PROMPT_TOKENS + NEW_TOKENS[device_of(model).type])
+    total = context_of(model, PROMPT_TOKENS + NEW_TOKENS[device_of(model).type])
     prompt = min(PROMPT_TOKENS, total // 2) if total <= PROMPT_TOKENS + 4 else PROMPT_TOKENS
     return prompt, total - prompt
 
 
 def prefill(model: Any) -> tuple[Turn, str]:
     device = device_of(model)
-    tokens = _tokens(model, _within_context(model, PREFILL_TOKENS[device.type]))
+    tokens = _tokens(model, context_of(model, PREFILL_TOKENS[device.type]))
     arguments = _accepted(model, use_cache=False, logits_to_keep=1)
     return lambda: wall_clock(lambda: model(tokens, **arguments), device), f"{tokens.numel()} tokens, eager"
 
@@ -90,7 +88,9 @@ class Decoder:
 
     def _forward(self, tokens: torch.Tensor, positions: torch.Tensor) -> torch.Tensor:
         places = _accepted(self.model, position_ids=positions[None], cache_position=positions)
-        cache = _accepted(self.model, cache=self.cache) or {"past_key_values": self.cache}
+        cache = _accepted(self.model, cache=self.cache, cache_params=self.cache) or {
+            "past_key_values": self.cache
+        }
         logits: torch.Tensor = self.model(tokens, use_cache=True, **cache, **places).logits
         return logits[:, -1]
 
@@ -115,9 +115,12 @@ def relative_error(got: torch.Tensor, expected: torch.Tensor) -> float:
     return float((got.float() - expected.float()).norm() / expected.float().norm())
 
 
-def logits_error(model: Any, baseline: Any) -> float:
-    prompt = _tokens(model, _lengths(model)[0])
-    return relative_error(model(prompt).logits, baseline(prompt).logits)
+def prompt_of(model: Any) -> torch.Tensor:
+    return _tokens(model, _lengths(model)[0])
+
+
+def output_error(model: Any, baseline: Any, batch: Batch) -> float:
+    return relative_error(*(main_output(run_batch(each, batch))[1] for each in (model, baseline)))
 
 
 # Deep models magnify the rounding of 16-bit activations, so this tells only a wrong result from a right one.
@@ -182,10 +185,12 @@ def _decode_turns(models: Mapping[str, Any]) -> dict[str, tuple[Turn, str]]:
 
 
 @torch.no_grad()
-def measure_speed(what: str, dense: Any, sparse: Any) -> dict[str, Any]:
-    """`what` is prefill, decode or generate."""
+def measure_speed(what: str, dense: Any, sparse: Any, batch: Batch | None = None) -> dict[str, Any]:
+    """`what` is prefill, decode or generate for a language model, or forward for any model on `batch`."""
     models = {"dense": dense, "sparse": sparse}
-    if what == "decode":
+    if what == "forward" and batch is not None:
+        turns = {name: (forward_pass(model, batch), "one batch, eager") for name, model in models.items()}
+    elif what == "decode":
         turns = _decode_turns(models)
     else:
         turns = {name: (prefill if what == "prefill" else generate)(model) for name, model in models.items()}

@@ -1,6 +1,7 @@
-"""An output folder that appears whole or not at all."""
+"""An output folder, in which a model appears whole or not at all."""
 
 import contextlib
+import filecmp
 import os
 import shutil
 from collections.abc import Iterable, Iterator
@@ -8,7 +9,11 @@ from pathlib import Path
 
 import filelock
 
-LOCK = "lock"
+from thinmat._checkpoint import files
+
+LOCK, NEW, READY, MOVING = "lock", "new", "ready", "moving"
+# No library loads a folder without these, so they leave first and arrive last.
+KEYSTONES = (files.CONFIG, files.PIPELINE_INDEX)
 
 
 def flush_to_disk(path: Path) -> None:
@@ -19,32 +24,52 @@ def flush_to_disk(path: Path) -> None:
         os.close(descriptor)
 
 
-class Destination:
-    """Work goes on in a hidden folder beside it, `scratch`, which one process at a time may use.
+def scratch_of(folder: Path) -> Path:
+    """Beside the folder, or inside it where no file could be moved in from beside it."""
+    is_cut_off = folder.is_dir() and (os.path.ismount(folder) or not os.access(folder.parent, os.W_OK))
+    return (folder if is_cut_off else folder.parent) / f".{folder.name}.thinmat"
 
-    Files left there outlive a failure, so that a later run can resume. Success removes them.
+
+class Destination:
+    """Work goes on in a hidden folder, `scratch`, which one process at a time may use.
+
+    Files left there outlive a failure, so that a later run can resume. Success removes them. `brings` lists
+    the files that will come with the model, so that a clash is found before the work.
     """
 
-    def __init__(self, folder: str | os.PathLike[str], force: bool, inputs: Iterable[Path] = ()) -> None:
+    def __init__(
+        self,
+        folder: str | os.PathLike[str],
+        force: bool,
+        inputs: Iterable[Path] = (),
+        brings: Iterable[Path] = (),
+    ) -> None:
         self.name, self.path, self.force = os.fspath(folder), Path(folder).resolve(), force
-        self.scratch = self.path.parent / f".{self.path.name}.thinmat"
+        self.scratch, self._brings = scratch_of(self.path), list(brings)
+        self.kept: list[Path] = []  # documents that were there already, and so were not replaced
         for each in inputs:
             if each.resolve().is_relative_to(self.path):
                 raise ValueError(f"'{self.name}' holds the input '{each}'; choose another folder")
-        self._check()
+        if self.path.exists() and not self.path.is_dir():
+            raise FileExistsError(f"'{self.name}' exists, and is not a folder")
 
-    def _check(self) -> None:
+    def _check(self, brings: Iterable[Path]) -> None:
         if not self.path.exists():
             return
-        if not self.path.is_dir():
-            raise FileExistsError(f"'{self.name}' exists, and is not a folder")
-        if not any(self.path.iterdir()):
+        if files.holds_model(self.path):
+            if not self.force:
+                raise FileExistsError(
+                    f"'{self.name}' already holds a model; --force (force=True) replaces it"
+                )
             return
-        has_weights = any(each.suffix in (".safetensors", ".bin") for each in self.path.iterdir())
-        if not (has_weights and (self.path / "config.json").is_file()):
-            raise FileExistsError(f"'{self.name}' holds files that are not a model; choose another folder")
-        if not self.force:
-            raise FileExistsError(f"'{self.name}' already holds a model; --force (force=True) replaces it")
+        own = [each for each in self.path.iterdir() if files.is_among(each, KEYSTONES + files.WEIGHTS)]
+        if clashes := own + [each for each in brings if self._clashes(each) and not self.force]:
+            raise FileExistsError(
+                f"'{self.name}' is not a model, and its {clashes[0].name} would be lost; choose another folder"
+            )
+
+    def _clashes(self, name: Path) -> bool:
+        return files.is_read_by_loaders(name) and (self.path / name).exists()
 
     def __enter__(self) -> "Destination":
         self._lock, self._is_written = filelock.FileLock(self.scratch / LOCK, blocking=False), False
@@ -55,6 +80,11 @@ class Destination:
             raise OSError(f"another process is writing '{self.name}'") from None
         except OSError as error:
             raise OSError(f"cannot write '{self.name}': {error.strerror}") from None
+        with contextlib.ExitStack() as on_error:
+            on_error.push(self)
+            self._move_in()  # what a killed run left half done
+            self._check(self._brings)
+            on_error.pop_all()
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -64,21 +94,64 @@ class Destination:
 
     @contextlib.contextmanager
     def staging(self) -> Iterator[Path]:
-        """An empty folder, which takes the destination's place if the body succeeds."""
-        new, old = self.scratch / "new", self.scratch / "old"
+        """An empty folder, whose files take their places in the destination if the body succeeds."""
+        new = self.scratch / NEW
         shutil.rmtree(new, ignore_errors=True)
         new.mkdir()
         try:
             yield new
             for each in [*new.rglob("*"), new]:
                 flush_to_disk(each)
-            self._check()
-            if self.path.exists():
-                shutil.rmtree(old, ignore_errors=True)
-                self.path.rename(old)
-            new.rename(self.path)
+            self._check(files.files_under(new))
+            new.rename(self.scratch / READY)
+            self._move_in()
             self._is_written = True
+        except OSError as error:
+            if error.strerror is None:
+                raise
+            raise OSError(f"cannot write '{self.name}': {error.strerror}") from error
         finally:
-            if old.exists() and not self.path.exists():
-                old.rename(self.path)
             shutil.rmtree(new, ignore_errors=True)
+            with contextlib.suppress(OSError):
+                self._move_in()  # even after Ctrl-C
+
+    def _move_in(self) -> None:
+        """Can be repeated from any point. The folder itself stays, since someone may be working in it."""
+        ready, moving = self.scratch / READY, self.scratch / MOVING
+        if ready.exists() and not self.path.exists():
+            ready.rename(self.path)
+        if ready.exists():
+            for each in self._outdated(files.files_under(ready)):
+                each.unlink()
+            ready.rename(moving)
+        if moving.exists():
+            for name in sorted(
+                files.files_under(moving), key=lambda name: (name.name in KEYSTONES, -len(name.parts))
+            ):
+                target = self.path / name
+                if self._clashes(name) or not target.exists():
+                    target.parent.mkdir(parents=True, exist_ok=True)
+                    (moving / name).replace(target)
+                elif not filecmp.cmp(moving / name, target, shallow=False):
+                    self.kept.append(name)
+            flush_to_disk(self.path)
+            shutil.rmtree(moving)
+
+    def _outdated(self, new: list[Path]) -> list[Path]:
+        """The old model's own files, keystones first. Its tokenizer stays, unless a new one comes."""
+        patterns: dict[Path, tuple[str, ...]] = {}
+        for name in new:
+            if name.name in KEYSTONES:
+                own = (*KEYSTONES, "generation_config.json", *files.WEIGHTS, *files.PICKLED_WEIGHTS)
+            elif name.name in files.TOKENIZER_FILES and self.force:
+                own = files.TOKENIZER_FILES + files.TOKENIZER_EXTRAS
+            else:
+                continue
+            patterns[name.parent] = patterns.get(name.parent, ()) + own
+        old = [
+            each
+            for folder, own in patterns.items()
+            for each in (self.path / folder).glob("*")
+            if files.is_among(each, own) and not each.is_dir()
+        ]
+        return sorted(old, key=lambda each: (each.name not in KEYSTONES, len(each.parts)))

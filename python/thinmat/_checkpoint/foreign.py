@@ -1,13 +1,18 @@
 """Reading the sparse and 8-bit checkpoints of compressed-tensors."""
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
 import torch
+from torch import nn
 
+from thinmat._checkpoint.packed import METHOD
 from thinmat._checkpoint.shards import Shards
+from thinmat._models.foreign import quantized_layers
 from thinmat._weights.formats import ROUNDINGS
 
+CONFIG_KEYS = ("quantization_config", "compression_config")
 METHODS = ("compressed-tensors", "compressed_tensors", "sparseml")
 FORMATS = (
     "dense",
@@ -38,14 +43,30 @@ def check_settings(settings: Mapping[str, Any]) -> None:
             raise ValueError(f"config.json has {bits}-bit weights, and thinmat reads only 8-bit ones")
 
 
+def check_none_left(model: nn.Module, method: str | None) -> None:
+    """A config names one method, so a model with packed layers is saved only if no other has any left."""
+    left = quantized_layers(model)
+    if left or method not in (None, METHOD, *METHODS):
+        raise ValueError(
+            f"{left[0] if left else 'this model'} is still quantised by {method}, and a checkpoint cannot "
+            "hold that beside packed layers; use `thinmat convert` on its folder"
+        )
+
+
 def _expand(shards: Shards, stem: str, is_two_four: bool) -> torch.Tensor:
     """Both bitmask formats hold the kept values in row-major order, and a bit for each column."""
     values, mask, shape = (shards[f"{stem}.{part}"] for part in SPARSE_PARTS[:3])
-    if shape.numel() != 2 or shape.is_floating_point() or shape.min() < 0:
-        raise shards.fault(f"{stem}.shape", "expected two sizes")
-    rows, columns = shape.flatten().tolist()
-    if mask.dtype != torch.uint8 or mask.shape != (rows, -(-columns // 8)):
-        raise shards.fault(f"{stem}.bitmask", f"it does not fit a [{rows}, {columns}] weight")
+    if not shape.numel() or shape.is_floating_point() or shape.min() < 0:
+        raise shards.fault(f"{stem}.shape", "expected a tensor's sizes")
+    sizes = shape.flatten().tolist()
+    rows, columns = math.prod(sizes[:-1]), sizes[-1]
+    if (
+        mask.dtype != torch.uint8
+        or mask.shape[-1:] != (-(-columns // 8),)
+        or math.prod(mask.shape[:-1]) != rows
+    ):
+        raise shards.fault(f"{stem}.bitmask", f"it does not fit a {sizes} tensor")
+    mask = mask.reshape(rows, mask.shape[-1])
     is_kept = (mask[..., None] >> torch.arange(8, dtype=torch.uint8) & 1).flatten(1)[:, :columns].bool()
     if is_two_four and columns % 4 == 0:
         counts = is_kept.unflatten(1, (-1, 4)).sum(2, dtype=torch.uint8)
@@ -56,7 +77,7 @@ def _expand(shards: Shards, stem: str, is_two_four: bool) -> torch.Tensor:
     if (count := int(is_kept.count_nonzero())) != values.numel():
         raise shards.fault(f"{stem}.compressed", f"it has {values.numel()} values for {count} mask bits")
     bits = values.view(torch.uint8) if values.element_size() == 1 else values
-    return bits.new_zeros(rows, columns).masked_scatter_(is_kept, bits).view(values.dtype)
+    return bits.new_zeros(rows, columns).masked_scatter_(is_kept, bits).view(values.dtype).view(sizes)
 
 
 def _scale_of(shards: Shards, name: str, rows: int) -> torch.Tensor:
@@ -73,7 +94,7 @@ def _scale_of(shards: Shards, name: str, rows: int) -> torch.Tensor:
 
 
 def read_dense(shards: Shards, dtype: torch.dtype) -> tuple[dict[str, torch.Tensor], dict[str, Rounded]]:
-    """A dense state dict, and what is needed to pack each 8-bit layer with its very own values."""
+    """A dense state dict, whose 8-bit weights become `dtype`, and those weights' own values and scales."""
     state: dict[str, torch.Tensor] = {}
     roundings: dict[str, Rounded] = {}
     for key in shards.file_of:
@@ -81,7 +102,8 @@ def read_dense(shards: Shards, dtype: torch.dtype) -> tuple[dict[str, torch.Tens
         if part in ("weight_packed", "meta"):
             raise shards.fault(key, "this is a 4-bit format such as marlin-24, which thinmat does not read")
         if part == "compressed":
-            name = f"{stem.removesuffix('.weight')}.weight"
+            # Older files name the tensor, and newer ones the layer.
+            name = stem if stem.endswith((".weight", ".bias")) else f"{stem}.weight"
             tensor = _expand(shards, stem, f"{stem}.row_offsets" not in shards)
         elif part in SPARSE_PARTS or part in UNUSED or part in ("weight_scale", "weight_zero_point"):
             continue
@@ -89,7 +111,7 @@ def read_dense(shards: Shards, dtype: torch.dtype) -> tuple[dict[str, torch.Tens
             name, tensor = key, shards[key]
         if name.endswith(".weight") and tensor.dtype in ROUNDINGS:
             scale = _scale_of(shards, name, len(tensor))
-            roundings[name.removesuffix(".weight")] = tensor, scale
-            tensor = tensor.float() * scale[:, None]
-        state[name] = tensor.to(dtype) if tensor.is_floating_point() else tensor
+            roundings[name] = tensor, scale
+            tensor = (tensor.float() * scale[:, None]).to(dtype)
+        state[name] = tensor
     return state, roundings

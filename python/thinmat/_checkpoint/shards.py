@@ -1,14 +1,15 @@
 """The safetensors files of a checkpoint, as one set of tensors."""
 
 import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
 
-SINGLE_FILE, INDEX = "model.safetensors", "model.safetensors.index.json"
+SHARD_BYTES = 5 * 10**9
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -21,20 +22,19 @@ def read_json(path: Path) -> dict[str, Any]:
     return content
 
 
-def files_in(folder: Path) -> list[Path]:
-    if (folder / SINGLE_FILE).is_file():
-        return [folder / SINGLE_FILE]
-    if not (folder / INDEX).is_file():
-        raise FileNotFoundError(
-            f"{folder} has no {SINGLE_FILE} or {INDEX}; thinmat never opens pickled weights"
-        )
-    places = read_json(folder / INDEX).get("weight_map")
+def files_in(folder: Path, stem: str) -> list[Path]:
+    single, index = f"{stem}.safetensors", f"{stem}.safetensors.index.json"
+    if (folder / single).is_file():
+        return [folder / single]
+    if not (folder / index).is_file():
+        raise FileNotFoundError(f"{folder} has no {single} or {index}; thinmat never opens pickled weights")
+    places = read_json(folder / index).get("weight_map")
     if not isinstance(places, dict) or not places:
-        raise ValueError(f"{folder / INDEX} has no weight_map")
+        raise ValueError(f"{folder / index} has no weight_map")
     for tensor, name in places.items():
         if not isinstance(name, str) or Path(name).name != name or not name.endswith(".safetensors"):
             raise ValueError(
-                f"{folder / INDEX} puts {tensor} in {name!r}, which is not a safetensors file beside it"
+                f"{folder / index} puts {tensor} in {name!r}, which is not a safetensors file beside it"
             )
     return [folder / name for name in sorted(set(places.values()))]
 
@@ -52,7 +52,7 @@ def _why_unreadable(path: Path, error: Exception) -> str:
         return str(error)
 
 
-class Shards:
+class Shards(Mapping[str, torch.Tensor]):
     """Opening checks each file's header and length. A tensor is read when it is asked for."""
 
     def __init__(self, files: Iterable[Path]) -> None:
@@ -65,7 +65,13 @@ class Shards:
                 raise ValueError(f"cannot read {path}: {_why_unreadable(path, error)}") from None
             self.file_of |= dict.fromkeys(self._handles[path].keys(), path)
 
-    def __contains__(self, name: str) -> bool:
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.file_of)
+
+    def __len__(self) -> int:
+        return len(self.file_of)
+
+    def __contains__(self, name: object) -> bool:
         return name in self.file_of
 
     def __getitem__(self, name: str) -> torch.Tensor:
@@ -76,3 +82,38 @@ class Shards:
 
     def fault(self, name: str, error: object) -> ValueError:
         return ValueError(f"{self.file_of.get(name, 'the checkpoint')}: {name}: {error}")
+
+
+def write_json(path: Path, content: Mapping[str, Any]) -> None:
+    path.write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")
+
+
+def write_shards(tensors: Iterable[tuple[str, torch.Tensor]], folder: Path, stem: str) -> None:
+    """Holds only one shard in memory."""
+    contents: list[list[str]] = []
+    shard: dict[str, torch.Tensor] = {}
+    room, total = SHARD_BYTES, 0
+
+    def write() -> None:
+        try:
+            save_file(shard, folder / f"{len(contents)}.part", {"format": "pt"})
+        except SafetensorError as error:
+            raise OSError(f"cannot write the weights: {error}") from None
+        contents.append(list(shard))
+        shard.clear()
+
+    for name, tensor in tensors:
+        if shard and tensor.nbytes > room:
+            write()
+            room = SHARD_BYTES
+        shard[name] = tensor.detach().to("cpu", copy=True).contiguous()
+        room, total = room - tensor.nbytes, total + tensor.nbytes
+    write()
+    places = {}
+    for at, names in enumerate(contents):
+        number = f"-{at + 1:05}-of-{len(contents):05}" if len(contents) > 1 else ""
+        file = (folder / f"{at}.part").rename(folder / f"{stem}{number}.safetensors")
+        places |= dict.fromkeys(names, file.name)
+    if len(contents) > 1:
+        index = {"metadata": {"total_size": total}, "weight_map": places}
+        write_json(folder / f"{stem}.safetensors.index.json", index)

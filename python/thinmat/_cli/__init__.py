@@ -2,6 +2,7 @@
 
 import argparse
 import itertools
+import os
 import platform
 import sys
 import textwrap
@@ -77,13 +78,31 @@ def make_parser() -> argparse.ArgumentParser:
     return parser
 
 
+# What bad input and a full disk raise. Any other kind is named, since its message alone may say little.
+EXPECTED_ERRORS = (MemoryError, OSError, RuntimeError, TypeError, ValueError)
+
+
+def _was_interrupted(error: BaseException | None) -> bool:
+    """An import that Ctrl-C stops can fail with an error of its own."""
+    return error is not None and (isinstance(error, KeyboardInterrupt) or _was_interrupted(error.__context__))
+
+
 def main(arguments: Sequence[str] | None = None) -> int:
-    options = make_parser().parse_args(arguments)
     try:
+        options = make_parser().parse_args(arguments)
         status: int = options.run(options)
-    except (MemoryError, OSError, RuntimeError, TypeError, ValueError) as error:
-        print("thinmat:", *str(error).split(), file=sys.stderr)
+        sys.stdout.flush()
+    except (Exception, KeyboardInterrupt) as error:
+        if sys.flags.dev_mode:
+            raise
+        try:
+            sys.stdout.flush()
+        except OSError:  # or Python would try again as it exits, and complain
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        if _was_interrupted(error):
+            print("thinmat: interrupted", file=sys.stderr)
+            return 130
+        kind = [] if isinstance(error, EXPECTED_ERRORS) and str(error) else [f"{type(error).__name__}:"]
+        print("thinmat:", *kind, *str(error).split(), file=sys.stderr)
         return 2
-    except KeyboardInterrupt:
-        return 130
     return status

@@ -12,13 +12,13 @@ from thinmat._weights.formats import DTYPES
 
 MEASURES = ("layers", "prefill", "decode", "generate", "pruning")
 MODEL_HELP = "a folder, or a name on the Hugging Face hub"
-TEXT_HELP = "a plain or JSON Lines file, or hf:NAME[:CONFIG[:SPLIT]] for a data set"
+TEXT_HELP = "a file of text or JSON, hf:NAME[:CONFIG[:SPLIT]] for a data set, or a folder of pictures"
 
 
 def runner(command: str) -> Callable[[argparse.Namespace], int]:
     def run(options: argparse.Namespace) -> int:
         if importlib.util.find_spec("transformers") is None:
-            raise RuntimeError("this command needs transformers; run: pip install 'transformers>=5'")
+            raise RuntimeError("this command needs transformers; run: pip install 'thinmat[models]'")
         importlib.import_module("thinmat._cli.common").start(options)
         status: int = importlib.import_module(f"thinmat._cli.{command}").run(options)
         return status
@@ -55,7 +55,9 @@ def _add_output(parser: argparse.ArgumentParser) -> None:
 
 
 def _add_text_options(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--field", default="text", help="which field of a JSON line or data set has the text")
+    parser.add_argument(
+        "--field", default="text", help="which field of a row has the text or the conversation"
+    )
     parser.add_argument(
         "--window", type=at_least(2), help="tokens in a window; default: 2048, or 512 on the CPU"
     )
@@ -77,17 +79,28 @@ def add_model_commands(commands: Any) -> None:
         help="n:m, block16 to block128, or a share such as 0.5; default: 2:4",
     )
     prune.add_argument("--sparsity", type=float, help="for a block pattern, the share of blocks to zero")
-    prune.add_argument("--method", choices=METHODS, help="default: refit, or magnitude for blocks")
-    prune.add_argument("--calibration", metavar="TEXT", help=TEXT_HELP)
     prune.add_argument(
-        "--samples", type=at_least(1), help="calibration windows; default: 128, or 32 on the CPU"
+        "--method", choices=METHODS, help="default: refit, or magnitude for blocks or with no data"
     )
     prune.add_argument(
-        "--eval", metavar="TEXT", help="held-out text; default: the end of the calibration text"
+        "--calibration", metavar="DATA", help=f"{TEXT_HELP}; default: a language model writes its own"
+    )
+    prune.add_argument(
+        "--samples", type=at_least(1), help="calibration windows or pictures; default: 128, or 32 on the CPU"
+    )
+    prune.add_argument(
+        "--eval", metavar="DATA", help="held-out data; default: the end of the calibration data"
     )
     _add_text_options(prune)
     prune.add_argument(
         "--skip", action="append", default=[], metavar="GLOB", help="keep layers of this name dense"
+    )
+    prune.add_argument(
+        "--include",
+        action="append",
+        default=[],
+        metavar="GLOB",
+        help="prune even a head or router of this name",
     )
     prune.add_argument(
         "--keep-dense",
@@ -103,9 +116,9 @@ def add_model_commands(commands: Any) -> None:
     )
     add_device(inspect)
 
-    evaluate = _add_command(commands, "eval", "measure a model's perplexity, and its distance from another")
+    evaluate = _add_command(commands, "eval", "measure a model's quality, and its distance from another")
     add_device(evaluate)
-    evaluate.add_argument("--text", required=True, metavar="TEXT", help=TEXT_HELP)
+    evaluate.add_argument("--text", "--data", metavar="DATA", help=TEXT_HELP)
     evaluate.add_argument(
         "--baseline", metavar="MODEL", help="the model to compare with, such as the dense one"
     )

@@ -12,7 +12,8 @@ from thinmat._bench.model import build_models, measure_layers, measure_pruning
 from thinmat._cli import common
 from thinmat._cli.arguments import MEASURES
 from thinmat._cli.flags import choose_device
-from thinmat._integrations.transformers.source import Source
+from thinmat._compress.examples import example_batch
+from thinmat._integrations.source import Source
 from thinmat._weights.formats import DTYPES, name_of
 
 
@@ -39,16 +40,19 @@ def _as_text(results: dict[str, Any]) -> str:
                 ]
             )
         parts.append(table(rows, (8,)))
-    if whole := [speed.speed_row(what, results[what]) for what in MEASURES[1:4] if what in results]:
+    if whole := [
+        speed.speed_row(what, results[what]) for what in ("forward", *MEASURES[1:4]) if what in results
+    ]:
         parts.append(table([["", "dense", "sparse", None], *whole], (0, 3)))
     if block := results.get("pruning"):
         parts.append(
             f"SparseGPT on one block, {block['windows']} x {block['window']} tokens: {block['seconds']:.2f} s"
         )
-    verdict = "" if results["logits_error"] <= speed.MOST_LOGIT_ERROR else "  WRONG"
-    parts.append(
-        f"The logits are {results['logits_error']:.2%} from those of the same weights run densely.{verdict}"
-    )
+    if (error := results["logits_error"]) is None:
+        parts.append("The whole model was not run, as its arguments cannot be guessed: use thinmat.compare.")
+    else:
+        verdict = "" if error <= speed.MOST_LOGIT_ERROR else "  WRONG"
+        parts.append(f"The results are {error:.2%} from those of the same weights run densely.{verdict}")
     return "\n\n".join(parts)
 
 
@@ -56,13 +60,20 @@ def _as_text(results: dict[str, Any]) -> str:
 def run(options: argparse.Namespace) -> int:
     device = choose_device(options.device or ("cpu" if options.dtype == "fp32" else None))
     source = Source(options.model, config_only=options.random)
+    if not source.is_causal and (unfit := set(options.measure) & set(MEASURES[2:])):
+        raise ValueError(f"--measure {unfit.pop()} is for causal language models, and this is another kind")
     dense, sparse = build_models(source, options.random, DTYPES.get(options.dtype), device)
+    batch = speed.prompt_of(dense) if source.is_causal else example_batch(dense)
     results: dict[str, Any] = {
         "device": describe_device(device),
         "compute_dtype": name_of(dense.dtype),
-        "logits_error": speed.logits_error(sparse, dense),
+        "logits_error": None if batch is None else speed.output_error(sparse, dense, batch),
     }
-    for what in (what for what in MEASURES if what in (options.measure or MEASURES[:3])):
+    measures = [what for what in MEASURES if what in (options.measure or MEASURES[:3])]
+    if not source.is_causal:
+        others = {"layers": "layers"} | ({} if batch is None else {"prefill": "forward"})
+        measures = [others[what] for what in measures if what in others]
+    for what in measures:
         tell(f"timing {what}")
         if what == "layers":
             results[what] = measure_layers(
@@ -71,7 +82,7 @@ def run(options: argparse.Namespace) -> int:
         elif what == "pruning":
             results[what] = measure_pruning(dense, source, device)
         else:
-            results[what] = speed.measure_speed(what, dense, sparse)
+            results[what] = speed.measure_speed(what, dense, sparse, batch)
     common.publish(options, _as_text(results), results)
     is_right = all(row["error"] <= 1 for row in results.get("layers", ()))
-    return 0 if is_right and results["logits_error"] <= speed.MOST_LOGIT_ERROR else 1
+    return 0 if is_right and (results["logits_error"] or 0) <= speed.MOST_LOGIT_ERROR else 1

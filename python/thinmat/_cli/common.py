@@ -1,21 +1,30 @@
 """What the model commands share: devices, types, progress and output."""
 
 import argparse
+import contextlib
 import json
 import math
+import os
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import huggingface_hub.utils
 import torch
+import torch.distributed as dist
 import transformers
 
 from thinmat._backend import _native
 from thinmat._backend.runtime import FLOAT_DTYPES
 from thinmat._bench import output
-from thinmat._integrations.transformers.source import MODEL_FILES, Source
+from thinmat._checkpoint import files
+from thinmat._cli.flags import choose_device
+from thinmat._integrations.source import Source
 from thinmat._weights.formats import DTYPES, name_of
+
+MODEL_FILES: tuple[str, ...] = ("config.json", "*_config.json", "model_index.json", "*.safetensors*")
+MODEL_FILES += files.TOKENIZER_FILES + files.TOKENIZER_EXTRAS
 
 
 def start(options: argparse.Namespace) -> None:
@@ -27,13 +36,31 @@ def start(options: argparse.Namespace) -> None:
         torch.set_num_threads(options.threads)
     if options.json not in (None, "-"):
         target = Path(options.json)
-        given = [vars(options).get(flag) for flag in ("model", "baseline", "calibration", "eval", "text")]
+        given = [
+            vars(options).get(flag)
+            for flag in ("model", "baseline", "teacher", "calibration", "eval", "text")
+        ]
         is_input = target.exists() and any(
             target.samefile(each) for each in given if each and Path(each).exists()
         )
-        if is_input or target.name in MODEL_FILES or target.suffix == ".safetensors":
+        if is_input or files.is_among(target, MODEL_FILES):
             raise ValueError(f"--json names '{target}', which is an input or part of a model")
     output.write(options.json, None)
+
+
+@contextlib.contextmanager
+def processes(options: argparse.Namespace) -> Iterator[tuple[torch.device, int, int]]:
+    """This process's device and rank, and the number of processes, which is more than one under torchrun."""
+    if int(os.environ.get("WORLD_SIZE", "1")) == 1 or "RANK" not in os.environ:
+        yield choose_device(options.device), 0, 1
+        return
+    has_gpu = options.device in (None, "cuda") and torch.cuda.is_available()
+    device = choose_device(f"cuda:{os.environ.get('LOCAL_RANK', 0)}" if has_gpu else options.device)
+    dist.init_process_group("nccl" if has_gpu else "gloo")
+    try:
+        yield device, dist.get_rank(), dist.get_world_size()
+    finally:
+        dist.destroy_process_group()
 
 
 def float_dtype(name: str | None, source: Source) -> torch.dtype:

@@ -1,45 +1,61 @@
-"""thinmat convert, and the packing and saving that `thinmat prune` shares."""
+"""thinmat convert, and the saving that the other commands share."""
 
 import argparse
 import dataclasses
+from pathlib import Path
 from typing import Any
 
+import torch
+
+from thinmat._backend.console import tell
+from thinmat._backend.runtime import FLOAT_DTYPES
 from thinmat._checkpoint.destination import Destination
 from thinmat._cli import common
-from thinmat._integrations.transformers.source import Source
-from thinmat._integrations.transformers.writing import unpack_model, write_model
-from thinmat._models.report import Report, summary
+from thinmat._integrations.source import Source
+from thinmat._models.densify import densify
+from thinmat._models.report import summary
 from thinmat._models.sparsify import pack_as
 from thinmat._weights.formats import DTYPES, ROUNDINGS
 
 
-def save(model: Any, source: Source, destination: Destination) -> None:
+def open_output(options: argparse.Namespace, source: Source, *inputs: str | Path | None) -> Destination:
+    given = [source.root, *source.files, *(Path(each) for each in inputs if each and Path(each).exists())]
+    destination = Destination(options.out, options.force, given, source.other_files)
+    # An output inside the source's folder is no part of the source.
+    source.other_files = [
+        each
+        for each in source.other_files
+        if not (source.root.resolve() / each).is_relative_to(destination.path)
+    ]
+    return destination
+
+
+def save(model: Any, source: Source, destination: Destination, dtype: torch.dtype | None = None) -> None:
     with destination.staging() as folder:
-        write_model(model, folder)
-        if source.tokenizer is not None:
-            source.tokenizer.save_pretrained(folder)
+        source.save(model, folder, dtype)
+    if destination.kept:
+        tell(f"'{destination.name}' keeps its own {', '.join(map(str, destination.kept))}")
 
 
 def run(options: argparse.Namespace) -> int:
-    source = Source(options.model)
-    if DTYPES.get(options.dtype) in ROUNDINGS and options.to == "dense":
+    source, dtype = Source(options.model), DTYPES.get(options.dtype)
+    if dtype in ROUNDINGS and options.to == "dense":
         raise ValueError(f"--dtype {options.dtype} is only for packed weights")
-    with Destination(options.out, options.force, [source.folder, *source.files]) as destination:
-        model = source.load(common.float_dtype(options.dtype, source))
-        report = pack_as(model, DTYPES.get(options.dtype))
+    with open_output(options, source) as destination:
+        model = source.load(dtype if dtype in FLOAT_DTYPES else None)
+        report = pack_as(model, dtype)
         if options.to == "dense":
-            unpack_model(model)
-            report = Report(
-                layers=tuple(
-                    dataclasses.replace(each, bytes=each.dense_bytes, value_dtype=model.dtype)
-                    for each in report.layers
-                )
+            densify(model)
+            layers = (
+                dataclasses.replace(each, bytes=each.dense_bytes, value_dtype=dtype or source.dtype)
+                for each in report.layers
             )
+            report = dataclasses.replace(report, layers=tuple(layers))
         elif not any(layer.pattern for layer in report.layers):
             raise ValueError(
                 f"no layer of '{options.model}' is 2:4 or block-sparse; `thinmat prune` makes them so"
             )
-        save(model, source, destination)
+        save(model, source, destination, dtype)
     size = Source(str(destination.path)).file_bytes
     text = f"Saved {options.out}, {options.to}, in {size / 1e6:.1f} MB\n{summary(report)}"
     common.publish(options, text, {"out": options.out, "file_bytes": size, **dataclasses.asdict(report)})

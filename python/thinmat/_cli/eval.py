@@ -1,14 +1,16 @@
 """thinmat eval"""
 
 import argparse
+from collections.abc import Mapping
 
-from thinmat._backend.console import table
-from thinmat._backend.devices import working_dtype
 from thinmat._cli import common
 from thinmat._cli.flags import choose_device
-from thinmat._compress.quality import measure_quality, quality_rows
-from thinmat._compress.text import choose_sizes, read_windows
-from thinmat._integrations.transformers.source import Source
+from thinmat._cli.report import describe_data, judge
+from thinmat._compress.comparison import as_table
+from thinmat._compress.data import read_data
+from thinmat._compress.quality import measure_quality
+from thinmat._compress.text import choose_sizes
+from thinmat._integrations.source import Source
 from thinmat._weights.formats import name_of
 
 
@@ -16,24 +18,28 @@ def run(options: argparse.Namespace) -> int:
     device, source = choose_device(options.device), Source(options.model)
     baseline = None if options.baseline is None else Source(options.baseline)
     sizes = choose_sizes(source, device, options.window, None, options.eval_tokens)
-    windows = read_windows(
-        source, options.text, options.field, sizes.window, sizes.held_out, "--eval-tokens", "test"
-    )
-    if baseline is not None:
-        choose_sizes(baseline, device, sizes.window, None, None)
-        has_other_words = (
-            baseline.tokenizer is not None and baseline.tokenizer.get_vocab() != source.tokenizer.get_vocab()
-        )
-        if baseline.vocabulary != source.vocabulary or has_other_words:
-            raise ValueError(f"'{options.model}' and '{options.baseline}' have different vocabularies")
-    dtype = working_dtype(source.dtype, device)
-    quality = measure_quality(
-        source.load(dtype), baseline and baseline.load(dtype), windows[: sizes.held_out], device
-    )
+    batches = read_data(source, None, options.field, sizes, device, options.text).held_out
+    dtype = source.working_dtype(device)
+    results = {"baseline": options.baseline, "compute_dtype": name_of(dtype)}
     if baseline is None:
-        text = f"perplexity {quality['perplexity']:.2f}"
-    else:
-        text = table([["", "baseline", "model", None], *quality_rows(quality)])
-    text += f"\non {quality['tokens']:,} tokens in windows of {sizes.window}, in {name_of(dtype)}"
-    common.publish(options, text, {"baseline": options.baseline, "compute_dtype": name_of(dtype), **quality})
+        if not batches:
+            raise ValueError("give --text to score the model on, or a --baseline to compare it with")
+        if not ("labels" in batches[0] if isinstance(batches[0], Mapping) else source.is_causal):
+            raise ValueError(f"'{options.model}' has no perplexity on this data; give a --baseline")
+        quality = measure_quality(source.load(dtype), None, batches, device)
+        text = f"perplexity {quality['perplexity']:.2f}\non {describe_data(quality)}, in {name_of(dtype)}"
+        common.publish(options, text, results | quality)
+        return 0
+
+    choose_sizes(
+        baseline, device, sizes.window if options.text and "text" in source.reads else None, None, None
+    )
+    vocabularies = [each.tokenizer.get_vocab() for each in (source, baseline) if each.tokenizer is not None]
+    if baseline.vocabulary != source.vocabulary or vocabularies[:1] != vocabularies[-1:]:
+        raise ValueError(f"'{options.model}' and '{options.baseline}' have different vocabularies")
+    verdict = judge(baseline, baseline.load(dtype), source, source.load(dtype), batches, device)
+    if not verdict.batches:
+        raise ValueError("there is no data to compare on; give --text, or use thinmat.compare from Python")
+    text = f"{as_table(verdict.comparison, size='size on disk')}\n\n{verdict.note}\nBoth ran in {name_of(dtype)}."
+    common.publish(options, text, results | verdict.results.pop("quality") | verdict.results)
     return 0

@@ -12,12 +12,11 @@ from thinmat._backend.runtime import record_kernels
 from thinmat._bench.speed import PREFILL_TOKENS
 from thinmat._cli import common
 from thinmat._cli.flags import choose_device
-from thinmat._compress.prune.calibration import weight_of
-from thinmat._integrations.transformers.source import Source
-from thinmat._models.report import Report, expert_weights, totals
+from thinmat._integrations.source import Source
+from thinmat._models.report import expert_weights, totals
 from thinmat._models.sparsify import sparsify
 from thinmat._models.survey import packed_layers
-from thinmat._nn.sparse import SparseLinear
+from thinmat._nn.sparse import SparseLinear, dense_weight_of
 from thinmat._ops.linear import linear
 from thinmat._weights.formats import name_of
 
@@ -35,18 +34,19 @@ def _kernels(layer: SparseLinear, device: torch.device) -> list[str]:
 
 def run(options: argparse.Namespace) -> int:
     device, source = choose_device(options.device), Source(options.model)
-    model = source.load(source.dtype)
+    model = source.load(None)
     stored_packed = set(packed_layers(model))
     report = sparsify(model)
     kernels: dict[object, list[str]] = {}
     layers: list[dict[str, Any]] = []
-    for each in report.layers:
+    experts = expert_weights(model)
+    for each in (each for each in report.layers if each.name not in {one.name for one in experts}):
         layer, used = model.get_submodule(each.name), ["dense", "dense"]
         if isinstance(layer, SparseLinear):
             weight, kind = layer.weight.unpack(), tuple(layer.weight._descriptor)
             used = kernels[kind] = kernels.get(kind) or _kernels(layer, device)
         else:
-            weight = weight_of(layer)
+            weight = dense_weight_of(layer)
         layers.append(
             dataclasses.asdict(each)
             | {
@@ -55,7 +55,6 @@ def run(options: argparse.Namespace) -> int:
                 "prefill_kernel": used[1],
             }
         )
-    experts = expert_weights(model)
     unknown = {"zeros": None, "decode_kernel": "dense", "prefill_kernel": "dense"}
     layers += [dataclasses.asdict(each) | unknown for each in experts]
 
@@ -78,7 +77,7 @@ def run(options: argparse.Namespace) -> int:
                 how,
             ]
         )
-    lines = [table(rows, (0, 2, 5, 6)), "", totals(Report(layers=(*report.layers, *experts)))]
+    lines = [table(rows, (0, 2, 5, 6)), "", totals(report)]
     lines.append(
         f"Format: {source.kind}, {source.file_bytes / 1e6:.1f} MB. Kernels are for {describe_device(device)}."
     )

@@ -4,126 +4,69 @@ import argparse
 import contextlib
 import dataclasses
 import hashlib
-import os
 from collections import Counter
-from collections.abc import Iterator
-from pathlib import Path
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
 from thinmat._backend import _native
-from thinmat._backend.console import table, tell
-from thinmat._backend.devices import describe_device, fit_on, working_dtype
-from thinmat._bench.speed import measure_speed, speed_row
-from thinmat._checkpoint.destination import Destination
+from thinmat._backend.console import tell
 from thinmat._checkpoint.journal import FolderJournal
 from thinmat._cli import common
-from thinmat._cli.convert import save
-from thinmat._cli.flags import choose_device
+from thinmat._cli.convert import open_output, save
+from thinmat._cli.report import compare_saved, in_type
+from thinmat._compress.batches import Batch
+from thinmat._compress.data import read_data
+from thinmat._compress.prune.defaults import best_method, own_text
 from thinmat._compress.prune.model import Pruning
 from thinmat._compress.prune.pattern import parse_pattern
 from thinmat._compress.prune.solver import Recipe
-from thinmat._compress.quality import measure_quality, quality_rows
-from thinmat._compress.text import Sizes, calibration_batches, choose_sizes, read_windows, spread
-from thinmat._integrations.transformers.source import Source
-from thinmat._integrations.transformers.writing import unpack_model
-from thinmat._models.report import Report, expert_weights, summary
+from thinmat._compress.text import Sizes, choose_sizes
+from thinmat._integrations.source import Source
+from thinmat._models.densify import densify
+from thinmat._models.report import expert_weights, summary
 from thinmat._models.sparsify import pack_layers
 from thinmat._weights.formats import DTYPES, name_of
 
 
-def _read_texts(
-    options: argparse.Namespace, source: Source, recipe: Recipe, sizes: Sizes
-) -> tuple[torch.Tensor | None, torch.Tensor | None]:
-    """The calibration windows and the held-out ones, which never overlap."""
-    calibration = held_out = None
-    samples = 0 if recipe.method == "magnitude" else sizes.samples
-    if samples and options.calibration is None:
-        raise ValueError(
-            f"method {recipe.method} needs --calibration TEXT; only --method magnitude does without"
-        )
-    has_own_text = options.eval not in (None, options.calibration)
-    if has_own_text and not options.no_compare:
-        flags = "--eval-tokens"
-        held_out = read_windows(
-            source, options.eval, options.field, sizes.window, sizes.held_out, flags, "test"
-        )
-        held_out = held_out[: sizes.held_out]
-    reserved = 0 if has_own_text or options.no_compare else sizes.held_out
-    if options.calibration is not None and samples + reserved:
-        flags = "--samples, --window or --eval-tokens" if reserved else "--samples or --window"
-        windows = read_windows(
-            source, options.calibration, options.field, sizes.window, samples + reserved, flags
-        )
-        calibration = spread(windows[: len(windows) - reserved], samples) if samples else None
-        held_out = windows[-reserved:] if reserved else held_out
-    return calibration, held_out
+def _recipe(options: argparse.Namespace, source: Source) -> tuple[Recipe, str | None]:
+    """Also what the user should know, if the model lacks the data for a good method."""
+    pattern = parse_pattern(options.pattern, options.sparsity)
+    has_data = options.calibration is not None or source.is_causal
+    method = options.method or best_method(pattern, has_data)
+    takes = {"text": "a file of text", "pictures": "a folder of pictures"}
+    remedy = (
+        f"give --calibration {' or '.join(takes[each] for each in sorted(source.reads))}"
+        if source.reads
+        else "calibrate this model from Python, with thinmat.prune_model(model, calibration=batches)"
+    )
+    if method != "magnitude" and not has_data:
+        raise ValueError(f"method {method} needs data: {remedy}")
+    lacks_data = options.method is None and method != best_method(pattern, True)
+    advice = (
+        f"With no data, pruning is by magnitude, which costs much quality: {remedy}." if lacks_data else None
+    )
+    return Recipe(pattern, method, DTYPES.get(options.dtype, source.dtype)), advice
+
+
+def _digest(batches: Sequence[Batch]) -> str:
+    digest = hashlib.sha256()
+    for batch in batches:
+        for each in filter(torch.is_tensor, batch.values() if isinstance(batch, Mapping) else [batch]):
+            digest.update(each.flatten().view(torch.uint8).numpy().tobytes() + repr(each.shape).encode())
+    return digest.hexdigest()
 
 
 def _fingerprint(options: argparse.Namespace, source: Source, *settings: object) -> str:
     files = [*source.files, source.folder / "config.json"]
     stamps = [(str(path.resolve()), path.stat().st_size, path.stat().st_mtime_ns) for path in files]
-    everything = (_native.version, stamps, options.skip, options.keep_dense, settings)
+    everything = (_native.version, stamps, options.skip, options.include, options.keep_dense, settings)
     return hashlib.sha256(repr(everything).encode()).hexdigest()
 
 
-@contextlib.contextmanager
-def _processes(options: argparse.Namespace) -> Iterator[tuple[torch.device, int, int]]:
-    """This process's device and rank, and the number of processes, which is more than one under torchrun."""
-    if int(os.environ.get("WORLD_SIZE", "1")) == 1 or "RANK" not in os.environ:
-        yield choose_device(options.device), 0, 1
-        return
-    has_gpu = options.device in (None, "cuda") and torch.cuda.is_available()
-    device = choose_device(f"cuda:{os.environ.get('LOCAL_RANK', 0)}" if has_gpu else options.device)
-    dist.init_process_group("nccl" if has_gpu else "gloo")
-    try:
-        yield device, dist.get_rank(), dist.get_world_size()
-    finally:
-        dist.destroy_process_group()
-
-
-def _compare(
-    source: Source, out: Source, held_out: torch.Tensor | None, device: torch.device
-) -> dict[str, Any]:
-    """The saved model is read back, so that what is measured is what the user has."""
-    dtype = working_dtype(out.dtype, device)
-    dense, sparse = source.load(dtype), out.load(dtype)
-    unpack_model(dense)
-    results: dict[str, Any] = {"device": describe_device(device), "compute_dtype": name_of(dtype)}
-    if held_out is not None:
-        results["quality"] = measure_quality(sparse, dense, held_out, device)
-    if fit_on(device, [dense, sparse]):
-        tell("timing both models")
-        results |= {
-            what: measure_speed(what, dense.to(device), sparse.to(device)) for what in ("prefill", "decode")
-        }
-    return results
-
-
-def _as_text(results: dict[str, Any], report: Report) -> str:
-    before, after = results["dense_file_bytes"], results["file_bytes"]
-    rows: list[list[object]] = [["", "dense", "sparse", None]]
-    rows += quality_rows(results["quality"]) if "quality" in results else []
-    rows.append(["size on disk", f"{before / 1e6:.1f} MB", f"{after / 1e6:.1f} MB", f"{after / before:.2f}x"])
-    rows += [speed_row(what, results[what]) for what in ("prefill", "decode") if what in results]
-    lines = [f"Saved {results['out']}: {results['pattern']} by {results['method']}", summary(report), ""]
-    lines += [table(rows, (0, 3)), ""]
-    if quality := results.get("quality"):
-        lines.append(
-            f"Quality is on {quality['tokens']:,} held-out tokens, in windows of {quality['window']}."
-        )
-    elif "device" in results:
-        lines.append("Quality was not measured: give --eval TEXT.")
-    if "decode" in results:
-        lines.append(f"Both models ran in {results['compute_dtype']} on {results['device']}.")
-    elif "device" in results:
-        lines.append("Speed was not measured: the two models do not fit on the GPU together.")
-    return "\n".join(lines).rstrip()
-
-
-def _announce(pruning: Pruning) -> None:
+def _announce(pruning: Pruning, advice: str | None) -> None:
     if experts := expert_weights(pruning.model):
         share = sum(each.bytes for each in experts) / sum(each.nbytes for each in pruning.model.parameters())
         tell(
@@ -137,59 +80,79 @@ def _announce(pruning: Pruning) -> None:
         tell(
             f"no kernel takes {pruning.recipe.pattern.name}: the model is saved dense, and will not be faster"
         )
+    if advice:
+        tell(advice)
+
+
+def _describe(batches: Sequence[Batch], options: argparse.Namespace, sizes: Sizes) -> dict[str, Any]:
+    if isinstance(first := batches[0], Mapping) and "pixel_values" in first:
+        return {"pictures": len(batches)}
+    window = (first["input_ids"] if isinstance(first, Mapping) else first).shape[1]
+    return {"windows": sizes.samples, "window": window, "own_text": options.calibration is None}
 
 
 def run(options: argparse.Namespace) -> int:
-    pattern = parse_pattern(options.pattern, options.sparsity)
-    method = options.method or ("magnitude" if pattern.is_blocks else "refit")
-    recipe = Recipe(pattern, method, DTYPES.get(options.dtype))
     source = Source(options.model)
+    recipe, advice = _recipe(options, source)
+    results: dict[str, Any] = {
+        "out": options.out,
+        "pattern": recipe.pattern.name,
+        "dtype": name_of(recipe.dtype),
+    }
     with contextlib.ExitStack() as stack:
-        device, rank, processes = stack.enter_context(_processes(options))
-        inputs = [
-            source.folder,
-            *source.files,
-            *(Path(each) for each in (options.calibration, options.eval) if each),
-        ]
-        destination = None if rank else stack.enter_context(Destination(options.out, options.force, inputs))
+        device, rank, processes = stack.enter_context(common.processes(options))
+        output = open_output(options, source, options.calibration, options.eval)
+        destination = None if rank else stack.enter_context(output)
         sizes = choose_sizes(source, device, options.window, options.samples, options.eval_tokens)
         if sizes.samples < processes:
             raise ValueError(f"--samples is {sizes.samples}, and each of the {processes} processes needs one")
-        calibration, held_out = _read_texts(options, source, recipe, sizes)
+        sizes = sizes._replace(
+            samples=0 if recipe.method == "magnitude" else sizes.samples,
+            held_out=0 if options.no_compare else sizes.held_out,
+        )
+        # Pruning runs dense layers, so a GPU keeps an fp32 model's precision too.
+        dtype = torch.float32 if device.type == "cpu" and sizes.samples else source.dtype
+        share = slice(rank, None, processes)
+        batches, held_out = read_data(
+            source, options.calibration, options.field, sizes, device, options.eval, dtype, share
+        )
 
-        saved_dtype = common.float_dtype(options.dtype, source)
-        dtype = working_dtype(saved_dtype, device)
-        if device.type == "cuda":  # an fp32 model has been rounded to run there, so it is saved as it ran
-            saved_dtype = saved_dtype if options.dtype == "fp32" else dtype
-        recipe = dataclasses.replace(recipe, dtype=recipe.dtype or saved_dtype)
         model = source.load(dtype)
-        unpack_model(model)
-        pruning = Pruning(model, recipe, options.skip, options.keep_dense)
+        densify(model)
+        pruning = Pruning(model, recipe, options.skip, options.keep_dense, options.include)
         if destination:
-            _announce(pruning)
-        tokens = None if calibration is None else calibration.tolist()
-        fingerprint = _fingerprint(options, source, recipe, dtype, tokens)
+            _announce(pruning, advice)
+        # Text that the model writes can differ by rounding between runs, so it is known by its sizes.
+        fingerprint = _fingerprint(options, source, recipe, dtype, sizes[:2], _digest(batches))
+        group = dist.group.WORLD if processes > 1 else None
+        if sizes.samples and options.calibration is None:
+            tell("the model is writing its own calibration text")
+            own = {"samples": options.samples, "window": options.window, "tokenizer": source.tokenizer}
+            batches = list(own_text(model, device, group, **own))
         journal = FolderJournal(destination.scratch if destination else None, fingerprint)
-        batches = [] if calibration is None else calibration_batches(calibration[rank::processes], device)
-        report = pruning.run(batches, device, dist.group.WORLD if processes > 1 else None, journal)
+        report = pack_layers(model, pruning.run(batches, device, group, journal))
+        del pruning
         if destination is None:
             return 0
-        report = pack_layers(model.to(saved_dtype), report)
-        save(model, source, destination)
-        del model, pruning
+        save(model, source, destination, DTYPES.get(options.dtype))
+        del model
 
     out = Source(str(destination.path))
-    results: dict[str, Any] = {
-        "out": options.out,
-        "pattern": pattern.name,
-        "method": method,
-        "dtype": name_of(recipe.dtype or saved_dtype),
-        "calibration": None if calibration is None else {"windows": len(calibration), "window": sizes.window},
+    report = in_type(report, dtype, common.float_dtype(options.dtype, source))
+    lines = [f"Saved {options.out}: {recipe.pattern.name} by {recipe.method}", summary(report)]
+    results |= dataclasses.asdict(report) | {
+        "method": recipe.method,
+        "calibration": _describe(batches, options, sizes) if batches else None,
         "dense_file_bytes": source.file_bytes,
         "file_bytes": out.file_bytes,
     }
-    if not options.no_compare:
+    if options.no_compare:
+        lines.append(
+            f"It takes {out.file_bytes / 1e6:.1f} MB on disk, and the dense model {source.file_bytes / 1e6:.1f} MB."
+        )
+    else:
         tell(f"saved {options.out}; comparing it with the dense model")
-        results |= _compare(source, out, held_out, device)
-    common.publish(options, _as_text(results, report), results | dataclasses.asdict(report))
+        text, measured = compare_saved(source, out, held_out, device)
+        lines, results = [*lines, "", text], results | measured
+    common.publish(options, "\n".join([*lines, *filter(None, [advice])]), results)
     return 0

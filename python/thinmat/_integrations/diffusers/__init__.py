@@ -1,0 +1,1 @@
+"""diffusers: checkpoints (docs/formats.md)."""
