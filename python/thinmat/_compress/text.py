@@ -1,41 +1,42 @@
-"""Calibration and held-out text, from a file or a data set to windows of tokens."""
+"""Calibration and held-out text, as windows of tokens."""
 
-import gzip
-import importlib
-import io
-import itertools
-import json
-import zlib
-from collections.abc import Iterable, Iterator
-from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
 import torch
 
-DATA_SET_PREFIX = "hf:"
-JSON_SUFFIXES = {".jsonl", ".ndjson", ".json"}
+from thinmat._compress.documents import read_text
 
-# Tokenising is slow, so only the start of a large text is read: this much, or more if the tokens need it.
+# Tokenising is slow, so calibration draws on only the start of a large text: this much, or more if it must.
 LEAST_CHARACTERS = 2**22
-CHARACTERS_PER_TOKEN = 16
+CHARACTERS_PER_TOKEN = 6  # a first guess
+SPARE_TOKENS = 64  # the last few may differ from those of the whole text
+MOST_TOKENS = 2**28  # tokenising takes about 100 bytes of memory for each
 BATCH_TOKENS = {"cuda": 8192, "cpu": 1024}
 
 
 class Reader(Protocol):
-    """The model that will read the text."""
+    """The model that will read the data."""
 
     name: str
-    context: int | None
     vocabulary: int
+    reads: set[str]
 
     @property
+    def context(self) -> int | None: ...
+    @property
+    def is_causal(self) -> bool: ...
+    @property
+    def skeleton(self) -> Any: ...
+    @property
     def tokenizer(self) -> Any: ...
+    @property
+    def processor(self) -> Any: ...
 
 
 class Sizes(NamedTuple):
     window: int
-    samples: int  # windows for calibration
-    held_out: int  # windows for scoring
+    samples: int  # windows or pictures for calibration
+    held_out: int  # and for scoring
 
 
 def choose_sizes(
@@ -48,110 +49,67 @@ def choose_sizes(
     context = source.context if source.context and source.context > 1 else None
     if window and context and window > context:
         raise ValueError(f"--window is {window}, and this model's context is {context} tokens")
-    window = window or min(usual_window, context or usual_window)
+    window = window or min(usual_window, context or (usual_window if source.is_causal else 512))
     if eval_tokens and eval_tokens < window:
         raise ValueError(f"--eval-tokens is {eval_tokens}, which is less than one window of {window}")
+    asked = {"--window": window, "--samples": (samples or 0) * window, "--eval-tokens": eval_tokens or 0}
+    for flag, tokens in asked.items():
+        if tokens > MOST_TOKENS:
+            raise ValueError(f"{flag} asks for more than {MOST_TOKENS:,} tokens, which is the most that are read")
     return Sizes(window, samples or usual_samples, max((eval_tokens or usual_tokens) // window, 1))
 
 
-def _text_of(row: Any, field: str, where: str) -> str:
-    text = row.get(field, row) if isinstance(row, dict) else row
-    if isinstance(text, str | None):
-        return (text or "").replace("\r\n", "\n")
-    fields = f"; its fields are {', '.join(row)}, and --field chooses one" if isinstance(row, dict) else ""
-    raise ValueError(f"{where} has no text in {field!r}{fields}")
-
-
-def _joined(rows: Iterable[str], limit: int) -> str:
-    kept = []
-    for row in rows:
-        kept.append(row)
-        if (limit := limit - len(row) - 2) <= 0:
-            break
-    return "\n\n".join(kept)
-
-
-def _json_rows(lines: Iterable[str], field: str, name: str) -> Iterator[str]:
-    for number, line in enumerate(lines, 1):
-        if line := line.lstrip("\ufeff").strip():
-            try:
-                row = json.loads(line)
-            except ValueError as error:
-                raise ValueError(f"{name}, line {number}: expected one JSON object a line: {error}") from None
-            yield _text_of(row, field, f"{name}, line {number}")
-
-
-def _starts_with_object(text: str) -> bool:
-    try:
-        return isinstance(json.loads(text.lstrip().partition("\n")[0]), dict)
-    except ValueError:
-        return False
-
-
-def _read_file(name: str, field: str, limit: int) -> str:
-    path = Path(name)
-    try:
-        with gzip.open(path) if path.suffix == ".gz" else path.open("rb") as raw:
-            file = io.TextIOWrapper(raw, json.detect_encoding(raw.peek(4)[:4]))  # type: ignore[attr-defined]
-            start = file.read(limit)
-            if "\0" in start:
-                raise ValueError(f"'{name}' is not text: it holds zero bytes")
-            if not (
-                Path(name.removesuffix(".gz")).suffix.lower() in JSON_SUFFIXES or _starts_with_object(start)
-            ):
-                return start
-            lines = itertools.chain((start + file.readline()).removesuffix("\n").split("\n"), file)
-            return _joined(_json_rows(lines, field, name), limit)
-    except UnicodeError:
-        raise ValueError(f"'{name}' is not UTF-8 or UTF-16 text; save it as UTF-8") from None
-    except (EOFError, OSError, zlib.error) as error:
-        hint = (
-            f" (a data set is written {DATA_SET_PREFIX}NAME)" if isinstance(error, FileNotFoundError) else ""
-        )
-        raise OSError(f"cannot read '{name}': {getattr(error, 'strerror', None) or error}{hint}") from None
-
-
-def _read_data_set(name: str, field: str, limit: int, usual_split: str) -> str:
-    try:
-        datasets = importlib.import_module("datasets")
-    except ImportError:
-        raise RuntimeError(f"{name} needs the datasets package; run: pip install datasets") from None
-    path, config, split = [*name.removeprefix(DATA_SET_PREFIX).split(":", 2), "", ""][:3]
-    try:
-        rows = datasets.load_dataset(path, config or None, split=split or usual_split, streaming=True)
-        return _joined((_text_of(row, field, "a row") for row in rows), limit)
-    except Exception as error:  # of many kinds, from the network to the schema
-        raise ValueError(f"cannot read {name}: {error}") from error
-
-
-def read_text(name: str, field: str, limit: int, usual_split: str = "train") -> str:
-    """About `limit` characters at most. Rows are joined by a blank line."""
-    if name.startswith(DATA_SET_PREFIX):
-        return _read_data_set(name, field, limit, usual_split)
-    return _read_file(name, field, limit)
+def _frame_of(tokenizer: Any) -> tuple[list[int], list[int]]:
+    """The special tokens that go before a text, and after it."""
+    framed, bare = (tokenizer("a", add_special_tokens=flag).input_ids for flag in (True, False))
+    at = next((at for at in range(len(framed)) if framed[at : at + len(bare)] == bare), 0)
+    return framed[:at], framed[at + len(bare) :]
 
 
 def read_windows(
-    source: Reader, name: str, field: str, window: int, needed: int, flags: str, usual_split: str = "train"
+    source: Reader,
+    name: str,
+    field: str,
+    window: int,
+    needed: int,
+    flags: str,
+    usual_split: str = "train",
+    least_characters: int = LEAST_CHARACTERS,
 ) -> torch.Tensor:
-    """The text, tokenised once and cut into [windows, window]. There are at least `needed`."""
-    if source.tokenizer is None:
+    """The start of the text, cut into [windows, window]. There are at least `needed`.
+
+    A causal model reads it as one stream. Any other gets its special tokens around each window.
+    """
+    if (tokenizer := source.tokenizer) is None:
         raise ValueError(f"'{source.name}' has no tokenizer")
-    text = read_text(name, field, max(LEAST_CHARACTERS, CHARACTERS_PER_TOKEN * needed * window), usual_split)
-    tokens = torch.tensor(
-        source.tokenizer(text.encode(errors="replace").decode()).input_ids, dtype=torch.int64
-    )
-    if len(tokens) < needed * window:
-        characters = needed * window * (len(text) / len(tokens) if len(tokens) > 100 else 4)
+    before, after = ([], []) if source.is_causal else _frame_of(tokenizer)
+    if (body := window - len(before) - len(after)) < 1:
+        raise ValueError(f"--window is {window}, which leaves no room beside the special tokens")
+    count = needed * body
+    if count > MOST_TOKENS:
+        raise ValueError(f"{needed:,} windows of {window:,} are over {MOST_TOKENS:,} tokens; lower {flags}")
+    limit = max(least_characters, CHARACTERS_PER_TOKEN * (count + SPARE_TOKENS))
+    while True:
+        text = read_text(name, field, limit, usual_split, tokenizer).encode(errors="replace").decode()
+        # A chat template writes the first token itself.
+        is_bare = not source.is_causal or bool(tokenizer.bos_token and text.startswith(tokenizer.bos_token))
+        ids = tokenizer(text, add_special_tokens=not is_bare).input_ids
+        if len(ids) >= count + SPARE_TOKENS or len(text) + 2 < limit:
+            break
+        limit *= 4
+    if len(ids) < count:
+        characters = count * (len(text) / len(ids) if len(ids) > 100 else 4)
         raise ValueError(
-            f"'{name}' has {len(tokens):,} tokens, and {needed} windows of {window} need {needed * window:,} "
+            f"'{name}' has {len(ids):,} tokens, and {needed} windows of {window} need {count:,} "
             f"(about {characters:,.0f} characters); give more text, or lower {flags}"
         )
-    if tokens.max() >= source.vocabulary:
+    if max(ids) >= source.vocabulary > 0:
         raise ValueError(
             f"the tokenizer of '{source.name}' gives ids past the model's {source.vocabulary} tokens"
         )
-    return tokens[: len(tokens) // window * window].view(-1, window)
+    bodies = torch.tensor(ids[: len(ids) // body * body]).view(-1, body)
+    first, last = (torch.tensor(each, dtype=torch.int64).expand(len(bodies), -1) for each in (before, after))
+    return torch.cat([first, bodies, last], 1)
 
 
 def spread(windows: torch.Tensor, count: int) -> torch.Tensor:
