@@ -1,8 +1,10 @@
 """Sparse neural-network kernels for PyTorch that are faster than dense."""
 
-from thinmat import patterns, serialization
+from thinmat import _launch, patterns, serialization  # noqa: F401
 from thinmat._backend import _native
 from thinmat._backend.runtime import record_kernels
+from thinmat._bench.compare import compare
+from thinmat._compress.comparison import Comparison, Score
 from thinmat._compress.prune.layer import prune
 from thinmat._compress.prune.model import prune_model
 from thinmat._compress.thresholds import SparsityReport, calibrate_thresholds, measure_sparsity
@@ -36,9 +38,11 @@ __version__: str = _native.version
 
 __all__ = [
     "BlockLayout",
+    "Comparison",
     "LayerReport",
     "PackedWeight",
     "Report",
+    "Score",
     "SparseLinear",
     "SparsityReport",
     "ThresholdLinear",
@@ -50,6 +54,7 @@ __all__ = [
     "block_matmul",
     "block_softmax",
     "calibrate_thresholds",
+    "compare",
     "densify",
     "freeze",
     "gated_mlp",

@@ -17,7 +17,7 @@ from tiny_models import command, refusal, tiny_model, tokens, transformers
 
 from safetensors.torch import load_file, save_file  # isort: skip
 from thinmat._integrations.transformers import quantizer  # isort: skip
-from thinmat._integrations.transformers import writing  # isort: skip
+from thinmat._checkpoint import shards  # isort: skip
 
 DATA = Path(__file__).parent / "data"
 LAYER = "model.layers.1.mlp.up_proj"
@@ -26,7 +26,7 @@ load = transformers.AutoModelForCausalLM.from_pretrained
 
 def packed_model(kind="llama", dtype=torch.float32, pattern="2:4", /, **options):
     model = tiny_model(kind).to(dtype)
-    thinmat.prune_model(model, pattern, skip=["*.0.*"], **options)
+    thinmat.prune_model(model, pattern, method="magnitude", skip=["*.0.*"], **options)
     thinmat.sparsify(model, pattern=pattern, skip=["*.0.*", "lm_head"])
     return model
 
@@ -73,7 +73,7 @@ def saved(tmp_path):
 def test_a_half_packed_model_comes_back_whole_from_many_shards(
     tmp_path, monkeypatch, device, kind, dtype, pattern, options
 ):
-    monkeypatch.setattr(writing, "SHARD_SIZE", 1000)
+    monkeypatch.setattr(shards, "SHARD_BYTES", 1000)
     model = packed_model(kind, dtype, pattern, **options).to(device)
     thinmat.save_model(model, tmp_path / "first")
     assert not hasattr(model.config, "quantization_config")
@@ -94,7 +94,7 @@ def test_a_half_packed_model_comes_back_whole_from_many_shards(
 
 @pytest.mark.parametrize(("kind", "dtype"), [("gpt2", None), ("mixtral", None), ("llama", torch.int8)])
 def test_save_pretrained_knows_the_format_of_a_model_packed_here(tmp_path, kind, dtype):
-    thinmat.prune_model(model := tiny_model(kind), dtype=dtype)
+    thinmat.prune_model(model := tiny_model(kind), method="magnitude", dtype=dtype)
     if dtype is None:
         thinmat.sparsify(model)
     model.half().save_pretrained(tmp_path)

@@ -176,7 +176,7 @@ def test_convert_goes_both_ways_and_inspect_names_the_kernels(inputs, tmp_path, 
         == contents(tmp_path / "packed")[Path("model.safetensors")]
     )
     expected = tiny_model("gpt2")
-    thinmat.prune_model(expected)
+    thinmat.prune_model(expected, method="magnitude")
     assert all(map(torch.equal, load(tmp_path / "dense").parameters(), expected.parameters()))
 
     results = command(capsys, "inspect", tmp_path / "dense", "--device", "cpu")

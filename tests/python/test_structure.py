@@ -14,6 +14,7 @@ PACKAGE = ROOT / "python/thinmat"
 
 # From the bottom up.
 PYTHON = [
+    "_launch",
     "_reference",
     "_backend",
     "_weights",

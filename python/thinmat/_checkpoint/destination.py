@@ -65,7 +65,7 @@ class Destination:
         own = [each for each in self.path.iterdir() if files.is_among(each, KEYSTONES + files.WEIGHTS)]
         if clashes := own + [each for each in brings if self._clashes(each) and not self.force]:
             raise FileExistsError(
-                f"'{self.name}' is not a model, and its {clashes[0].name} would be lost; choose another folder"
+                f"'{self.name}' is not a model, and its {clashes[0].name} would be lost; save elsewhere"
             )
 
     def _clashes(self, name: Path) -> bool:

@@ -17,7 +17,7 @@ PICKLED_WEIGHTS = tuple(
 TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "tokenizer.model", "vocab.json", "vocab.txt")
 TOKENIZER_EXTRAS = ("merges.txt", "added_tokens.json", "special_tokens_map.json", "chat_template.*")
 
-# The same weights in other formats and types, and an optimiser's state. Beside new weights they would be stale.
+# The same weights in other formats and types, and an optimiser's state: all stale after a change.
 OTHER_WEIGHTS = (
     *("pytorch_model*", "tf_model*", "flax_model*", "rust_model*", "consolidated*", "optimizer.*"),
     *(f"{stem}.{end}" for stem in STEMS for end in ("*.safetensors", "safetensors.index.*.json")),
@@ -47,7 +47,7 @@ def files_under(folder: Path) -> list[Path]:
 
 
 def other_files(root: Path, folder: Path) -> list[Path]:
-    """What goes along with the model in `folder`, relative to `root`, which is that folder or its pipeline's."""
+    """What goes along with the model in `folder`, relative to `root`: that folder, or its pipeline's."""
     found = []
     for place, folders, names in os.walk(root, followlinks=True):
         here = Path(place)

@@ -40,6 +40,7 @@ def run(options: argparse.Namespace) -> int:
     verdict = judge(baseline, baseline.load(dtype), source, source.load(dtype), batches, device)
     if not verdict.batches:
         raise ValueError("there is no data to compare on; give --text, or use thinmat.compare from Python")
-    text = f"{as_table(verdict.comparison, size='size on disk')}\n\n{verdict.note}\nBoth ran in {name_of(dtype)}."
+    shown = as_table(verdict.comparison, size="size on disk")
+    text = f"{shown}\n\n{verdict.note}\nBoth ran in {name_of(dtype)}."
     common.publish(options, text, results | verdict.results.pop("quality") | verdict.results)
     return 0

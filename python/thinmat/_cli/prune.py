@@ -148,7 +148,7 @@ def run(options: argparse.Namespace) -> int:
     }
     if options.no_compare:
         lines.append(
-            f"It takes {out.file_bytes / 1e6:.1f} MB on disk, and the dense model {source.file_bytes / 1e6:.1f} MB."
+            f"It takes {out.file_bytes / 1e6:.1f} MB, and the dense model {source.file_bytes / 1e6:.1f} MB."
         )
     else:
         tell(f"saved {options.out}; comparing it with the dense model")

@@ -34,7 +34,7 @@ class Verdict(NamedTuple):
 
 
 def in_type(report: Report, ran: torch.dtype, saved: torch.dtype) -> Report:
-    """The report of a model that ran in one type, with the sizes that it has in the type that it is saved in."""
+    """The report of a model that ran in one type, with its sizes in the type that it is saved in."""
 
     def convert(each: LayerReport) -> LayerReport:
         dense_bytes = each.dense_bytes * saved.itemsize // ran.itemsize

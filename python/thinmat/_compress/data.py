@@ -44,7 +44,9 @@ def _masked(source: Reader, ids: torch.Tensor, generator: torch.Generator) -> di
     return {"input_ids": masked, "labels": ids.masked_fill(~is_masked, -100)}
 
 
-def text_batches(source: Reader, windows: torch.Tensor, device: torch.device, *, is_scored: bool) -> list[Batch]:
+def text_batches(
+    source: Reader, windows: torch.Tensor, device: torch.device, *, is_scored: bool
+) -> list[Batch]:
     """A masked language model is scored on tokens that it cannot see, and a decoder copies its encoder's text."""
     import transformers
 
@@ -52,7 +54,9 @@ def text_batches(source: Reader, windows: torch.Tensor, device: torch.device, *,
     if model.config.is_encoder_decoder:
         start = getattr(model.config, "decoder_start_token_id", None) or 0
         shifted = (torch.nn.functional.pad(ids[:, :-1], (1, 0), value=start) for ids in batches)
-        return [{"input_ids": ids, "decoder_input_ids": each} for ids, each in zip(batches, shifted, strict=True)]
+        return [
+            {"input_ids": ids, "decoder_input_ids": each} for ids, each in zip(batches, shifted, strict=True)
+        ]
     fills_masks = type(model) is transformers.MODEL_FOR_MASKED_LM_MAPPING.get(type(model.config), None)
     if is_scored and fills_masks and source.tokenizer.mask_token_id is not None:
         generator = torch.Generator().manual_seed(0)
@@ -88,16 +92,30 @@ def read_data(
     if not sizes.held_out:
         held_out_name = None
     sees, sees_held_out = (each is not None and _is_pictures(source, each) for each in (name, held_out_name))
-    if name and held_out_name and not sees and not sees_held_out and _is_same_text(source, name, held_out_name, field):
+    if (
+        name
+        and held_out_name
+        and not sees
+        and not sees_held_out
+        and _is_same_text(source, name, held_out_name, field)
+    ):
         held_out_name = None
-    if name and held_out_name and sees and Path(held_out_name).exists() and Path(name).samefile(held_out_name):
+    if (
+        name
+        and held_out_name
+        and sees
+        and Path(held_out_name).exists()
+        and Path(name).samefile(held_out_name)
+    ):
         held_out_name = None
     pictures: list[Path] = []
     windows = torch.empty(0, sizes.window, dtype=torch.int64)
     if held_out_name and sees_held_out:
         pictures = find_pictures(held_out_name)[:HELD_OUT_PICTURES]
     elif held_out_name:
-        windows = read_windows(source, held_out_name, field, sizes.window, sizes.held_out, "--eval-tokens", "test", 0)
+        windows = read_windows(
+            source, held_out_name, field, sizes.window, sizes.held_out, "--eval-tokens", "test", 0
+        )
         windows = windows[: sizes.held_out]
 
     batches: list[Batch] = []
@@ -106,7 +124,9 @@ def read_data(
         found = find_pictures(name)
         pictures = found[-min(HELD_OUT_PICTURES, max(len(found) // 4, 1)) :] if reserved else pictures
         taken = set(map(digest_of, pictures))
-        chosen = list(itertools.islice((each for each in found if digest_of(each) not in taken), sizes.samples))
+        chosen = list(
+            itertools.islice((each for each in found if digest_of(each) not in taken), sizes.samples)
+        )
         if sizes.samples and not chosen[share]:
             raise ValueError(f"'{name}' has too few pictures beside the {len(pictures)} that are held out")
         batches += picture_batches(source, chosen[share], dtype)

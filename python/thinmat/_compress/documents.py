@@ -12,7 +12,7 @@ from typing import Any
 
 DATA_SET_PREFIX = "hf:"
 JSON_SUFFIXES = {".jsonl", ".ndjson", ".json"}
-# Given every code page to choose from, charset-normalizer takes Spanish for Polish, and even UTF-8 for Russian.
+# Given every code page, charset-normalizer takes Spanish for Polish, and even UTF-8 for Russian.
 ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252"]
 LEAST_BYTES = 2**16  # enough to tell the encoding
 # As the ShareGPT layout names them.
@@ -26,7 +26,9 @@ def _conversation(turns: list[Any], tokenizer: Any, where: str) -> str:
         raise ValueError(f"{where} is a conversation, and this model has no chat template")
     try:
         messages = [
-            {"role": ROLES.get(each["from"], each["from"]), "content": each["value"]} if "from" in each else each
+            {"role": ROLES.get(each["from"], each["from"]), "content": each["value"]}
+            if "from" in each
+            else each
             for each in turns
         ]
         return str(tokenizer.apply_chat_template(messages, tokenize=False))
@@ -42,7 +44,9 @@ def _text_of(row: Any, field: str, tokenizer: Any, where: str) -> str:
     if isinstance(text, list) and all(isinstance(each, dict) for each in text):
         text = text and _conversation(text, tokenizer, where)
     elif not isinstance(text, str | None):
-        fields = f"; its fields are {', '.join(row)}, and --field chooses one" if isinstance(row, dict) else ""
+        fields = (
+            f"; its fields are {', '.join(row)}, and --field chooses one" if isinstance(row, dict) else ""
+        )
         raise ValueError(f"{where} has no text in {field!r}{fields}")
     return (text or "").replace("\r\n", "\n")
 
@@ -109,7 +113,9 @@ def _read_file(name: str, field: str, limit: int, tokenizer: Any) -> str:
         except (EOFError, OSError, zlib.error) as error:
             is_absent = isinstance(error, FileNotFoundError)
             hint = f" (a data set is written {DATA_SET_PREFIX}NAME)" if is_absent else ""
-            raise OSError(f"cannot read '{name}': {getattr(error, 'strerror', None) or error}{hint}") from None
+            raise OSError(
+                f"cannot read '{name}': {getattr(error, 'strerror', None) or error}{hint}"
+            ) from None
         if not _is_json(name, text):
             text = text[:limit] if text.strip() or not is_whole else ""
         else:

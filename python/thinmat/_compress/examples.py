@@ -32,7 +32,10 @@ def _setting(config: Any, *names: str, usual: int = 0) -> int:
     inner = [each for each in settings.values() if isinstance(each, Mapping)]
     for name, each in itertools.product(names, [settings, *inner]):
         value = each.get(name)
-        if isinstance(value := value[0] if value and isinstance(value, list | tuple) else value, int) and value > 0:
+        if (
+            isinstance(value := value[0] if value and isinstance(value, list | tuple) else value, int)
+            and value > 0
+        ):
             return value
     return usual
 
@@ -40,14 +43,20 @@ def _setting(config: Any, *names: str, usual: int = 0) -> int:
 def _transformers_shapes(model: Any, arguments: Mapping[str, Any]) -> Shapes:
     config = model.config
     side, colours = _setting(config, "image_size", usual=224), _setting(config, "num_channels", usual=3)
-    bands = _setting(config, "num_mel_bins", "feature_projection_input_dim", "input_feat_per_channel", usual=80)
+    bands = _setting(
+        config, "num_mel_bins", "feature_projection_input_dim", "input_feat_per_channel", usual=80
+    )
     frames = 2 * _setting(config, "max_source_positions", usual=256)
     video = (1, _setting(config, "num_frames", usual=8), colours, side, side)
     known: Shapes = {
         "input_ids": [[1, context_of(model, TOKENS[device_of(model).type])]],
         "pixel_values": [(1, colours, side, side), video],
         "pixel_values_videos": [video],
-        "input_values": [(1, AUDIO_SAMPLES), (1, 1, AUDIO_SAMPLES), (1, _setting(config, "max_length"), bands)],
+        "input_values": [
+            (1, AUDIO_SAMPLES),
+            (1, 1, AUDIO_SAMPLES),
+            (1, _setting(config, "max_length"), bands),
+        ],
         "input_features": [(1, bands, frames), (1, frames, bands)],
     }
     names = model.main_input_name if isinstance(model.main_input_name, list) else [model.main_input_name]
@@ -55,15 +64,25 @@ def _transformers_shapes(model: Any, arguments: Mapping[str, Any]) -> Shapes:
         names = ["input_ids", "pixel_values"]
     shapes = {name: known.get(name, []) for name in names}
     if config.is_encoder_decoder and "decoder_input_ids" in arguments:
-        shapes["decoder_input_ids"] = [[1, min(PROMPT_TOKENS, _setting(config, "max_target_positions", usual=99))]]
+        shapes["decoder_input_ids"] = [
+            [1, min(PROMPT_TOKENS, _setting(config, "max_target_positions", usual=99))]
+        ]
     return shapes
 
 
 def _diffusers_shapes(model: Any, arguments: Mapping[str, Any]) -> Shapes:
     config, most = model.config, LATENT_SIDE[device_of(model).type]
     width, side = _setting(config, "in_channels", usual=4), _setting(config, "sample_size", usual=most)
-    latents: list[Sequence[int]] = [(1, width, side, side), (1, width, 1, side, side), (1, 1, width, side, side)]
-    latents = [(1, side * side, width)] if "img_ids" in arguments else [*latents, (1, side, width), (1, width, side)]
+    latents: list[Sequence[int]] = [
+        (1, width, side, side),
+        (1, width, 1, side, side),
+        (1, 1, width, side, side),
+    ]
+    latents = (
+        [(1, side * side, width)]
+        if "img_ids" in arguments
+        else [*latents, (1, side, width), (1, width, side)]
+    )
     prompt = _setting(config, "max_text_seq_length", usual=PROMPT_TOKENS)
     known: Shapes = {
         "hidden_states": latents,

@@ -76,6 +76,8 @@ def picture_batches(source: Reader, paths: Sequence[Path], dtype: torch.dtype) -
             batch = _arguments(source, picture, caption)
         except Exception as error:  # processors raise errors of many kinds
             raise ValueError(f"cannot prepare '{path}' for '{source.name}': {error}") from error
-        floats = {key: each for key, each in batch.items() if torch.is_tensor(each) and each.is_floating_point()}
+        floats = {
+            key: each for key, each in batch.items() if torch.is_tensor(each) and each.is_floating_point()
+        }
         batches.append(batch | {key: each.to(dtype) for key, each in floats.items()})
     return batches

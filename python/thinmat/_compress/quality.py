@@ -33,7 +33,9 @@ def _tensors_in(output: Any) -> Iterator[torch.Tensor]:
 
 def main_output(output: Any) -> tuple[bool, torch.Tensor]:
     """Whether a model's result is logits over its last dimension, and that result."""
-    named = {key: each for key, each in output.items() if key != "loss"} if isinstance(output, Mapping) else {}
+    named = (
+        {key: each for key, each in output.items() if key != "loss"} if isinstance(output, Mapping) else {}
+    )
     if isinstance(logits := named.get("logits"), torch.Tensor):
         return logits.dim() in (2, 3) and logits.shape[-1] > 1, logits
     if "start_logits" in named:
@@ -54,7 +56,9 @@ def _targets(batch: Batch, shape: torch.Size, is_causal: bool) -> tuple[torch.Te
     """Which positions of a result count, and the right class at each of them, if that is known."""
     given = dict(batch) if isinstance(batch, Mapping) else {"input_ids": batch}
     mask = given.get("decoder_attention_mask" if "decoder_input_ids" in given else "attention_mask")
-    is_real = mask.bool().cpu() if mask is not None and mask.shape == shape else torch.ones(shape, dtype=torch.bool)
+    is_real = (
+        mask.bool().cpu() if mask is not None and mask.shape == shape else torch.ones(shape, dtype=torch.bool)
+    )
     labels = given.get("labels")
     if labels is None and is_causal and "pixel_values" not in given:  # a picture's tokens are placeholders
         labels = given.get("input_ids")
@@ -81,10 +85,14 @@ def _of_vectors(vectors: torch.Tensor, baseline: torch.Tensor | None) -> Sums:
         return {}
     ours, theirs = vectors.double(), baseline.double()
     sums = {"error": (ours - theirs).square().sum(), "size": theirs.square().sum()}
-    return sums | ({"cosine_similarity": F.cosine_similarity(ours, theirs).sum()} if ours.shape[1] > 1 else {})
+    return sums | (
+        {"cosine_similarity": F.cosine_similarity(ours, theirs).sum()} if ours.shape[1] > 1 else {}
+    )
 
 
-def _add(total: Sums, output: Any, baseline: Any, batch: Batch, is_causal: bool, device: torch.device | None) -> None:
+def _add(
+    total: Sums, output: Any, baseline: Any, batch: Batch, is_causal: bool, device: torch.device | None
+) -> None:
     is_logits, ours = main_output(output)
     theirs = None if baseline is None else main_output(baseline)[1]
     if theirs is not None and theirs.shape != ours.shape:
@@ -117,7 +125,9 @@ def _running_on(device: torch.device | None, models: Sequence[Any]) -> Iterator[
     """Models that do not fit on the device visit it block by block."""
     fits = device is None or fit_on(device, models)
     with contextlib.ExitStack() as stack:
-        stack.enter_context(torch.compiler.set_stance("force_eager"))  # compiled code would not see the rounding
+        stack.enter_context(
+            torch.compiler.set_stance("force_eager")
+        )  # compiled code would not see the rounding
         for each in models:
             stack.enter_context(inferring(each))
             if device and fits:
@@ -129,7 +139,11 @@ def _running_on(device: torch.device | None, models: Sequence[Any]) -> Iterator[
 
 
 def score(
-    model: Any, baseline: Any, batches: Sequence[Batch], device: torch.device | None, formats: Sequence[str] = ()
+    model: Any,
+    baseline: Any,
+    batches: Sequence[Batch],
+    device: torch.device | None,
+    formats: Sequence[str] = (),
 ) -> dict[str, dict[str, float]]:
     """The measures of the "model", of the "baseline" unless it is None, and of that rounded to `formats`.
 
@@ -147,7 +161,9 @@ def score(
                 _add(totals["baseline"], theirs, None, batch, is_causal, device)
             for name in formats if matrices else ():
                 with rounding(matrices, DENSE_FORMATS[name]):
-                    _add(totals[name], run_batch(baseline, batch, **options), theirs, batch, is_causal, device)
+                    _add(
+                        totals[name], run_batch(baseline, batch, **options), theirs, batch, is_causal, device
+                    )
     scores = {name: _means(total) for name, total in totals.items()}
     for name in ("baseline", "model"):
         for measure, value in scores.get(name, {}).items():

@@ -9,8 +9,9 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from thinmat._models.survey import Obstacle, stacked_experts, survey
-from thinmat._nn.sparse import dense_weight_of
+from thinmat._models.roles import other_matrices
+from thinmat._models.survey import Obstacle, survey
+from thinmat._nn import kinds
 
 GROUP = 64
 
@@ -50,15 +51,23 @@ class Matrix(NamedTuple):
 
 def matrices_of(model: nn.Module) -> list[Matrix]:
     """The weights that quantising tools round, which are those that pruning takes."""
-    reasons = (Obstacle.HEAD, Obstacle.PACKED, Obstacle.COMPUTED, Obstacle.TIED, Obstacle.UNUSUAL)
+    reasons = (
+        Obstacle.PROTECTED,
+        Obstacle.OFFLOADED,
+        Obstacle.PACKED,
+        Obstacle.COMPUTED,
+        Obstacle.TIED,
+        Obstacle.UNUSUAL,
+    )
     found = []
     for site in survey(model):
         layer: Any = model.get_submodule(site.name)
         if not site.reason(*reasons):
             parent = model.get_submodule(site.name.rpartition(".")[0])
-            found.append(Matrix(layer.weight, dense_weight_of(layer) is not layer.weight, [layer, parent]))
-    for name, weight in stacked_experts(model).items():
-        found.append(Matrix(weight, False, [model.get_submodule(name.rpartition(".")[0])]))
+            found.append(Matrix(layer.weight, kinds.is_transposed(layer), [layer, parent]))
+    for name, weight, role in other_matrices(model):
+        if role == "experts" and not weight.is_meta:
+            found.append(Matrix(weight, False, [model.get_submodule(name.rpartition(".")[0])]))
     return [each for each in found if each.weight.numel()]
 
 

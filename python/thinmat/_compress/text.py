@@ -55,7 +55,9 @@ def choose_sizes(
     asked = {"--window": window, "--samples": (samples or 0) * window, "--eval-tokens": eval_tokens or 0}
     for flag, tokens in asked.items():
         if tokens > MOST_TOKENS:
-            raise ValueError(f"{flag} asks for more than {MOST_TOKENS:,} tokens, which is the most that are read")
+            raise ValueError(
+                f"{flag} asks for more than {MOST_TOKENS:,} tokens, which is the most that are read"
+            )
     return Sizes(window, samples or usual_samples, max((eval_tokens or usual_tokens) // window, 1))
 
 

@@ -3,11 +3,13 @@
 import importlib
 import os
 import warnings
+from collections.abc import Callable
 from typing import Any
 
 from torch import nn
 
 from thinmat._backend.imports import after_import
+from thinmat._integrations.wrapping import around
 
 
 def save_model(model: nn.Module, folder: str | os.PathLike[str], *, force: bool = False) -> None:
@@ -31,19 +33,24 @@ def save_model(model: nn.Module, folder: str | os.PathLike[str], *, force: bool 
             raise OSError(f"cannot write the weights: {error}") from None
 
 
-def _teach(library: str, trigger: str, module: str) -> None:
-    """Once the library has imported `trigger`, our `module` adds the format to it."""
+def _teach(library: str, module: str, save_pretrained: str) -> None:
+    """Layers may be packed through any part of a model, or by hand, and only its own save sees all of it."""
 
-    def act(_: object) -> None:
+    def ours(name: str) -> Any:
+        return importlib.import_module(f"thinmat._integrations.{library}.{name}")
+
+    def register(_: object) -> None:
         try:
-            importlib.import_module(f"thinmat._integrations.{library}.{module}")
+            ours("quantizer")
         except (AttributeError, ImportError) as error:  # an old release must go on working for other models
-            warnings.warn(f"{library} cannot save or load packed layers: {error}", stacklevel=1)
+            warnings.warn(f"{library} cannot load thinmat checkpoints: {error}", stacklevel=1)
 
-    after_import(f"{library}.{trigger}", act)
+    @around(f"{library}.{module}", save_pretrained)
+    def save(original: Callable[..., Any], model: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        return ours("saving").save_pretrained(original, model, *args, **kwargs)
+
+    after_import(f"{library}.quantizers.auto", register)
 
 
-_teach("transformers", "quantizers.auto", "quantizer")
-_teach("transformers", "modeling_utils", "saving")
-_teach("diffusers", "quantizers.auto", "quantizer")
-_teach("diffusers", "models.modeling_utils", "saving")
+_teach("transformers", "modeling_utils", "PreTrainedModel.save_pretrained")
+_teach("diffusers", "models.modeling_utils", "ModelMixin.save_pretrained")

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from thinmat._models.foreign import pack_quantized
 from thinmat._models.report import Report, describe_layer, report_on
 from thinmat._models.survey import NOT_PACKABLE, packed_layers, survey
 from thinmat._models.swap import swapping
@@ -39,6 +40,9 @@ def sparsify(
     find_format("2:4" if pattern is None else pattern, dtype, quantize_x)
     if isinstance(model, nn.Module) and dense_weight_of(model) is not None:
         raise TypeError("a single layer cannot be swapped in place; use SparseLinear.from_dense")
+    skip, include = ([each] if isinstance(each, str) else list(each) for each in (skip, include))
+    if pattern in (None, "2:4"):
+        pack_quantized(model, skip, include)
     layers = []
     sites = survey(model, skip, include)
     with swapping(model) as swap:

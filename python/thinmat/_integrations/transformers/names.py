@@ -9,7 +9,7 @@ from thinmat._checkpoint.rewrite import Route
 
 
 def routes_of(model: Any, keys: Iterable[str], names: Collection[str]) -> dict[str, Route]:
-    """Where each of a checkpoint's keys goes among the model's `names`. Those that go nowhere are left out."""
+    """Where each of a checkpoint's keys goes among the model's `names`. Unused ones are left out."""
     steps: list[Any] = conversion_mapping.get_model_conversion_mapping(model)
     renamings = [each for each in steps if isinstance(each, core_model_loading.WeightRenaming)]
     converters = [each for each in steps if isinstance(each, core_model_loading.WeightConverter)]
