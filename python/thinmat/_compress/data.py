@@ -26,8 +26,9 @@ def _is_pictures(source: Reader, name: str) -> bool:
     if kind not in source.reads:
         takes = {"text": "a file of text", "pictures": "a folder of pictures"}
         hint = " or ".join(takes[each] for each in sorted(source.reads))
+        given = "a folder" if kind == "pictures" else "not a folder"
         raise ValueError(
-            f"'{name}' is {'a folder' if kind == 'pictures' else 'no folder'}, and '{source.name}' takes {hint}"
+            f"'{name}' is {given}, and '{source.name}' takes {hint}"
             if hint
             else f"'{source.name}' reads neither text nor pictures, so give it data from Python: "
             "thinmat.prune_model(model, calibration=batches), and thinmat.compare(model, baseline, batches)"
@@ -47,7 +48,7 @@ def _masked(source: Reader, ids: torch.Tensor, generator: torch.Generator) -> di
 def text_batches(
     source: Reader, windows: torch.Tensor, device: torch.device, *, is_scored: bool
 ) -> list[Batch]:
-    """A masked language model is scored on tokens that it cannot see, and a decoder copies its encoder's text."""
+    """A masked language model is scored on hidden tokens, and a decoder copies its encoder's text."""
     import transformers
 
     model, batches = source.skeleton, calibration_batches(windows, device)
