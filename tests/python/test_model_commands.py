@@ -17,7 +17,7 @@ import torch
 import thinmat
 from thinmat import _cli
 from thinmat._backend import console
-from thinmat._checkpoint import journal
+from thinmat._checkpoint import journal, shards
 from thinmat._checkpoint.destination import Destination
 from thinmat._compress import quality, text
 from thinmat._compress.prune.calibration import Calibration
@@ -26,6 +26,7 @@ from tiny_models import command, prose, refusal, save_tiny_model, tiny_model, tr
 from thinmat._bench import speed  # isort: skip
 
 load = transformers.AutoModelForCausalLM.from_pretrained
+CONFIG = Path("config.json")
 SMALL = ["--window", 32, "--samples", 8, "--eval-tokens", 128]
 
 
@@ -300,8 +301,8 @@ def die_after(owner, name, calls):
     [
         (Calibration, "prune_block", 2, [1, 2]),
         (journal, "save_file", 3, [2]),
-        (transformers.PreTrainedConfig, "save_pretrained", 1, []),
-        (Path, "rename", 1, []),
+        (shards, "save_file", 1, []),
+        (Path, "unlink", 1, []),
     ],
 )
 @pytest.mark.usefixtures("one_thread")
@@ -316,7 +317,7 @@ def test_a_killed_run_harms_nothing_and_resumes(
     process.join()
     assert process.exitcode == -signal.SIGKILL
     assert contents(inputs) == before
-    assert contents(out) == ({} if name == "rename" else expected)
+    assert contents(out) == {key: each for key, each in expected.items() if name != "unlink" or key != CONFIG}
 
     pruned, real = [], Calibration.prune_block
     monkeypatch.setattr(
@@ -411,7 +412,7 @@ def test_a_data_set(monkeypatch):
     ("name", "content", "words"),
     [
         ("a.txt", b"", "has 0 tokens, and 12 windows of 32 need 384"),
-        ("a.txt", "café au lait".encode("cp1252"), "save it as UTF-8"),
+        ("a.txt", "Привет, как дела? ".encode("cp1251") * 9, "save it as UTF-8"),
         ("a.txt", b"PAR1\x15\x04\x00\x00", "is not text"),
         ("a.jsonl", b'{"text": "a"}\n\n{"text": ', "line 3: expected one JSON object"),
         ("a.jsonl", b'{"body": "a"}', "its fields are body, and --field chooses one"),

@@ -24,6 +24,9 @@ class ThinmatConfig(QuantizationConfigMixin):
     ) -> None:
         vars(self).update(packed.description(layers, version), quant_method=Method.THINMAT)
 
+    def to_diff_dict(self) -> dict[str, Any]:
+        return self.to_dict()
+
 
 class ThinmatQuantizer(DiffusersQuantizer):
     requires_calibration = True  # it loads packed checkpoints, and prunes nothing
