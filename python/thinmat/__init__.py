@@ -7,6 +7,8 @@ from thinmat._bench.compare import compare
 from thinmat._compress.comparison import Comparison, Score
 from thinmat._compress.prune.layer import prune
 from thinmat._compress.prune.model import prune_model
+from thinmat._compress.recover.model import recover
+from thinmat._compress.recover.result import Recovery
 from thinmat._compress.thresholds import SparsityReport, calibrate_thresholds, measure_sparsity
 from thinmat._integrations.saving import save_model
 from thinmat._integrations.transformers.attention import register_attention
@@ -41,6 +43,7 @@ __all__ = [
     "Comparison",
     "LayerReport",
     "PackedWeight",
+    "Recovery",
     "Report",
     "Score",
     "SparseLinear",
@@ -68,6 +71,7 @@ __all__ = [
     "prune",
     "prune_model",
     "record_kernels",
+    "recover",
     "register_attention",
     "save_model",
     "select_neurons",

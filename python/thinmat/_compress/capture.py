@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import math
 import warnings
 from collections.abc import Callable, Iterator
 
@@ -10,10 +11,31 @@ import torch
 from thinmat._backend.console import tell
 
 
+def free_bytes(device: torch.device) -> float:
+    """Of a GPU. The host's memory is not measured."""
+    if device.type != "cuda":
+        return math.inf
+    torch.cuda.empty_cache()
+    return torch.cuda.mem_get_info(device)[0]
+
+
 @functools.cache
 def _side_stream(device: torch.device) -> "torch.cuda.Stream":
     """One for all captures, since cuBLAS keeps a workspace for each stream that it has seen."""
     return torch.cuda.Stream(device)
+
+
+@contextlib.contextmanager
+def on_side_stream(device: torch.device) -> Iterator[None]:
+    """The default stream cannot be captured, and autograd goes back to the stream where it first met a
+    parameter. So whatever leads up to a capture must run here too."""
+    if device.type != "cuda":
+        yield
+        return
+    torch.cuda.synchronize(device)
+    with torch.cuda.device(device), torch.cuda.stream(_side_stream(device)):
+        yield
+    torch.cuda.synchronize(device)
 
 
 @contextlib.contextmanager
@@ -33,11 +55,15 @@ class Replayed:
     """Each call does `work` once. It must read and write the same tensors every time.
 
     On a GPU the first call runs it and then captures it. Work that cannot be captured goes on eagerly.
+    It shares the memory of the work `after` which it was made, and is captured only if that was.
     """
 
-    def __init__(self, work: Callable[[], object], device: torch.device, what: str) -> None:
+    def __init__(
+        self, work: Callable[[], object], device: torch.device, what: str, after: "Replayed | None" = None
+    ) -> None:
         self.work, self.device, self.what = work, device, what
-        self.may_capture = device.type == "cuda"
+        self.pool = after.graph.pool() if after and after.graph else None
+        self.may_capture = device.type == "cuda" and (after is None or after.graph is not None)
         self.graph: torch.cuda.CUDAGraph | None = None
 
     def __call__(self) -> None:
@@ -49,14 +75,13 @@ class Replayed:
             self.work()
 
     def _run_and_capture(self) -> None:
-        torch.cuda.synchronize(self.device)
-        with torch.cuda.device(self.device), torch.cuda.stream(_side_stream(self.device)):
+        with on_side_stream(self.device):
             self.work()
             torch.cuda.synchronize()
-            torch.cuda.empty_cache()  # a graph has a pool of its own
+            torch.cuda.empty_cache()  # a graph cannot use what the allocator has cached
             self.may_capture, graph = False, torch.cuda.CUDAGraph()
             try:
-                graph.capture_begin(capture_error_mode="thread_local")
+                graph.capture_begin(pool=self.pool, capture_error_mode="thread_local")
                 try:
                     with _refusing_to_wait():
                         self.work()

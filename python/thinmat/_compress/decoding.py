@@ -57,14 +57,13 @@ class Decoder:
 
     def run(self) -> None:
         self.place.zero_()
-        length, what = self.tokens.shape[1], "sampling"
+        length = self.tokens.shape[1]
         with attending(self.model, self._attend), sdpa_kernel(_BACKENDS):
             for place in range(length - 1):
                 visible = min((place // PLACES_PER_GRAPH + 1) * PLACES_PER_GRAPH, length)
                 if visible not in self.graphs:
-                    step = Replayed(functools.partial(self._step, visible), self.tokens.device, what)
-                    step.may_capture &= all(each.graph is not None for each in self.graphs.values())
-                    self.graphs[visible] = step
+                    work, last = functools.partial(self._step, visible), [None, *self.graphs.values()][-1]
+                    self.graphs[visible] = Replayed(work, self.tokens.device, "sampling", last)
                 self.graphs[visible]()
 
     def close(self) -> None:

@@ -45,7 +45,7 @@ The {event} of {Name} took place on {day} {month} {year}, between
 Aftermath\\n\\nIn the weeks after the {event}, the {nation}
 On the morning of {day} {month} {year}, the {nation} {group} under {Name}
 {Name} {word} is a species of {being} found in
-Description\\n\\nThe {being} is about {number} cm long, and
+Taxonomy\\n\\nThe {being} was first described in {year} by {Name}
 The {Name} {group} was founded in {year} by the {nation} {job} {Name}
 In the {recent} season, the {Name} {group}
 The {Name} was a {nation} {thing} of {year}. It
@@ -121,7 +121,10 @@ class Openings:
         pieces = sorted({each.lstrip("Ġ▁") for each in tokenizer.get_vocab()})
         self.slots: dict[str, Any] = {name: words.split() for name, words in _SLOTS.items()}
         words = [each for each in pieces if re.fullmatch("[a-z]{4,}", each)] or self.slots["thing"]
-        names = [each for each in pieces if re.fullmatch("[A-Z][a-z]{2,}", each)]
+        common = set(pieces)  # a word that has no small-letter form is most likely a name
+        names = [
+            each for each in pieces if re.fullmatch("[A-Z][a-z]{2,}", each) and each.lower() not in common
+        ]
         self.slots |= {"word": words, "Name": names or [each.title() for each in words]}
         self.slots |= {"day": range(2, 29), "number": range(2, 900)}
         self.slots |= {"year": range(1500, 2015), "recent": range(1935, 2021)}

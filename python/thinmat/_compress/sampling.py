@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 
 from thinmat._compress.batches import device_of, inferring
+from thinmat._compress.capture import free_bytes
 from thinmat._compress.decoding import Decoder, cache_bytes_per_token
 from thinmat._compress.openings import Openings
 
@@ -114,13 +115,10 @@ class Writer:
             yield
 
     def _rows_that_fit(self) -> int:
-        free: float = CPU_BYTES
-        if self.device.type == "cuda":
-            torch.cuda.empty_cache()
-            free = GPU_SHARE * torch.cuda.mem_get_info(self.device)[0]
+        free = GPU_SHARE * free_bytes(self.device) if self.device.type == "cuda" else CPU_BYTES
         size = getattr(self.config, "hidden_size", 4096) * getattr(self.config, "num_hidden_layers", 32)
         cache = self.length * (self.cache_bytes or 8 * size)
-        logits = 16 * self.config.vocab_size * (1 + self.length // 64)  # each graph has its own
+        logits = 24 * self.config.vocab_size
         return max(1, min(MOST_ROWS, int(free // (cache + logits))))
 
     def _plan(self, number: int) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:

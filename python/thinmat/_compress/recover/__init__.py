@@ -1,0 +1,1 @@
+"""Winning a pruned model's quality back, by distillation from the dense one."""

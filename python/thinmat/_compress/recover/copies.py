@@ -1,0 +1,165 @@
+"""The plain dense copies that are trained, and the way back to the user's model.
+
+The user's model is not touched until the end, so an error or a worse result costs it nothing. `train_sparse`
+does not suit: it works in place, and masks inside each forward pass. Here the optimiser writes weights that
+are masked and rounded already, so the layers are ordinary ones to the compiler, to a CUDA graph and to FSDP2,
+and their gradients pass straight through both the mask and the rounding.
+"""
+
+import copy
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from thinmat._compress.batches import tensors_of
+from thinmat._models.survey import Obstacle, survey
+from thinmat._models.swap import swapping
+from thinmat._nn.sparse import SparseLinear, dense_weight_of, frozen
+from thinmat._ops.activations import activate
+from thinmat._weights.formats import ROUNDINGS
+from thinmat._weights.packed import pack_like
+
+MOST_DENSITY = 0.95  # a dense layer with more non-zeros than this was not pruned
+
+
+class Target(NamedTuple):
+    """A parameter that learns: a pruned matrix, or a vector such as a bias."""
+
+    name: str
+    shape: tuple[int, ...]
+    size: float  # root mean square
+    is_two_four: bool = False
+    rounding: torch.dtype | None = None
+
+
+def rounded(values: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """In fp32, what `pack` keeps of each row. Its own kernel can be neither traced nor given a stack."""
+    values = values.float()
+    scale = values.abs().amax(-1, keepdim=True).clamp(min=1e-30) / ROUNDINGS[dtype].limits[1]
+    steps = values / scale
+    return (steps.to(dtype).float() if dtype.is_floating_point else steps.round()) * scale
+
+
+def groups_of_four(matrix: torch.Tensor) -> torch.Tensor:
+    return F.pad(matrix, (0, -matrix.shape[-1] % 4)).unflatten(-1, (-1, 4))
+
+
+class Unpacked(nn.Linear):
+    """What a SparseLinear or a Conv1D computes, from an [out, in] weight."""
+
+    def __init__(self, weight: nn.Parameter, bias: nn.Parameter | None, layer: nn.Module) -> None:
+        super().__init__(weight.shape[1], len(weight), device="meta")
+        self.weight, self.bias = weight, bias  # type: ignore[assignment]
+        self.activation, self.x_rounding = None, None
+        if isinstance(layer, SparseLinear):
+            self.activation = layer.activation
+            self.x_rounding = layer.weight.value_dtype if layer.weight.quantizes_x else None
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        if self.x_rounding:
+            x = x + (rounded(x.detach(), self.x_rounding).to(x.dtype) - x.detach())
+        return activate(F.linear(x, self.weight, self.bias), self.activation)
+
+
+def _weight_of(layer: nn.Module) -> torch.Tensor:
+    weight = layer.weight.unpack() if isinstance(layer, SparseLinear) else dense_weight_of(layer)
+    assert weight is not None
+    return weight.detach()
+
+
+def _size_of(tensor: torch.Tensor) -> float:
+    return float(torch.linalg.vector_norm(tensor, dtype=torch.float32)) / float(max(tensor.numel(), 1) ** 0.5)
+
+
+def find_targets(model: nn.Module, teacher: nn.Module, device: torch.device) -> list[Target]:
+    """The pruned matrices, then the vectors. What the teacher shares, and every other matrix, stays."""
+    taken, targets = set(map(id, teacher.parameters())), []
+    for site in survey(model):
+        layer: Any = model.get_submodule(site.name)
+        if Obstacle.TRAINING in site.obstacles:
+            raise ValueError(f"{site.name or 'the model'} is in training; call thinmat.freeze first")
+        unfit = site.reason(Obstacle.COMPUTED, Obstacle.TIED, Obstacle.UNUSUAL)
+        if unfit or id(layer.weight) in taken or layer is head_of(model):
+            continue
+        weight, is_packed = _weight_of(layer).to(device), isinstance(layer, SparseLinear)
+        density = int(weight.count_nonzero()) / max(weight.numel(), 1)
+        if not density or (density > MOST_DENSITY and not is_packed):
+            continue
+        if is_packed:
+            is_two_four = layer.weight.pattern == "2:4"
+        else:  # a sparser pattern, such as 1:4, passes for 2:4 too
+            is_two_four = density > 0.45 and bool((groups_of_four(weight != 0).sum(-1) <= 2).all())
+        rounding = layer.weight.value_dtype if is_packed and layer.weight.value_dtype in ROUNDINGS else None
+        name = f"{site.name}.weight".lstrip(".")
+        targets.append(Target(name, tuple(weight.shape), _size_of(weight), is_two_four, rounding))
+    if not targets:
+        raise ValueError("the model has no pruned layer of its own; call thinmat.prune_model first")
+    return targets + [
+        Target(name, tuple(each.shape), _size_of(each.detach()))
+        for name, each in model.named_parameters()
+        if each.dim() == 1 and each.is_floating_point() and id(each) not in taken
+    ]
+
+
+def head_of(model: nn.Module) -> nn.Module | None:
+    head: nn.Module | None = getattr(model, "get_output_embeddings", lambda: None)()
+    return head
+
+
+def working_copy(
+    model: nn.Module, device: torch.device | None, dtype: torch.dtype | None, targets: list[Target]
+) -> nn.Module:
+    """With no packed layer, in evaluation mode. Only the targets learn, and the rest may share memory."""
+    if any(each.is_meta for each in tensors_of(model)):
+        raise ValueError("some of the model's weights are offloaded; load it whole, on the CPU if need be")
+    own = {id(model.get_parameter(each.name)) for each in targets}
+    stand_ins: dict[int, Any] = {}
+
+    def converted(tensor: torch.Tensor, dtype: torch.dtype | None, copies: bool) -> torch.Tensor:
+        dtype = dtype if tensor.is_floating_point() else None
+        return tensor.detach().to(device, dtype, copy=copies or tensor.is_inference())
+
+    def parameter(original: torch.Tensor, values: torch.Tensor) -> nn.Parameter:
+        if id(original) not in stand_ins:
+            learns = id(original) in own
+            stand_ins[id(original)] = nn.Parameter(converted(values, dtype, learns).contiguous(), learns)
+        new: nn.Parameter = stand_ins[id(original)]
+        return new
+
+    for module in model.modules():
+        weights = list(module.parameters(recurse=False))
+        is_transposed = dense_weight_of(module) is not None and not isinstance(module, nn.Linear)
+        if isinstance(module, SparseLinear) or (is_transposed and id(module.weight) in own):
+            layer: Any = module
+            bias = None if layer.bias is None else parameter(layer.bias, layer.bias)
+            stand_ins[id(layer)] = Unpacked(parameter(layer.weight, _weight_of(layer)), bias, layer)
+        for each in weights:
+            parameter(each, each)
+        for each in module.buffers(recurse=False):  # a table such as rotary frequencies stays in fp32
+            is_table = not weights and each.dtype == torch.float32
+            stand_ins[id(each)] = converted(each, None if is_table else dtype, False)
+    return copy.deepcopy(model, stand_ins).eval()
+
+
+@torch.no_grad()
+def write_back(model: nn.Module, learnt: dict[str, torch.Tensor]) -> None:
+    """Each tensor keeps its type, format and device. Packing, which alone can fail, comes first."""
+    packed, plain = {}, []
+    for name, values in learnt.items():
+        owner = model.get_submodule(name.rpartition(".")[0])
+        if values.dim() == 2 and isinstance(owner, SparseLinear):
+            old = owner.weight
+            place = "cpu" if old.dtype == torch.float32 else old.device  # a GPU packs no 2:4 in fp32
+            packed[owner] = pack_like(values.to(place, old.dtype), old).to(old.device)
+        else:
+            old_values = _weight_of(owner) if values.dim() == 2 else model.get_parameter(name)
+            if not torch.equal(old_values.to(values), values):  # or it would only lose its last bits
+                plain.append((old_values, values))
+    with swapping(model):
+        for layer, weight in packed.items():
+            layer.weight = frozen(weight)
+        for old_values, values in plain:
+            with torch.inference_mode(old_values.is_inference()):
+                old_values.detach().copy_(values)
