@@ -4,6 +4,7 @@ import copy
 import os
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -110,10 +111,14 @@ def test_a_language_model_needs_no_data(device, tmp_path):
 
 def test_a_budget_of_time_ends_the_run_and_progress_shows_what_is_left(monkeypatch, capsys):
     clock = iter(range(10**6))
-    monkeypatch.setattr(run, "time", type("Clock", (), {"monotonic": staticmethod(lambda: next(clock) / 2)}))
+    for module in ("run", "model"):
+        monkeypatch.setattr(
+            f"thinmat._compress.recover.{module}.time", SimpleNamespace(monotonic=lambda: next(clock) / 4)
+        )
     result = thinmat.recover(*short_pair(), seconds=60)
-    assert 60 <= result.seconds < 70
+    assert 60 <= result.seconds < 62
     assert result.written_tokens
+    assert result.steps > 10
     assert result.loss_after < result.loss_before
     assert ": held-out KL " in (shown := capsys.readouterr().err)
     assert " left\n" in shown
@@ -378,7 +383,7 @@ def test_training_sees_the_mask_and_the_rounding_that_packing_gives(dtype):
 def test_passages_are_framed_varied_and_apart_from_the_held_out_text():
     words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "a", *(f"w{each}" for each in range(1000))]
     tokenizer = transformers.BertTokenizer({word: index for index, word in enumerate(words)})
-    feed = feeds.from_passages(torch.arange(6, 1006), tokenizer, 40, 400, 0)
+    feed = feeds.from_passages(nn.Identity(), torch.arange(6, 1006), tokenizer, 40, 400, 0)
     batches = [feed.batch(each) for each in range(6)]
     assert {each.shape[1] for each in batches} == {16, 24, 40}
     assert all((each[:, 0] == 2).all() and (each[:, -1] == 3).all() for each in batches)

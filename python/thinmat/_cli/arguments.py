@@ -3,6 +3,7 @@
 import argparse
 import importlib
 import importlib.util
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -33,6 +34,20 @@ def _pattern(text: str) -> str | float:
         return text
 
 
+def _amount(units: dict[str, float], example: str) -> Callable[[str], float]:
+    def parse(text: str) -> float:
+        found = re.fullmatch(rf"([0-9]{{1,15}}(?:\.[0-9]*)?) ?({'|'.join(units)})", text.strip().lower())
+        if not found or not float(found[1]):
+            raise argparse.ArgumentTypeError(f"{text!r} is no amount above zero, such as {example}")
+        return float(found[1]) * units[found[2]]
+
+    return parse
+
+
+_seconds = _amount({"": 1, "s": 1, "m": 60, "min": 60, "h": 3600}, "90s, 5m or 2h")
+_tokens = _amount({"": 1, "k": 1e3, "m": 1e6, "b": 1e9}, "500k, 40M or 1B")
+
+
 def _add_command(commands: Any, name: str, summary: str) -> Any:
     parser = commands.add_parser(name, help=summary, description=f"{summary[0].upper()}{summary[1:]}.")
     parser.add_argument("model", metavar="MODEL", help=MODEL_HELP)
@@ -48,10 +63,11 @@ def _add_command(commands: Any, name: str, summary: str) -> Any:
     return parser
 
 
-def _add_output(parser: argparse.ArgumentParser) -> None:
+def _add_output(parser: argparse.ArgumentParser, *, converts: bool = True) -> None:
     parser.add_argument("--out", required=True, metavar="FOLDER", help="where the model is saved")
     parser.add_argument("--force", action="store_true", help="replace a model that is already there")
-    parser.add_argument("--dtype", choices=DTYPES, help="the saved weights' type; default: the model's")
+    if converts:
+        parser.add_argument("--dtype", choices=DTYPES, help="the saved weights' type; default: the model's")
 
 
 def _add_text_options(parser: argparse.ArgumentParser) -> None:
@@ -109,7 +125,27 @@ def add_model_commands(commands: Any) -> None:
         metavar="SHARE",
         help="keep this share of the weights dense: the most sensitive",
     )
-    prune.add_argument("--no-compare", action="store_true", help="stop once the model is saved")
+    prune.add_argument(
+        "--recover", type=_seconds, metavar="TIME", help="then distil for this long, such as 5m"
+    )
+
+    recover = _add_command(commands, "recover", "win a pruned model's quality back from the dense one")
+    add_device(recover)
+    _add_output(recover, converts=False)
+    recover.add_argument("--teacher", required=True, metavar="MODEL", help="the dense model")
+    recover.add_argument(
+        "--text", "--data", metavar="DATA", help=f"{TEXT_HELP}; default: a language model writes its own"
+    )
+    budget = recover.add_mutually_exclusive_group()
+    budget.add_argument("--time", type=_seconds, help="how long to go on, such as 5m; default: 1000 steps")
+    budget.add_argument("--tokens", type=_tokens, help="how many to train on, such as 40M")
+    recover.add_argument(
+        "--eval", metavar="DATA", help="held-out data for the report; default: part of --text"
+    )
+    _add_text_options(recover)
+    for each in (prune, recover):
+        each.add_argument("--plot", metavar="FILE", help="draw recovery's loss there, as .png, .svg or .pdf")
+        each.add_argument("--no-compare", action="store_true", help="stop once the model is saved")
 
     inspect = _add_command(
         commands, "inspect", "list a model's layers, with their patterns, sizes and kernels"

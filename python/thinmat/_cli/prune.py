@@ -14,7 +14,7 @@ import torch.distributed as dist
 from thinmat._backend import _native
 from thinmat._backend.console import tell
 from thinmat._checkpoint.journal import FolderJournal
-from thinmat._cli import common
+from thinmat._cli import common, recover
 from thinmat._cli.convert import open_output, save
 from thinmat._cli.report import compare_saved, in_type
 from thinmat._compress.batches import Batch
@@ -94,6 +94,10 @@ def _describe(batches: Sequence[Batch], options: argparse.Namespace, sizes: Size
 def run(options: argparse.Namespace) -> int:
     source = Source(options.model)
     recipe, advice = _recipe(options, source)
+    if options.recover:
+        recover.check(options, source, options.calibration)
+    elif options.plot:
+        raise ValueError("--plot draws the loss of --recover, which was not given")
     results: dict[str, Any] = {
         "out": options.out,
         "pattern": recipe.pattern.name,
@@ -132,6 +136,10 @@ def run(options: argparse.Namespace) -> int:
         journal = FolderJournal(destination.scratch if destination else None, fingerprint)
         report = pack_layers(model, pruning.run(batches, device, group, journal))
         del pruning
+        if options.recover:
+            results["recovery"] = recover.distil(
+                model, source, options, device, destination, text=options.calibration, seconds=options.recover
+            )
         if destination is None:
             return 0
         save(model, source, destination, DTYPES.get(options.dtype))
@@ -140,6 +148,7 @@ def run(options: argparse.Namespace) -> int:
     out = Source(str(destination.path))
     report = in_type(report, dtype, common.float_dtype(options.dtype, source))
     lines = [f"Saved {options.out}: {recipe.pattern.name} by {recipe.method}", summary(report)]
+    lines += [results["recovery"]["summary"]] if options.recover else []
     results |= dataclasses.asdict(report) | {
         "method": recipe.method,
         "calibration": _describe(batches, options, sizes) if batches else None,

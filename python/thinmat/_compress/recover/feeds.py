@@ -99,7 +99,9 @@ def from_windows(
     return Feed(batch, [batch_of(each.tolist()) for each in held_out.split(rows)], [batch(0)])
 
 
-def from_passages(ids: torch.Tensor, tokenizer: Any, longest: int, tokens: int, seed: int) -> Feed:
+def from_passages(
+    teacher: nn.Module, ids: torch.Tensor, tokenizer: Any, longest: int, tokens: int, seed: int
+) -> Feed:
     """For an encoder: passages of many lengths from a run of tokens, about `tokens` in each step.
 
     The teacher can label any input, and a short text lacks most words and all other styles. So some tokens
@@ -120,7 +122,7 @@ def from_passages(ids: torch.Tensor, tokenizer: Any, longest: int, tokens: int, 
     pieces = tokenizer.convert_ids_to_tokens(vocabulary.tolist())
     marks = vocabulary[[len(each.lstrip("#Ġ▁")) < 2 and each.lstrip("Ġ▁").isascii() for each in pieces]]
 
-    def passages(source: torch.Tensor, step: int) -> torch.Tensor:
+    def passages(source: torch.Tensor, step: int) -> Batch:
         generator = torch.Generator().manual_seed(random.Random(f"{seed} {step}").getrandbits(63))
         length = lengths[step % len(lengths)]
         rows, inner = max(tokens // length, 4), length - len(before) - len(after)
@@ -136,7 +138,7 @@ def from_passages(ids: torch.Tensor, tokenizer: Any, longest: int, tokens: int, 
                 replaced = torch.rand(rows, inner, generator=generator) < noise
                 batch = torch.where(replaced, drawn(choices, rows, inner), batch)
         ends = [torch.tensor(each, dtype=torch.long).expand(rows, -1) for each in (before, after)]
-        return torch.cat([ends[0], batch, ends[1]], 1)
+        return batches_for(teacher, torch.cat([ends[0], batch, ends[1]], 1))[0]
 
-    checks: list[Batch] = [passages(held_out, -1 - each) for each in range(len(lengths))]
+    checks = [passages(held_out, -1 - each) for each in range(len(lengths))]
     return Feed(functools.partial(passages, text), checks, [passages(text, n) for n in range(len(lengths))])

@@ -19,7 +19,7 @@ from thinmat._compress.recover.team import Team
 from thinmat._compress.sampling import Writer, context_of
 
 PASSES = 2  # over the teacher's text, under a budget of steps or tokens
-WRITING_SHARE = 0.33  # of a budget of time
+WRITING_SHARE, LEAST_SHARE = 0.33, 0.25  # of a budget of time: for writing text, and for training at least
 DECAY = 0.5  # of pruned masters, as a multiple of the rate
 WARM_UP_STEPS, COOLING_SHARE = 30, 0.7
 STEPS_PER_MASK, MOVING_SHARE = 10, 0.8
@@ -81,9 +81,11 @@ class Run:
             writing = working_copy(teacher, team.device, torch.float32 if is_cpu else None, [])
             with Writer(writing, length, tokenizer, 1000 + seed) as writer:
                 most = min(team.each(writer.most_rows)) * team.size
-                most = max(min(most, 8 * rows) if is_cpu else most, 2 * team.size)
+                if is_cpu:  # a round is slow there, and can be neither cut short nor saved in part
+                    most = min(most, (2 if seconds else 8) * rows)
+                most, now = max(most, 2 * team.size), self.now()
                 while share_done() < 1:
-                    start, began = sum(map(len, parts)), self.now()
+                    start, began = sum(map(len, parts)), now
                     left = wanted - start
                     count = most if seconds else math.ceil(left / math.ceil(left / most))
                     each = math.ceil(count / team.size)
@@ -146,7 +148,11 @@ class Run:
             result.training_seconds += time.monotonic() - began
             result.seconds = now = self.now()
             spent = now - loop["start"]
-            loop["done"] = spent / max(seconds - loop["start"], 1e-9) if seconds else result.steps / steps
+            loop["done"] = (
+                spent / max(seconds - loop["start"], LEAST_SHARE * seconds)
+                if seconds
+                else result.steps / steps
+            )
             is_due = loop["done"] * SCORES >= loop["scores"] + 1 and len(loop["losses"]) >= STEPS_PER_MASK
             if is_due or loop["done"] >= 1:
                 self._score(stepper, feed, loop["losses"])

@@ -19,14 +19,10 @@ from thinmat._compress.recover.copies import Target, working_copy
 from thinmat._compress.recover.feeds import Feed
 from thinmat._compress.recover.losses import Loss, Reader, divergence
 from thinmat._compress.recover.optimizer import Optimizer
-from thinmat._compress.recover.team import Team, as_tree, some_rows
+from thinmat._compress.recover.team import Team, as_tree, shape_of, some_rows
 from thinmat._compress.replay import count_layers, find_parts
 
 MOST_GRAPHS = 8  # one for each shape of batch
-
-
-def _shape_of(batch: Batch) -> str:
-    return repr(tree_map_only(torch.Tensor, lambda each: (each.shape, each.dtype), as_tree(batch)))
 
 
 def _call(block: nn.Module, args: Any, kwargs: Any) -> Any:
@@ -63,7 +59,7 @@ class Stepper(contextlib.ExitStack):
         self.optimizer = Optimizer(self.readers[0].model, targets, team, moves)
         self.numbers = torch.zeros(2, device=self.device)
 
-        shapes = len(set(map(_shape_of, feed.examples)))
+        shapes = len(set(map(shape_of, feed.examples)))
         self.captures = team.size == 1 and shapes <= MOST_GRAPHS
         largest = max(feed.examples, key=lambda each: sum(map(torch.numel, tensors_in(as_tree(each)))))
         largest = self._on_device(team.share_of(largest)[0])
@@ -182,7 +178,7 @@ class Stepper(contextlib.ExitStack):
         if not self.captures:
             self._work(self._on_device(batch), share)
         else:
-            if (shape := _shape_of(batch)) not in self.graphs:
+            if (shape := shape_of(batch)) not in self.graphs:
                 fixed, last = self._on_device(batch), [None, *(each for _, each in self.graphs.values())][-1]
                 step = Replayed(functools.partial(self._work, fixed, share), self.device, "training", last)
                 self.graphs[shape] = fixed, step

@@ -82,6 +82,11 @@ def as_tree(batch: Batch) -> Any:
     return dict(batch) if isinstance(batch, Mapping) else batch
 
 
+def shape_of(batch: Batch) -> str:
+    """The same for batches that differ only in their tensors' values."""
+    return repr(tree_map_only(torch.Tensor, lambda each: (each.shape, each.dtype), as_tree(batch)))
+
+
 def some_rows(batch: Batch, rows: slice) -> Batch:
     """Tensors of another length, such as a table of positions, belong to every row."""
     count = rows_in(batch)

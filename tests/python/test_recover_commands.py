@@ -1,0 +1,108 @@
+"""thinmat recover, and thinmat prune --recover."""
+
+import pytest
+import torch
+
+from thinmat._compress.recover import run, step
+from tiny_models import command, prose, refusal, save_tiny_model, transformers
+
+SMALL = {"num_hidden_layers": 1, "max_position_embeddings": 16, "initializer_range": 0.15}
+
+
+@pytest.fixture
+def dense(tmp_path):
+    return save_tiny_model(tmp_path / "dense", **SMALL)
+
+
+def pruned(capsys, dense, *flags):
+    command(
+        capsys,
+        "prune",
+        dense,
+        "--out",
+        dense.parent / "pruned",
+        "--method",
+        "magnitude",
+        "--no-compare",
+        *flags,
+    )
+    return dense.parent / "pruned"
+
+
+def test_one_command_prunes_and_recovers(dense, tmp_path, capsys, device):
+    flags = "--device", device, "--dtype", "fp8", "--samples", 8
+    plain = command(capsys, "prune", dense, "--out", tmp_path / "plain", *flags)
+    seconds = "10s" if device.type == "cuda" else "2s"
+    results = command(capsys, "prune", dense, "--out", tmp_path / "out", "--recover", seconds, *flags)
+    assert results["recovery"]["loss_after"] < results["recovery"]["loss_before"]
+    assert results["recovery"]["summary"] in results["text"]
+    assert results["file_bytes"] == plain["file_bytes"]
+    assert results["quality"]["kl_divergence"] != plain["quality"]["kl_divergence"]
+
+
+def test_recovery_on_text_never_sees_what_the_report_scores(dense, tmp_path, capsys, monkeypatch):
+    pytest.importorskip("matplotlib")
+    (tmp_path / "text").write_text(prose(900)[:4000] + "#" * 300)
+    learn, seen = step.Stepper.learn, []
+    monkeypatch.setattr(step.Stepper, "learn", lambda self, batch: seen.append(batch) or learn(self, batch))
+    source, flags = (
+        pruned(capsys, dense),
+        ("--device", "cpu", "--eval-tokens", 320, "--text", tmp_path / "text"),
+    )
+    flags += ("--teacher", dense, "--plot", tmp_path / "curve.svg")
+    results = command(capsys, "recover", source, "--out", tmp_path / "out", "--tokens", "5k", *flags)
+    assert (results["recovery"]["tokens"], results["recovery"]["written_tokens"]) == (5120, 0)
+    mark = transformers.AutoTokenizer.from_pretrained(dense)("#").input_ids[0]
+    assert not (torch.cat(seen) == mark).any()
+    assert "held out" in (tmp_path / "curve.svg").read_text()
+
+    (tmp_path / "text").write_text(prose(900)[:800])
+    results = command(capsys, "recover", source, "--out", tmp_path / "more", "--tokens", "5k", *flags)
+    assert results["recovery"]["written_tokens"] > 0
+
+
+def test_an_interrupted_command_resumes_to_the_same_file(dense, tmp_path, capsys, monkeypatch):
+    arguments = "recover", pruned(capsys, dense), "--teacher", dense, "--tokens", 2560, "--no-compare"
+    arguments += ("--device", "cpu")
+    command(capsys, *arguments, "--out", tmp_path / "unbroken")
+    monkeypatch.setattr(run, "SECONDS_BETWEEN_SAVES", 0)
+    with monkeypatch.context() as broken:
+        broken.setattr(run.Run, "_score", lambda *_: (_ for _ in ()).throw(OSError("the power failed")))
+        assert "the power failed" in refusal(capsys, *arguments, "--out", tmp_path / "out")
+    assert "resuming an interrupted run" in command(capsys, *arguments, "--out", tmp_path / "out")["text"]
+    files = [(tmp_path / each / "model.safetensors").read_bytes() for each in ("out", "unbroken", "pruned")]
+    assert files[0] == files[1] != files[2]
+    assert not list(tmp_path.glob(".*"))
+
+
+def test_an_encoder_learns_from_text_and_a_vision_model_from_pictures(tmp_path, capsys):
+    image = pytest.importorskip("PIL.Image")
+    sizes = {"hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 32}
+    sizes |= {"initializer_range": 0.15}
+    words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "a", *sorted(set(prose(200).split()))]
+    text, pictures, bert, vit = (tmp_path / each for each in ("text", "pictures", "a/bert", "b/vit"))
+    transformers.BertTokenizer({word: index for index, word in enumerate(words)}).save_pretrained(bert)
+    config = transformers.BertConfig(vocab_size=len(words), max_position_embeddings=24, **sizes)
+    transformers.BertModel(config).save_pretrained(bert)
+    text.write_text(prose(1500))
+    transformers.ViTModel(transformers.ViTConfig(image_size=8, patch_size=4, **sizes)).save_pretrained(vit)
+    (vit / "preprocessor_config.json").write_text('{"image_processor_type": "ViTImageProcessor", "size": 8}')
+    pictures.mkdir()
+    for number, pixels in enumerate(torch.randint(256, (40, 8, 8, 3), dtype=torch.uint8)):
+        image.fromarray(pixels.numpy()).save(pictures / f"{number}.png")
+    for model, data, budget in ((bert, text, "20k"), (vit, pictures, 90)):
+        arguments = "recover", pruned(capsys, model), "--teacher", model, "--out", model.parent / "out"
+        assert "give --text" in refusal(capsys, *arguments)
+        flags = "--data", data, "--tokens", budget, "--eval-tokens", 48, "--window", 24, "--device", "cpu"
+        recovery = command(capsys, *arguments, *flags)["recovery"]
+        assert recovery["loss_after"] < recovery["loss_before"]
+
+
+def test_bad_flags_are_refused_before_any_work(dense, tmp_path, capsys):
+    arguments = "recover", dense, "--teacher", dense, "--out", tmp_path / "out"
+    assert "such as 90s" in refusal(capsys, *arguments, "--time", "soon")
+    assert "above zero" in refusal(capsys, *arguments, "--tokens", "0M")
+    assert "not allowed with" in refusal(capsys, *arguments, "--tokens", "1M", "--time", "1m")
+    assert "--plot" in refusal(capsys, *arguments, "--plot", tmp_path / "missing/curve.png")
+    assert "no pruned layer" in refusal(capsys, *arguments)
+    assert not (tmp_path / "out").exists()
