@@ -49,11 +49,31 @@ def train_both_ways(wrap, rank):
             optimizer.zero_grad()
 
 
+def keep_a_mask_both_ways(wrap, rank):
+    torch.manual_seed(0)
+    alone = nn.Sequential(nn.Linear(16, 18), nn.GELU(), nn.Linear(18, 10))
+    thinmat.prune_model(alone, method="magnitude")
+    thinmat.train_sparse(alone)
+    shared = wrap(copy.deepcopy(alone))
+    optimizers = [torch.optim.SGD(model.parameters(), 0.1, momentum=0.9) for model in (alone, shared)]
+    for x in torch.randn(3, 16, 16):
+        for model, batch, optimizer in zip((alone, shared), (x, x.chunk(2)[rank]), optimizers, strict=True):
+            optimizer.zero_grad()
+            model(batch).square().mean().backward()
+            optimizer.step()
+    for expected, got in zip(alone.parameters(), shared.parameters(), strict=True):
+        whole = got.full_tensor() if wrap is with_fsdp2 else got
+        torch.testing.assert_close(whole, expected)
+        assert (whole == 0).equal(expected == 0)
+    assert alone[0].weight.count_nonzero() == 16 * 9
+
+
 def worker(rank, meeting_place):
     torch.set_num_threads(1)
     dist.init_process_group("gloo", meeting_place, datetime.timedelta(seconds=120), world_size=2, rank=rank)
     for wrap in (with_ddp, with_fsdp2):
         train_both_ways(wrap, rank)
+        keep_a_mask_both_ways(wrap, rank)
     dist.barrier()
     dist.destroy_process_group()
 

@@ -93,13 +93,21 @@ def _is_router(path: Path) -> bool:
     )
 
 
+def _is_block(owner: nn.Module, step: str) -> bool:
+    kind = type(owner._modules[step])
+    has_twin = (type(each) is kind for name, each in owner._modules.items() if name != step)
+    return (
+        step.isdigit() and kind is not nn.ModuleDict and (isinstance(owner, nn.ModuleList) or any(has_twin))
+    )
+
+
 def _role_outside_blocks(path: Path) -> str | None:
     """A model begins with embeddings and ends in heads. Between them lie its numbered blocks."""
     role = None
     owner: Any
     for at, (owner, step) in enumerate(path):
         base = getattr(type(owner), "base_model_prefix", None)
-        if step.isdigit() and at < len(path) - 1 and path[at + 1][1] != "base_layer":
+        if at < len(path) - 1 and path[at + 1][1] != "base_layer" and _is_block(owner, step):
             role = "block"
         elif base is not None and at:  # a whole model, perhaps within a list
             role = None

@@ -188,7 +188,14 @@ class TrainingLinear(MaskedLinear):
 
     def _usual_type(self) -> torch.dtype | None:
         """That of the last call that trained, or else of the first call."""
-        return (self._family and _COMPILED_IN.get(self._family)) or self._trained_in
+        compiled = _COMPILED_IN.get(self._family)
+        if self._family:
+            return compiled or self._trained_in
+        # Layers made by hand share one note, so it counts only for one that has run, or that needs a type.
+        needs_it = self.weight.grad is not None or (
+            self.weight.is_cuda and self.weight.dtype == torch.float32
+        )
+        return self._trained_in or (compiled if needs_it else None)
 
     @property
     def _moves_its_mask(self) -> bool:
