@@ -92,7 +92,10 @@ def test_the_stored_tokenizer_gives_varied_openings_and_chat_turns(tmp_path):
 def test_only_causal_language_models_write():
     sizes = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1, "vocab_size": 32}
     bert = transformers.BertLMHeadModel(transformers.BertConfig(**sizes))
-    assert not any(map(writes_text, [bert, tiny_model().model, torch.nn.Linear(2, 2)]))
+    xlnet = transformers.XLNetLMHeadModel(
+        transformers.XLNetConfig(vocab_size=32, d_model=8, n_layer=1, n_head=1, d_inner=8)
+    )
+    assert not any(map(writes_text, [bert, xlnet, tiny_model().model, torch.nn.Linear(2, 2)]))
     with pytest.raises(TypeError, match="not a causal language model"):
         sample_text(bert, 1, 8)
     with pytest.raises(ValueError, match="longer than the model's context"):

@@ -29,6 +29,8 @@ def writes_text(model: Any) -> bool:
         return False
     # BERT and its kin have a causal class, which looks ahead unless the config says otherwise.
     config = model.config.get_text_config()
+    if getattr(config, "attn_type", None) == "bi" or getattr(config, "is_causal", None) is False:
+        return False
     has_encoder_form = type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING
     return not has_encoder_form or bool(getattr(config, "is_decoder", False))
 
@@ -38,7 +40,8 @@ def context_of(model: Any, most: int) -> int:
     context = getattr(model.config.get_text_config(), "max_position_embeddings", None) or 0
     # RoBERTa and its kin count positions from past their padding token's.
     tables = (each for name, each in model.named_modules() if name.endswith("position_embeddings"))
-    unused = max(((getattr(each, "padding_idx", None) or -1) + 1 for each in tables), default=0)
+    paddings = (getattr(each, "padding_idx", None) for each in tables)
+    unused = max((each + 1 for each in paddings if each is not None), default=0)
     return min(most, context - unused) if context > 1 else most
 
 

@@ -19,7 +19,7 @@ from thinmat._compress.recover.team import Team
 from thinmat._compress.sampling import Writer, context_of
 
 PASSES = 2  # over the teacher's text, under a budget of steps or tokens
-WRITING_SHARE, LEAST_SHARE = 0.33, 0.25  # of a budget of time: for writing text, and for training at least
+WRITING_SHARE, LEAST_SHARE = 0.25, 0.25  # of a budget of time: for writing text, and for training at least
 DECAY = 0.5  # of pruned masters, as a multiple of the rate
 WARM_UP_STEPS, COOLING_SHARE = 30, 0.7
 STEPS_PER_MASK, MOVING_SHARE = 10, 0.8
