@@ -3,7 +3,8 @@
     python examples/sparsify_model.py openai-community/gpt2
     python examples/sparsify_model.py sentence-transformers/all-MiniLM-L6-v2 --batch 64 --tokens 128
 
-This shows that packing changes no answers. Pruning by magnitude does cost a model much of its quality.
+This shows that packing changes no answers, so it prunes in the quickest way, by magnitude. For a model that
+you mean to use, leave `method` out: see docs/pruning.md.
 """
 
 import argparse
@@ -53,7 +54,7 @@ def main() -> int:
     dtype = DTYPES[options.dtype or ("fp16" if device.type == "cuda" else "fp32")]
 
     dense = load(options.model, dtype, device)
-    thinmat.prune_model(dense, "2:4")
+    thinmat.prune_model(dense, "2:4", method="magnitude")
     sparse = copy.deepcopy(dense)
     print(thinmat.sparsify(sparse))
 

@@ -67,12 +67,15 @@ def test_layers_with_one_input_share_a_hessian(monkeypatch):
 @pytest.mark.gpu
 def test_one_block_is_on_the_gpu_at_a_time():
     model, most = tiny_model().half(), []
+    untouched = model.model.layers[0].input_layernorm.weight.data_ptr()
     for block in model.model.layers:
         block.mlp.register_forward_hook(
             lambda *_: most.append(sum(each.mlp.up_proj.weight.is_cuda for each in model.model.layers))
         )
     thinmat.prune_model(model, method="sparsegpt", calibration=BATCHES, device="cuda")
     assert set(most) == {1}
+    assert model.model.layers[0].mlp.up_proj.weight.eq(0).float().mean() >= 0.5
+    assert model.model.layers[0].input_layernorm.weight.data_ptr() == untouched
 
 
 @pytest.mark.parametrize("method", ["wanda", "refit"])
@@ -134,7 +137,7 @@ def test_the_default_is_the_best_method_that_the_data_allows():
     thinmat.prune_model(expected, method="refit", calibration=BATCHES)
     assert distance(given, expected) == 0
     assert str(report).endswith("Pruned by refit on calibration data")
-    assert thinmat.prune_model(tiny_model(), "block16", sparsity=0.5).method == "magnitude"
+    assert thinmat.prune_model(tiny_model(), "block16", sparsity=0.5, calibration=BATCHES).method == "magnitude"
     assert "Pruned by magnitude for want of data" in str(thinmat.prune_model(tiny_model().model))
 
 

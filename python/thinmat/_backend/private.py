@@ -36,9 +36,9 @@ def own_parameter(module: torch.nn.Module, name: str) -> torch.nn.Parameter | No
     return module._parameters.get(name)
 
 
-def move_own_tensors(module: torch.nn.Module, device: torch.device | None) -> None:
+def move_own_tensors(module: torch.nn.Module, move: Callable[[torch.Tensor], torch.Tensor]) -> None:
     """As `to` does, but its children stay where they are."""
-    module._apply(lambda tensor: tensor.to(device), recurse=False)  # type: ignore[no-untyped-call]
+    module._apply(move, recurse=False)  # type: ignore[no-untyped-call]
 
 
 def hide_from_ddp(model: torch.nn.Module, names: set[str]) -> None:

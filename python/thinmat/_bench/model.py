@@ -17,7 +17,8 @@ from thinmat._bench.case import cold_copies
 from thinmat._bench.eight_bit import looseness_of
 from thinmat._bench.timing import now, side_by_side
 from thinmat._compress.prune.calibration import weight_of
-from thinmat._compress.prune.model import Journal, Pruning, prune_model
+from thinmat._compress.prune.journal import Journal
+from thinmat._compress.prune.model import Pruning, prune_model
 from thinmat._compress.prune.pattern import parse_pattern
 from thinmat._compress.prune.solver import Recipe
 from thinmat._compress.replay import Enough

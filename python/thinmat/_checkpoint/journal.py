@@ -1,6 +1,11 @@
-"""Keeping finished blocks on disk, so that interrupted pruning resumes."""
+"""Keeping finished blocks on disk, so that interrupted pruning resumes, and memory holds only a few.
+
+A model's weights are mapped from its files, and the system drops such pages when it needs room. So each
+weight is in memory only while it changes, and is then mapped from a file again.
+"""
 
 import json
+import tempfile
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
@@ -12,10 +17,9 @@ from safetensors.torch import save_file
 
 from thinmat._backend.console import progress, tell
 from thinmat._checkpoint.destination import flush_to_disk
-from thinmat._compress.prune.calibration import Layers, Outcome, weight_of
-from thinmat._compress.prune.model import Journal
-
-Block = tuple[dict[str, torch.Tensor], dict[str, Outcome]]
+from thinmat._compress.prune.calibration import Layers, Outcome
+from thinmat._compress.prune.journal import Block, Journal
+from thinmat._weights.packed import PackedWeight
 
 
 class FolderJournal(Journal):
@@ -28,8 +32,13 @@ class FolderJournal(Journal):
     def track(self, indices: range) -> Iterable[int]:
         return indices if self.folder is None else progress(indices, "pruning blocks")
 
+    def begin(self, layers: Layers) -> None:
+        for layer in layers.values():  # a mapped page that is written to stays in memory
+            weight = layer.get_parameter("weight")
+            weight.data = weight.data.clone()
+
     def _read(self, index: int) -> Block | None:
-        if self.folder is None or index != self.recalled:
+        if self.folder is None:
             return None
         try:
             file: Any = safe_open(self.folder / f"{index}.safetensors", "pt")
@@ -46,7 +55,7 @@ class FolderJournal(Journal):
         return tensors, outcomes
 
     def recall(self, index: int) -> Block | None:
-        found = [self._read(index)]
+        found = [self._read(index) if index == self.recalled else None]
         if dist.is_initialized():
             dist.broadcast_object_list(found, src=0)
         if found[0] is not None:
@@ -56,16 +65,34 @@ class FolderJournal(Journal):
         return found[0]
 
     def record(self, index: int, layers: Layers, outcomes: Mapping[str, Outcome]) -> None:
-        if self.folder is not None and index >= self.recalled:
-            tensors = {name: weight_of(layer).detach().cpu().contiguous() for name, layer in layers.items()}
-            tensors |= {
-                f"{name}.scale": each.scale for name, each in outcomes.items() if each.scale is not None
-            }
-            notes = json.dumps({name: (each.reason, each.note) for name, each in outcomes.items()})
-            partial = self.folder / "partial"
-            try:
-                save_file(tensors, partial, {"fingerprint": self.fingerprint, "outcomes": notes})
-            except SafetensorError as error:
-                raise OSError(f"cannot write {partial}: {error}") from None
-            flush_to_disk(partial)
-            partial.replace(self.folder / f"{index}.safetensors")
+        if self.folder is None:
+            return
+        weights = {name: layer.get_parameter("weight") for name, layer in layers.items()}
+        if index >= self.recalled:
+            self._write(self.folder / f"{index}.safetensors", weights, outcomes)
+        if written := self._read(index):
+            for name, weight in weights.items():
+                weight.data = written[0][f"{name}.weight"].to(weight.device)
+
+    def _write(
+        self, path: Path, weights: Mapping[str, torch.Tensor], outcomes: Mapping[str, Outcome]
+    ) -> None:
+        tensors = {f"{name}.weight": each.detach().cpu().contiguous() for name, each in weights.items()}
+        tensors |= {f"{name}.scale": each.scale for name, each in outcomes.items() if each.scale is not None}
+        notes = json.dumps({name: (each.reason, each.note) for name, each in outcomes.items()})
+        partial = path.with_name("partial")
+        try:
+            save_file(tensors, partial, {"fingerprint": self.fingerprint, "outcomes": notes})
+        except SafetensorError as error:
+            raise OSError(f"cannot write {partial}: {error}") from None
+        flush_to_disk(partial)
+        partial.replace(path)
+
+    def put_away(self, weight: PackedWeight) -> PackedWeight:
+        if self.folder is None or not weight.is_cpu:
+            return weight
+        with tempfile.NamedTemporaryFile(dir=self.folder) as file:  # the mapping outlives its name
+            file.write(weight._data.numpy().data)
+            file.flush()
+            data = torch.from_file(file.name, shared=False, size=weight.nbytes, dtype=torch.uint8)
+        return PackedWeight(data, weight._descriptor)

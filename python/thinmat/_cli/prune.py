@@ -134,7 +134,7 @@ def run(options: argparse.Namespace) -> int:
             own = {"samples": options.samples, "window": options.window, "tokenizer": source.tokenizer}
             batches = list(own_text(model, device, group, **own))
         journal = FolderJournal(destination.scratch if destination else None, fingerprint)
-        report = pack_layers(model, pruning.run(batches, device, group, journal))
+        report = pack_layers(model, pruning.run(batches, device, group, journal, packs=True))
         del pruning
         if options.recover:
             results["recovery"] = recover.distil(

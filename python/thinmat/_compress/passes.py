@@ -8,6 +8,7 @@ import contextlib
 import copy
 import dataclasses
 import operator
+import weakref
 from collections import Counter
 from collections.abc import Callable, Collection, MutableMapping, Sequence
 from typing import Any, NamedTuple
@@ -112,7 +113,7 @@ class Pass:
         self.runner, self.batch, self.number, self.route = runner, batch, number, route
         self.answers: dict[Key, Answer] = {}
         self.waiting: Call | None = None
-        self._lent: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}  # each copy, with its original
+        self._lent: dict[int, torch.Tensor] = {}  # the original of each copy that is alive, by its id
         self._hollow: dict[object, torch.Tensor] = {}
 
     def fork(self) -> "Pass":
@@ -159,7 +160,8 @@ class Pass:
                     self._hollow[kind] = x.clone()
                 return self._hollow[kind]
             lent = x.clone()
-            self._lent[id(lent)] = lent, x
+            self._lent[id(lent)] = x
+            weakref.finalize(lent, self._lent.pop, id(lent), None)
             return lent
 
         return self.runner.copied(answer.output, lend)
@@ -168,7 +170,7 @@ class Pass:
         """An argument that is still an earlier output shares its memory."""
 
         def keep(x: torch.Tensor) -> torch.Tensor:
-            _, original = self._lent.get(id(x), (None, None))
+            original = self._lent.get(id(x))
             return original if original is not None and x.equal(original) else x.clone()
 
         args, kwargs = self.runner.copied((call.args, call.kwargs), keep)

@@ -69,13 +69,33 @@ def visiting(module: nn.Module, device: torch.device | None, but: Iterable[nn.Mo
         for each in (module.modules() if device else ())
         if each not in staying and (tensor := next(tensors_of(each, recurse=False), None)) is not None
     }
+    originals: dict[int, torch.Tensor] = {}  # by the address of the copy
+
+    def send(tensor: torch.Tensor) -> torch.Tensor:
+        sent = tensor.to(device)
+        if (
+            sent.device != tensor.device
+            and type(sent) is torch.Tensor
+            and not sent.is_sparse
+            and sent.numel()
+        ):
+            originals[sent.data_ptr()] = tensor.detach()
+        return sent
+
+    def fetch(home: torch.device, tensor: torch.Tensor) -> torch.Tensor:
+        """An original may be mapped from a file, so one that is still right takes no more host memory."""
+        is_plain = type(tensor) in (torch.Tensor, nn.Parameter) and not tensor.is_sparse
+        old = originals.pop(tensor.data_ptr(), None) if is_plain and tensor.device != home else None
+        is_same = old is not None and old.dtype == tensor.dtype and old.to(tensor.device).equal(tensor)
+        return old if old is not None and is_same else tensor.to(home)
+
     try:
         for each in homes:
-            move_own_tensors(each, device)
+            move_own_tensors(each, send)
         yield
     finally:
         for each, home in homes.items():
-            move_own_tensors(each, home)
+            move_own_tensors(each, functools.partial(fetch, home))
 
 
 @contextlib.contextmanager

@@ -1,7 +1,7 @@
 """Pruning whole models."""
 
 import dataclasses
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 
 import torch
 import torch.distributed as dist
@@ -10,6 +10,7 @@ from torch import nn
 from thinmat._compress.batches import Batch, batches_for, batches_of, device_of, inferring
 from thinmat._compress.prune.calibration import UNREACHED, Calibration, Layers, Outcome, overwrite, weight_of
 from thinmat._compress.prune.defaults import best_method, language_model_in, own_text
+from thinmat._compress.prune.journal import Journal
 from thinmat._compress.prune.kernels import keep_largest
 from thinmat._compress.prune.layer import rounded
 from thinmat._compress.prune.pattern import parse_pattern
@@ -20,23 +21,8 @@ from thinmat._compress.schedule import gathered, scheduled
 from thinmat._models.report import LayerReport, Report, describe_layer, report_on
 from thinmat._models.survey import NOT_PACKABLE, is_linear, survey
 from thinmat._models.swap import swapping
-from thinmat._nn.sparse import SparseLinear
+from thinmat._nn.sparse import SparseLinear, frozen
 from thinmat._weights.packed import pack
-
-
-class Journal:
-    """Hears of each finished block, and may know one from an earlier run. This one remembers nothing."""
-
-    def track(self, indices: range) -> Iterable[int]:
-        """The blocks, perhaps with their progress shown."""
-        return indices
-
-    def recall(self, index: int) -> tuple[dict[str, torch.Tensor], dict[str, Outcome]] | None:
-        """The block's pruned weights, and what became of its layers."""
-        return None
-
-    def record(self, index: int, layers: Layers, outcomes: Mapping[str, Outcome]) -> None:
-        pass
 
 
 def _grouped(layers: Layers, blocks: Iterable[nn.Module]) -> tuple[list[dict[str, nn.Module]], Layers]:
@@ -93,8 +79,9 @@ class Pruning:
         group: "dist.ProcessGroup | None",
         journal: Journal,
         reader: nn.Module | None = None,
+        packs: bool = False,
     ) -> Report:
-        """`reader` is the module that takes the batches, if the model only wraps it."""
+        """`reader` takes the batches, if the model only wraps it. `packs` also packs what has a kernel."""
         reader = self.model if reader is None else reader
         if self.recipe.method == "magnitude":
             with inferring(self.model):
@@ -106,7 +93,8 @@ class Pruning:
         with swapping(self.model) as swap:
             for layers in self.layers_by_block:
                 for name in list(layers):
-                    if packed := self._finish(name, layers.pop(name)):
+                    if packed := self._finish(name, layers.pop(name), packs):
+                        packed.weight = frozen(journal.put_away(packed.weight))
                         swap(packed, *self.names[name])
         reports = (
             describe_layer(
@@ -120,11 +108,13 @@ class Pruning:
 
     def _by_magnitude(self, device: torch.device | None, journal: Journal) -> None:
         for index in journal.track(range(len(self.layers_by_block))):
-            for name, layer in self.layers_by_block[index].items():
+            journal.begin(layers := self.layers_by_block[index])
+            for layer in layers.values():
                 overwrite(
                     layer, keep_largest(weight_of(layer).to(device or device_of(layer)), self.recipe.pattern)
                 )
-                self.outcomes[name] = Outcome()
+            self.outcomes |= (outcomes := dict.fromkeys(layers, Outcome()))
+            journal.record(index, layers, outcomes)
 
     def _calibrated(
         self,
@@ -145,24 +135,27 @@ class Pruning:
             calibration = Calibration(schedule, self.recipe, group)
             for index in journal.track(range(len(groups))):
                 left = {name: each for name, each in groups[index].items() if name not in self.outcomes}
+                journal.begin(left)
                 with calibration.working_on(index, left):
                     if (earlier := journal.recall(index)) is None:
                         outcomes = calibration.prune_block(index, left)
                     else:
                         weights, outcomes = earlier
                         for name, layer in left.items():
-                            overwrite(layer, weights[name])
+                            layer.get_parameter("weight").copy_(weights[f"{name}.weight"])
                 self.outcomes |= outcomes
                 journal.record(index, left, outcomes)
 
-    def _finish(self, name: str, layer: nn.Module) -> SparseLinear | None:
-        """Rounds the weight. One that needs scales goes into a new layer."""
+    def _finish(self, name: str, layer: nn.Module, packs: bool) -> SparseLinear | None:
+        """Rounds the weight. One that needs scales always goes into a new layer."""
         outcome, weight = self.outcomes[name], weight_of(layer)
-        if outcome.reason or self.recipe.dtype is None:
+        if outcome.reason:
             return None
         if not self.recipe.rounding:
-            overwrite(layer, rounded(weight.detach(), self.recipe))
-            return None
+            if self.recipe.dtype not in (None, weight.dtype):
+                overwrite(layer, rounded(weight.detach(), self.recipe))
+            is_packed = packs and self.recipe.pattern.has_kernel
+            return SparseLinear.from_dense(layer, self.recipe.pattern.name) if is_packed else None
         scale = None if outcome.scale is None else outcome.scale.to(weight.device)
         packed = pack(weight, dtype=self.recipe.dtype, scale=scale)
         return SparseLinear.from_packed(packed, getattr(layer, "bias", None)).train(layer.training)
@@ -206,14 +199,15 @@ def prune_model(
     has_data = calibration is not None or writer is not None
     recipe = Recipe(parsed, best_method(parsed, has_data) if method is None else method, dtype)
     pruning = Pruning(model, recipe, skip, keep_dense, include)
-    if recipe.method == "magnitude" and calibration is not None:
-        instead = f"{parsed.name} is pruned only by magnitude" if parsed.is_blocks else "leave out `method`"
-        raise ValueError(f"method 'magnitude' takes no calibration; {instead}")
+    if method == "magnitude" and calibration is not None:
+        raise ValueError("method 'magnitude' takes no calibration; leave out `method` for the best one")
     if recipe.method != "magnitude" and not has_data:
         raise ValueError(f"method {method!r} needs calibration: a list of batches that the model takes")
     batches: Sequence[Batch] = [] if calibration is None else batches_of(calibration)
     source = "on calibration data" if batches else None
-    if method is None and recipe.method == "magnitude" and not parsed.is_blocks:
+    if method is None and parsed.is_blocks:
+        source = "alone, as blocks always are"
+    elif method is None and not has_data:
         source = "for want of data; give `calibration` for a much better model"
     if writer is not None and recipe.method != "magnitude" and any(pruning.layers_by_block):
         batches = text = own_text(writer, _movable_to(model, device), process_group)
