@@ -11,13 +11,10 @@ from thinmat._nn.sparse import SparseLinear
 from thinmat._nn.threshold import ThresholdLinear
 from thinmat._nn.training import TrainingLinear
 
-# Integrations add to this, to tell a model's own library what the model now holds.
-AFTER_SWAP: list[Callable[[nn.Module], None]] = []
-
 
 @contextlib.contextmanager
 def swapping(model: nn.Module) -> Iterator[Callable[..., None]]:
-    """Yields swap(layer, *names). The model is fit to run and to save afterwards, even after an error."""
+    """Yields swap(layer, *names). The model is fit to run afterwards, even after an error."""
 
     def swap(layer: nn.Module, *names: str) -> None:
         for name in names:
@@ -28,8 +25,8 @@ def swapping(model: nn.Module) -> Iterator[Callable[..., None]]:
     try:
         yield swap
     finally:
-        for act in (_leave_fused_paths, _turn_adapters, *AFTER_SWAP):
-            act(model)
+        _leave_fused_paths(model)
+        _turn_adapters(model)
 
 
 def change_class(layer: nn.Module, kind: type[nn.Module]) -> None:

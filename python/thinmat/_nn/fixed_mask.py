@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from thinmat._nn import steps
-from thinmat._nn.masks import pattern_of, placed_like, whole
+from thinmat._nn.masks import clear_outside, masked, pattern_of, placed_like, whole
 
 
 class MaskedLinear(nn.Linear):
@@ -51,7 +51,7 @@ class MaskedLinear(nn.Linear):
 
         def mask_gradient(grad: torch.Tensor) -> torch.Tensor:
             layer = reference()
-            return grad * layer._mask_for(grad) if layer and layer._keeps_its_mask else grad
+            return masked(grad, layer._mask_for(grad)) if layer and layer._keeps_its_mask else grad
 
         self._hook = weight, weight.register_hook(mask_gradient)
         return weight
@@ -68,7 +68,7 @@ class MaskedLinear(nn.Linear):
         return bool(whole(tensor.detach().masked_fill(self._mask_for(tensor), 0)).any())
 
     def _apply_mask(self, tensor: torch.Tensor) -> None:
-        tensor.detach().masked_fill_(~self._mask_for(tensor), 0)
+        clear_outside(tensor.detach(), self._mask_for(tensor))
 
     def __getstate__(self) -> dict[str, Any]:
         state: dict[str, Any] = super().__getstate__()  # type: ignore[no-untyped-call]

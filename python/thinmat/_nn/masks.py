@@ -30,6 +30,22 @@ def placed_like(values: torch.Tensor, tensor: Any) -> torch.Tensor:
     return distribute_tensor(values, tensor.device_mesh, tensor.placements, src_data_rank=None)
 
 
+def masked(values: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:
+    """A GPU wants one launch. A CPU converts bytes several times faster than it converts booleans."""
+    if values.is_cpu and not is_sharded(values):
+        return mask.view(torch.uint8).to(values.dtype).mul_(values)
+    return values * mask
+
+
+def clear_outside(values: torch.Tensor, mask: torch.Tensor) -> None:
+    """In place. Multiplying the bits clears a NaN too, and on a CPU is far faster than masked_fill_."""
+    bits = {2: torch.int16, 4: torch.int32}.get(values.element_size())
+    if bits and values.is_cpu and not is_sharded(values):
+        values.view(bits).mul_(mask.view(torch.uint8))
+    else:
+        values.masked_fill_(~mask, 0)
+
+
 def is_pruned(weight: torch.Tensor) -> bool:
     """To any pattern. A weight that starts as zeros or as the identity was not."""
     if weight.is_meta or isinstance(weight, torch.nn.UninitializedParameter):
