@@ -2,11 +2,12 @@
 
 import functools
 import gzip
-import json
 import multiprocessing
 import os
+import resource
 import signal
 import socket
+import subprocess
 import sys
 import types
 from pathlib import Path
@@ -366,46 +367,7 @@ def test_progress_tells_the_time_left(capsys, monkeypatch):
     assert capsys.readouterr().err == "blocks: 2 of 4, 0:02:00 left\nblocks: 3 of 4, 0:01:00 left\n"
 
 
-# ---- Text, and mistakes ----
-
-ROWS = ["naïve = one", "two\nlines\u2028 日本"]
-JSON_LINES = "\n\n".join(json.dumps({"id": 1, "text": row}, ensure_ascii=False) for row in ROWS) + "\n \n"
-
-
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be"])
-@pytest.mark.parametrize("newline", ["\n", "\r\n"])
-@pytest.mark.parametrize(
-    ("name", "content"),
-    [
-        ("a.txt", "\n\n".join(ROWS)),
-        ("a.jsonl", JSON_LINES),
-        ("a", "\n" + JSON_LINES),
-        ("a.json.gz", JSON_LINES),
-    ],
-    ids=["plain", "jsonl", "unnamed", "gzip"],
-)
-def test_text_as_people_save_it(tmp_path, encoding, newline, name, content):
-    data = content.replace("\n", newline).encode(encoding)
-    (tmp_path / name).write_bytes(gzip.compress(data) if name.endswith(".gz") else data)
-    assert text.read_text(str(tmp_path / name), "text", 1000) == "\n\n".join(ROWS)
-
-
-def test_only_the_start_of_a_long_text_is_read(tmp_path):
-    (tmp_path / "a.jsonl").write_text('{"text": "0123456789"}\n' * 1000 + "broken")
-    assert text.read_text(str(tmp_path / "a.jsonl"), "text", 100) == "\n\n".join(["0123456789"] * 9)
-
-
-def test_a_data_set(monkeypatch):
-    monkeypatch.setitem(sys.modules, "datasets", None)
-    with pytest.raises(RuntimeError, match="pip install datasets"):
-        text.read_text("hf:owner/name", "text", 100)
-
-    def load_dataset(*args, **kwargs):
-        return iter([{"body": repr((args, kwargs["split"]))}, {"body": "more"}])
-
-    monkeypatch.setitem(sys.modules, "datasets", types.SimpleNamespace(load_dataset=load_dataset))
-    assert text.read_text("hf:owner/name", "body", 100) == "(('owner/name', None), 'train')\n\nmore"
-    assert text.read_text("hf:owner/name:raw:test", "body", 10) == "(('owner/name', 'raw'), 'test')"
+# ---- Mistakes ----
 
 
 @pytest.mark.parametrize(
@@ -416,6 +378,8 @@ def test_a_data_set(monkeypatch):
         ("a.txt", b"PAR1\x15\x04\x00\x00", "is not text"),
         ("a.jsonl", b'{"text": "a"}\n\n{"text": ', "line 3: expected one JSON object"),
         ("a.jsonl", b'{"body": "a"}', "its fields are body, and --field chooses one"),
+        ("a.jsonl", b'{"text": null, "body": "a"}\n{"text": " "}', "no row of"),
+        ("a.jsonl", b'{"messages": [{"role": "user", "content": "a"}]}', "has no chat template"),
         ("a.gz", b"plain", "Not a gzipped file"),
         ("a.gz", gzip.compress(b"", mtime=0)[:10] + b"\xff" * 20, "while decompressing"),
     ],
@@ -439,6 +403,7 @@ def test_a_long_context_with_short_text_says_how_much_is_needed(inputs, tmp_path
         (["--pattern", "2:1"], "n <= m"),
         (["--method", "luck"], "invalid choice"),
         (["--samples", 0], "at least 1"),
+        (["--samples", 10**20], "--samples asks for more than"),
         (["--window", 65], "context is 64"),
         (["--eval-tokens", 31], "less than one window"),
         (["--device", "cuda:99"], "PyTorch sees"),
@@ -467,3 +432,31 @@ def test_the_output_cannot_replace_an_input_or_be_written_twice_at_once(inputs, 
     with Destination(tmp_path / "out", force=False):
         assert "another process is writing" in refusal(capsys, *pruning(inputs, tmp_path / "out"))
     assert contents(inputs) == before
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_full_disk_costs_one_line_and_keeps_the_old_model(inputs, tmp_path):
+    out = save_tiny_model(tmp_path / "out")
+    before, (reader, writer) = contents(out), os.pipe()
+
+    def fill_up():
+        signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+        resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, 20_000))
+        sys.stderr = os.fdopen(writer, "w", 1)
+
+    process = forked(pruning(inputs, out, "--force", "--method", "magnitude"), fill_up)
+    process.join()
+    os.close(writer)
+    with os.fdopen(reader) as printed:
+        (line,) = printed
+    assert (process.exitcode, line[:21]) == (2, "thinmat: cannot write")
+    assert contents(tmp_path) == {"out" / name: each for name, each in before.items()}
+
+
+def test_ctrl_c_while_pytorch_is_imported_costs_one_line(tmp_path):
+    (tmp_path / "torch.py").write_text("raise KeyboardInterrupt")
+    paths = os.pathsep.join([str(tmp_path), *sys.path])
+    finished = subprocess.run(
+        [sys.executable, "-m", "thinmat", "info"], env=os.environ | {"PYTHONPATH": paths}, capture_output=True
+    )
+    assert finished.stderr == b"thinmat: interrupted\n"

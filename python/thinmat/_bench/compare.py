@@ -1,13 +1,12 @@
 """thinmat.compare"""
 
-import itertools
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from torch import nn
 
 from thinmat._bench.timing import Turn, take_turns, wall_clock
-from thinmat._compress.batches import Batch, batches_of, device_of, inferring, moved, run_batch
+from thinmat._compress.batches import Batch, batches_for, device_of, inferring, moved, run_batch, tensors_of
 from thinmat._compress.comparison import Comparison, comparison_of
 from thinmat._compress.quality import score
 from thinmat._compress.rounding import DENSE_FORMATS
@@ -17,12 +16,12 @@ SECONDS = 3  # of timing, once each model has had three turns
 
 def forward_pass(model: nn.Module, batch: Batch) -> Turn:
     device = device_of(model)
-    ready = moved(batch if not hasattr(batch, "keys") else dict(batch), device)
+    ready = moved(dict(batch) if isinstance(batch, Mapping) else batch, device)
     return lambda: wall_clock(lambda: run_batch(model, ready), device)
 
 
 def _bytes_of(model: nn.Module) -> int:
-    return sum(each.nbytes for each in itertools.chain(model.parameters(), model.buffers()))
+    return sum(each.nbytes for each in tensors_of(model))
 
 
 def compare(model: nn.Module, baseline: nn.Module, data: Iterable[Batch]) -> Comparison:
@@ -38,7 +37,7 @@ def compare(model: nn.Module, baseline: nn.Module, data: Iterable[Batch]) -> Com
     for name, each in models.items():
         if not isinstance(each, nn.Module):
             raise TypeError(f"{name} is a {type(each).__name__}; expected an nn.Module")
-    batches = batches_of(data)
+    batches = batches_for(baseline, data)
     scores: dict[str, Any] = score(model, baseline, batches, None, list(DENSE_FORMATS))
     with inferring(model), inferring(baseline):
         turns = {name: forward_pass(each, batches[0]) for name, each in models.items()}

@@ -14,7 +14,10 @@ WEIGHTS = tuple(
 PICKLED_WEIGHTS = tuple(
     stem + end for stem in ("pytorch_model", STEMS[1]) for end in (".bin", ".bin.index.json", "-*-of-*.bin")
 )
-TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "tokenizer.model", "vocab.json", "vocab.txt")
+TOKENIZER_FILES = (
+    *("tokenizer.json", "tokenizer_config.json", "vocab.json", "vocab.txt"),
+    *("tokenizer.model", "spiece.model", "sentencepiece.bpe.model"),
+)
 TOKENIZER_EXTRAS = ("merges.txt", "added_tokens.json", "special_tokens_map.json", "chat_template.*")
 
 # The same weights in other formats and types, and an optimiser's state: all stale after a change.
@@ -68,5 +71,5 @@ def _goes_along(inner: Path, root: Path, folder: Path) -> bool:
         inner.resolve()
     ):
         return False
-    config = inner / CONFIG
-    return root != folder or not (config.is_file() and b'"architectures"' in config.read_bytes())
+    config = (inner / CONFIG).read_bytes() if (inner / CONFIG).is_file() else b""
+    return root != folder or not (b'"architectures"' in config or b'"_class_name"' in config)

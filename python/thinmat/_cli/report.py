@@ -9,7 +9,7 @@ import torch
 from thinmat._backend.console import tell
 from thinmat._backend.devices import describe_device, fit_on
 from thinmat._bench.speed import measure_speed, speed_row
-from thinmat._compress.batches import Batch
+from thinmat._compress.batches import Batch, batches_for, device_of
 from thinmat._compress.comparison import Comparison, as_table, comparison_of
 from thinmat._compress.examples import example_batch
 from thinmat._compress.quality import as_one, score
@@ -56,26 +56,27 @@ def describe_data(quality: dict[str, Any]) -> str:
 
 def _stand_in(source: Source, dense: Any, device: torch.device) -> tuple[list[Batch], str]:
     """Data to compare on, where the user gave none, and what it is."""
-    if fit_on(device, [dense]):
-        dense.to(device)
-        if writes_text(dense):
-            tell("the dense model is writing text to compare on")
-            count, window = OWN_WINDOWS[device.type], context_of(dense, OWN_WINDOW)
-            windows = sample_text(dense, count, window, tokenizer=source.tokenizer, seed=OWN_SEED)
-            return list(calibration_batches(windows, device)), "own text"
-        if batch := example_batch(dense):
-            return [batch], "random"
-    return [], "none"
+    if device_of(dense).type != device.type:  # it is too large for the GPU, and would take hours here
+        return [], "none"
+    if writes_text(dense):
+        tell("the dense model is writing text to compare on")
+        count, window = OWN_WINDOWS[device.type], context_of(dense, OWN_WINDOW)
+        windows = sample_text(dense, count, window, tokenizer=source.tokenizer, seed=OWN_SEED)
+        return list(calibration_batches(windows, device)), "own text"
+    return ([batch], "random") if (batch := example_batch(dense)) else ([], "none")
 
 
 def judge(
     source: Source, dense: Any, out: Source, sparse: Any, held_out: Sequence[Batch], device: torch.device
 ) -> Verdict:
+    if fit_on(device, [dense]):
+        dense.to(device)
     batches, data = (held_out, "held out") if held_out else _stand_in(source, dense, device)
-    if not fit_on(device, [dense, sparse]):
-        dense.cpu()
     dtype = out.working_dtype(device)
     batches = [each if torch.is_tensor(each) else _in_type(each, dtype) for each in batches]
+    batches = batches and batches_for(dense, batches)
+    if not fit_on(device, [dense, sparse]):
+        dense.cpu()
     scores = score(sparse, dense, batches, device, list(DENSE_FORMATS)) if batches else {}
     sizes = {"model": out.file_bytes, "baseline": source.file_bytes}
     # The files of a baseline that is packed say nothing of its size when dense.
@@ -83,7 +84,7 @@ def judge(
     comparison = comparison_of(scores, dense, sizes, source.dtype.itemsize)
     results: dict[str, Any] = {"data": data}
     if not batches:
-        return Verdict(comparison, results, "Quality was not measured: there is no data for it.", batches)
+        return Verdict(comparison, results, "Quality was not measured, for lack of data.", batches)
     results["quality"] = quality = as_one(scores, batches)
     results["rounded"] = {
         name: dataclasses.asdict(getattr(comparison, name)) for name in DENSE_FORMATS if name in scores

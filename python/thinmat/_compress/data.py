@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from thinmat._compress.batches import Batch
+from thinmat._compress.batches import Batch, batches_for
 from thinmat._compress.documents import read_text
 from thinmat._compress.pictures import digest_of, find_pictures, picture_batches
 from thinmat._compress.text import LEAST_CHARACTERS, Reader, Sizes, calibration_batches, read_windows, spread
@@ -53,11 +53,7 @@ def text_batches(
 
     model, batches = source.skeleton, calibration_batches(windows, device)
     if model.config.is_encoder_decoder:
-        start = getattr(model.config, "decoder_start_token_id", None) or 0
-        shifted = (torch.nn.functional.pad(ids[:, :-1], (1, 0), value=start) for ids in batches)
-        return [
-            {"input_ids": ids, "decoder_input_ids": each} for ids, each in zip(batches, shifted, strict=True)
-        ]
+        return batches_for(model, batches)
     fills_masks = type(model) is transformers.MODEL_FOR_MASKED_LM_MAPPING.get(type(model.config), None)
     if is_scored and fills_masks and source.tokenizer.mask_token_id is not None:
         generator = torch.Generator().manual_seed(0)

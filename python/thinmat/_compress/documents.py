@@ -99,10 +99,14 @@ def _start_of(name: str, size: int) -> tuple[str, bool]:
             data += more
             if more.rstrip(b"\0").endswith((b" ", b"\n")):
                 break
-    found = charset_normalizer.from_bytes(bytes(data), cp_isolation=ENCODINGS, threshold=0.5).best()
+    fits = charset_normalizer.from_bytes(
+        bytes(data), cp_isolation=ENCODINGS, threshold=0.5, preemptive_behaviour=False
+    )
+    # Its ranking goes by language, which can put Windows-1252 above UTF-8 for English with a few symbols.
+    found = next((each for each in fits if "utf_8" in each.could_be_from_charset), fits.best())
     if found is None or "\0" in (text := str(found)):
         raise ValueError(f"'{name}' is not text in UTF-8, UTF-16 or Windows-1252; save it as UTF-8")
-    return text.replace("\r\n", "\n").replace("\r", "\n"), not more
+    return text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n"), not more
 
 
 def _read_file(name: str, field: str, limit: int, tokenizer: Any) -> str:

@@ -11,7 +11,7 @@ import torch
 
 from thinmat._compress.batches import device_of, inferring, run_batch
 from thinmat._compress.quality import main_output
-from thinmat._compress.sampling import context_of
+from thinmat._compress.sampling import context_of, writes_text
 
 TOKENS = {"cuda": 2048, "cpu": 256}
 LATENT_SIDE = {"cuda": 64, "cpu": 16}
@@ -60,7 +60,7 @@ def _transformers_shapes(model: Any, arguments: Mapping[str, Any]) -> Shapes:
         "input_features": [(1, bands, frames), (1, frames, bands)],
     }
     names = model.main_input_name if isinstance(model.main_input_name, list) else [model.main_input_name]
-    if not model.can_generate() and {"input_ids", "pixel_values"} <= arguments.keys():
+    if not writes_text(model) and {"input_ids", "pixel_values"} <= arguments.keys():
         names = ["input_ids", "pixel_values"]
     shapes = {name: known.get(name, []) for name in names}
     if config.is_encoder_decoder and "decoder_input_ids" in arguments:

@@ -52,10 +52,7 @@ def _caption_of(picture: Path) -> str:
 def _arguments(source: Reader, picture: Any, caption: str) -> dict[str, Any]:
     model, processor = source.skeleton, source.processor
     if "input_ids" not in inspect.signature(model.forward).parameters:
-        batch = dict(getattr(processor, "image_processor", processor)(images=[picture], return_tensors="pt"))
-        if model.config.is_encoder_decoder and model.can_generate():
-            batch["decoder_input_ids"] = source.tokenizer(caption, return_tensors="pt").input_ids
-        return batch
+        return dict(getattr(processor, "image_processor", processor)(images=[picture], return_tensors="pt"))
     if not model.can_generate():
         return dict(processor(images=[picture], text=[caption], truncation=True, return_tensors="pt"))
     if getattr(processor, "chat_template", None):
@@ -63,8 +60,7 @@ def _arguments(source: Reader, picture: Any, caption: str) -> dict[str, Any]:
         caption = processor.apply_chat_template([turn], tokenize=False)
     else:
         caption = f"{getattr(processor, 'image_token', '')}{caption}"
-    batch = dict(processor(images=[picture], text=[caption], return_tensors="pt"))
-    return batch | ({"decoder_input_ids": batch["input_ids"]} if model.config.is_encoder_decoder else {})
+    return dict(processor(images=[picture], text=[caption], return_tensors="pt"))
 
 
 def picture_batches(source: Reader, paths: Sequence[Path], dtype: torch.dtype) -> list[dict[str, Any]]:

@@ -12,7 +12,7 @@ from torch import nn
 
 from thinmat._backend.console import progress
 from thinmat._backend.devices import fit_on
-from thinmat._compress.batches import Batch, inferring, run_batch
+from thinmat._compress.batches import Batch, inferring, run_batch, tensors_in
 from thinmat._compress.replay import find_blocks, streamed
 from thinmat._compress.rounding import DENSE_FORMATS, matrices_of, rounding
 from thinmat._compress.sampling import writes_text
@@ -21,14 +21,6 @@ POSITIONS_AT_ONCE = 256  # their fp32 probabilities over a large vocabulary take
 IGNORED = -100  # as a label
 
 Sums = dict[str, Any]
-
-
-def _tensors_in(output: Any) -> Iterator[torch.Tensor]:
-    if isinstance(output, torch.Tensor) and output.is_floating_point():
-        yield output
-    elif isinstance(output, Mapping | tuple | list):
-        for each in output.values() if isinstance(output, Mapping) else output:
-            yield from _tensors_in(each)
 
 
 def main_output(output: Any) -> tuple[bool, torch.Tensor]:
@@ -42,20 +34,25 @@ def main_output(output: Any) -> tuple[bool, torch.Tensor]:
         return True, torch.cat([named["start_logits"], named["end_logits"]])
     if embeddings := [each for key, each in named.items() if key in ("text_embeds", "image_embeds")]:
         return False, torch.cat(embeddings)
-    if (first := next(_tensors_in(named or output), None)) is None:
+    floats = (each for each in tensors_in(named or output) if each.is_floating_point() and each.dim())
+    if (first := next(floats, None)) is None:
         raise TypeError(f"the model returned a {type(output).__name__} with no tensor of floats to compare")
     return False, first
 
 
-def _is_causal(model: nn.Module) -> bool:
+def _kind_of(model: nn.Module) -> str:
     """peft and torch.compile wrap the model."""
-    return writes_text(next((each for each in model.modules() if hasattr(type(each), "can_generate")), None))
+    inner: Any = next((each for each in model.modules() if hasattr(type(each), "can_generate")), None)
+    if writes_text(inner):
+        return "causal"
+    return "encoder-decoder" if inner is not None and inner.config.is_encoder_decoder else "other"
 
 
-def _targets(batch: Batch, shape: torch.Size, is_causal: bool) -> tuple[torch.Tensor, torch.Tensor | None]:
+def _targets(batch: Batch, shape: torch.Size, kind: str) -> tuple[torch.Tensor, torch.Tensor | None]:
     """Which positions of a result count, and the right class at each of them, if that is known."""
     given = dict(batch) if isinstance(batch, Mapping) else {"input_ids": batch}
-    mask = given.get("decoder_attention_mask" if "decoder_input_ids" in given else "attention_mask")
+    mask = given.get("decoder_attention_mask" if kind == "encoder-decoder" else "attention_mask")
+    is_causal = kind == "causal"
     is_real = (
         mask.bool().cpu() if mask is not None and mask.shape == shape else torch.ones(shape, dtype=torch.bool)
     )
@@ -91,7 +88,7 @@ def _of_vectors(vectors: torch.Tensor, baseline: torch.Tensor | None) -> Sums:
 
 
 def _add(
-    total: Sums, output: Any, baseline: Any, batch: Batch, is_causal: bool, device: torch.device | None
+    total: Sums, output: Any, baseline: Any, batch: Batch, kind: str, device: torch.device | None
 ) -> None:
     is_logits, ours = main_output(output)
     theirs = None if baseline is None else main_output(baseline)[1]
@@ -99,7 +96,7 @@ def _add(
         raise ValueError(f"the model gives {list(ours.shape)}, and the baseline {list(theirs.shape)}")
     # A picture or a latent counts as one vector.
     shape = ours.shape[:1] if ours.dim() > 3 or ours.dim() == 1 else ours.shape[:-1]
-    counts, labels = _targets(batch, shape, is_causal and is_logits)
+    counts, labels = _targets(batch, shape, kind)
     rows = [None if each is None else each.reshape(shape.numel(), -1) for each in (ours, theirs, labels)]
     for places in counts.flatten().nonzero()[:, 0].split(POSITIONS_AT_ONCE):
         parts: list[Any] = [None if each is None else each[places].to(device or ours.device) for each in rows]
@@ -150,20 +147,17 @@ def score(
     The models are left on `device`, if one is given and they fit.
     """
     totals: dict[str, Sums] = defaultdict(lambda: defaultdict(int))
-    is_causal = _is_causal(model)
-    options = {"use_cache": False} if is_causal else {}
+    kind = _kind_of(model)
     with _running_on(device, [model] if baseline is None else [model, baseline]):
         matrices = matrices_of(baseline) if formats else []
         for batch in progress(batches, "scoring batches"):
-            theirs = None if baseline is None else run_batch(baseline, batch, **options)
-            _add(totals["model"], run_batch(model, batch, **options), theirs, batch, is_causal, device)
+            theirs = None if baseline is None else run_batch(baseline, batch)
+            _add(totals["model"], run_batch(model, batch), theirs, batch, kind, device)
             if baseline is not None:
-                _add(totals["baseline"], theirs, None, batch, is_causal, device)
+                _add(totals["baseline"], theirs, None, batch, kind, device)
             for name in formats if matrices else ():
                 with rounding(matrices, DENSE_FORMATS[name]):
-                    _add(
-                        totals[name], run_batch(baseline, batch, **options), theirs, batch, is_causal, device
-                    )
+                    _add(totals[name], run_batch(baseline, batch), theirs, batch, kind, device)
     scores = {name: _means(total) for name, total in totals.items()}
     for name in ("baseline", "model"):
         for measure, value in scores.get(name, {}).items():

@@ -28,9 +28,11 @@ def _download(name: str, config_only: bool) -> Path:
     if config_only or not any((root / each).is_file() for each in configs):
         return root
     unwanted = [*files.OTHER_WEIGHTS, *(f"{folder}/*" for folder in files.EXPORT_FOLDERS)]
-    if (root / files.PIPELINE_INDEX).is_file():
+    wanted = None
+    if (root / files.PIPELINE_INDEX).is_file():  # its own folder may hold all its weights again
+        wanted = ["*/*", "*.json", "*.md", "*.txt", "LICEN[CS]E*", "NOTICE*"]
         unwanted += [f"*/{pattern}" for pattern in files.OTHER_WEIGHTS]
-    return Path(huggingface_hub.snapshot_download(name, ignore_patterns=unwanted))
+    return Path(huggingface_hub.snapshot_download(name, allow_patterns=wanted, ignore_patterns=unwanted))
 
 
 def find_config(name: str, config_only: bool) -> tuple[Path, Path]:

@@ -88,9 +88,7 @@ class Source:
 
     def working_dtype(self, device: torch.device) -> torch.dtype:
         """A model whose class keeps some layers in fp32 would overflow fp16."""
-        overflows = self.dtype == torch.float32 and getattr(
-            self._architecture.kind, "_keep_in_fp32_modules", None
-        )
+        overflows = getattr(self._architecture.kind, "_keep_in_fp32_modules", None)
         return working_dtype(torch.bfloat16 if overflows else self.dtype, device)
 
     @property

@@ -1,0 +1,215 @@
+"""The commands take any kind of model, copy what they do not change, and judge it by a measure that fits."""
+
+import json
+
+import pytest
+import torch
+
+import thinmat
+from architectures import example
+from tiny_models import command, prose, refusal, save_tiny_model, transformers
+
+from safetensors.torch import load_file, save_file  # isort: skip
+
+pytestmark = pytest.mark.filterwarnings("ignore")
+QUICK = ["--method", "magnitude", "--no-compare", "--device", "cpu"]
+SMALL = ["--window", 32, "--samples", 8, "--eval-tokens", 128]
+
+
+@pytest.fixture(autouse=True)
+def _in_an_empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("thinmat._bench.timing.ROUNDS", 2)
+
+
+def tensors_in(folder):
+    return {
+        key: each.clone() for file in folder.glob("*.safetensors") for key, each in load_file(file).items()
+    }
+
+
+def save_with_tokenizer(name, folder):
+    model = example(name)[0]
+    save_tiny_model(folder)
+    (folder / "generation_config.json").unlink()
+    tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(folder, mask_token="~")
+    model.resize_token_embeddings(256, mean_resizing=False)
+    model.save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    (folder.parent / "text.txt").write_text(prose(400), encoding="utf-8")
+    return model
+
+
+def save_pictures(folder, count):
+    image = pytest.importorskip("PIL.Image")
+    for number in range(count):
+        (folder / f"class {number % 2}").mkdir(parents=True, exist_ok=True)
+        pixels = torch.randint(256, (20, 30, 3), dtype=torch.uint8).numpy()
+        image.fromarray(pixels).convert("RGB" if number else "L").save(
+            folder / f"class {number % 2}/{number}.PNG"
+        )
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "Gemma3ForConditionalGeneration",  # renamed, with a tower
+        "MixtralForCausalLM",  # stacked as it loads
+        "BertForMaskedLM",
+        "Mamba2ForCausalLM",  # its config holds Infinity
+        "FluxTransformer2DModel",
+    ],
+)
+def test_what_is_not_pruned_is_copied(tmp_path, capsys, name):
+    model, source = example(name)[0].bfloat16(), tmp_path / "in"
+    model.save_pretrained(source)
+    before = tensors_in(source)
+    # Vectors, routers and one linear layer are more precise than the rest.
+    precise = [key for key in before if before[key].dim() == 1 or key.endswith("gate.weight")]
+    precise += [key for key in before if key.endswith(("q_proj.weight", "to_q.weight"))][:1]
+    before |= {key: torch.randn(before[key].shape) for key in precise}
+    before["draft.weight"] = torch.randn(8, 8, dtype=torch.float64)
+    save_file(before, next(source.glob("*.safetensors")), {"format": "pt"})
+    (source / "1_Pooling").mkdir()
+    others = ["LICENSE", "preprocessor_config.json", "1_Pooling/config.json"]
+    for file in [*others, "pytorch_model.bin"]:
+        (source / file).write_text("{}")
+
+    report = command(capsys, "prune", source, "--out", "packed", *QUICK)
+    command(capsys, "convert", "packed", "--to", "dense", "--out", "dense")
+    after = tensors_in(tmp_path / "dense")
+    assert {key: each.dtype for key, each in after.items()} == {
+        key: each.dtype for key, each in before.items()
+    }
+    changed = [key for key in before if not after[key].equal(before[key])]
+    assert len(changed) == sum(each["pattern"] is not None for each in report["layers"]) > 0
+    for key in changed:
+        largest = before[key].abs().unflatten(1, (-1, 4)).topk(2).values
+        assert after[key].abs().unflatten(1, (-1, 4)).topk(2).values.equal(largest)
+        assert after[key].equal(before[key] * (after[key] != 0))
+    assert all((tmp_path / "dense" / file).exists() for file in others)
+    assert not (tmp_path / "packed/pytorch_model.bin").exists()
+    assert json.loads((tmp_path / "dense/config.json").read_text()) == json.loads(
+        (source / "config.json").read_text()
+    )
+
+
+def test_force_keeps_the_documents_that_are_there(tmp_path, capsys):
+    for folder in ("in", "out"):
+        (save_tiny_model(tmp_path / folder) / "README.md").write_text(folder)
+    (tmp_path / "out/chat_template.jinja").write_text("the old tokenizer's")
+    assert (
+        "keeps its own README.md" in command(capsys, "prune", "in", "--out", "out", "--force", *QUICK)["text"]
+    )
+    assert (tmp_path / "out/README.md").read_text() == "out"
+    assert not (tmp_path / "out/chat_template.jinja").exists()
+
+
+def test_a_language_model_needs_no_text(tmp_path, capsys, device):
+    save_tiny_model(tmp_path / "in", initializer_range=0.1)
+    results = command(capsys, "prune", "in", "--out", "out", "--samples", 8, "--device", device)
+    assert (results["method"], results["calibration"]["own_text"], results["data"]) == (
+        "refit",
+        True,
+        "own text",
+    )
+    assert results["dtype"] == "fp32"
+    assert {each.dtype for each in tensors_in(tmp_path / "out").values() if each.is_floating_point()} == {
+        torch.float32
+    }
+    distances = [each["kl_divergence"] for each in (*results["rounded"].values(), results["quality"])]
+    assert 0 < distances[0] < distances[1] < distances[2]
+    assert (
+        "Quantising alone gives a better model in no more bytes: dense fp8 or dense int4" in results["text"]
+    )
+
+
+@pytest.mark.parametrize(
+    ("name", "measures"),
+    [
+        ("BertForMaskedLM", {"perplexity", "baseline_perplexity", "kl_divergence", "top1_agreement"}),
+        ("BertModel", {"relative_error", "cosine_similarity"}),
+        ("T5ForConditionalGeneration", {"kl_divergence", "top1_agreement"}),
+    ],
+)
+def test_other_models_that_read_text(tmp_path, capsys, device, name, measures):
+    save_with_tokenizer(name, tmp_path / "in")
+    flags = ["--calibration", "text.txt", "--device", device, *SMALL]
+    results = command(capsys, "prune", "in", "--out", "out", *flags)
+    assert results["quality"].keys() == measures | {"window", "tokens"}
+    assert results["method"] == "refit"
+    assert results["forward"]["speedup"] > 0
+    if "perplexity" not in measures:
+        assert "give a --baseline" in refusal(
+            capsys, "eval", "out", "--text", "text.txt", "--window", 32, "--eval-tokens", 64
+        )
+
+
+def test_a_model_that_sees(tmp_path, capsys, device):
+    model = example("ViTForImageClassification")[0]
+    model.save_pretrained("in")
+    size = dict.fromkeys(("height", "width"), model.config.image_size)
+    processor = {"image_processor_type": "ViTImageProcessor", "size": size}
+    (tmp_path / "in/preprocessor_config.json").write_text(json.dumps(processor))
+    save_pictures(tmp_path / "pictures", 12)
+    results = command(
+        capsys,
+        "prune",
+        "in",
+        "--out",
+        "out",
+        "--calibration",
+        "pictures",
+        "--eval",
+        "./pictures/",
+        "--device",
+        device,
+    )
+    assert (results["calibration"], results["quality"]["pictures"]) == ({"pictures": 9}, 3)
+    scores = command(capsys, "eval", "out", "--baseline", "in", "--data", "pictures", "--device", device)
+    assert scores["pictures"] == 12
+    assert scores["kl_divergence"] > 0
+    (tmp_path / "pictures/broken.jpg").write_text("no picture")
+    assert "cannot read the picture" in refusal(
+        capsys, "eval", "out", "--baseline", "in", "--data", "pictures"
+    )
+    assert "takes a folder of pictures" in refusal(
+        capsys, "prune", "in", "--out", "new", "--calibration", "a.txt"
+    )
+
+
+def test_a_model_that_hears_is_calibrated_from_python(tmp_path, capsys, device):
+    model = example("Wav2Vec2ForCTC")[0]
+    state = {key: each for key, each in model.state_dict().items() if "masked_spec_embed" not in key}
+    assert len(state) < len(model.state_dict())  # only training uses it, and checkpoints often lack it
+    model.save_pretrained("in", state_dict=state)
+    results = command(capsys, "prune", "in", "--out", "out", "--device", device)
+    assert (results["method"], results["data"]) == ("magnitude", "random")
+    assert "calibrate this model from Python" in results["text"]
+    for flags in (["--method", "refit"], ["--calibration", "a.txt"]):
+        assert "from Python" in refusal(capsys, "prune", "in", "--out", "new", *flags)
+
+
+def test_a_pipeline_has_its_denoiser_pruned_and_timed(tmp_path, capsys, monkeypatch):
+    diffusers = pytest.importorskip("diffusers")
+    monkeypatch.setattr("thinmat._bench.case.MOST_COPIES", 2)
+    denoiser = example("DiTTransformer2DModel")[0]
+    diffusers.DiTPipeline(denoiser, diffusers.AutoencoderKL(), diffusers.DDIMScheduler()).save_pretrained(
+        "in"
+    )
+    results = command(capsys, "prune", "in", "--out", "out", "--device", "cpu")
+    assert 0 < results["rounded"]["fp8"]["relative_error"] < results["quality"]["relative_error"]
+    pipeline = diffusers.DiTPipeline.from_pretrained("out")
+    assert any(isinstance(each, thinmat.SparseLinear) for each in pipeline.transformer.modules())
+    pipeline.save_pretrained("again")
+    timed = command(capsys, "bench", "again", "--time-ms", 1, "--device", "cpu")
+    assert timed["logits_error"] < 1e-4 < timed["forward"]["speedup"]
+    assert "causal language models" in refusal(capsys, "bench", "out", "--measure", "decode")
+
+
+def test_a_perplexity_of_nan_is_a_failure(tmp_path, capsys):
+    tensors = tensors_in(save_tiny_model(tmp_path / "in"))
+    tensors["model.norm.weight"][0] = torch.nan
+    save_file(tensors, "in/model.safetensors")
+    (tmp_path / "text.txt").write_text(prose(100), encoding="utf-8")
+    assert "perplexity is nan" in refusal(capsys, "eval", "in", "--text", "text.txt", "--eval-tokens", 64)
