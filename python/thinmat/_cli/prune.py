@@ -48,7 +48,9 @@ def _recipe(options: argparse.Namespace, source: Source) -> tuple[Recipe, str | 
     advice = (
         f"With no data, pruning is by magnitude, which costs much quality: {remedy}." if lacks_data else None
     )
-    return Recipe(pattern, method, DTYPES.get(options.dtype, source.dtype)), advice
+    # Magnitude changes no weight that it keeps, so each can stay in its own type.
+    dtype = DTYPES.get(options.dtype, None if method == "magnitude" else source.dtype)
+    return Recipe(pattern, method, dtype), advice
 
 
 def _digest(batches: Sequence[Batch]) -> str:
@@ -101,7 +103,7 @@ def run(options: argparse.Namespace) -> int:
     results: dict[str, Any] = {
         "out": options.out,
         "pattern": recipe.pattern.name,
-        "dtype": name_of(recipe.dtype),
+        "dtype": name_of(recipe.dtype or source.dtype),
     }
     with contextlib.ExitStack() as stack:
         device, rank, processes = stack.enter_context(common.processes(options))
@@ -121,7 +123,7 @@ def run(options: argparse.Namespace) -> int:
             source, options.calibration, options.field, sizes, device, options.eval, dtype, share
         )
 
-        model = source.load(dtype)
+        model = source.load(dtype if sizes.samples or vars(options).get("recover") else None)
         densify(model)
         pruning = Pruning(model, recipe, options.skip, options.keep_dense, options.include)
         if destination:
