@@ -123,7 +123,7 @@ def run(options: argparse.Namespace) -> int:
             source, options.calibration, options.field, sizes, device, options.eval, dtype, share
         )
 
-        model = source.load(dtype if sizes.samples or vars(options).get("recover") else None)
+        model = source.load(dtype if sizes.samples or options.recover else None)
         densify(model)
         pruning = Pruning(model, recipe, options.skip, options.keep_dense, options.include)
         if destination:
