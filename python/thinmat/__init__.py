@@ -1,14 +1,19 @@
 """Sparse neural-network kernels for PyTorch that are faster than dense."""
 
-from thinmat import patterns, serialization
+from thinmat import _launch, patterns, serialization  # noqa: F401
 from thinmat._backend import _native
 from thinmat._backend.runtime import record_kernels
+from thinmat._bench.compare import compare
+from thinmat._compress.comparison import Comparison, Score
 from thinmat._compress.prune.layer import prune
 from thinmat._compress.prune.model import prune_model
+from thinmat._compress.recover.model import recover
+from thinmat._compress.recover.result import Recovery
 from thinmat._compress.thresholds import SparsityReport, calibrate_thresholds, measure_sparsity
-from thinmat._integrations.transformers import save_model
+from thinmat._integrations.saving import save_model
 from thinmat._integrations.transformers.attention import register_attention
 from thinmat._models.apply_thresholds import apply_thresholds
+from thinmat._models.densify import densify
 from thinmat._models.report import LayerReport, Report
 from thinmat._models.sparsify import sparsify
 from thinmat._models.thresholds import Thresholds
@@ -35,9 +40,12 @@ __version__: str = _native.version
 
 __all__ = [
     "BlockLayout",
+    "Comparison",
     "LayerReport",
     "PackedWeight",
+    "Recovery",
     "Report",
+    "Score",
     "SparseLinear",
     "SparsityReport",
     "ThresholdLinear",
@@ -49,6 +57,8 @@ __all__ = [
     "block_matmul",
     "block_softmax",
     "calibrate_thresholds",
+    "compare",
+    "densify",
     "freeze",
     "gated_mlp",
     "gather_gemv",
@@ -61,6 +71,7 @@ __all__ = [
     "prune",
     "prune_model",
     "record_kernels",
+    "recover",
     "register_attention",
     "save_model",
     "select_neurons",

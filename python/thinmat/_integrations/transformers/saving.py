@@ -1,0 +1,58 @@
+"""`save_pretrained` for packed layers. A model that never met thinmat passes straight through."""
+
+import copy
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import transformers
+
+from thinmat._checkpoint import foreign, packed
+
+
+def save_pretrained(original: Callable[..., Any], model: Any, *args: Any, **kwargs: Any) -> Any:
+    if getattr(model, "_hf_peft_config_loaded", False):  # only the adapter is saved
+        return original(model, *args, **kwargs)
+    layers, method = (
+        packed.savable_layers(model),
+        packed.method_of(vars(model.config).get("quantization_config")),
+    )
+    if not layers and method != packed.METHOD:
+        return original(model, *args, **kwargs)
+    foreign.check_none_left(model, method)
+
+    saved = copy.copy(model)  # so that the model keeps its own config and quantizer
+    saved.config, saved.hf_quantizer = copy.deepcopy(model.config), None
+    for config in (saved.config, saved.config.get_text_config()):
+        for stale in foreign.CONFIG_KEYS:
+            vars(config).pop(stale, None)
+    # By name from here on, as other wrappers of this call expect.
+    kwargs |= zip(list(inspect.signature(original).parameters)[1:], args, strict=False)
+    state = dict(kwargs.get("state_dict") or model.state_dict())
+    names = [name for name in layers if f"{name}.weight_values" in state]
+    state |= {f"{name}.weight": packed.guard(layers[name].weight.dtype) for name in names}
+    stems = _original_names(model, state, names) if kwargs.get("save_original_format", True) else None
+    if names:
+        saved.config.quantization_config = packed.description(stems or names)
+    kwargs.update(state_dict=state, save_original_format=stems is not None)
+    return original(saved, **kwargs)
+
+
+def _original_names(model: Any, state: dict[str, torch.Tensor], layers: list[str]) -> list[str] | None:
+    """What the layers are called in the architecture's first checkpoints. None if there they were joined."""
+    own = {name: packed.parts_of(state, name) for name in layers}
+    tensors = {f"{name}.weight_{part}": each for name in layers for part, each in own[name].items()}
+    tensors |= {f"{name}.weight": state[f"{name}.weight"] for name in layers}
+    try:
+        renamed = transformers.core_model_loading.revert_weight_conversion(model, tensors)
+    except Exception:  # of many kinds, where a conversion meets what is no dense matrix
+        return None
+    key_of = {id(tensor): key for key, tensor in renamed.items()}
+    stems = [key_of.get(id(state[f"{name}.weight"]), "").removesuffix(".weight") for name in layers]
+    stay_together = all(
+        key_of.get(id(tensor)) == f"{stem}.weight_{part}"
+        for name, stem in zip(layers, stems, strict=True)
+        for part, tensor in own[name].items()
+    )
+    return stems if stay_together else None
