@@ -8,7 +8,7 @@ from torch import nn
 
 import thinmat
 from thinmat._compress.prune import calibration
-from thinmat._nn.sparse import dense_weight_of
+from thinmat._nn.kinds import dense_weight_of
 from tiny_models import SETTINGS, tiny_model, tokens
 
 BATCHES = tokens(12).split(4)
@@ -137,7 +137,9 @@ def test_the_default_is_the_best_method_that_the_data_allows():
     thinmat.prune_model(expected, method="refit", calibration=BATCHES)
     assert distance(given, expected) == 0
     assert str(report).endswith("Pruned by refit on calibration data")
-    assert thinmat.prune_model(tiny_model(), "block16", sparsity=0.5, calibration=BATCHES).method == "magnitude"
+    assert (
+        thinmat.prune_model(tiny_model(), "block16", sparsity=0.5, calibration=BATCHES).method == "magnitude"
+    )
     assert "Pruned by magnitude for want of data" in str(thinmat.prune_model(tiny_model().model))
 
 

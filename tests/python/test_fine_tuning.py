@@ -70,6 +70,21 @@ def test_steps_match_a_masked_twin(device, pattern, packed, on_sparse_kernels, m
         torch.testing.assert_close(got.double(), expected, atol=tolerance, rtol=tolerance)
 
 
+def test_a_compiled_step_keeps_the_sparse_kernels(device, monkeypatch):
+    dtype, tolerance = (torch.float16, 2e-2) if device.type == "cuda" else (torch.float32, 1e-5)
+    monkeypatch.setitem(masked.LEAST_TO_PACK, device.type, (0, 0, (dtype,)))
+    model = pruned_model("2:4").to(device, dtype)
+    twin = masked_twin(model)
+    thinmat.train_sparse(model)
+    model.compile(fullgraph=True, backend="aot_eager")
+    with thinmat.record_kernels() as kernels:
+        for one in (model, twin):
+            train(one, torch.optim.SGD(one.parameters(), 0.01, momentum=0.9))
+    assert any(name.endswith("prune_and_pack") for name in kernels)
+    for got, expected in zip(weights(model), weights(twin), strict=True):
+        torch.testing.assert_close(got.double(), expected, atol=tolerance, rtol=tolerance)
+
+
 @each("kind", [torch.optim.AdamW, torch.optim.Muon, torch.optim.Adafactor])
 def test_any_optimiser_keeps_the_zeros_even_with_older_momentum(kind):
     model = nn.Sequential(nn.Linear(32, 64, False), nn.Tanh(), nn.Linear(64, 32, False))

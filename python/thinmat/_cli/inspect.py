@@ -16,7 +16,8 @@ from thinmat._integrations.source import Source
 from thinmat._models.report import expert_weights, totals
 from thinmat._models.sparsify import sparsify
 from thinmat._models.survey import packed_layers
-from thinmat._nn.sparse import SparseLinear, dense_weight_of
+from thinmat._nn.kinds import dense_weight_of
+from thinmat._nn.sparse import SparseLinear
 from thinmat._ops.linear import linear
 from thinmat._weights.formats import name_of
 

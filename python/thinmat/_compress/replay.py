@@ -10,7 +10,7 @@ from torch import nn
 
 from thinmat._backend.private import move_own_tensors
 from thinmat._compress.batches import device_of, moved, tensors_of
-from thinmat._models.survey import is_linear
+from thinmat._nn.kinds import is_linear
 
 STACKS = nn.ModuleList | nn.Sequential | nn.ModuleDict
 LAYERS_IN_A_BLOCK = 4  # attention and an MLP have at least this many, and an expert has fewer

@@ -13,7 +13,7 @@ from thinmat._backend.console import table
 from thinmat._compress.batches import Batch, batches_for, calibrating, real_tokens, run_batch
 from thinmat._models.apply_thresholds import candidates
 from thinmat._models.thresholds import Thresholds, check_method
-from thinmat._nn.sparse import dense_weight_of
+from thinmat._nn.kinds import dense_weight_of
 from thinmat._nn.threshold import ThresholdLinear, ThresholdMLP, activation_of
 from thinmat._ops.activations import activate
 from thinmat._ops.gather.dense import is_dropped

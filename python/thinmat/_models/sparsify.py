@@ -12,7 +12,8 @@ from thinmat._models.foreign import pack_quantized
 from thinmat._models.report import Report, describe_layer, report_on
 from thinmat._models.survey import NOT_PACKABLE, packed_layers, survey
 from thinmat._models.swap import swapping
-from thinmat._nn.sparse import SparseLinear, dense_weight_of, frozen
+from thinmat._nn.kinds import dense_weight_of
+from thinmat._nn.sparse import SparseLinear, frozen
 from thinmat._weights.break_even import below_break_even, best_block_pattern
 from thinmat._weights.formats import PATTERNS, ROUNDINGS, find_format
 from thinmat._weights.packed import pack

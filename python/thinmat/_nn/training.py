@@ -124,7 +124,7 @@ class TrainingLinear(MaskedLinear):
             return dense_product(x, weight, bias)
         self._note_type(dtype := compute_dtype(weight))
         is_fixed = self.mask is not None and self.sparse == "weight"
-        if is_fixed and not (self._pattern and packing_pays(x, weight, dtype)):
+        if is_fixed and not (self._pattern and packing_pays(x, weight, dtype, self._pattern)):
             return dense_product(x, weight, bias)
         x, bias = cast(x, common_dtype(x, weight, bias)), None if bias is None else cast(bias, dtype)
         if self.sparse == "activations":

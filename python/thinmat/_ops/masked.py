@@ -9,30 +9,30 @@ from thinmat._backend.autocast import without_autocast
 from thinmat._backend.runtime import is_plain_call, note_kernel
 from thinmat._ops.linear import linear
 from thinmat._ops.prune import prune_packable
-from thinmat._ops.transposable import as_matrix
+from thinmat._ops.transposable import as_matrix, product, prune_operand
 from thinmat._weights.formats import TWO_FOUR
 from thinmat._weights.packed import pack
 
-# A weight changes at every step, so it is packed at every call, and on a GPU packing waits for the stream.
-# The sparse kernels win that time back from this many tokens and multiply-adds, in these types.
-LEAST_TO_PACK = {"cpu": (1024, 2**30, (torch.float32,)), "cuda": (8192, 2**37, TWO_FOUR.gpu_dtypes)}
+# A weight changes at every step, so it is packed at every call. The sparse kernels win that time back from
+# this many tokens and multiply-adds, in these types.
+LEAST_TO_PACK = {"cpu": (1024, 2**30, (torch.float32,)), "cuda": (4096, 2**36, TWO_FOUR.gpu_dtypes)}
 
 
-def packing_pays(x: torch.Tensor, weight: torch.Tensor, dtype: torch.dtype) -> bool:
-    if torch.compiler.is_compiling():
-        return False
+def packing_pays(x: torch.Tensor, weight: torch.Tensor, dtype: torch.dtype, pattern: str) -> bool:
     tokens, work, dtypes = LEAST_TO_PACK["cuda" if weight.is_cuda else "cpu"]
     rows, columns = weight.shape
-    return (
-        x.numel() >= tokens * columns and x.numel() * rows >= work and dtype in dtypes and _can_pack(weight)
-    )
+    is_large = x.numel() >= tokens * columns and x.numel() * rows >= work
+    return is_large and dtype in dtypes and _can_pack(weight, pattern)
 
 
-def _can_pack(matrix: torch.Tensor) -> bool:
-    """Neither a compiled graph nor a captured one can wait."""
-    if torch.compiler.is_compiling() or not is_plain_call(matrix.detach()):
+def _can_pack(matrix: torch.Tensor, pattern: str) -> bool:
+    """Packing blocks waits to count them, which neither a compiled graph nor a captured one can."""
+    if matrix.device.type not in LEAST_TO_PACK:
         return False
-    return not torch.cuda.is_current_stream_capturing() if matrix.is_cuda else matrix.is_cpu
+    if torch.compiler.is_compiling():
+        return pattern == "2:4"
+    may_wait = not (matrix.is_cuda and torch.cuda.is_current_stream_capturing())
+    return is_plain_call(matrix.detach()) and (pattern == "2:4" or may_wait)
 
 
 def dense_product(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
@@ -51,7 +51,7 @@ def packed_product(
 def sparse_input_product(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
     """Each token keeps the two largest of each four inputs. The gradient passes straight through that."""
     pruned = _PruneRows.apply(as_matrix(x))
-    if pruned.is_cuda or not _can_pack(pruned):  # a GPU would lose more by waiting than it gains
+    if pruned.is_cuda or not _can_pack(pruned, "2:4"):  # a GPU loses more by transposing than it gains
         y = dense_product(pruned, weight, bias)
     else:  # kernels take the sparse side as their weight, so they give the transpose of the result
         y = packed_product(weight, pruned, None, "2:4").t().contiguous()
@@ -66,6 +66,8 @@ class _PackedProduct(torch.autograd.Function):
     ) -> torch.Tensor:
         ctx.save_for_backward(x if weight.requires_grad else None, weight)
         with without_autocast(x):
+            if pattern == "2:4":
+                return product(x, prune_operand(weight, x.dtype, with_transpose=False, by_rows=True), bias)
             return linear(x, pack(weight, pattern), bias)
 
     @staticmethod

@@ -37,8 +37,13 @@ def compute_dtype(tensor: torch.Tensor) -> torch.dtype:
     return autocast_dtype(tensor) or tensor.dtype
 
 
-def prune_operand(matrix: torch.Tensor, dtype: torch.dtype, with_transpose: bool) -> Operand:
-    """Rounds a matrix to `dtype`, prunes it and packs it, all in one pass."""
+def prune_operand(
+    matrix: torch.Tensor, dtype: torch.dtype, with_transpose: bool, by_rows: bool = False
+) -> Operand:
+    """Rounds a matrix to `dtype`, prunes it and packs it, all in one pass that never waits for the GPU.
+
+    `by_rows` keeps two of each four along rows, and so has no transpose.
+    """
     if matrix.is_cuda and dtype == torch.float32:
         raise TypeError(
             "a GPU has no fp32 2:4 kernels; run the forward pass under "
@@ -48,7 +53,7 @@ def prune_operand(matrix: torch.Tensor, dtype: torch.dtype, with_transpose: bool
         matrix = cast(matrix, dtype)
     values = matrix.detach()
     operation = _prune_and_pack if is_plain_call(values) else torch.ops.thinmat.prune_and_pack.default
-    data, transposed = operation(values, dtype, with_transpose)
+    data, transposed = operation(values, dtype, with_transpose, by_rows)
     descriptor = TWO_FOUR.describe(dtype, *matrix.shape, form=_form_on(matrix.device, dtype))
     return Operand(matrix, data, transposed if with_transpose else None, descriptor)
 
@@ -146,7 +151,7 @@ def _form_on(device: torch.device, dtype: torch.dtype) -> int:
 
 
 def _allocate(
-    matrix: torch.Tensor, dtype: torch.dtype, with_transpose: bool
+    matrix: torch.Tensor, dtype: torch.dtype, with_transpose: bool, by_rows: bool = False
 ) -> tuple[torch.Tensor, torch.Tensor]:
     size: Any = _square_on(matrix.device, dtype)[0]
     for length in matrix.shape:
@@ -156,11 +161,11 @@ def _allocate(
 
 
 def _prune_and_pack(
-    matrix: torch.Tensor, dtype: torch.dtype, with_transpose: bool
+    matrix: torch.Tensor, dtype: torch.dtype, with_transpose: bool, by_rows: bool
 ) -> tuple[torch.Tensor, torch.Tensor]:
     data, transposed = _allocate(matrix, dtype, with_transpose)
     destinations = (data, _BLANK), (transposed, _BLANK) if with_transpose else None
-    run(_native.prune_and_pack, matrix.device, matrix, DTYPE_CODES[dtype], *destinations)
+    run(_native.prune_and_pack, matrix.device, matrix, DTYPE_CODES[dtype], *destinations, by_rows)
     return data, transposed
 
 
@@ -169,7 +174,7 @@ def _decay_pruned(gradient: torch.Tensor, matrix: torch.Tensor, dtype: torch.dty
 
 
 define_operation(
-    "prune_and_pack(Tensor matrix, ScalarType dtype, bool with_transpose) -> (Tensor, Tensor)",
+    "prune_and_pack(Tensor matrix, ScalarType dtype, bool with_transpose, bool by_rows) -> (Tensor, Tensor)",
     _prune_and_pack,
     _allocate,
 )

@@ -16,7 +16,8 @@ from thinmat._compress.prune.solver import Recipe, Solver
 from thinmat._compress.prune.statistics import Statistics
 from thinmat._compress.replay import Enough, intercepted, visiting
 from thinmat._compress.schedule import Schedule, gathered
-from thinmat._nn.sparse import dense_weight_of, frozen
+from thinmat._nn.kinds import dense_weight_of
+from thinmat._nn.sparse import frozen
 
 Layers = Mapping[str, nn.Module]
 UNREACHED = "it saw no input during calibration"

@@ -19,8 +19,9 @@ from thinmat._compress.prune.solver import Recipe
 from thinmat._compress.replay import find_blocks
 from thinmat._compress.schedule import gathered, scheduled
 from thinmat._models.report import LayerReport, Report, describe_layer, report_on
-from thinmat._models.survey import NOT_PACKABLE, is_linear, survey
+from thinmat._models.survey import NOT_PACKABLE, survey
 from thinmat._models.swap import swapping
+from thinmat._nn.kinds import is_linear
 from thinmat._nn.sparse import SparseLinear, frozen
 from thinmat._weights.packed import pack
 

@@ -16,7 +16,8 @@ from torch import nn
 from thinmat._compress.batches import tensors_of
 from thinmat._models.survey import Obstacle, survey
 from thinmat._models.swap import swapping
-from thinmat._nn.sparse import SparseLinear, dense_weight_of, frozen
+from thinmat._nn.kinds import dense_weight_of
+from thinmat._nn.sparse import SparseLinear, frozen
 from thinmat._ops.activations import activate
 from thinmat._weights.formats import ROUNDINGS
 from thinmat._weights.packed import pack_like
