@@ -4,6 +4,7 @@ import copy
 
 import pytest
 import torch
+import torch.distributed as dist
 from torch import nn
 
 import thinmat
@@ -115,6 +116,25 @@ def test_each_layer_is_pruned_on_what_it_gets_in_the_pruned_model(route, device)
     assert all(map(torch.equal, batches[1].values(), some_with_pictures()[1].values()))
 
 
+def prune_a_share(rank, folder):
+    dist.init_process_group("gloo", (folder / "store").as_uri(), world_size=2, rank=rank)
+    torch.manual_seed(0)
+    model = Net(with_skips)
+    thinmat.prune_model(model, calibration=some_with_pictures()[rank::2], process_group=dist.group.WORLD)
+    torch.save(model.state_dict(), folder / f"{rank}.pt")
+    dist.destroy_process_group()
+
+
+def test_processes_agree_though_only_one_has_pictures(tmp_path, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    thinmat.prune_model(expected := Net(with_skips), calibration=some_with_pictures())
+    torch.multiprocessing.spawn(prune_a_share, (tmp_path,), nprocs=2)
+    for rank in range(2):
+        torch.testing.assert_close(
+            torch.load(tmp_path / f"{rank}.pt"), expected.state_dict(), atol=1e-4, rtol=0
+        )
+
+
 def test_a_model_that_keeps_state_in_its_modules_is_one_block():
     dense, batches = Net(with_state_in_modules), [{"x": noise(40, 16) * scale} for scale in (1, -2)]
     model = copy.deepcopy(dense)
@@ -175,13 +195,14 @@ def test_no_part_of_a_model_keeps_a_cache():
     model, batch = example("LlavaForConditionalGeneration")
     caches = []
     model.model.language_model.layers[0].register_forward_pre_hook(
-        lambda _, __, kwargs: caches.append(kwargs.get("past_key_values")), with_kwargs=True
+        lambda _, __, kwargs: caches.append(transformers.DynamicCache in map(type, kwargs.values())),
+        with_kwargs=True,
     )
     thinmat.prune_model(nn.Sequential(model), calibration=[tokens(4)])
     thinmat.calibrate_thresholds(model, [batch], 0.5, skip=["*layers.0.*"])
-    assert set(caches) == {None}
+    assert set(caches) == {False}
     model(**batch)
-    assert caches[-1] is not None
+    assert caches[-1]
 
 
 def test_the_fused_path_of_the_torch_encoder_is_left_only_meanwhile():
