@@ -269,6 +269,9 @@ def shared_runs(group):
     """Rows and matrices that do not divide evenly, padding, and a held-out batch of one row."""
     model, teacher = pair(tiny_model(num_hidden_layers=2, intermediate_size=47, initializer_range=0.15))
     curves = [thinmat.recover(model, teacher, steps=12, process_group=group).curve]
+    if group is not None:
+        with pytest.raises(ValueError, match="the same data"):
+            thinmat.recover(model, teacher, TEXT[group.rank() :: 2], process_group=group)
     teacher, data = other_kind("encoder")
     encoder, teacher = pair(teacher)
     data = [{name: each[: 1 if batch is data[-1] else 3] for name, each in batch.items()} for batch in data]

@@ -136,7 +136,7 @@ def distil(
         tokens=tokens,
         seconds=seconds,
         tokenizer=source.tokenizer,
-        resume=team.each(destination and destination.scratch)[0],
+        resume=team.each(destination.scratch if destination else None)[0],
         device=device,
         process_group=team.group,
     )

@@ -105,8 +105,12 @@ def recover(
         if not isinstance(feed, feeds.Feed | feeds.ShortText | None):
             feed = feeds.from_batches(teacher, data, seed)
         batches = [*feed.examples, *feed.held_out] if isinstance(feed, feeds.Feed) else list(feed or ())
-        tensors = [*model.parameters(), *teacher.parameters(), *tensors_in(list(map(as_tree, batches)))]
-        name = fingerprint((budget, mask, rate, seed, team.size, team.device.type), tensors) if resume else ""
+        request = fingerprint(
+            (budget, mask, rate, seed, team.size, team.device.type), tensors_in(list(map(as_tree, batches)))
+        )
+        if len(set(team.each(request))) > 1:
+            raise ValueError("each process must give the same data and settings; recovery splits the batches")
+        name = fingerprint(request, [*model.parameters(), *teacher.parameters()]) if resume else ""
         run = Run(budget, team, Saves(resume, name, team), began)
         if not isinstance(feed, feeds.Feed):
             feed = run.own_text(teacher, tokenizer, seed, feed)

@@ -66,7 +66,7 @@ class Stepper(contextlib.ExitStack):
         if self.captures and not any(
             isinstance(each, Mapping) and "mask" in str([*each]) for each in feed.examples
         ):
-            self._drop_masks(largest)
+            self._drop_masks(some_rows(largest, slice(1)))
         self._fit_memory(largest)
         if compiles and shapes == 1:
             self._compile(largest)
@@ -132,6 +132,8 @@ class Stepper(contextlib.ExitStack):
 
     def _fit_memory(self, batch: Batch) -> None:
         """Blocks are computed again in the backward pass if what they keep would not fit."""
+        if (free := free_bytes(self.device)) == math.inf:
+            return
         kept: list[int] = []
         weights = {each.shape for each in self.readers[0].parameters()}
 
@@ -142,7 +144,7 @@ class Stepper(contextlib.ExitStack):
         with hooks, torch.enable_grad(), Loss.autocast(self.device):
             self.readers[0](batch)
         gradients = sum(each.momentum.nbytes for each in self.optimizer.matrices)
-        spare = 0.8 * free_bytes(self.device) - gradients
+        spare = 0.8 * free - gradients
         self.recomputes = any(self.team.each(sum(kept) * (2 if self.captures else 1) > spare))
 
     def _compile(self, batch: Batch) -> None:
