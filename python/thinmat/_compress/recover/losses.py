@@ -68,7 +68,7 @@ class Reader(nn.Module):
         if self.head is None and answer is None:
             output = run_batch(self.model, batch, self.device)
             logits = getattr(output, "logits", None) if head_of(self.model) is not None else None
-            floats = [each for each in tensors_in(output) if each.is_floating_point() and each.dim()]
+            floats = [each.clone() for each in tensors_in(output) if each.is_floating_point() and each.dim()]
             return floats if logits is None else logits
         if answer is None and self.head.weight is None:  # type: ignore[union-attr]
             return run_batch(self.model, batch, self.device).logits
@@ -80,7 +80,7 @@ class Reader(nn.Module):
 
         with intercepted([head_of(self.model)], listen):  # type: ignore[list-item]
             logits = run_batch(self.model, batch, self.device).logits
-        return seen.pop() if answer is None else logits
+        return seen.pop().clone() if answer is None else logits  # FSDP2 wants no view
 
     def find_head(self, batch: Batch) -> None:
         """Learns what the model does after its head, by giving it a small logit and a huge one."""
