@@ -95,7 +95,10 @@ def test_only_causal_language_models_write():
     xlnet = transformers.XLNetLMHeadModel(
         transformers.XLNetConfig(vocab_size=32, d_model=8, n_layer=1, n_head=1, d_inner=8)
     )
-    assert not any(map(writes_text, [bert, xlnet, tiny_model().model, torch.nn.Linear(2, 2)]))
+    music = transformers.MusicgenForCausalLM(
+        transformers.MusicgenDecoderConfig(**sizes, ffn_dim=8, pad_token_id=0, bos_token_id=0)
+    )
+    assert not any(map(writes_text, [bert, xlnet, music, tiny_model().model, torch.nn.Linear(2, 2)]))
     with pytest.raises(TypeError, match="not a causal language model"):
         sample_text(bert, 1, 8)
     with pytest.raises(ValueError, match="longer than the model's context"):

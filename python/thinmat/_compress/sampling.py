@@ -27,6 +27,9 @@ def writes_text(model: Any) -> bool:
         return False
     if not model.can_generate() or model.config.is_encoder_decoder or model.main_input_name != "input_ids":
         return False
+    with contextlib.suppress(NotImplementedError):
+        if isinstance(model.get_input_embeddings(), torch.nn.ModuleList):  # several codebooks, as for music
+            return False
     # BERT and its kin have a causal class, which looks ahead unless the config says otherwise.
     config = model.config.get_text_config()
     if getattr(config, "attn_type", None) == "bi" or getattr(config, "is_causal", None) is False:
