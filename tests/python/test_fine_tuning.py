@@ -62,7 +62,7 @@ def test_steps_match_a_masked_twin(device, pattern, packed, on_sparse_kernels, m
     with thinmat.record_kernels() as kernels:
         for one in (model, twin):
             train(one, torch.optim.SGD(one.parameters(), 0.01, momentum=0.9))
-    assert (set(kernels) != {"dense"}) == on_sparse_kernels
+    assert (set(kernels) != {"dense"}) == (on_sparse_kernels and (pattern == "2:4" or device.type == "cpu"))
     thinmat.freeze(model)
     assert [layer.weight.pattern for layer in model[::2]] == [pattern] * 2
     assert zeros(model)[before].all()

@@ -13,7 +13,7 @@ from tiny_models import command, prose, save_tiny_model
 def memory_of(model):
     """The bytes that the system could not drop: those not mapped from a file, and pages that were written."""
     tensors = [each._data if isinstance(each, thinmat.PackedWeight) else each for each in model.parameters()]
-    left, is_ours, total = {each.data_ptr(): each.nbytes for each in tensors}, False, 0
+    left, is_ours, total = {each.data_ptr(): each.nbytes for each in tensors if each.is_cpu}, False, 0
     for line in Path("/proc/self/smaps").read_text().splitlines():
         first, *rest = line.split()
         if not first.endswith(":"):

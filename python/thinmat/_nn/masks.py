@@ -31,10 +31,12 @@ def placed_like(values: torch.Tensor, tensor: Any) -> torch.Tensor:
 
 
 def masked(values: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:
-    """A GPU wants one launch. A CPU converts bytes several times faster than it converts booleans."""
+    """A CPU converts bytes several times faster than booleans. On a GPU, a product of two types is not
+    vectorised, and dropout's gradient, which is the same product, is."""
     if values.is_cpu and not is_sharded(values):
         return mask.view(torch.uint8).to(values.dtype).mul_(values)
-    return values * mask
+    product: torch.Tensor = torch.ops.aten.native_dropout_backward.default(values, mask, 1.0)
+    return product
 
 
 def clear_outside(values: torch.Tensor, mask: torch.Tensor) -> None:

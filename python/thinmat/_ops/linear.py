@@ -62,7 +62,7 @@ def linear_of_fields(
     elif weight is not None and torch.is_grad_enabled() and weight.requires_grad:
         raise RuntimeError("a packed weight is frozen and gets no gradient; call requires_grad_(False) on it")
     else:
-        y = torch.ops.thinmat.linear.default(x, data, bias, descriptor, activation, kernel)
+        y = torch.ops.thinmat.linear.default(x, data, bias, [*descriptor], activation, kernel)
     return cast(y, autocast) if autocast else y
 
 

@@ -26,13 +26,10 @@ def packing_pays(x: torch.Tensor, weight: torch.Tensor, dtype: torch.dtype, patt
 
 
 def _can_pack(matrix: torch.Tensor, pattern: str) -> bool:
-    """Packing blocks waits to count them, which neither a compiled graph nor a captured one can."""
-    if matrix.device.type not in LEAST_TO_PACK:
-        return False
-    if torch.compiler.is_compiling():
-        return pattern == "2:4"
-    may_wait = not (matrix.is_cuda and torch.cuda.is_current_stream_capturing())
-    return is_plain_call(matrix.detach()) and (pattern == "2:4" or may_wait)
+    """Packing blocks waits to count them. A compiled graph cannot, and a GPU loses more than it gains."""
+    if torch.compiler.is_compiling() or matrix.is_cuda:
+        return pattern == "2:4" and not matrix.is_meta
+    return matrix.is_cpu and is_plain_call(matrix.detach())
 
 
 def dense_product(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:

@@ -81,8 +81,9 @@ def _turned(descriptor: Descriptor) -> Descriptor:
 def _multiply(
     x: torch.Tensor, data: torch.Tensor, bias: torch.Tensor | None, descriptor: Descriptor
 ) -> torch.Tensor:
-    operation = _linear if is_plain_call(x, bias) else torch.ops.thinmat.linear.default
-    y: torch.Tensor = operation(x, data, bias, descriptor, None, None)
+    if is_plain_call(x, bias):
+        return _linear(x, data, bias, descriptor, None, None)
+    y: torch.Tensor = torch.ops.thinmat.linear.default(x, data, bias, [*descriptor], None, None)
     return y
 
 
@@ -121,7 +122,9 @@ class _Product(torch.autograd.Function):
             if ctx.needs_input_grad[0] and transposed is not None:
                 grad_dense = _multiply(grad, transposed, None, _turned(ctx.descriptor))
             elif ctx.needs_input_grad[0]:
-                grad_dense = _dense_product(grad, torch.ops.thinmat.unpack(data, ctx.descriptor), grad.dtype)
+                grad_dense = _dense_product(
+                    grad, torch.ops.thinmat.unpack(data, [*ctx.descriptor]), grad.dtype
+                )
             rows = as_matrix(grad)
             if ctx.needs_input_grad[1]:
                 grad_bias = rows.sum(0)

@@ -23,7 +23,8 @@ Shapes = tuple[tuple[int, ...], tuple[int, int]]
 
 
 class Descriptor(NamedTuple):
-    """The fields of thin_packed. An operation of torch.ops receives them as a plain list."""
+    """The fields of thin_packed. Give an operation of torch.ops a plain list of them: PyTorch 2.11 cannot
+    pass it a named tuple that compiled code made."""
 
     pattern: int
     dtype_code: int

@@ -138,7 +138,7 @@ class Sparsified(_Factor):
 class _Unpack(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, source: Tensor, data: Tensor, descriptor: Descriptor) -> Tensor:
-        dense: Tensor = torch.ops.thinmat.unpack(data, descriptor)
+        dense: Tensor = torch.ops.thinmat.unpack(data, [*descriptor])
         return dense
 
     @staticmethod
