@@ -7,9 +7,12 @@ import torch
 
 import thinmat
 from architectures import example
+from thinmat._compress.data import read_data
+from thinmat._compress.text import Sizes
 from tiny_models import command, prose, refusal, save_tiny_model, transformers
 
 from safetensors.torch import load_file, save_file  # isort: skip
+from thinmat._integrations.source import Source  # isort: skip
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 QUICK = ["--method", "magnitude", "--no-compare", "--device", "cpu"]
@@ -29,13 +32,15 @@ def tensors_in(folder):
 
 
 def save_with_tokenizer(name, folder):
-    model = example(name)[0]
-    save_tiny_model(folder)
-    (folder / "generation_config.json").unlink()
-    tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(folder, mask_token="~")
-    model.resize_token_embeddings(256, mean_resizing=False)
-    model.save_pretrained(folder)
-    tokenizer.save_pretrained(folder)
+    """It has a token for each letter, and puts [ and ] around a text."""
+    from tokenizers import Tokenizer, models, processors
+
+    letters = ["~", "[", "]", *map(chr, range(0x100, 0x140)), *"\n .ïabcdefghijklmnopqrstuvwxyz", *"ABCDEFGH"]
+    core = Tokenizer(models.BPE({letter: index for index, letter in enumerate(letters)}, []))
+    core.post_processor = processors.TemplateProcessing(single="[ $A ]", special_tokens=[("[", 1), ("]", 2)])
+    specials = {"mask_token": "~", "cls_token": "[", "sep_token": "]"}
+    transformers.PreTrainedTokenizerFast(tokenizer_object=core, **specials).save_pretrained(folder)
+    (model := example(name)[0]).save_pretrained(folder)
     (folder.parent / "text.txt").write_text(prose(400), encoding="utf-8")
     return model
 
@@ -213,3 +218,53 @@ def test_a_perplexity_of_nan_is_a_failure(tmp_path, capsys):
     save_file(tensors, "in/model.safetensors")
     (tmp_path / "text.txt").write_text(prose(100), encoding="utf-8")
     assert "perplexity is nan" in refusal(capsys, "eval", "in", "--text", "text.txt", "--eval-tokens", 64)
+
+
+@pytest.mark.parametrize("name", ["LlavaForConditionalGeneration", "CLIPModel"])
+def test_models_that_read_and_see_take_captions(tmp_path, capsys, name):
+    model = save_with_tokenizer(name, tmp_path / "in")
+    tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained("in")
+    vision = model.config.vision_config
+    pictures = transformers.CLIPImageProcessor(size=vision.image_size, crop_size=vision.image_size)
+    if name == "CLIPModel":
+        processor = transformers.CLIPProcessor(pictures, tokenizer)
+    else:
+        token = tokenizer.convert_ids_to_tokens(model.config.image_token_id)
+        processor = transformers.LlavaProcessor(
+            pictures,
+            tokenizer,
+            vision.patch_size,
+            "default",
+            image_token=token,
+            num_additional_image_tokens=1,
+        )
+    processor.save_pretrained("in")
+    save_pictures(tmp_path / "pictures", 4)
+    for picture in list(tmp_path.rglob("*.PNG")):
+        picture.with_suffix(".txt").write_text("a cat")
+    results = command(capsys, "prune", "in", "--out", "out", "--calibration", "pictures", "--device", "cpu")
+    towers = {"vision" in each["name"] for each in results["layers"] if each["pattern"]}
+    assert towers == {True, False}
+    assert results["quality"]["pictures"] == 1
+    assert "perplexity" not in results["quality"]
+
+
+def test_layers_that_are_split_as_they_load_come_back(tmp_path, capsys):
+    model, batch = example("NomicBertModel")  # its files hold queries, keys and values as one matrix
+    model.save_pretrained("in")
+    command(capsys, "prune", "in", "--out", "out", "--skip", "*.k_proj", *QUICK)
+    thinmat.prune_model(model, method="magnitude", skip=["*.k_proj"])
+    torch.testing.assert_close(type(model).from_pretrained("out")(**batch)[0], model(**batch)[0])
+
+
+@torch.no_grad()
+def test_a_masked_language_model_is_scored_on_hidden_tokens_of_framed_windows(tmp_path, capsys):
+    model, sizes = save_with_tokenizer("BertForMaskedLM", tmp_path / "in"), Sizes(32, 0, 4)
+    (batch,) = read_data(Source("in"), None, "text", sizes, torch.device("cpu"), "text.txt").held_out
+    ids, is_hidden = batch["input_ids"], batch["labels"] >= 0
+    assert ids[:, [0, -1]].tolist() == [[1, 2]] * 4
+    assert is_hidden.equal(ids == 0)
+    assert is_hidden.sum(1).tolist() == [5] * 4
+    flags = ["--text", "text.txt", "--window", 32, "--eval-tokens", 128, "--device", "cpu"]
+    expected = model(**batch).loss.exp().item()
+    assert command(capsys, "eval", "in", *flags)["perplexity"] == pytest.approx(expected, 1e-5)

@@ -18,7 +18,7 @@ from thinmat._cli import common, recover
 from thinmat._cli.convert import open_output, save
 from thinmat._cli.report import compare_saved, in_type
 from thinmat._compress.batches import Batch
-from thinmat._compress.data import read_data
+from thinmat._compress.data import read_data, what_it_takes
 from thinmat._compress.prune.defaults import best_method, own_text
 from thinmat._compress.prune.model import Pruning
 from thinmat._compress.prune.pattern import parse_pattern
@@ -36,9 +36,8 @@ def _recipe(options: argparse.Namespace, source: Source) -> tuple[Recipe, str | 
     pattern = parse_pattern(options.pattern, options.sparsity)
     has_data = options.calibration is not None or source.is_causal
     method = options.method or best_method(pattern, has_data)
-    takes = {"text": "a file of text", "pictures": "a folder of pictures"}
     remedy = (
-        f"give --calibration {' or '.join(takes[each] for each in sorted(source.reads))}"
+        f"give --calibration {what_it_takes(source)}"
         if source.reads
         else "calibrate this model from Python, with thinmat.prune_model(model, calibration=batches)"
     )

@@ -11,6 +11,7 @@ from thinmat._backend.devices import describe_device, fit_on
 from thinmat._bench.speed import measure_speed, speed_row
 from thinmat._compress.batches import Batch, batches_for, device_of
 from thinmat._compress.comparison import Comparison, as_table, comparison_of
+from thinmat._compress.data import what_it_takes
 from thinmat._compress.examples import example_batch
 from thinmat._compress.quality import as_one, score
 from thinmat._compress.rounding import DENSE_FORMATS
@@ -50,7 +51,7 @@ def in_type(report: Report, ran: torch.dtype, saved: torch.dtype) -> Report:
 
 def describe_data(quality: dict[str, Any]) -> str:
     if "pictures" in quality:
-        return f"{quality['pictures']:,} pictures"
+        return f"{quality['pictures']:,} picture{'s' * (quality['pictures'] > 1)}"
     return f"{quality['tokens']:,} tokens in windows of {quality['window']}"
 
 
@@ -90,11 +91,11 @@ def judge(
         name: dataclasses.asdict(getattr(comparison, name)) for name in DENSE_FORMATS if name in scores
     }
     if data == "random":
-        hint = f"give {' or '.join(sorted(source.reads))} to judge it" if source.reads else FROM_PYTHON
+        hint = f"give {what_it_takes(source)} to judge it" if source.reads else FROM_PYTHON
         note = f"Quality is on random inputs, which show only gross damage; {hint}."
     else:
-        whose = ", which the dense model wrote" if data == "own text" else ""
-        note = f"Quality is on {describe_data(quality)} of held-out data{whose}."
+        whose = " that the dense model wrote" if data == "own text" else ""
+        note = f"Quality is on held-out data{whose}: {describe_data(quality)}."
     return Verdict(comparison, results, note, batches)
 
 

@@ -20,12 +20,16 @@ class Data(NamedTuple):
     held_out: list[Batch]
 
 
+def what_it_takes(source: Reader) -> str:
+    names = {"text": "a file of text", "pictures": "a folder of pictures"}
+    return " or ".join(name for kind, name in names.items() if kind in source.reads)
+
+
 def _is_pictures(source: Reader, name: str) -> bool:
     """It raises if the model cannot take that kind of data."""
     kind = "pictures" if Path(name).is_dir() else "text"
     if kind not in source.reads:
-        takes = {"text": "a file of text", "pictures": "a folder of pictures"}
-        hint = " or ".join(takes[each] for each in sorted(source.reads))
+        hint = what_it_takes(source)
         given = "a folder" if kind == "pictures" else "not a folder"
         raise ValueError(
             f"'{name}' is {given}, and '{source.name}' takes {hint}"

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-import transformers
+from transformers.core_model_loading import revert_weight_conversion
 
 from thinmat._checkpoint import foreign, packed
 
@@ -45,7 +45,7 @@ def _original_names(model: Any, state: dict[str, torch.Tensor], layers: list[str
     tensors = {f"{name}.weight_{part}": each for name in layers for part, each in own[name].items()}
     tensors |= {f"{name}.weight": state[f"{name}.weight"] for name in layers}
     try:
-        renamed = transformers.core_model_loading.revert_weight_conversion(model, tensors)
+        renamed = revert_weight_conversion(model, tensors)
     except Exception:  # of many kinds, where a conversion meets what is no dense matrix
         return None
     key_of = {id(tensor): key for key, tensor in renamed.items()}
