@@ -56,3 +56,8 @@ def constant_when_compiled(function: Function) -> Function:
 def hide_from_compiler(kind: type) -> None:
     """Makes torch.compile, whenever it is loaded, take a tensor subclass for an ordinary object."""
     after_import("torch._dynamo.config", lambda config: config.nontraceable_tensor_subclasses.add(kind))
+
+
+def is_saved(module: torch.nn.Module, buffer: str) -> bool:
+    """Whether a state dict holds the buffer."""
+    return buffer not in module._non_persistent_buffers_set

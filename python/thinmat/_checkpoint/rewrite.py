@@ -8,6 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import nn
 
+from thinmat._backend.private import is_saved
 from thinmat._backend.runtime import FLOAT_DTYPES
 from thinmat._checkpoint.packed import PARTS_PATTERN, guard, savable_layers
 
@@ -22,8 +23,17 @@ class Route(NamedTuple):
     is_converted: bool = False  # split, stacked or reordered on the way, and not only renamed
 
 
+def weights_of(model: nn.Module) -> dict[str, torch.Tensor]:
+    """As its state dict, but with packed weights as they are: their stored forms would double the memory."""
+    found: dict[str, torch.Tensor] = dict(model.named_parameters(remove_duplicate=False))
+    for prefix, module in model.named_modules(remove_duplicate=False):
+        buffers = module.named_buffers(prefix, recurse=False, remove_duplicate=False)
+        found |= {name: each for name, each in buffers if is_saved(module, name.rpartition(".")[2])}
+    return found
+
+
 def _same_bits(first: torch.Tensor, second: torch.Tensor) -> bool:
-    as_bytes = (each.contiguous().reshape(-1).view(torch.uint8) for each in (first, second))
+    as_bytes = (each.detach().contiguous().reshape(-1).view(torch.uint8) for each in (first, second))
     return first.shape == second.shape and torch.equal(*as_bytes)
 
 
@@ -45,7 +55,7 @@ class Rewrite:
     ) -> None:
         self.stored, self.routes, self.revert, self.usual, self.asked = stored, routes, revert, usual, asked
         self.packed = {f"{name}.weight": layer.weight for name, layer in savable_layers(model).items()}
-        self.state = model.state_dict()
+        self.state = weights_of(model)
         self.layers: list[str] = []
 
     def __iter__(self) -> Named:

@@ -109,7 +109,7 @@ def write_shards(tensors: Iterable[tuple[str, torch.Tensor]], folder: Path, stem
         shard[name] = tensor.detach().to("cpu", copy=True).contiguous()
         room, total = room - tensor.nbytes, total + tensor.nbytes
     write()
-    places = {}
+    places: dict[str, str] = {}
     for at, names in enumerate(contents):
         number = f"-{at + 1:05}-of-{len(contents):05}" if len(contents) > 1 else ""
         file = (folder / f"{at}.part").rename(folder / f"{stem}{number}.safetensors")

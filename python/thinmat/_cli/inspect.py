@@ -47,7 +47,7 @@ def run(options: argparse.Namespace) -> int:
             weight, kind = layer.weight.unpack(), tuple(layer.weight._descriptor)
             used = kernels[kind] = kernels.get(kind) or _kernels(layer, device)
         else:
-            weight = dense_weight_of(layer)
+            weight = torch.as_tensor(dense_weight_of(layer))
         layers.append(
             dataclasses.asdict(each)
             | {

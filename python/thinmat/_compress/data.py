@@ -58,8 +58,8 @@ def text_batches(
     model, batches = source.skeleton, calibration_batches(windows, device)
     if model.config.is_encoder_decoder:
         return batches_for(model, batches)
-    fills_masks = type(model) is transformers.MODEL_FOR_MASKED_LM_MAPPING.get(type(model.config), None)
-    if is_scored and fills_masks and source.tokenizer.mask_token_id is not None:
+    masked_kind: Any = transformers.MODEL_FOR_MASKED_LM_MAPPING.get(type(model.config), None)
+    if is_scored and type(model) is masked_kind and source.tokenizer.mask_token_id is not None:
         generator = torch.Generator().manual_seed(0)
         return [_masked(source, ids, generator) for ids in batches]
     return list(batches)

@@ -101,7 +101,9 @@ def _add(
     for places in counts.flatten().nonzero()[:, 0].split(POSITIONS_AT_ONCE):
         parts: list[Any] = [None if each is None else each[places].to(device or ours.device) for each in rows]
         right = None if labels is None else parts[2][:, 0]
-        for name, value in (_of_logits(*parts[:2], right) if is_logits else _of_vectors(*parts[:2])).items():
+        for name, value in (
+            _of_logits(parts[0], parts[1], right) if is_logits else _of_vectors(*parts[:2])
+        ).items():
             total[name] += value.double()
         total["count"] += len(places)
 

@@ -29,7 +29,8 @@ def _to_int4(weight: torch.Tensor) -> torch.Tensor:
     groups = weight.unflatten(-1, (-1, GROUP))
     low, high = groups.amin(-1, keepdim=True), groups.amax(-1, keepdim=True)
     step = (high - low).clamp(min=1e-30) / 15
-    return (groups - low).div_(step).round_().mul_(step).add_(low).flatten(-2)[..., :columns]
+    rounded: torch.Tensor = (groups - low).div_(step).round_().mul_(step).add_(low)
+    return rounded.flatten(-2)[..., :columns]
 
 
 class DenseFormat(NamedTuple):

@@ -15,18 +15,16 @@ import transformers
 from thinmat._backend.devices import working_dtype
 from thinmat._backend.runtime import FLOAT_DTYPES
 from thinmat._checkpoint import files, foreign, packed
-from thinmat._checkpoint.rewrite import Rewrite, Route
+from thinmat._checkpoint.rewrite import Rewrite, Route, weights_of
 from thinmat._checkpoint.shards import Shards, files_in, read_json, write_json, write_shards
 from thinmat._compress.examples import is_unused
 from thinmat._compress.sampling import context_of, writes_text
 from thinmat._integrations.architecture import Architecture
 from thinmat._integrations.hub import explained, find_config
 from thinmat._integrations.transformers.architecture import TransformersArchitecture
-from thinmat._models.survey import packed_layers
 from thinmat._models.swap import swapping
 from thinmat._nn.sparse import SparseLinear, frozen
 from thinmat._weights.packed import PackedWeight, pack
-from thinmat._weights.stored import STORED_KEYS
 
 
 def _architecture_of(settings: Mapping[str, Any]) -> Architecture:
@@ -136,10 +134,7 @@ class Source:
             return self._architecture.build(dtype).eval().requires_grad_(False)
 
     def _routes(self, model: Any, stored: Mapping[str, torch.Tensor]) -> dict[str, Route]:
-        layers = packed_layers(model)
-        parts = {f"{name}.weight_{part}" for name in layers for part in STORED_KEYS}
-        names = (model.state_dict().keys() - parts) | {f"{name}.weight" for name in layers}
-        return self._architecture.routes(model, stored, names)
+        return self._architecture.routes(model, stored, weights_of(model))
 
     def load(self, dtype: torch.dtype | None) -> Any:
         """On the CPU. Only layers that the files hold packed, or in 8 bits, come back packed.
