@@ -100,6 +100,16 @@ def test_conversations_go_through_the_chat_template(source, tmp_path, monkeypatc
     assert found == "<user>Why?<assistant>So.\n\n<user>Who?<assistant>Me."
 
 
+def test_held_out_text_may_be_cut_from_the_middle_of_the_calibration_text(source, tmp_path):
+    whole = " ".join(f"w{number}" for number in range(400))
+    (tmp_path / "a.txt").write_text(whole)
+    (tmp_path / "b.txt").write_text(whole[700:])
+    names = [str(tmp_path / name) for name in ("a.txt", "b.txt")]
+    batches = read_data(source, names[0], "text", Sizes(256, 4, 2), CPU, names[1]).batches
+    windows = torch.tensor(source.tokenizer(whole).input_ids[: 7 * 256]).view(7, 256)
+    assert torch.cat(batches).equal(windows[[0, 1, 5, 6]])
+
+
 def test_scoring_tokenises_only_what_it_needs(source, tmp_path, monkeypatch):
     (tmp_path / "a.txt").write_text(prose(50_000), encoding="utf-8")
     expected = source.tokenizer(prose(200)).input_ids[:256]

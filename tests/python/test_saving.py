@@ -117,6 +117,8 @@ def test_an_fp8_model_of_compressed_tensors_is_packed_with_its_own_values(tmp_pa
     layers = packed_layers(assert_reloads(model, tmp_path / "out"))
     assert {each.weight.value_dtype for each in layers.values()} == {torch.float8_e4m3fn}
     torch.testing.assert_close({name: each.weight.unpack() for name, each in layers.items()}, expected)
+    thinmat.densify(model)
+    assert_reloads(model, tmp_path / "dense")
 
 
 def contents(folder):

@@ -12,6 +12,7 @@ from thinmat._compress.pictures import digest_of, find_pictures, picture_batches
 from thinmat._compress.text import LEAST_CHARACTERS, Reader, Sizes, calibration_batches, read_windows, spread
 
 MASKED_SHARE = 0.15
+OVERLAP = 64  # tokens in a row, which two texts do not share by chance
 HELD_OUT_PICTURES = 64  # at most, and a quarter of the folder at most
 
 
@@ -76,6 +77,15 @@ def _is_same_text(source: Reader, first: str, second: str, field: str) -> bool:
     return next(texts) == next(texts)
 
 
+def _apart_from(windows: torch.Tensor, scored: torch.Tensor) -> torch.Tensor:
+    """One text may hold a part of the other. A window that overlaps it has a run of it at one end."""
+    edge = 2 if windows.shape[1] > 8 else 0  # special tokens
+    length, stream = min(OVERLAP, windows.shape[1] - 2 * edge), scored.flatten().numpy()
+    runs = {stream[at : at + length].tobytes() for at in range(len(stream) - length + 1)}
+    bodies = windows[:, edge : windows.shape[1] - edge].numpy()
+    return windows[[not {each[:length].tobytes(), each[-length:].tobytes()} & runs for each in bodies]]
+
+
 def read_data(
     source: Reader,
     name: str | None,
@@ -136,9 +146,8 @@ def read_data(
         rest = read_windows(source, name, field, sizes.window, sizes.samples + reserved, flags)
         if reserved:
             rest, windows = rest[:-reserved], rest[-reserved:]
-        else:  # the one file may start with the other
-            scored = set(map(tuple, windows.tolist()))
-            rest = rest[[tuple(each) not in scored for each in rest.tolist()]]
+        else:
+            rest = _apart_from(rest, windows)
         if len(rest) < sizes.samples:
             raise ValueError(f"'{name}' and '{held_out_name}' overlap, and too little of the first is left")
         if sizes.samples:

@@ -31,6 +31,8 @@ def save_pretrained(original: Callable[..., Any], model: Any, *args: Any, **kwar
     kwargs |= zip(list(inspect.signature(original).parameters)[1:], args, strict=False)
     state = dict(kwargs.get("state_dict") or model.state_dict())
     names = [name for name in layers if f"{name}.weight_values" in state]
+    if len(names) < sum(key.endswith(".weight_values") for key in state):
+        raise ValueError("the state dict names its packed layers otherwise than the model does")
     state |= {f"{name}.weight": packed.guard(layers[name].weight.dtype) for name in names}
     stems = _original_names(model, state, names) if kwargs.get("save_original_format", True) else None
     if names:
