@@ -23,7 +23,7 @@ from thinmat._compress.recover.step import Stepper
 from thinmat._compress.recover.team import Team, as_tree
 from thinmat._compress.sampling import writes_text
 
-RATE = 1.6e-3  # for a run of 1,000 steps; a longer one takes smaller steps
+RATE = 1.2e-3  # for a run of 1,000 steps; a longer one takes smaller steps
 MOST_STREAMED_BATCHES = 20_000
 
 
@@ -63,7 +63,7 @@ def recover(
     tokens: int | None = None,
     seconds: float | None = None,
     tokenizer: Any = None,
-    mask: str = "moving",
+    mask: str = "fixed",
     rate: float = RATE,
     seed: int = 0,
     resume: str | os.PathLike[str] | None = None,
@@ -75,7 +75,7 @@ def recover(
 
     `data` is batches, each the model's first argument or a dict of its arguments; the last few are held out.
     With none, a causal language model writes its own. `tokens` or `seconds` is a budget in place of `steps`.
-    A 2:4 mask may move unless `mask` is "fixed". A run that is killed goes on from the folder `resume`.
+    With `mask="moving"`, a 2:4 mask may change. A run that is killed goes on from the folder `resume`.
     Training happens on `device`, by default the model's. Each member of a `process_group` makes the same
     call, with the same data; they share the work and the memory, and all end with the same weights.
     """

@@ -20,7 +20,7 @@ from thinmat._compress.sampling import Writer, context_of
 
 PASSES = 2  # over the teacher's text, under a budget of steps or tokens
 WRITING_SHARE, LEAST_SHARE = 0.25, 0.25  # of a budget of time: for writing text, and for training at least
-DECAY = 0.5  # of pruned masters, as a multiple of the rate
+DECAY = 5.0  # of pruned masters, as a multiple of the rate; with much less, masks keep flipping
 WARM_UP_STEPS, COOLING_SHARE = 30, 0.7
 STEPS_PER_MASK, MOVING_SHARE = 10, 0.8
 SCORES = 20  # of the held-out data, in a run
