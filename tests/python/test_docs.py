@@ -77,11 +77,16 @@ def test_examples_run(page, device, tmp_path, monkeypatch):
                     names["model"] = reader_has(page, names["device"])["model"]
 
 
-@pytest.mark.download
-def test_the_readme_packs_gpt2(capsys):
+def test_the_readme_packs_a_small_gpt2(capsys, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(transformers.AutoModelForCausalLM, "from_pretrained", lambda _: tiny_model("gpt2"))
     (example,) = examples_of(PAGES[0])
     exec(example, {})
-    assert "48 of 49 linear layers are sparse" in capsys.readouterr().out
+    assert "12 of 13 linear layers are sparse" in capsys.readouterr().out
+    assert isinstance(
+        transformers.GPT2LMHeadModel.from_pretrained("gpt2-2of4").transformer.h[0].mlp.c_fc,
+        thinmat.SparseLinear,
+    )
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
