@@ -27,7 +27,7 @@ def batches_of(data: Iterable[Batch]) -> list[Batch]:
                 f"a batch is a {type(batch).__name__}; expected token ids or another tensor, "
                 "or a dict of the model's arguments"
             )
-    return batches
+    return [dict(batch) if isinstance(batch, Mapping) else batch for batch in batches]
 
 
 def batches_for(model: nn.Module, data: Iterable[Batch]) -> list[Batch]:
