@@ -97,9 +97,9 @@ def inferring(model: nn.Module) -> Iterator[None]:
 @contextlib.contextmanager
 def calibrating(model: nn.Module) -> Iterator[None]:
     """No part of the model keeps a cache, and PyTorch's encoder calls its layers instead of fusing them."""
-    configs = {id(each.config): each.config for each in model.modules() if hasattr(each, "config")}
+    configs: list[Any] = [each.config for each in model.modules() if hasattr(each, "config")]
     with inferring(model), contextlib.ExitStack() as undo:
-        for config in configs.values():
+        for config in configs:
             if getattr(config, "use_cache", None) is True:
                 config.use_cache = False
                 undo.callback(setattr, config, "use_cache", True)
