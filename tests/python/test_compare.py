@@ -8,6 +8,8 @@ import torch.nn.functional as F
 from torch import nn
 
 import thinmat
+from architectures import example
+from thinmat._compress.quality import score
 from tiny_models import tiny_model, tokens
 
 
@@ -62,11 +64,11 @@ def test_a_language_model_is_scored_on_its_real_tokens(kind, device):
     assert pair[1].training
     tolerance = 1e-3 if device.type == "cpu" else 0.2
     for name, each in logits.items():
-        score, (p, q) = getattr(found, name), (one.log_softmax(1) for one in (logits["baseline"], each))
-        assert score.perplexity == pytest.approx(F.cross_entropy(each, targets).exp().item(), tolerance)
+        got, (p, q) = getattr(found, name), (one.log_softmax(1) for one in (logits["baseline"], each))
+        assert got.perplexity == pytest.approx(F.cross_entropy(each, targets).exp().item(), tolerance)
         if name != "baseline":
-            assert score.kl_divergence == pytest.approx((p.exp() * (p - q)).sum(1).mean().item(), tolerance)
-            assert score.top1_agreement == pytest.approx(
+            assert got.kl_divergence == pytest.approx((p.exp() * (p - q)).sum(1).mean().item(), tolerance)
+            assert got.top1_agreement == pytest.approx(
                 (p.argmax(1) == q.argmax(1)).double().mean().item(), tolerance
             )
     assert found.speedup == found.baseline.milliseconds / found.model.milliseconds
@@ -84,10 +86,10 @@ def test_any_module_is_scored_by_its_outputs():
         models["baseline"](x).double(),
     )
     for name in ("model", "fp8", "int4"):
-        y, score = models[name](x).double(), getattr(found, name)
-        assert score.relative_error == pytest.approx(((y - expected).norm() / expected.norm()).item(), 1e-3)
-        assert score.cosine_similarity == pytest.approx(F.cosine_similarity(y, expected).mean().item(), 1e-5)
-        assert score.perplexity is score.kl_divergence is None
+        y, got = models[name](x).double(), getattr(found, name)
+        assert got.relative_error == pytest.approx(((y - expected).norm() / expected.norm()).item(), 1e-3)
+        assert got.cosine_similarity == pytest.approx(F.cosine_similarity(y, expected).mean().item(), 1e-5)
+        assert got.perplexity is got.kl_divergence is None
     weights = 128 * 72 + 64 * 128
     sizes = [each.bytes for each in (found.baseline, found.fp8, found.int4)]
     assert sizes == [4 * weights, weights + 4 * 192, weights // 2 + 4 * 2 * 192]
@@ -95,12 +97,17 @@ def test_any_module_is_scored_by_its_outputs():
 
 
 def test_an_encoder_decoder_needs_only_its_encoders_input():
-    from architectures import example
-
     model, batch = example("T5ForConditionalGeneration")
     found = thinmat.compare(model, model, [batch["input_ids"]])
     assert (found.model.kl_divergence, found.model.top1_agreement) == (0, 1)
     assert found.int4.kl_divergence > 0
+
+
+def test_both_models_draw_the_same_random_numbers():
+    model, batch = example("ViTMAEForPreTraining")
+    before = torch.get_rng_state()
+    assert score(model, model, [batch], None)["model"]["relative_error"] == 0
+    assert torch.get_rng_state().equal(before)
 
 
 def test_mistakes_are_named_and_leave_the_baseline_as_it_was():

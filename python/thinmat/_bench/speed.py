@@ -12,8 +12,8 @@ import transformers
 from thinmat._backend.console import tell
 from thinmat._bench.compare import forward_pass
 from thinmat._bench.timing import Turn, captured, take_turns, wall_clock
-from thinmat._compress.batches import Batch, device_of, run_batch
-from thinmat._compress.quality import main_output
+from thinmat._compress.batches import Batch, device_of
+from thinmat._compress.quality import main_output, run_seeded
 from thinmat._compress.replay import find_blocks, intercepted
 from thinmat._compress.sampling import context_of
 
@@ -120,7 +120,7 @@ def prompt_of(model: Any) -> torch.Tensor:
 
 
 def output_error(model: Any, baseline: Any, batch: Batch) -> float:
-    return relative_error(*(main_output(run_batch(each, batch))[1] for each in (model, baseline)))
+    return relative_error(*(main_output(run_seeded(each, batch))[1] for each in (model, baseline)))
 
 
 # Deep models magnify the rounding of 16-bit activations, so this tells only a wrong result from a right one.

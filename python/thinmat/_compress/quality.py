@@ -29,7 +29,8 @@ def main_output(output: Any) -> tuple[bool, torch.Tensor]:
         {key: each for key, each in output.items() if key != "loss"} if isinstance(output, Mapping) else {}
     )
     if isinstance(logits := named.get("logits"), torch.Tensor):
-        return logits.dim() in (2, 3) and logits.shape[-1] > 1, logits
+        are_pixels = "ids_restore" in named  # a masked autoencoder calls them logits
+        return logits.dim() in (2, 3) and logits.shape[-1] > 1 and not are_pixels, logits
     if "start_logits" in named:
         return True, torch.cat([named["start_logits"], named["end_logits"]])
     if embeddings := [each for key, each in named.items() if key in ("text_embeds", "image_embeds")]:
@@ -38,6 +39,18 @@ def main_output(output: Any) -> tuple[bool, torch.Tensor]:
     if (first := next(floats, None)) is None:
         raise TypeError(f"the model returned a {type(output).__name__} with no tensor of floats to compare")
     return False, first
+
+
+def run_seeded(model: nn.Module, batch: Batch) -> Any:
+    """Some models draw random numbers even in evaluation, as masked autoencoders do."""
+    gpus = list({each.device.index for each in model.parameters() if each.is_cuda})
+    gpus = gpus or (
+        [torch.cuda.current_device()] if torch.cuda.is_initialized() else []
+    )  # it may be streamed
+    with torch.random.fork_rng(gpus):
+        for generator in (torch.default_generator, *(torch.cuda.default_generators[each] for each in gpus)):
+            generator.manual_seed(0)
+        return run_batch(model, batch)
 
 
 def _kind_of(model: nn.Module) -> str:
@@ -153,13 +166,13 @@ def score(
     with _running_on(device, [model] if baseline is None else [model, baseline]):
         matrices = matrices_of(baseline) if formats else []
         for batch in progress(batches, "scoring batches"):
-            theirs = None if baseline is None else run_batch(baseline, batch)
-            _add(totals["model"], run_batch(model, batch), theirs, batch, kind, device)
+            theirs = None if baseline is None else run_seeded(baseline, batch)
+            _add(totals["model"], run_seeded(model, batch), theirs, batch, kind, device)
             if baseline is not None:
                 _add(totals["baseline"], theirs, None, batch, kind, device)
             for name in formats if matrices else ():
                 with rounding(matrices, DENSE_FORMATS[name]):
-                    _add(totals[name], run_batch(baseline, batch), theirs, batch, kind, device)
+                    _add(totals[name], run_seeded(baseline, batch), theirs, batch, kind, device)
     scores = {name: _means(total) for name, total in totals.items()}
     for name in ("baseline", "model"):
         for measure, value in scores.get(name, {}).items():
