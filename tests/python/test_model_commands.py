@@ -57,7 +57,7 @@ def pruning(inputs, out, *more, model="llama", device="cpu"):
     ]
 
 
-def interrupt(*_):
+def interrupt(*_, **__):
     raise KeyboardInterrupt  # a real SIGINT is ignored when the tests run in the background
 
 
@@ -450,7 +450,7 @@ def test_a_full_disk_costs_one_line_and_keeps_the_old_model(inputs, tmp_path):
     with os.fdopen(reader) as printed:
         (line,) = printed
     assert (process.exitcode, line[:21]) == (2, "thinmat: cannot write")
-    assert contents(tmp_path) == {"out" / name: each for name, each in before.items()}
+    assert contents(out) == before
 
 
 def test_ctrl_c_while_pytorch_is_imported_costs_one_line(tmp_path):
