@@ -12,6 +12,7 @@ from thinmat._compress.pictures import digest_of, find_pictures, picture_batches
 from thinmat._compress.text import LEAST_CHARACTERS, Reader, Sizes, calibration_batches, read_windows, spread
 
 MASKED_SHARE = 0.15
+OVERLAP = 64  # tokens in a row, which two texts do not share by chance
 HELD_OUT_PICTURES = 64  # at most, and a quarter of the folder at most
 
 
@@ -20,12 +21,16 @@ class Data(NamedTuple):
     held_out: list[Batch]
 
 
+def what_it_takes(source: Reader) -> str:
+    names = {"text": "a file of text", "pictures": "a folder of pictures"}
+    return " or ".join(name for kind, name in names.items() if kind in source.reads)
+
+
 def _is_pictures(source: Reader, name: str) -> bool:
     """It raises if the model cannot take that kind of data."""
     kind = "pictures" if Path(name).is_dir() else "text"
     if kind not in source.reads:
-        takes = {"text": "a file of text", "pictures": "a folder of pictures"}
-        hint = " or ".join(takes[each] for each in sorted(source.reads))
+        hint = what_it_takes(source)
         given = "a folder" if kind == "pictures" else "not a folder"
         raise ValueError(
             f"'{name}' is {given}, and '{source.name}' takes {hint}"
@@ -54,8 +59,8 @@ def text_batches(
     model, batches = source.skeleton, calibration_batches(windows, device)
     if model.config.is_encoder_decoder:
         return batches_for(model, batches)
-    fills_masks = type(model) is transformers.MODEL_FOR_MASKED_LM_MAPPING.get(type(model.config), None)
-    if is_scored and fills_masks and source.tokenizer.mask_token_id is not None:
+    masked_kind: Any = transformers.MODEL_FOR_MASKED_LM_MAPPING.get(type(model.config), None)
+    if is_scored and type(model) is masked_kind and source.tokenizer.mask_token_id is not None:
         generator = torch.Generator().manual_seed(0)
         return [_masked(source, ids, generator) for ids in batches]
     return list(batches)
@@ -70,6 +75,15 @@ def _is_same_text(source: Reader, first: str, second: str, field: str) -> bool:
         for name, split in ((first, "train"), (second, "test"))
     )
     return next(texts) == next(texts)
+
+
+def _apart_from(windows: torch.Tensor, scored: torch.Tensor) -> torch.Tensor:
+    """One text may hold a part of the other. A window that overlaps it has a run of it at one end."""
+    edge = 2 if windows.shape[1] > 8 else 0  # special tokens
+    length, stream = min(OVERLAP, windows.shape[1] - 2 * edge), scored.flatten().numpy()
+    runs = {stream[at : at + length].tobytes() for at in range(len(stream) - length + 1)}
+    bodies = windows[:, edge : windows.shape[1] - edge].numpy()
+    return windows[[not {each[:length].tobytes(), each[-length:].tobytes()} & runs for each in bodies]]
 
 
 def read_data(
@@ -132,9 +146,8 @@ def read_data(
         rest = read_windows(source, name, field, sizes.window, sizes.samples + reserved, flags)
         if reserved:
             rest, windows = rest[:-reserved], rest[-reserved:]
-        else:  # the one file may start with the other
-            scored = set(map(tuple, windows.tolist()))
-            rest = rest[[tuple(each) not in scored for each in rest.tolist()]]
+        else:
+            rest = _apart_from(rest, windows)
         if len(rest) < sizes.samples:
             raise ValueError(f"'{name}' and '{held_out_name}' overlap, and too little of the first is left")
         if sizes.samples:

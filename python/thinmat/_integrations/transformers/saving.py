@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-import transformers
+from transformers.core_model_loading import revert_weight_conversion
 
 from thinmat._checkpoint import foreign, packed
 
@@ -31,6 +31,8 @@ def save_pretrained(original: Callable[..., Any], model: Any, *args: Any, **kwar
     kwargs |= zip(list(inspect.signature(original).parameters)[1:], args, strict=False)
     state = dict(kwargs.get("state_dict") or model.state_dict())
     names = [name for name in layers if f"{name}.weight_values" in state]
+    if len(names) < sum(key.endswith(".weight_values") for key in state):
+        raise ValueError("the state dict names its packed layers otherwise than the model does")
     state |= {f"{name}.weight": packed.guard(layers[name].weight.dtype) for name in names}
     stems = _original_names(model, state, names) if kwargs.get("save_original_format", True) else None
     if names:
@@ -45,7 +47,7 @@ def _original_names(model: Any, state: dict[str, torch.Tensor], layers: list[str
     tensors = {f"{name}.weight_{part}": each for name in layers for part, each in own[name].items()}
     tensors |= {f"{name}.weight": state[f"{name}.weight"] for name in layers}
     try:
-        renamed = transformers.core_model_loading.revert_weight_conversion(model, tensors)
+        renamed = revert_weight_conversion(model, tensors)
     except Exception:  # of many kinds, where a conversion meets what is no dense matrix
         return None
     key_of = {id(tensor): key for key, tensor in renamed.items()}
