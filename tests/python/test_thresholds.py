@@ -16,6 +16,7 @@ from torch import nn
 import thinmat
 from thinmat._bench import gather as bench
 from thinmat._bench.case import Case
+from tiny_models import command
 
 ROOT = Path(__file__).parents[2]
 SMALL = {"hidden_size": 64, "num_hidden_layers": 2, "num_attention_heads": 2, "vocab_size": 100}
@@ -81,8 +82,12 @@ def test_thresholds_are_saved_and_loaded_with_the_model(tmp_path, name, method):
     torch.testing.assert_close(sparse.state_dict(), dense.state_dict(), rtol=0, atol=0)
     sparse.save_pretrained(tmp_path)
     loaded, ids = transformers.AutoModelForCausalLM.from_pretrained(tmp_path), torch.randint(100, (1, 3))
-    torch.testing.assert_close(loaded(ids).logits, dense(ids).logits)
-    thinmat.apply_thresholds(loaded)
+    plain = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, thinmat_thresholds=None)
+    torch.testing.assert_close(plain(ids).logits, dense(ids).logits)
+    trunk = transformers.AutoModel.from_pretrained(tmp_path)
+    torch.testing.assert_close(trunk(ids)[0], sparse.base_model(ids)[0])
+    thinmat.apply_thresholds(trunk)  # which changes nothing more
+    torch.testing.assert_close(trunk(ids)[0], sparse.base_model(ids)[0])
     assigned = copy.deepcopy(sparse).double().float()
     assigned.load_state_dict(dense.state_dict(), assign=True)
     expected = sparse(ids).logits
@@ -223,6 +228,21 @@ def run_example(monkeypatch, capsys, name, *arguments):
     monkeypatch.setattr(sys, "argv", [name, *map(str, arguments)])
     assert not runpy.run_path(str(ROOT / "examples" / name))["main"]()
     return capsys.readouterr().out.splitlines()
+
+
+@torch.no_grad()
+def test_pruning_a_thresholded_checkpoint_drops_its_thresholds(tmp_path, capsys):
+    dense, sparse, _ = thresholded("llama", "cats")
+    sparse.save_pretrained(tmp_path / "in")
+    command(
+        capsys, "prune", tmp_path / "in", "--out", tmp_path / "out", "--method", "magnitude", "--no-compare"
+    )
+    thinmat.prune_model(dense, method="magnitude")
+    loaded, ids = (
+        transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "out"),
+        torch.randint(100, (1, 3)),
+    )
+    torch.testing.assert_close(loaded(ids).logits, dense(ids).logits)
 
 
 def test_the_benchmark_example(device, monkeypatch, capsys):

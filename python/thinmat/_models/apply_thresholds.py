@@ -45,9 +45,9 @@ def _mlp_obstacle(name: str, mlp: nn.Module, layers: dict[str, tuple[nn.Module, 
 def apply_thresholds(model: nn.Module, thresholds: Thresholds | None = None) -> None:
     """Swaps in a ThresholdLinear or ThresholdMLP for each module that has a threshold, or changes nothing.
 
-    On a Hugging Face model it also notes the thresholds in `model.config`, which `save_pretrained` stores.
-    After `from_pretrained`, call it with no thresholds to use those. Calling it again sets new values for the
-    same modules.
+    On a Hugging Face model it also notes the thresholds in `model.config`, which `save_pretrained` stores
+    and `from_pretrained` applies. With no thresholds, it uses those of the config. Calling it again sets new
+    values for the same modules.
     """
     config = getattr(model, "config", None)
     if thresholds is None:

@@ -13,6 +13,7 @@ from thinmat._checkpoint.files import STEMS
 from thinmat._checkpoint.rewrite import Route
 from thinmat._integrations.architecture import Architecture
 from thinmat._integrations.transformers.names import routes_of
+from thinmat._models.apply_thresholds import CONFIG_KEY
 
 # For a config that names no class that exists.
 USUAL_CLASSES = (
@@ -74,6 +75,7 @@ class TransformersArchitecture(Architecture):
         config, is_folder = self._own_config(), isinstance(weights, Path)
         if packing:
             config.quantization_config = packing
+        vars(config).pop(CONFIG_KEY, None)  # the commands work on the weights, which thresholds do not change
         # Encoders are often saved without the pooler that their class makes by default.
         may_pool = "add_pooling_layer" in inspect.signature(self.kind.__init__).parameters
         parts = {"add_pooling_layer": False} if may_pool and not any("pool" in key for key in keys) else {}
