@@ -268,7 +268,7 @@ def test_a_killed_run_ends_where_an_unbroken_one_does(tmp_path, monkeypatch, cap
 def shared_runs(group):
     """Rows and matrices that do not divide evenly, padding, and a held-out batch of one row."""
     model, teacher = pair(tiny_model(num_hidden_layers=2, intermediate_size=47, initializer_range=0.15))
-    curves = [thinmat.recover(model, teacher, steps=22, mask="moving", process_group=group).curve]
+    curves = [thinmat.recover(model, teacher, steps=22, process_group=group).curve]
     if group is not None:
         with pytest.raises(ValueError, match="the same data"):
             thinmat.recover(model, teacher, TEXT[group.rank() :: 2], process_group=group)
@@ -318,7 +318,7 @@ def test_a_step_never_waits_for_the_device(monkeypatch):
             work(*arguments)
 
     monkeypatch.setattr(step.Stepper, "_work", watched)
-    thinmat.recover(*pair(dtype=torch.float8_e4m3fn), TEXT, steps=2, mask="moving")
+    thinmat.recover(*pair(dtype=torch.float8_e4m3fn), TEXT, steps=2)
     assert not mode.seen
 
 

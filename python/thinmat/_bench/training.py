@@ -54,7 +54,7 @@ def _step(layer: nn.Linear, x: Tensor, grad: Tensor) -> tuple[Tensor, ...]:
 
 
 def _pruned_by_token(x: torch.Tensor) -> torch.Tensor:
-    groups = nn.functional.pad(x, (0, -x.shape[1] % 4)).unflatten(1, (-1, 4))
+    groups = torch.unflatten(nn.functional.pad(x, (0, -x.shape[1] % 4)), 1, (-1, 4))
     order = groups.abs().argsort(dim=2, descending=True, stable=True)
     return groups.scatter(2, order[..., 2:], 0).flatten(1)[:, : x.shape[1]]
 

@@ -32,7 +32,7 @@ class _WithPackedWeights(Mapping[str, Any]):
         return PackedWeight.from_stored(stored | {"values": stored["values"].to(self.device)})
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self.tensors)
+        yield from self.tensors
 
     def __len__(self) -> int:
         return len(self.tensors)

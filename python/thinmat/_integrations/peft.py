@@ -35,7 +35,7 @@ def _inject(original: Callable[..., Any], tuner: Any, model: Any, *args: Any, **
     finally:
         for each in (*packed, *model.modules()):  # peft may have copied some
             if type(each) is _PosingAsLinear:
-                each.__class__ = SparseLinear
+                each.__class__ = SparseLinear  # type: ignore[assignment]
 
 
 @around(_TUNERS, "BaseTuner.merge_and_unload")

@@ -103,8 +103,8 @@ class BlockLayout:
             if crow_indices.dim() == 1
             else list(zip(crow_indices, col_indices, strict=True))
         )
-        for head in heads:
-            places_of_bsr(*head, block_columns)
+        for offsets, indices in heads:
+            places_of_bsr(offsets, indices, block_columns)
         starts = F.pad(crow_indices.diff().flatten().cumsum(0), (1, 0))
         shape = 1, len(heads), crow_indices.shape[-1] - 1, operator.index(block_columns)
         columns = holding_its_values(col_indices, "col_indices").flatten().clone()

@@ -44,7 +44,7 @@ def rounded(values: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
 
 
 def groups_of_four(matrix: torch.Tensor) -> torch.Tensor:
-    return F.pad(matrix, (0, -matrix.shape[-1] % 4)).unflatten(-1, (-1, 4))
+    return torch.unflatten(F.pad(matrix, (0, -matrix.shape[-1] % 4)), -1, (-1, 4))
 
 
 class Unpacked(nn.Linear):
@@ -138,9 +138,9 @@ def working_copy(
             stand_ins[id(layer)] = Unpacked(parameter(layer.weight, _weight_of(layer)), bias, layer)
         for each in weights:
             parameter(each, each)
-        for each in module.buffers(recurse=False):  # a table such as rotary frequencies stays in fp32
-            is_table = not weights and each.dtype == torch.float32
-            stand_ins[id(each)] = converted(each, None if is_table else dtype, False)
+        for buffer in module.buffers(recurse=False):  # a table such as rotary frequencies stays in fp32
+            is_table = not weights and buffer.dtype == torch.float32
+            stand_ins[id(buffer)] = converted(buffer, None if is_table else dtype, False)
     return copy.deepcopy(model, stand_ins).eval()
 
 

@@ -152,7 +152,7 @@ class Loss:
         has_decoder = any(name.startswith("decoder_input") for name in given)
         mask = given.get("decoder_attention_mask" if has_decoder else "attention_mask")
         if mask is not None and mask.shape == output.shape[:-1]:
-            return (mask != 0).to(output.device, torch.float32) * share
+            return torch.ne(mask, 0).to(output.device, torch.float32) * share
         return output.new_full(output.shape[:-1], share, dtype=torch.float32)
 
     def _error(self, ours: torch.Tensor, theirs: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:

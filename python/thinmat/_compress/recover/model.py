@@ -63,7 +63,7 @@ def recover(
     tokens: int | None = None,
     seconds: float | None = None,
     tokenizer: Any = None,
-    mask: str = "fixed",
+    mask: str = "moving",
     rate: float = RATE,
     seed: int = 0,
     resume: str | os.PathLike[str] | None = None,
@@ -75,7 +75,7 @@ def recover(
 
     `data` is batches, each the model's first argument or a dict of its arguments; the last few are held out.
     With none, a causal language model writes its own. `tokens` or `seconds` is a budget in place of `steps`.
-    With `mask="moving"`, a 2:4 mask may change. A run that is killed goes on from the folder `resume`.
+    A 2:4 mask may move unless `mask` is "fixed". A run that is killed goes on from the folder `resume`.
     Training happens on `device`, by default the model's. Each member of a `process_group` makes the same
     call, with the same data; they share the work and the memory, and all end with the same weights.
     """

@@ -133,7 +133,8 @@ class SparseSelfAttention(nn.Module):
         by_token = _as_matrix(attn_mask, "attn_mask"), self.attn_mask_mode
         causal = getattr(self.sparsity_config, "attention", None) == "unidirectional"
         if rpe is None and (options := _fused_options(query, key_padding, by_token)) is not None:
-            output: Tensor = attention(query, key, value, layout, **{"causal": causal} | options)
+            options.setdefault("causal", causal)
+            output: Tensor = attention(query, key, value, layout, **options)
             return output.contiguous()
         scores = block_matmul(query, key, layout, "sdd", trans_b=True)
         weights = masked_softmax(scores, layout, query.shape[3] ** -0.5, rpe, key_padding, by_token, causal)
