@@ -159,8 +159,7 @@ static void check_packing_by_rows(const test_tensor *matrix, thin_dtype dtype, i
                                   const char *kernel) {
   (void)number;
   test_tensor expected = make_matrix(dtype, matrix->view.shape[0], matrix->view.shape[1], PLAIN);
-  for (int64_t at = 0; at < matrix->count; at++)
-    set(&expected, at, rounded_to(dtype, (float)get(matrix, at)));
+  for (int64_t at = 0; at < matrix->count; at++) set(&expected, at, rounded_to(dtype, get(matrix, at)));
   upload(&expected);
   CHECK_OK(thin_prune(context, &expected.view, &expected.view, NULL, NULL));
   download(&expected);

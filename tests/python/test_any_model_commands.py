@@ -268,3 +268,16 @@ def test_a_masked_language_model_is_scored_on_hidden_tokens_of_framed_windows(tm
     flags = ["--text", "text.txt", "--window", 32, "--eval-tokens", 128, "--device", "cpu"]
     expected = model(**batch).loss.exp().item()
     assert command(capsys, "eval", "in", *flags)["perplexity"] == pytest.approx(expected, 1e-5)
+
+
+def test_an_encoder_is_calibrated_on_framed_passages_of_many_lengths(tmp_path):
+    save_with_tokenizer("BertModel", tmp_path / "in")
+
+    def rows(share):
+        data = read_data(Source("in"), "text.txt", "text", Sizes(62, 6, 0), torch.device("cpu"), share=share)
+        return sorted(row for batch in data.batches for row in batch.tolist())
+
+    everything = rows(slice(None))
+    assert sorted(map(len, everything)) == [17] * 8 + [32] * 4 + [62] * 2
+    assert {(row[0], row[-1]) for row in everything} == {(1, 2)}
+    assert sorted(rows(slice(0, None, 2)) + rows(slice(1, None, 2))) == everything

@@ -9,7 +9,15 @@ import torch
 from thinmat._compress.batches import Batch, batches_for
 from thinmat._compress.documents import read_text
 from thinmat._compress.pictures import digest_of, find_pictures, picture_batches
-from thinmat._compress.text import LEAST_CHARACTERS, Reader, Sizes, calibration_batches, read_windows, spread
+from thinmat._compress.text import (
+    LEAST_CHARACTERS,
+    Reader,
+    Sizes,
+    calibration_batches,
+    of_many_lengths,
+    read_windows,
+    spread,
+)
 
 MASKED_SHARE = 0.15
 OVERLAP = 64  # tokens in a row, which two texts do not share by chance
@@ -151,7 +159,10 @@ def read_data(
         if len(rest) < sizes.samples:
             raise ValueError(f"'{name}' and '{held_out_name}' overlap, and too little of the first is left")
         if sizes.samples:
-            batches += text_batches(source, spread(rest, sizes.samples)[share], device, is_scored=False)
+            rest = spread(rest, sizes.samples)
+            is_encoder = not source.is_causal and not source.skeleton.config.is_encoder_decoder
+            for each in of_many_lengths(source, rest, share) if is_encoder else [rest[share]]:
+                batches += text_batches(source, each, device, is_scored=False)
     if pictures:
         return Data(batches, list(picture_batches(source, pictures, dtype)))
     return Data(batches, text_batches(source, windows, device, is_scored=True) if len(windows) else [])

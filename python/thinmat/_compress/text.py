@@ -11,6 +11,7 @@ LEAST_CHARACTERS = 2**22
 CHARACTERS_PER_TOKEN = 6  # a first guess
 SPARE_TOKENS = 64  # the last few may differ from those of the whole text
 MOST_TOKENS = 2**28  # tokenising takes about 100 bytes of memory for each
+SHORTEST_PASSAGE = 14
 BATCH_TOKENS = {"cuda": 8192, "cpu": 1024}
 
 
@@ -109,7 +110,10 @@ def read_windows(
         raise ValueError(
             f"the tokenizer of '{source.name}' gives ids past the model's {source.vocabulary} tokens"
         )
-    bodies = torch.tensor(ids[: len(ids) // body * body]).view(-1, body)
+    return _framed(torch.tensor(ids[: len(ids) // body * body]).view(-1, body), before, after)
+
+
+def _framed(bodies: torch.Tensor, before: list[int], after: list[int]) -> torch.Tensor:
     first, last = (torch.tensor(each, dtype=torch.int64).expand(len(bodies), -1) for each in (before, after))
     return torch.cat([first, bodies, last], 1)
 
@@ -117,6 +121,21 @@ def read_windows(
 def spread(windows: torch.Tensor, count: int) -> torch.Tensor:
     """`count` of the windows, evenly spaced, so that calibration sees many subjects."""
     return windows[torch.arange(count) * len(windows) // count]
+
+
+def of_many_lengths(source: Reader, windows: torch.Tensor, share: slice) -> list[torch.Tensor]:
+    """An encoder treats a sentence otherwise than a page, so each window in turn stays whole, or is cut in
+    two, in four, and so on. The result has this process's share, as one matrix for each length."""
+    before, after = _frame_of(source.tokenizer)
+    bodies = windows[:, len(before) : windows.shape[1] - len(after)]
+    body = bodies.shape[1]
+    lengths = [body >> each for each in range(max((body // SHORTEST_PASSAGE).bit_length(), 1))]
+    turns = (torch.arange(len(bodies)) % len(lengths))[share]
+    return [
+        _framed(bodies[share][turns == turn, : body // length * length].reshape(-1, length), before, after)
+        for turn, length in enumerate(lengths)
+        if (turns == turn).any()
+    ]
 
 
 def calibration_batches(windows: torch.Tensor, device: torch.device) -> list[torch.Tensor]:

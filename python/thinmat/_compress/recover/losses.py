@@ -136,7 +136,7 @@ class Loss:
         if ours[0].dim() == 3:  # an embedding is most often the mean over tokens
             weights = self._weights(ours[0], batch, 1.0)[..., None]
             a, b = ((each * weights).sum(1) / weights.sum(1).clamp(min=1e-20) for each in pairs[0])
-            loss = loss + self._error(a, b, a.new_full(a.shape[:1], share))
+            loss = loss + MEAN_OUTPUT * self._error(a, b, a.new_full(a.shape[:1], share))
         if learns:
             (loss * self.team.size).backward()
         return loss.detach()
@@ -178,3 +178,6 @@ class Loss:
             losses.append(loss)
             gradients.append(gradient if heads[0].weight is None else gradient @ heads[0].weight)
         return torch.cat(losses).sum(), torch.cat(gradients).view_as(ours).to(ours.dtype)
+
+
+MEAN_OUTPUT = 4  # the weight of the mean over tokens
