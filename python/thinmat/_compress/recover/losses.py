@@ -15,6 +15,7 @@ from thinmat._compress.replay import intercepted
 
 CHUNK_LOGITS = {"cuda": 2**27, "cpu": 2**22}
 OTHER_OUTPUTS = 0.1  # the weight of all outputs but the first
+MEAN_OUTPUT = 4  # the weight of the mean over tokens
 
 
 class Head(NamedTuple):
@@ -178,6 +179,3 @@ class Loss:
             losses.append(loss)
             gradients.append(gradient if heads[0].weight is None else gradient @ heads[0].weight)
         return torch.cat(losses).sum(), torch.cat(gradients).view_as(ours).to(ours.dtype)
-
-
-MEAN_OUTPUT = 4  # the weight of the mean over tokens
