@@ -22,7 +22,7 @@ from thinmat._compress.batches import Batch
 from thinmat._compress.data import read_data
 from thinmat._compress.recover import feeds
 from thinmat._compress.recover.model import recover
-from thinmat._compress.recover.team import Team, shape_of
+from thinmat._compress.recover.world import World, shape_of
 from thinmat._compress.sampling import context_of
 from thinmat._compress.text import CHARACTERS_PER_TOKEN, LEAST_CHARACTERS, choose_sizes, read_windows
 from thinmat._integrations.source import Source
@@ -82,33 +82,33 @@ def _unscored(windows: torch.Tensor, held_out: Sequence[Batch]) -> torch.Tensor:
 
 
 def _data(
-    options: argparse.Namespace, source: Source, teacher: Any, text: str, team: Team, budget: dict[str, Any]
+    options: argparse.Namespace, source: Source, teacher: Any, text: str, world: World, budget: dict[str, Any]
 ) -> Any:
-    sizes = choose_sizes(source, team.device, options.window, None, options.eval_tokens)
+    sizes = choose_sizes(source, world.device, options.window, None, options.eval_tokens)
     is_folder = Path(text).is_dir()
     sizes = sizes._replace(
         samples=MOST_PICTURES if is_folder else 0, held_out=0 if options.no_compare else sizes.held_out
     )
-    pictures, held_out = read_data(source, text, options.field, sizes, team.device, options.eval)
+    pictures, held_out = read_data(source, text, options.field, sizes, world.device, options.eval)
     if is_folder:
-        return _stacked(pictures, PICTURES_A_STEP[team.device.type] * team.size)
-    rows, length = feeds.step_size(team)
+        return _stacked(pictures, PICTURES_A_STEP[world.device.type] * world.size)
+    rows, length = feeds.step_size(world)
     tokens = readable = budget["tokens"] or STEPS * rows * length
     if seconds := budget["seconds"]:
         operations = 8 * sum(each.numel() for each in teacher.parameters())
-        tokens = seconds * team.size * OPERATIONS_A_SECOND[team.device.type] / operations
+        tokens = seconds * world.size * OPERATIONS_A_SECOND[world.device.type] / operations
         readable = min(tokens, seconds * READ_TOKENS_A_SECOND)
     characters = max(int(CHARACTERS_PER_TOKEN * min(readable, MOST_TOKENS)), LEAST_CHARACTERS)
     windows = read_windows(source, text, options.field, sizes.window, 2, "--window", "train", characters)
     ids = _unscored(windows, held_out).flatten()
     if not source.is_causal:
         longest = context_of(teacher, feeds.PASSAGE_LENGTHS[-1])
-        step = rows * length * (2 if team.device.type == "cuda" else 1)
+        step = rows * length * (2 if world.device.type == "cuda" else 1)
         return feeds.from_passages(teacher, ids, source.tokenizer, longest, step, 0)
     length = context_of(teacher, length)
     windows = ids[: len(ids) // length * length].view(-1, length)
     if windows.numel() < min(tokens / MOST_PASSES, MOST_TOKENS / 2):
-        team.tell(f"'{text}' is short for this budget, so the teacher adds text of its own")
+        world.tell(f"'{text}' is short for this budget, so the teacher adds text of its own")
         return feeds.ShortText(windows)
     return feeds.from_windows(teacher, windows, rows, 0)
 
@@ -125,9 +125,9 @@ def distil(
     tokens: int | None = None,
 ) -> dict[str, Any]:
     """Every process calls it. `source` is the dense model, and the result is for JSON."""
-    team = Team(dist.group.WORLD if dist.is_initialized() else None, device)
+    world = World(dist.group.WORLD if dist.is_initialized() else None, device)
     teacher, budget = source.load(source.working_dtype(device)), {"seconds": seconds, "tokens": tokens}
-    data = None if text is None else _data(options, source, teacher, text, team, budget)
+    data = None if text is None else _data(options, source, teacher, text, world, budget)
     result = recover(
         model,
         teacher,
@@ -136,9 +136,9 @@ def distil(
         tokens=tokens,
         seconds=seconds,
         tokenizer=source.tokenizer,
-        resume=team.each(destination.scratch if destination else None)[0],
+        resume=world.each(destination.scratch if destination else None)[0],
         device=device,
-        process_group=team.group,
+        process_group=world.group,
     )
     if destination and (plot := options.plot):
         try:

@@ -10,7 +10,7 @@ from torch import nn
 
 from thinmat._compress.batches import Batch, batches_for, tensors_in
 from thinmat._compress.openings import Openings
-from thinmat._compress.recover.team import Team, as_tree, rows_in, some_rows
+from thinmat._compress.recover.world import World, as_tree, rows_in, some_rows
 
 HELD_OUT_BATCHES = 4
 PASSAGE_LENGTHS = (16, 24, 40, 64, 128, 256)
@@ -29,9 +29,9 @@ class ShortText(NamedTuple):
     windows: torch.Tensor
 
 
-def step_size(team: Team) -> tuple[int, int]:
+def step_size(world: World) -> tuple[int, int]:
     """The windows of text in a step, and their length."""
-    return (max(16, 2 * team.size), 512) if team.device.type == "cuda" else (max(8, team.size), 128)
+    return (max(16, 2 * world.size), 512) if world.device.type == "cuda" else (max(8, world.size), 128)
 
 
 def tokens_in(batch: Batch) -> int:

@@ -10,7 +10,7 @@ from torch import nn
 from thinmat._compress.batches import Batch, run_batch, tensors_in
 from thinmat._compress.decoding import agree
 from thinmat._compress.recover.copies import head_of
-from thinmat._compress.recover.team import Team
+from thinmat._compress.recover.world import World
 from thinmat._compress.replay import intercepted
 
 CHUNK_LOGITS = {"cuda": 2**27, "cpu": 2**22}
@@ -108,8 +108,8 @@ class Reader(nn.Module):
 class Loss:
     """Calling it gives this process's part of the batch's loss. The parts add up to the whole."""
 
-    def __init__(self, student: Reader, teacher: Reader, team: Team, example: Batch) -> None:
-        self.student, self.teacher, self.team, self.divergence = student, teacher, team, divergence
+    def __init__(self, student: Reader, teacher: Reader, world: World, example: Batch) -> None:
+        self.student, self.teacher, self.world, self.divergence = student, teacher, world, divergence
         shapes = []
         for reader in (student, teacher):
             reader.find_head(example)
@@ -122,14 +122,14 @@ class Loss:
         self.width = shapes[0][0][-1]
 
     def __call__(self, batch: Batch, share: float, learns: bool) -> torch.Tensor:
-        with self.autocast(self.team.device):
+        with self.autocast(self.world.device):
             with torch.no_grad():
                 theirs = self.teacher(batch)
             ours = self.student(batch)
         if self.student.head:
             loss, gradient = self._kl(ours.detach(), theirs, self._weights(ours, batch, share))
             if learns:  # FSDP2 averages the processes' gradients
-                ours.backward(gradient * self.team.size)
+                ours.backward(gradient * self.world.size)
             return loss
         pairs = list(zip(ours, theirs, strict=True))
         errors = [self._error(a, b, self._weights(a, batch, share)) for a, b in pairs]
@@ -139,7 +139,7 @@ class Loss:
             a, b = ((each * weights).sum(1) / weights.sum(1).clamp(min=1e-20) for each in pairs[0])
             loss = loss + MEAN_OUTPUT * self._error(a, b, a.new_full(a.shape[:1], share))
         if learns:
-            (loss * self.team.size).backward()
+            (loss * self.world.size).backward()
         return loss.detach()
 
     @staticmethod
@@ -157,7 +157,7 @@ class Loss:
         return output.new_full(output.shape[:-1], share, dtype=torch.float32)
 
     def _error(self, ours: torch.Tensor, theirs: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
-        energy = self.team.sum((theirs.float().square().sum(-1) * weights).sum())
+        energy = self.world.sum((theirs.float().square().sum(-1) * weights).sum())
         return ((ours.float() - theirs.float()).square().sum(-1) * weights).sum() / energy.clamp(min=1e-20)
 
     def _kl(
@@ -166,8 +166,8 @@ class Loss:
         """The loss and its gradient by the hidden states. Only one chunk's logits exist at a time."""
         heads: Any = self.student.head, self.teacher.head
         forms = (heads[0].scale, heads[0].cap), (heads[1].scale, heads[1].cap)
-        weights = weights.flatten() / self.team.sum(weights.sum()).clamp(min=1)
-        rows = 1 << max((CHUNK_LOGITS[self.team.device.type] // self.width).bit_length() - 1, 0)
+        weights = weights.flatten() / self.world.sum(weights.sum()).clamp(min=1)
+        rows = 1 << max((CHUNK_LOGITS[self.world.device.type] // self.width).bit_length() - 1, 0)
         losses, gradients = [], []
         for a, b, some in zip(
             *(each.split(rows) for each in (ours.flatten(0, -2), theirs.flatten(0, -2), weights)), strict=True

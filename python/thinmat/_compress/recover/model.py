@@ -20,21 +20,21 @@ from thinmat._compress.recover.result import Recovery
 from thinmat._compress.recover.run import Budget, Run
 from thinmat._compress.recover.saves import Saves, fingerprint
 from thinmat._compress.recover.step import Stepper
-from thinmat._compress.recover.team import Team, as_tree
+from thinmat._compress.recover.world import World, as_tree
 from thinmat._compress.sampling import writes_text
 
 RATE = 1.2e-3  # for a run of 1,000 steps; a longer one takes smaller steps
 MOST_STREAMED_BATCHES = 20_000
 
 
-def _check_memory(models: list[nn.Module], targets: list[Target], team: Team) -> None:
+def _check_memory(models: list[nn.Module], targets: list[Target], world: World) -> None:
     """Two bytes for each weight, and for one that learns nine more: gradient, master, momentum and mask."""
     weights = (each for model in models for each in model.parameters())
-    present = sum(each.numel() for each in models[1].parameters() if each.device == team.device)
+    present = sum(each.numel() for each in models[1].parameters() if each.device == world.device)
     needed = 2 * (sum(map(torch.numel, weights)) - present) + 9 * sum(
         math.prod(each.shape) for each in targets
     )
-    if (needed := needed // team.size) > (free := min(team.each(free_bytes(team.device)))):
+    if (needed := needed // world.size) > (free := min(world.each(free_bytes(world.device)))):
         raise MemoryError(
             f"recovery needs over {needed / 1e9:.0f} GB on each GPU, and {free / 1e9:.0f} GB are free; "
             "share it among more GPUs with torchrun"
@@ -97,27 +97,27 @@ def recover(
     if not isinstance(data, Sized | Mapping | None):  # a stream may have no end
         most = MOST_STREAMED_BATCHES if tokens or seconds else steps + feeds.HELD_OUT_BATCHES
         data = itertools.islice(data, most)
-    team = Team(process_group, torch.empty(0, device=device or device_of(model)).device)
-    with _undisturbed(team.device), Stepper() as stepper:
-        targets = find_targets(model, teacher, team.device)
-        _check_memory([model, teacher], targets, team)
+    world = World(process_group, torch.empty(0, device=device or device_of(model)).device)
+    with _undisturbed(world.device), Stepper() as stepper:
+        targets = find_targets(model, teacher, world.device)
+        _check_memory([model, teacher], targets, world)
         feed: Any = data  # the commands give their text in the forms of feeds.py
         if not isinstance(feed, feeds.Feed | feeds.ShortText | None):
             feed = feeds.from_batches(teacher, data, seed)
         batches = [*feed.examples, *feed.held_out] if isinstance(feed, feeds.Feed) else list(feed or ())
         request = fingerprint(
-            (budget, mask, rate, seed, team.size, team.device.type), tensors_in(list(map(as_tree, batches)))
+            (budget, mask, rate, seed, world.size, world.device.type), tensors_in(list(map(as_tree, batches)))
         )
-        if len(set(team.each(request))) > 1:
+        if len(set(world.each(request))) > 1:
             raise ValueError("each process must give the same data and settings; recovery splits the batches")
         name = fingerprint(request, [*model.parameters(), *teacher.parameters()]) if resume else ""
-        run = Run(budget, team, Saves(resume, name, team), began)
+        run = Run(budget, world, Saves(resume, name, world), began)
         if not isinstance(feed, feeds.Feed):
             feed = run.own_text(teacher, tokenizer, seed, feed)
-        stepper.start([model, teacher], targets, feed, team, mask == "moving", run.is_long(feed))
+        stepper.start([model, teacher], targets, feed, world, mask == "moving", run.is_long(feed))
         run.train(stepper, feed, rate)
     rows = {each.name: each.shape[0] for each in targets}
-    with _undisturbed(team.device):
-        write_back(model, {name: team.whole(part, rows[name]).cpu() for name, part in run.best.items()})
+    with _undisturbed(world.device):
+        write_back(model, {name: world.whole(part, rows[name]).cpu() for name, part in run.best.items()})
         run.result.seconds = run.now()
     return run.result

@@ -13,7 +13,7 @@ import torch
 from torch import nn
 
 from thinmat._compress.recover.copies import Target, groups_of_four, rounded
-from thinmat._compress.recover.team import Team
+from thinmat._compress.recover.world import World
 
 MOMENTUM, SQUARES = 0.9, 0.98
 STACK_ELEMENTS = 2**26  # bounds the temporaries
@@ -44,25 +44,25 @@ def two_largest(merit: torch.Tensor) -> torch.Tensor:
 
 
 class _Group:
-    def __init__(self, targets: list[Target], model: nn.Module, team: Team) -> None:
-        self.targets, self.team = targets, team
+    def __init__(self, targets: list[Target], model: nn.Module, world: World) -> None:
+        self.targets, self.world = targets, world
         self.parameters = [model.get_parameter(each.name) for each in targets]
 
     def weights(self) -> list[torch.Tensor]:
-        return [self.team.local(each) for each in self.parameters]
+        return [self.world.local(each) for each in self.parameters]
 
     def gradients(self) -> list[torch.Tensor]:
         return [
-            torch.zeros_like(self.team.local(each)) if each.grad is None else self.team.local(each.grad)
+            torch.zeros_like(self.world.local(each)) if each.grad is None else self.world.local(each.grad)
             for each in self.parameters
         ]
 
 
 class _Matrices(_Group):
     def __init__(
-        self, targets: list[Target], model: nn.Module, team: Team, moves: bool, width: float
+        self, targets: list[Target], model: nn.Module, world: World, moves: bool, width: float
     ) -> None:
-        super().__init__(targets, model, team)
+        super().__init__(targets, model, world)
         self.moves, self.rounding = moves and targets[0].is_two_four, targets[0].rounding
         self.rows, columns = targets[0].shape
         stack = torch.stack(self.weights())
@@ -78,10 +78,10 @@ class _Matrices(_Group):
         if not self.moves:
             gradient *= self.mask
         self.momentum.lerp_(gradient, 1 - MOMENTUM)
-        direction = self.team.whole(gradient.lerp_(self.momentum, MOMENTUM), self.rows, 1)
+        direction = self.world.whole(gradient.lerp_(self.momentum, MOMENTUM), self.rows, 1)
         energy = torch.linalg.vector_norm(direction, dim=1, keepdim=True, dtype=torch.float32).square()
         self.importance.lerp_(energy, 1 - SQUARES)
-        update = orthogonal(direction)[:, self.team.own_rows(self.rows)]
+        update = orthogonal(direction)[:, self.world.own_rows(self.rows)]
         self.master.addcmul_(update.contiguous(), self.scale * -rate)
         if self.moves:  # a pruned weight must keep earning its size, or the mask would never settle
             self.master *= torch.where(self.mask, 1.0, shrink)
@@ -100,8 +100,8 @@ class _Matrices(_Group):
 
 
 class _Vectors(_Group):
-    def __init__(self, targets: list[Target], model: nn.Module, team: Team) -> None:
-        super().__init__(targets, model, team)
+    def __init__(self, targets: list[Target], model: nn.Module, world: World) -> None:
+        super().__init__(targets, model, world)
         self.lengths = [len(each) for each in self.weights()]
         self.master = torch.cat(self.weights()).float()
         sizes = torch.tensor([VECTOR_RATE * max(each.size, LEAST_VECTOR_SIZE) for each in targets])
@@ -127,20 +127,20 @@ class _Vectors(_Group):
 class Optimizer:
     """`rate` is a step's size as a share of each tensor's, and `shrink` multiplies the pruned masters."""
 
-    def __init__(self, model: nn.Module, targets: list[Target], team: Team, moves: bool) -> None:
+    def __init__(self, model: nn.Module, targets: list[Target], world: World, moves: bool) -> None:
         kinds = defaultdict(list)
         for each in targets:
             kinds[each._replace(name="", size=0) if len(each.shape) == 2 else None].append(each)
-        vectors = [_Vectors(kinds.pop(None), model, team)] if None in kinds else []
+        vectors = [_Vectors(kinds.pop(None), model, world)] if None in kinds else []
         self.matrices = []
         width = statistics.median(min(each.shape) for each in targets if len(each.shape) == 2)
         for alike in kinds.values():
             most = max(STACK_ELEMENTS // (alike[0].shape[0] * alike[0].shape[1]), 1)
             for start in range(0, len(alike), most):
-                self.matrices.append(_Matrices(alike[start : start + most], model, team, moves, width))
+                self.matrices.append(_Matrices(alike[start : start + most], model, world, moves, width))
         self.groups: list[_Matrices | _Vectors] = [*self.matrices, *vectors]
         self.state = [tensor for group in self.groups for tensor in group.state]
-        self.team, self.rate = team, torch.zeros((), device=team.device)
+        self.world, self.rate = world, torch.zeros((), device=world.device)
         self.shrink = torch.ones_like(self.rate)
 
     def forget_gradients(self) -> None:
@@ -155,7 +155,7 @@ class Optimizer:
             for group in self.groups
             for each in group.gradients()
         ]
-        norm = self.team.sum(torch.stack(norms).square().sum()).sqrt()
+        norm = self.world.sum(torch.stack(norms).square().sum()).sqrt()
         clip = norm.reciprocal().clamp(max=1)
         for group in self.groups:
             group.step(clip, self.rate, self.shrink)

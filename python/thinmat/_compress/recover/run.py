@@ -15,7 +15,7 @@ from thinmat._compress.recover.copies import working_copy
 from thinmat._compress.recover.result import Recovery
 from thinmat._compress.recover.saves import Saves
 from thinmat._compress.recover.step import Stepper
-from thinmat._compress.recover.team import Team
+from thinmat._compress.recover.world import World
 from thinmat._compress.sampling import Writer, context_of
 
 PASSES = 2  # over the teacher's text, under a budget of steps or tokens
@@ -40,25 +40,25 @@ class Budget(NamedTuple):
 
 
 class Run:
-    def __init__(self, budget: Budget, team: Team, saves: Saves, began: float) -> None:
-        self.budget, self.team, self.saves, self.began = budget, team, saves, began
+    def __init__(self, budget: Budget, world: World, saves: Saves, began: float) -> None:
+        self.budget, self.world, self.saves, self.began = budget, world, saves, began
         self.result, self.told = Recovery(), time.monotonic()
         self.best: dict[str, torch.Tensor] = {}
 
     def now(self) -> float:
         """Seconds of the budget that are spent. Every process must take the same decisions by it."""
-        return self.team.each(time.monotonic() - self.began)[0]
+        return self.world.each(time.monotonic() - self.began)[0]
 
     def report(self, message: str, seconds_left: float) -> None:
         if time.monotonic() - self.told >= SECONDS_BETWEEN_LINES:
             self.told = time.monotonic()
-            self.team.tell(f"{message}, {datetime.timedelta(seconds=round(max(seconds_left, 0)))} left")
+            self.world.tell(f"{message}, {datetime.timedelta(seconds=round(max(seconds_left, 0)))} left")
 
     def own_text(
         self, teacher: nn.Module, tokenizer: Any, seed: int, given: feeds.ShortText | None
     ) -> feeds.Feed:
         """All of it is written first, so the teacher's cache and the optimiser never share the memory."""
-        team, (rows, length) = self.team, feeds.step_size(self.team)
+        world, (rows, length) = self.world, feeds.step_size(self.world)
         length, parts = context_of(teacher, length), []
         for number in self.saves.numbers("text"):
             part, spent, self.result.writing_seconds = self.saves.read("text", number)
@@ -77,20 +77,20 @@ class Run:
             return self.result.writing_seconds * (1 + 0.5 / max(len(parts), 1)) / (WRITING_SHARE * seconds)
 
         if share_done() < 1:
-            is_cpu = team.device.type == "cpu"
-            writing = working_copy(teacher, team.device, torch.float32 if is_cpu else None, [])
+            is_cpu = world.device.type == "cpu"
+            writing = working_copy(teacher, world.device, torch.float32 if is_cpu else None, [])
             with Writer(writing, length, tokenizer, 1000 + seed) as writer:
-                most = min(team.each(writer.most_rows)) * team.size
+                most = min(world.each(writer.most_rows)) * world.size
                 if is_cpu:  # a round is slow there, and can be neither cut short nor saved in part
                     most = min(most, (2 if seconds else 8) * rows)
-                most, now = max(most, 2 * team.size), self.now()
+                most, now = max(most, 2 * world.size), self.now()
                 while share_done() < 1:
                     start, began = sum(map(len, parts)), now
                     left = wanted - start
                     count = most if seconds else math.ceil(left / math.ceil(left / most))
-                    each = math.ceil(count / team.size)
-                    own = writer.write(range(start + team.rank * each, start + (team.rank + 1) * each))
-                    parts.append(torch.cat(team.each(own.int()))[:count])
+                    each = math.ceil(count / world.size)
+                    own = writer.write(range(start + world.rank * each, start + (world.rank + 1) * each))
+                    parts.append(torch.cat(world.each(own.int()))[:count])
                     self.result.writing_seconds += (now := self.now()) - began
                     self.saves.write("text", len(parts), (parts[-1], now, self.result.writing_seconds))
                     message = f"the teacher has written {(start + count) * length:,} tokens"
@@ -101,7 +101,7 @@ class Run:
         return feeds.from_windows(teacher, given.windows, rows, seed, parts)
 
     def is_long(self, feed: feeds.Feed) -> bool:
-        kind, seconds = self.team.device.type, self.budget.seconds
+        kind, seconds = self.world.device.type, self.budget.seconds
         if seconds:
             return seconds - self.now() >= COMPILES_FROM_SECONDS.get(kind, math.inf)
         return self.budget.steps_for(feeds.tokens_in(feed.examples[0])) >= COMPILES_FROM_STEPS.get(
@@ -117,7 +117,7 @@ class Run:
         stepper.optimizer.write()
         self.result, self.best = Recovery(**saved["result"]), saved["best"]
         self.began = time.monotonic() - self.result.seconds
-        self.team.tell(f"resuming an interrupted run at step {self.result.steps:,}")
+        self.world.tell(f"resuming an interrupted run at step {self.result.steps:,}")
         return dict(saved["loop"])
 
     def train(self, stepper: Stepper, feed: feeds.Feed, rate: float) -> None:

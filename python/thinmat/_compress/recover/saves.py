@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from thinmat._compress.recover.team import Team
+from thinmat._compress.recover.world import World
 from thinmat._weights.packed import PackedWeight
 
 SAMPLED_ELEMENTS = 4096
@@ -27,9 +27,9 @@ def fingerprint(settings: object, tensors: Iterable[torch.Tensor]) -> str:
 class Saves:
     """Each process has numbered files of its own, whose names begin with the run's fingerprint."""
 
-    def __init__(self, folder: str | os.PathLike[str] | None, run: str, team: Team) -> None:
-        self.folder, self.team = None if folder is None else Path(folder), team
-        self.prefix = f"recover-{run}-{team.rank}"
+    def __init__(self, folder: str | os.PathLike[str] | None, run: str, world: World) -> None:
+        self.folder, self.world = None if folder is None else Path(folder), world
+        self.prefix = f"recover-{run}-{world.rank}"
         if self.folder:
             self.folder.mkdir(parents=True, exist_ok=True)
 
@@ -39,7 +39,7 @@ class Saves:
 
     def numbers(self, kind: str) -> list[int]:
         """Those that every process finished writing, in order."""
-        return sorted(set.intersection(*self.team.each(set(self._paths(kind)))))
+        return sorted(set.intersection(*self.world.each(set(self._paths(kind)))))
 
     def read(self, kind: str, number: int) -> Any:
         path = self._paths(kind)[number]

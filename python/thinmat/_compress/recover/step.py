@@ -19,7 +19,7 @@ from thinmat._compress.recover.copies import Target, working_copy
 from thinmat._compress.recover.feeds import Feed
 from thinmat._compress.recover.losses import Loss, Reader, divergence
 from thinmat._compress.recover.optimizer import Optimizer
-from thinmat._compress.recover.team import Team, as_tree, shape_of, some_rows
+from thinmat._compress.recover.world import World, as_tree, shape_of, some_rows
 from thinmat._compress.replay import count_layers, find_parts
 
 MOST_GRAPHS = 8  # one for each shape of batch
@@ -43,11 +43,11 @@ class Stepper(contextlib.ExitStack):
         models: list[nn.Module],
         targets: list[Target],
         feed: Feed,
-        team: Team,
+        world: World,
         moves: bool,
         compiles: bool,
     ) -> None:
-        self.team, self.device = team, team.device
+        self.world, self.device = world, world.device
         self.dtype = torch.bfloat16 if self.device.type == "cuda" else torch.float32
         self.graphs: dict[str, tuple[Batch, Replayed]] = {}
         self.callback(self._release)
@@ -55,14 +55,14 @@ class Stepper(contextlib.ExitStack):
         self.readers = [self._reader(*each) for each in zip(models, (targets, []), strict=True)]
         example = self._on_device(some_rows(feed.examples[0], slice(1)))
         with torch.no_grad(), Loss.autocast(self.device):
-            self.loss = Loss(self.readers[0], self.readers[1], team, example)
-        self.optimizer = Optimizer(self.readers[0].model, targets, team, moves)
+            self.loss = Loss(self.readers[0], self.readers[1], world, example)
+        self.optimizer = Optimizer(self.readers[0].model, targets, world, moves)
         self.numbers = torch.zeros(2, device=self.device)
 
         shapes = len(set(map(shape_of, feed.examples)))
-        self.captures = team.size == 1 and shapes <= MOST_GRAPHS
+        self.captures = world.size == 1 and shapes <= MOST_GRAPHS
         largest = max(feed.examples, key=lambda each: sum(map(torch.numel, tensors_in(as_tree(each)))))
-        largest = self._on_device(team.share_of(largest)[0])
+        largest = self._on_device(world.share_of(largest)[0])
         if self.captures and not any(
             isinstance(each, Mapping) and "mask" in str([*each]) for each in feed.examples
         ):
@@ -79,15 +79,15 @@ class Stepper(contextlib.ExitStack):
 
     def _reader(self, model: nn.Module, targets: list[Target]) -> Reader:
         # FSDP2 moves one block at a time, so a model need never be whole on the device.
-        copy = working_copy(model, self.device if self.team.size == 1 else None, self.dtype, targets)
+        copy = working_copy(model, self.device if self.world.size == 1 else None, self.dtype, targets)
         self.enter_context(calibrating(copy))
         reader, blocks = Reader(copy, self.device), _blocks_of(copy)
         for block in blocks:
             if "forward" not in vars(block):
                 block.forward = functools.partial(self._run_block, block)
                 self.callback(delattr, block, "forward")
-        if self.team.size > 1:
-            self.team.shard([*blocks, reader])
+        if self.world.size > 1:
+            self.world.shard([*blocks, reader])
         return reader
 
     def _run_block(self, block: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
@@ -145,20 +145,20 @@ class Stepper(contextlib.ExitStack):
             self.readers[0](batch)
         gradients = sum(each.momentum.nbytes for each in self.optimizer.matrices)
         spare = 0.8 * free - gradients
-        self.recomputes = any(self.team.each(sum(kept) * (2 if self.captures else 1) > spare))
+        self.recomputes = any(self.world.each(sum(kept) * (2 if self.captures else 1) > spare))
 
     def _compile(self, batch: Batch) -> None:
         """Only a block and the loss, which takes seconds where the whole model would take minutes."""
-        self.team.tell("compiling a block")
+        self.world.tell("compiling a block")
         self.call = torch.compile(_call, dynamic=False)
         self.loss.divergence = torch.compile(divergence, dynamic=False)
         try:
             with torch.enable_grad():
                 self.loss(batch, 1.0, learns=True)
         except Exception as error:  # of many kinds, from a missing C compiler to a fault of PyTorch's
-            if self.team.size > 1:  # the others may be waiting in the middle of a pass
+            if self.world.size > 1:  # the others may be waiting in the middle of a pass
                 raise
-            self.team.tell(f"going on without the compiler: {str(error).strip().partition(chr(10))[0]}")
+            self.world.tell(f"going on without the compiler: {str(error).strip().partition(chr(10))[0]}")
             self.call, self.loss.divergence = _call, divergence
         self.optimizer.forget_gradients()
 
@@ -171,12 +171,12 @@ class Stepper(contextlib.ExitStack):
             torch.compiler.set_stance("eager_on_recompile") if is_capturing else contextlib.nullcontext(),
             torch.enable_grad(),
         ):
-            loss = self.team.sum(self.loss(batch, share, learns=True))
+            loss = self.world.sum(self.loss(batch, share, learns=True))
         self.numbers.copy_(torch.stack([loss, self.optimizer.step()]))
 
     def learn(self, whole: Batch) -> float:
         """Takes a step, and returns the loss before it."""
-        batch, share = self.team.share_of(whole)
+        batch, share = self.world.share_of(whole)
         if not self.captures:
             self._work(self._on_device(batch), share)
         else:
@@ -195,9 +195,9 @@ class Stepper(contextlib.ExitStack):
 
     def score(self, batches: list[Batch]) -> float:
         losses = []
-        for batch, share in map(self.team.share_of, batches):
+        for batch, share in map(self.world.share_of, batches):
             with torch.set_grad_enabled(self.is_compiled):  # or it would compile again
-                losses.append(float(self.team.sum(self.loss(self._on_device(batch), share, learns=False))))
+                losses.append(float(self.world.sum(self.loss(self._on_device(batch), share, learns=False))))
             if not math.isfinite(losses[-1]):
                 self._stop(batch, "held-out loss")
         return sum(losses) / len(losses)
@@ -220,6 +220,6 @@ class Stepper(contextlib.ExitStack):
                 module.register_forward_hook(functools.partial(look, place))
             with Loss.autocast(self.device):
                 reader(batch)
-        found = [each for some in self.team.each(causes) for each in some]
+        found = [each for some in self.world.each(causes) for each in some]
         cause = found[0] if found else "every layer's output is finite, so the head or the gradient overflows"
         raise RuntimeError(f"the {what} is not finite: {cause}. The model is left as it was")

@@ -14,7 +14,7 @@ from thinmat._compress.batches import Batch, tensors_in
 Value = TypeVar("Value")
 
 
-class Team:
+class World:
     def __init__(self, group: "dist.ProcessGroup | None", device: torch.device) -> None:
         self.group, self.device = group, device
         self.rank, self.size = (0, 1) if group is None else (group.rank(), group.size())
