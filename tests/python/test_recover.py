@@ -137,7 +137,7 @@ def test_chunked_kl_has_the_gradient_of_the_whole(kind, settings, monkeypatch):
     model, teacher = pair(transformers.AutoModelForCausalLM.from_config(config), packs=False)
     readers = [losses.Reader(each, torch.device("cpu")) for each in (model, teacher)]
     with torch.no_grad():
-        loss = losses.Loss(*readers, run.Team(None, torch.device("cpu")), TEXT[0])
+        loss = losses.Loss(*readers, run.World(None, torch.device("cpu")), TEXT[0])
     assert all(each.head.weight is not None for each in readers)
     exact = copy.deepcopy(model).double()
     loss(TEXT[0], 1.0, learns=True)
