@@ -30,6 +30,8 @@ def train_both_ways(wrap, rank):
     alone = nn.Sequential(
         thinmat.TrainingLinear(16, 18, decay=0.5),
         nn.GELU(),
+        # Processes that gathered these in different orders would swap their shards.
+        *(thinmat.TrainingLinear(18, 18, decay=0.5) for _ in range(6)),
         thinmat.TrainingLinear(18, 10, sparse="activations"),
     )
     shared = wrap(copy.deepcopy(alone))

@@ -38,8 +38,11 @@ def _register() -> None:
 
 
 def _held_by(optimizer: optim.Optimizer, layers: list[Any]) -> list[Any]:
-    held = {id(each) for group in optimizer.param_groups for each in group["params"]} if layers else ()
-    return [layer for layer in layers if id(layer.weight) in held]
+    """In the optimiser's order. A set's differs between processes, and sharded layers must agree on one."""
+    parameters = (each for group in optimizer.param_groups for each in group["params"])
+    places = {id(each): place for place, each in enumerate(parameters)} if layers else {}
+    held = (layer for layer in layers if id(layer.weight) in places)
+    return sorted(held, key=lambda layer: places[id(layer.weight)])
 
 
 def _before_step(optimizer: optim.Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
