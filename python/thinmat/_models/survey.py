@@ -22,7 +22,7 @@ __all__ = ["NOT_PACKABLE", "NOT_REPLACEABLE", "Obstacle", "Site", "is_linear", "
 
 class Obstacle(enum.Enum):
     SKIPPED = enum.auto()
-    PROTECTED = HEAD = enum.auto()  # by its role, or as all zeros, unless the user names it
+    PROTECTED = enum.auto()  # by its role, or as all zeros, unless the user names it
     WHOLE_MODEL = enum.auto()
     PACKED = enum.auto()
     ALIASED = enum.auto()

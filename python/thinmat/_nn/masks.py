@@ -55,7 +55,11 @@ def is_pruned(weight: torch.Tensor) -> bool:
     return max(weight.shape) < int(whole(weight).count_nonzero()) <= (1 - _PRUNED) * weight.numel()
 
 
+def groups_of_four(matrix: torch.Tensor) -> torch.Tensor:
+    return torch.unflatten(torch.nn.functional.pad(matrix, (0, -matrix.shape[-1] % 4)), -1, (-1, 4))
+
+
 def pattern_of(weight: torch.Tensor) -> str | None:
     """The pattern that an [out, in] weight can be packed in, if any."""
-    kept = torch.nn.functional.pad(weight != 0, (0, -weight.shape[1] % 4)).unflatten(1, (-1, 4))
+    kept = groups_of_four(weight != 0)
     return best_block_pattern(weight) if (kept.sum(2, dtype=torch.uint8) > 2).any() else "2:4"

@@ -21,7 +21,7 @@ from thinmat._ops.masked import (
     packing_pays,
     sparse_input_product,
 )
-from thinmat._ops.transposable import Operand, add_pruned, compute_dtype, product, prune_operand
+from thinmat._ops.transposable import add_pruned, compute_dtype, product, prune_operand
 from thinmat._weights.formats import PATTERNS, ROUNDINGS
 from thinmat._weights.packed import PackedWeight, pack
 
@@ -53,12 +53,6 @@ def common_dtype(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | Non
     if x.dim() == 0 or x.shape[-1] != weight.shape[-1]:
         raise ValueError(f"x is {list(x.shape)}; expected [..., {weight.shape[-1]}]")
     return dtype
-
-
-def sparse_activation_product(x: Operand, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
-    """Kernels take the sparse side as their weight, so they give the transpose of the result."""
-    y = product(weight, x).t().contiguous()
-    return y if bias is None else y + bias
 
 
 # Compiled code may not change a layer, so it notes here, while it is traced, the type that it computes in.

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from thinmat._backend.private import tree_map_only
 from thinmat._backend.runtime import DTYPE_CODES, note_kernel
-from thinmat._nn.training import common_dtype, sparse_activation_product
+from thinmat._nn.training import common_dtype
 from thinmat._ops.linear import linear, linear_of_fields
 from thinmat._ops.transposable import Operand, product
 from thinmat._weights.formats import ROUNDINGS, Descriptor
@@ -176,7 +176,7 @@ def _linear(input: Any, weight: Any, bias: Tensor | None = None) -> Tensor:
         result_dtype = common_dtype(input, operand.source, bias)
         return product(input.to(dtype), operand, _cast(bias, dtype)).to(result_dtype)
     result_dtype = common_dtype(operand.source, weight, bias)
-    return sparse_activation_product(operand, weight.to(dtype), _cast(bias, dtype)).to(result_dtype)
+    return _sparse_activation_product(operand, weight.to(dtype), _cast(bias, dtype)).to(result_dtype)
 
 
 def _linear_of_8_bits(input: Any, weight: Any, bias: Tensor | None) -> Tensor:
@@ -225,3 +225,9 @@ _FUNCTIONS: dict[object, Callable[..., Any]] = {
     torch.addmm: _addmm,
     Tensor.addmm: _addmm,
 }
+
+
+def _sparse_activation_product(x: Operand, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """Kernels take the sparse side as their weight, so they give the transpose of the result."""
+    y = product(weight, x).t().contiguous()
+    return y if bias is None else y + bias

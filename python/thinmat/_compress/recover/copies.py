@@ -17,6 +17,7 @@ from thinmat._compress.batches import tensors_of
 from thinmat._models.survey import Obstacle, survey
 from thinmat._models.swap import swapping
 from thinmat._nn.kinds import dense_weight_of
+from thinmat._nn.masks import groups_of_four
 from thinmat._nn.sparse import SparseLinear, frozen
 from thinmat._ops.activations import activate
 from thinmat._weights.formats import ROUNDINGS
@@ -41,10 +42,6 @@ def rounded(values: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     scale = values.abs().amax(-1, keepdim=True).clamp(min=1e-30) / ROUNDINGS[dtype].limits[1]
     steps = values / scale
     return (steps.to(dtype).float() if dtype.is_floating_point else steps.round()) * scale
-
-
-def groups_of_four(matrix: torch.Tensor) -> torch.Tensor:
-    return torch.unflatten(F.pad(matrix, (0, -matrix.shape[-1] % 4)), -1, (-1, 4))
 
 
 class Unpacked(nn.Linear):

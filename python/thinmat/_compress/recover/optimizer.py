@@ -12,8 +12,9 @@ from collections import defaultdict
 import torch
 from torch import nn
 
-from thinmat._compress.recover.copies import Target, groups_of_four, rounded
+from thinmat._compress.recover.copies import Target, rounded
 from thinmat._compress.recover.world import World
+from thinmat._nn.masks import groups_of_four
 
 MOMENTUM, SQUARES = 0.9, 0.98
 STACK_ELEMENTS = 2**26  # bounds the temporaries
