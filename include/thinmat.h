@@ -290,6 +290,28 @@ THIN_API thin_status thin_linear(const thin_context *context, const thin_tensor 
                                  const thin_tensor *y, const thin_linear_options *options,
                                  const thin_call *call);
 
+#define THIN_MAX_PARTS 3
+
+/* One of several 2:4 layers that read the same x. They differ in nothing but their rows. */
+typedef struct thin_linear_part {
+  const thin_packed *weight;
+  const thin_tensor *bias; /* optional. It takes the place of the one in thin_linear_options. */
+} thin_linear_part;
+
+/* As thin_linear, for up to THIN_MAX_PARTS weights joined by rows, such as q, k and v. Their results lie side
+ * by side in y. It is one product, and x is rounded once. Each weight but the last has a multiple of 64 rows.
+ */
+THIN_API thin_status thin_joined_linear(const thin_context *context, const thin_tensor *x,
+                                        const thin_linear_part *parts, size_t count, const thin_tensor *y,
+                                        const thin_linear_options *options, const thin_call *call);
+
+/* y = activation(gate(x)) * up(x) as one product, rounded once: SwiGLU with THIN_SILU, and GEGLU with either
+ * GELU. The two have the same shape. The rest is as for thin_linear. */
+THIN_API thin_status thin_gated_linear(const thin_context *context, const thin_tensor *x,
+                                       const thin_linear_part *gate, const thin_linear_part *up,
+                                       const thin_tensor *y, const thin_linear_options *options,
+                                       const thin_call *call);
+
 /* ---- 8-bit 2:4 weights ----
  *
  * An 8-bit matrix is `values`, THIN_I8 or THIN_F8_E4M3, and `scale` [rows], THIN_F32. It stands for
