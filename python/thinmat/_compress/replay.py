@@ -48,16 +48,9 @@ def find_parts(module: nn.Module, is_in_stack: bool = False) -> dict[nn.Module, 
 
 
 def find_blocks(model: nn.Module) -> dict[str, nn.Module]:
-    """A transformer's blocks, by name: its heaviest list of layered modules. Any other model is one block."""
-    stacks = {
-        name: stack
-        for name, stack in model.named_modules()
-        if isinstance(stack, nn.ModuleList) and count_layers(stack)
-    }
-    if not stacks or not hasattr(model, "config"):
-        return {"": model}
-    name = max(stacks, key=lambda name: sum(each.numel() for each in stacks[name].parameters()))
-    return {f"{name}.{index}": block for index, block in enumerate(stacks[name])}
+    """The members of its stacks that have several layers, by name. A model with none is one block."""
+    blocks = {part for part, is_member in find_parts(model).items() if is_member and count_layers(part) > 1}
+    return {name: each for name, each in model.named_modules() if each in blocks} or {"": model}
 
 
 @contextlib.contextmanager

@@ -20,7 +20,7 @@ from thinmat._compress.recover.feeds import Feed
 from thinmat._compress.recover.losses import Loss, Reader, divergence
 from thinmat._compress.recover.optimizer import Optimizer
 from thinmat._compress.recover.world import World, as_tree, shape_of, some_rows
-from thinmat._compress.replay import count_layers, find_parts
+from thinmat._compress.replay import find_blocks
 
 MOST_GRAPHS = 8  # one for each shape of batch
 
@@ -31,7 +31,7 @@ def _call(block: nn.Module, args: Any, kwargs: Any) -> Any:
 
 
 def _blocks_of(model: nn.Module) -> list[nn.Module]:
-    blocks = (part for part, is_block in find_parts(model).items() if is_block and count_layers(part) > 1)
+    blocks = (each for each in find_blocks(model).values() if each is not model)
     return [each for each in blocks if type(each).forward is not nn.Module.forward]
 
 
