@@ -1,9 +1,14 @@
 """thinmat recover, and thinmat prune --recover."""
 
+import os
+import signal
+import subprocess
+import sys
+
 import pytest
 import torch
 
-from thinmat._compress.recover import run, step
+from thinmat._compress.recover import step
 from tiny_models import command, prose, refusal, save_tiny_model, transformers
 
 SMALL = {"num_hidden_layers": 1, "max_position_embeddings": 16, "initializer_range": 0.15}
@@ -61,15 +66,34 @@ def test_recovery_on_text_never_sees_what_the_report_scores(dense, tmp_path, cap
     assert results["recovery"]["written_tokens"] > 0
 
 
-def test_an_interrupted_command_resumes_to_the_same_file(dense, tmp_path, capsys, monkeypatch):
-    arguments = "recover", pruned(capsys, dense), "--teacher", dense, "--tokens", 2560, "--no-compare"
+KILLED_WHILE_SAVING = """
+import os, signal, sys, torch
+from thinmat import _cli
+from thinmat._compress.recover import run
+
+def save(content, file, original=torch.save):
+    original(content, file)
+    if isinstance(content, dict) and content["result"]["steps"] == 14:
+        file.truncate(file.tell() // 2)
+        os.kill(os.getpid(), signal.SIGKILL)
+
+torch.save, run.SECONDS_BETWEEN_SAVES, run.SAVING_SHARE = save, 0, float("inf")
+_cli.main(sys.argv[1:])
+"""
+
+
+def test_a_killed_command_resumes_to_the_same_file(dense, tmp_path, capsys):
+    arguments = "recover", pruned(capsys, dense), "--teacher", dense, "--tokens", "2560", "--no-compare"
     arguments += ("--device", "cpu")
     command(capsys, *arguments, "--out", tmp_path / "unbroken")
-    monkeypatch.setattr(run, "SECONDS_BETWEEN_SAVES", 0)
-    with monkeypatch.context() as broken:
-        broken.setattr(run.Run, "_score", lambda *_: (_ for _ in ()).throw(OSError("the power failed")))
-        assert "the power failed" in refusal(capsys, *arguments, "--out", tmp_path / "out")
-    assert "resuming an interrupted run" in command(capsys, *arguments, "--out", tmp_path / "out")["text"]
+    killed = subprocess.run(
+        [sys.executable, "-c", KILLED_WHILE_SAVING, *arguments, "--out", tmp_path / "out"],
+        env=os.environ | {"OMP_NUM_THREADS": str(torch.get_num_threads())},  # threads change the rounding
+        check=False,
+    )
+    assert killed.returncode == -signal.SIGKILL
+    assert not (tmp_path / "out").exists()
+    assert "interrupted run at step 13" in command(capsys, *arguments, "--out", tmp_path / "out")["text"]
     files = [(tmp_path / each / "model.safetensors").read_bytes() for each in ("out", "unbroken", "pruned")]
     assert files[0] == files[1] != files[2]
     assert not list(tmp_path.glob(".*"))
