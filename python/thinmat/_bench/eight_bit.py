@@ -8,15 +8,12 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import thinmat
-from thinmat._backend import _native
 from thinmat._backend.private import dense_fp8_product
-from thinmat._backend.runtime import run
 from thinmat._bench.case import Case, Contest, trying_a_peer
 from thinmat._bench.linear import cusparselt_calls
 from thinmat._bench.timing import Calls
 from thinmat._reference import FP8_SUM_LOOSENESS, product_error
 from thinmat._weights.formats import ROUNDINGS
-from thinmat._weights.kernel_form import packed_view
 from thinmat._weights.quantize import quantize
 
 FP8 = torch.float8_e4m3fn
@@ -27,23 +24,24 @@ def looseness_of(weight: thinmat.PackedWeight) -> float:
     return FP8_SUM_LOOSENESS if weight.quantizes_x and weight.value_dtype == FP8 and weight.is_cuda else 1
 
 
-def _linear_of_8_bit_x(
-    x: Tensor, x_scale: Tensor, weight: thinmat.PackedWeight, kernel: str | None
-) -> Tensor:
-    """Only the C API takes such an x."""
-    y = x.new_empty(len(x), weight.shape[0], dtype=weight.dtype)
-    packed = packed_view(weight._data, weight._descriptor)
-    run(_native.linear, x.device, x, packed, y, None, 0, x_scale, kernel=kernel)
-    return y
-
-
-def _dense_fp8_calls(case: Case, x: Tensor, weight: Tensor) -> Calls:
-    """Its x is fp8 already, and its sums stay in the tensor cores, as ours do."""
+def _dense_fp8_calls(case: Case, x: Tensor, weight: Tensor, rounds_x: bool) -> Calls:
+    """It has a scale for each operand, and its sums stay in the tensor cores, as ours do."""
     one = torch.ones((), device=case.device)
     multiply = partial(dense_fp8_product, scale_a=one, scale_b=one, out_dtype=case.dtype, use_fast_accum=True)
-    x, weight = x.to(FP8), weight.to(FP8)
-    multiply(x, weight.t())
-    return [partial(multiply, x, weight.clone().t()) for _ in case.cold_copies(weight.nbytes)]
+    ready, weight = x.to(FP8), weight.to(FP8)
+    multiply(ready, weight.t())
+    calls = [partial(multiply, ready, weight.clone().t()) for _ in case.cold_copies(weight.nbytes)]
+    return _after_rounding(x, FP8, calls) if rounds_x else calls
+
+
+def _after_rounding(x: Tensor, dtype: torch.dtype, calls: Calls) -> Calls:
+    """Where our call rounds x, a rival's runs the same kernel first."""
+
+    def round_and(call: Callable[[], object]) -> None:
+        quantize(x, dtype)
+        call()
+
+    return [partial(round_and, call) for call in calls]
 
 
 def prepare(dtype: torch.dtype, quantize_x: bool, is_x_ready: bool, case: Case) -> Contest:
@@ -55,7 +53,7 @@ def prepare(dtype: torch.dtype, quantize_x: bool, is_x_ready: bool, case: Case) 
 
     multiply: Callable[..., Tensor] = partial(thinmat.linear, x, kernel=case.kernel)
     if is_x_ready:
-        multiply = partial(_linear_of_8_bit_x, x_values, x_scale, kernel=case.kernel)
+        multiply = partial(thinmat.linear, x_values, x_scale=x_scale, kernel=case.kernel)
     packed, on_gpu = pack(), case.device.type == "cuda"
     with thinmat.record_kernels() as kernels:
         y = multiply(packed)
@@ -73,11 +71,16 @@ def prepare(dtype: torch.dtype, quantize_x: bool, is_x_ready: bool, case: Case) 
         dense=[partial(F.linear, x, weight.clone()) for _ in case.cold_copies(weight.nbytes)],
     )
     if case.with_peers and on_gpu:
+        rounds_x = quantize_x and not is_x_ready
         with trying_a_peer("Dense fp8"):
-            contest.dense_fp8 = _dense_fp8_calls(case, x, weight)
-        if quantize_x:  # cuSPARSELt is spared the scales, and the rounding of x
+            contest.dense_fp8 = _dense_fp8_calls(case, x, weight, rounds_x)
+        if quantize_x:  # cuSPARSELt is spared the scales
             with trying_a_peer("cuSPARSELt"):
-                contest.peers = cusparselt_calls(x_values, values, len(contest.sparse), case.dtype)
+                peers = cusparselt_calls(x_values, values, len(contest.sparse), case.dtype)
+                contest.peers = {
+                    name: _after_rounding(x, dtype, calls) if rounds_x else calls
+                    for name, calls in peers.items()
+                }
     return contest
 
 

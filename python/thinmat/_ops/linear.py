@@ -10,7 +10,7 @@ from thinmat._backend import _native
 from thinmat._backend.autocast import autocast_dtype, cast, without_autocast
 from thinmat._backend.runtime import DTYPE_CODES, define_operation, is_plain_call, note_kernel, run
 from thinmat._ops.activations import activate, activation_backward, activation_code
-from thinmat._weights.formats import Descriptor
+from thinmat._ops.fused import allocate_result, named, product_of_fields
 from thinmat._weights.kernel_form import packed_view
 from thinmat._weights.packed import FUNCTIONS, PackedWeight
 
@@ -21,16 +21,42 @@ def linear(
     bias: Tensor | None = None,
     *,
     activation: str | None = None,
+    x_scale: Tensor | None = None,
     kernel: str | None = None,
 ) -> Tensor:
     """As `F.linear`, then an optional "relu", "gelu", "gelu_tanh", "silu" or "squared_relu".
 
     x and the bias have the weight's type and device. Under autocast they may have any, and the result has
     autocast's type and range. Gradients reach x and the bias. `kernel` forces one that `thinmat info` lists.
+
+    A weight with `quantize_x` also takes an x of its `value_dtype`, with `x_scale` as `quantize` gives it, or
+    one number. The result then has the weight's type, and only the bias gets a gradient.
     """
+    check_operands(x, weight, bias, x_scale)
+    data, descriptor = weight._data, weight._descriptor
+    if x_scale is None:
+        return linear_of_fields(x, data, descriptor, bias, activation, kernel, weight)
+    x, x_scale = x.detach(), x_scale.detach()
+    if bias is None or not needs_gradient(bias):
+        return product_of_fields(x, [data], [descriptor], [bias], activation, False, x_scale, kernel)
+    activation_code(activation)
+    y = product_of_fields(x, [data], [descriptor], [None], None, False, x_scale, kernel)
+    return activate(y + bias, activation)
+
+
+def check_operands(x: Tensor, weight: PackedWeight, bias: Tensor | None, x_scale: Tensor | None) -> None:
     if not isinstance(weight, PackedWeight):
         raise TypeError(f"weight is a {type(weight).__name__}; expected a PackedWeight, from thinmat.pack")
-    return linear_of_fields(x, weight._data, weight._descriptor, bias, activation, kernel, weight)
+    if not isinstance(x, Tensor):
+        raise TypeError(f"x is a {type(x).__name__}; expected a tensor")
+    if bias is not None and not isinstance(bias, Tensor):
+        raise TypeError(f"bias is a {type(bias).__name__}; expected a tensor or None")
+    if x_scale is not None and not isinstance(x_scale, Tensor):
+        raise TypeError(f"x_scale is a {type(x_scale).__name__}; expected a tensor or None")
+
+
+def needs_gradient(*tensors: Tensor | None) -> bool:
+    return torch.is_grad_enabled() and any(each is not None and each.requires_grad for each in tensors)
 
 
 def linear_of_fields(
@@ -43,13 +69,9 @@ def linear_of_fields(
     weight: PackedWeight | None = None,
 ) -> Tensor:
     """The weight itself is needed only where gradients are enabled."""
-    if not isinstance(x, Tensor):
-        raise TypeError(f"x is a {type(x).__name__}; expected a tensor")
-    if bias is not None and not isinstance(bias, Tensor):
-        raise TypeError(f"bias is a {type(bias).__name__}; expected a tensor or None")
     autocast = autocast_dtype(x)
     if autocast:
-        descriptor = _named(descriptor)
+        descriptor = named(descriptor)
         if autocast == torch.bfloat16 and descriptor.dtype == torch.float16:  # whose range is narrower
             if not descriptor.value_dtype_code:
                 wide = torch.ops.thinmat.scaled_linear.default(cast(x, autocast), data, descriptor, kernel)
@@ -61,30 +83,16 @@ def linear_of_fields(
         y = _linear(x, data, bias, descriptor, activation, kernel)
     elif weight is not None and torch.is_grad_enabled() and weight.requires_grad:
         raise RuntimeError("a packed weight is frozen and gets no gradient; call requires_grad_(False) on it")
+    elif named(descriptor).quantizes_x and not needs_gradient(x, bias):  # it lets the compiler round x
+        y = product_of_fields(x, [data], [descriptor], [bias], activation, kernel=kernel)
     else:
         y = torch.ops.thinmat.linear.default(x, data, bias, [*descriptor], activation, kernel)
     return cast(y, autocast) if autocast else y
 
 
-def _named(fields: Sequence[int]) -> Descriptor:
-    return fields if type(fields) is Descriptor else Descriptor(*fields)
-
-
 def _allocate(x: Tensor, data: Tensor, bias: Tensor | None, fields: Sequence[int], *_: object) -> Tensor:
-    descriptor = _named(fields)
-    shape, dtype, device = list(x.shape), descriptor.dtype, data.device
-    if x.dtype != dtype:
-        raise TypeError(f"x is {x.dtype}, and the weight is {dtype}")
-    if bias is not None and bias.dtype != dtype:
-        raise TypeError(f"bias is {bias.dtype}, and the weight is {dtype}")
-    if x.device != device:
-        raise ValueError(f"x is on {x.device}, and the weight is on {device}")
-    if bias is not None and bias.device != device:
-        raise ValueError(f"bias is on {bias.device}, and the weight is on {device}")
-    if not shape or shape[-1] != descriptor.columns:
-        raise ValueError(f"x is {shape}; expected [..., {descriptor.columns}]")
-    shape[-1] = descriptor.rows
-    return x.new_empty(*shape)
+    descriptor = named(fields)
+    return allocate_result(x, data, bias, descriptor, descriptor.rows)
 
 
 def _linear(
@@ -95,8 +103,8 @@ def _linear(
     activation: str | None,
     kernel: str | None,
 ) -> Tensor:
-    descriptor = _named(fields)
-    y, weight = _allocate(x, data, bias, descriptor), packed_view(data, descriptor)
+    descriptor = named(fields)
+    y, weight = allocate_result(x, data, bias, descriptor, descriptor.rows), packed_view(data, descriptor)
     run(_native.linear, data.device, x, weight, y, bias, activation_code(activation), None, kernel=kernel)
     return y
 
