@@ -1,6 +1,5 @@
 """thinmat prune, inspect, eval, convert and bench MODEL."""
 
-import functools
 import gzip
 import multiprocessing
 import os
@@ -23,8 +22,6 @@ from thinmat._checkpoint.destination import Destination
 from thinmat._compress import quality, text
 from thinmat._compress.prune.calibration import Calibration
 from tiny_models import command, prose, refusal, save_tiny_model, tiny_model, transformers
-
-from thinmat._bench import speed  # isort: skip
 
 load = transformers.AutoModelForCausalLM.from_pretrained
 CONFIG = Path("config.json")
@@ -247,26 +244,6 @@ def test_bench_from_a_config_alone(inputs, capsys, monkeypatch, device, dtype):
 )
 def test_bench_refuses_the_flags_that_a_model_cannot_use(inputs, capsys, flags):
     assert flags.split()[0] in refusal(capsys, "bench", inputs / "gpt2", *flags.split())
-
-
-@torch.no_grad()
-def test_one_compilation_serves_every_block_and_is_checked(monkeypatch):
-    graphs = []
-    counting = functools.partial(torch.compile, backend=lambda graph, _: graphs.append(graph) or graph)
-    monkeypatch.setattr(torch, "compile", counting)
-    torch._dynamo.reset()
-    model = tiny_model(initializer_range=0.1)
-    decoder = speed.Decoder(model)
-    step, sequence = speed.compiled_step(decoder), []
-    decoder.restart()
-    for _ in range(3):
-        sequence.append(decoder.token.clone())
-        step()
-    torch.testing.assert_close(decoder.logits, model(torch.cat([decoder.prompt, *sequence], 1)).logits[:, -1])
-    assert len(graphs) == 1
-    monkeypatch.setattr(torch, "compile", lambda f, **_: lambda block, args, kwargs: args[0])
-    with pytest.raises(RuntimeError, match="from the eager ones"):
-        speed.compiled_step(decoder)
 
 
 # ---- Interruptions, and several processes ----

@@ -21,24 +21,27 @@ from thinmat._compress.prune.journal import Journal
 from thinmat._compress.prune.model import Pruning, prune_model
 from thinmat._compress.prune.pattern import parse_pattern
 from thinmat._compress.prune.solver import Recipe
-from thinmat._compress.replay import Enough
+from thinmat._compress.replay import Enough, find_blocks
 from thinmat._compress.text import calibration_batches, choose_sizes
 from thinmat._integrations.source import Source
 from thinmat._models.densify import densify
 from thinmat._models.sparsify import pack_as, sparsify
 from thinmat._models.survey import packed_layers
+from thinmat._nn.kinds import is_linear
 from thinmat._nn.sparse import SparseLinear
 from thinmat._ops.linear import linear
 from thinmat._reference import product_error
-from thinmat._weights.formats import name_of
+from thinmat._weights.formats import ROUNDINGS, name_of
 from thinmat._weights.packed import PackedWeight
 from thinmat._weights.quantize import quantize
 
 
 def build_models(
-    source: Source, is_random: bool, asked: torch.dtype | None, device: torch.device
+    source: Source, is_random: bool, asked: torch.dtype | None, device: torch.device, quantize_x: bool = False
 ) -> tuple[Any, Any]:
     """The dense model and the packed one. They hold the same weights, so each checks the other."""
+    if quantize_x and asked not in ROUNDINGS:
+        raise ValueError("--quantize-x needs --dtype fp8 or int8")
     dtype = asked if asked in FLOAT_DTYPES else source.working_dtype(device)
     if device.type == "cuda" and dtype == torch.float32:
         raise ValueError("a GPU has no 2:4 kernel for fp32; use --dtype fp16 or bf16, or --device cpu")
@@ -48,7 +51,7 @@ def build_models(
         if not is_random:
             tell("this model is dense, so a copy is pruned to 2:4 by magnitude for timing")
         prune_model(sparse, method="magnitude")
-    pack_as(sparse, asked)
+    pack_as(sparse, asked, quantize_x)
     shared = {id(layer.weight): layer.weight for layer in packed_layers(sparse).values()}
     dense = copy.deepcopy(sparse, shared)
     densify(dense)
@@ -120,8 +123,8 @@ def measure_pruning(model: Any, source: Source, device: torch.device) -> dict[st
     """This spoils the model's weights."""
     sizes = choose_sizes(source, device, None, None, None)
     pruning = Pruning(model, Recipe(parse_pattern("2:4"), "sparsegpt"), (), 0.0)
-    for layers in pruning.layers_by_block[:2]:
-        for layer in layers.values():
+    for block in list(find_blocks(model.get_decoder()).values())[:2]:
+        for layer in filter(is_linear, block.modules()):
             weight_of(layer).normal_(std=0.02)  # zeros would save the sweep some work
     batches = calibration_batches(torch.randint(source.vocabulary, (sizes.samples, sizes.window)), device)
     stopwatch = _Stopwatch(device)

@@ -1,24 +1,22 @@
 """Timing whole models. Dense and sparse get the same treatment, and take turns."""
 
 import contextlib
-import copy
-import inspect
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import torch
-import transformers
 
 from thinmat._backend.console import tell
 from thinmat._bench.compare import forward_pass
-from thinmat._bench.timing import Turn, captured, take_turns, wall_clock
+from thinmat._bench.timing import Turn, take_turns, wall_clock
 from thinmat._compress.batches import Batch, device_of
 from thinmat._compress.quality import main_output, run_seeded
-from thinmat._compress.replay import find_blocks, intercepted
 from thinmat._compress.sampling import context_of
+from thinmat._integrations.generate import generate
+from thinmat._integrations.transformers.steps import Steps, accepted, compiling_blocks, why_not_static
 
 PROMPT_TOKENS = 32
-PREFILL_TOKENS = {"cuda": 2048, "cpu": 256}
+PREFILL_TOKENS = {"cuda": 4096, "cpu": 256}
 NEW_TOKENS = {"cuda": 128, "cpu": 8}
 
 
@@ -28,87 +26,11 @@ def _tokens(model: Any, count: int) -> torch.Tensor:
     return torch.randint(vocabulary, (1, count), generator=generator).to(device_of(model))
 
 
-def _accepted(model: Any, **arguments: Any) -> dict[str, Any]:
-    """Architectures and releases of transformers differ in which of these they take."""
-    parameters = inspect.signature(model.forward).parameters
-    return {name: value for name, value in arguments.items() if name in parameters}
-
-
 def _lengths(model: Any) -> tuple[int, int]:
     """The prompt's tokens, and the new ones."""
     total = context_of(model, PROMPT_TOKENS + NEW_TOKENS[device_of(model).type])
     prompt = min(PROMPT_TOKENS, total // 2) if total <= PROMPT_TOKENS + 4 else PROMPT_TOKENS
     return prompt, total - prompt
-
-
-def prefill(model: Any) -> tuple[Turn, str]:
-    device = device_of(model)
-    tokens = _tokens(model, context_of(model, PREFILL_TOKENS[device.type]))
-    arguments = _accepted(model, use_cache=False, logits_to_keep=1)
-    return lambda: wall_clock(lambda: model(tokens, **arguments), device), f"{tokens.numel()} tokens, eager"
-
-
-@contextlib.contextmanager
-def _compiled_blocks(model: Any, cache: Any) -> Iterator[None]:
-    """Each block sees a cache of its own layer alone. All then look alike, and share one compilation."""
-    blocks = list(find_blocks(model).values())
-    numbered: dict[Any, object] = {
-        each: each.layer_idx for block in blocks for each in block.modules() if hasattr(each, "layer_idx")
-    }
-    compiled = torch.compile(
-        lambda block, args, kwargs: type(block).forward(block, *args, **kwargs), dynamic=False
-    )
-
-    def run(index: int, _: object, /, *args: Any, **kwargs: Any) -> Any:
-        own = copy.copy(cache)
-        own.layers = [cache.layers[index]]
-        args = tuple(own if each is cache else each for each in args)
-        return compiled(
-            blocks[index], args, {key: own if each is cache else each for key, each in kwargs.items()}
-        )
-
-    try:
-        for each in numbered:
-            each.layer_idx = 0
-        with intercepted(blocks, run):
-            yield
-    finally:
-        for each, number in numbered.items():
-            each.layer_idx = number
-
-
-class Decoder:
-    """Greedy decoding of one sequence, with all its state at fixed addresses."""
-
-    def __init__(self, model: Any) -> None:
-        self.model, (prompt, self.new_tokens) = model, _lengths(model)
-        self.prompt = _tokens(model, prompt)
-        self.cache = transformers.StaticCache(config=model.config, max_cache_len=prompt + self.new_tokens)
-        self.token, self.position = self.prompt[:, :1].clone(), self.prompt[0, :1].clone()
-
-    def _forward(self, tokens: torch.Tensor, positions: torch.Tensor) -> torch.Tensor:
-        places = _accepted(self.model, position_ids=positions[None], cache_position=positions)
-        cache = _accepted(self.model, cache=self.cache, cache_params=self.cache) or {
-            "past_key_values": self.cache
-        }
-        logits: torch.Tensor = self.model(tokens, use_cache=True, **cache, **places).logits
-        return logits[:, -1]
-
-    def restart(self) -> None:
-        self.cache.reset()
-        self._forward(self.prompt, torch.arange(self.prompt.numel(), device=self.prompt.device))
-        self.token.copy_(self.prompt[:, :1])
-        self.position.fill_(self.prompt.numel())
-
-    def step(self) -> None:
-        self.logits = self._forward(self.token, self.position)
-        self.token.copy_(self.logits.argmax(-1, keepdim=True))
-        self.position += 1
-
-    def first_logits(self, step: Callable[[], object]) -> torch.Tensor:
-        self.restart()
-        step()
-        return self.logits.float().clone()
 
 
 def relative_error(got: torch.Tensor, expected: torch.Tensor) -> float:
@@ -127,73 +49,92 @@ def output_error(model: Any, baseline: Any, batch: Batch) -> float:
 MOST_LOGIT_ERROR = 0.15
 
 
-def compiled_step(decoder: Decoder) -> Callable[[], object]:
-    """The step with its small operations fused, and on a GPU as a CUDA graph. It is checked against eager."""
-    expected = decoder.first_logits(decoder.step)
-
-    def step() -> None:
-        with _compiled_blocks(decoder.model, decoder.cache):
-            decoder.step()
-
-    decoder.restart()
-    step()
-    replay = captured(step) if decoder.token.is_cuda else step
-    if not (error := relative_error(decoder.first_logits(replay), expected)) <= MOST_LOGIT_ERROR:
+def _check(logits: torch.Tensor, eager: torch.Tensor) -> None:
+    if not (error := relative_error(logits, eager)) <= MOST_LOGIT_ERROR:
         raise RuntimeError(f"its logits are {error:.0%} from the eager ones")
-    return replay
 
 
-def decode(model: Any, *, is_compiled: bool) -> tuple[Turn, str]:
-    decoder = Decoder(model)
-    step = compiled_step(decoder) if is_compiled else decoder.step
+def _prefill(model: Any, is_compiled: bool) -> tuple[Turn, str]:
+    device = device_of(model)
+    tokens = _tokens(model, context_of(model, PREFILL_TOKENS[device.type]))
+    arguments = accepted(model, use_cache=False, logits_to_keep=1)
+    compiling = compiling_blocks(model) if is_compiled else contextlib.nullcontext
+
+    def work() -> Any:
+        with compiling():
+            return model(tokens, **arguments).logits
+
+    if is_compiled:
+        _check(work(), model(tokens, **arguments).logits)
+    repeats = 3 if tokens.is_cuda else 1  # so that the host runs ahead
+    how = f"{tokens.numel()} tokens, " + ("compiled" if is_compiled else "eager")
+    return lambda: wall_clock(work, device, repeats), how
+
+
+def _decode(model: Any, is_compiled: bool) -> tuple[Turn, str]:
+    """The step of thinmat.generate, with greedy search."""
+    prompt, new_tokens = prompt_of(model), _lengths(model)[1]
+    steps = Steps(model, prompt.numel() + new_tokens, is_compiled)
+    steps.prefill(prompt[:, :-1])
+    logits = steps.next(prompt[:, -1])
+    _check(logits, model(prompt, **accepted(model, use_cache=False)).logits[:, -1])
 
     def turn() -> float:
-        decoder.restart()
-        return wall_clock(step, device_of(model), decoder.new_tokens)
+        us = wall_clock(lambda: steps.next(logits.argmax(-1)), prompt.device, new_tokens)
+        steps.rewind(new_tokens)
+        return us
 
-    return turn, "a token, " + ("compiled, as a CUDA graph" if is_compiled else "eager")
+    return turn, "a token, " + _words_for(steps.is_graph, is_compiled)
 
 
-def generate(model: Any) -> tuple[Turn, str]:
-    """transformers compiles the whole model on a GPU, which takes minutes for a large one."""
-    prompt_tokens, new_tokens = _lengths(model)
-    prompt, device = _tokens(model, prompt_tokens), device_of(model)
+def _generate(model: Any, is_compiled: bool) -> tuple[Turn, str]:
+    """A whole call, with its prompt and its capture."""
+    prompt, new_tokens = prompt_of(model), _lengths(model)[1]
     settings = {
         "max_new_tokens": new_tokens,
         "min_new_tokens": new_tokens,
         "do_sample": False,
-        "pad_token_id": 0,
+        "num_beams": 1,
     }
+    settings |= {"pad_token_id": 0, "attention_mask": torch.ones_like(prompt)}  # type: ignore[dict-item]
+    is_ours = not why_not_static(model)
 
     def work() -> None:
-        model.generate(
-            prompt, attention_mask=torch.ones_like(prompt), cache_implementation="static", **settings
-        )
+        if is_ours:
+            generate(model, prompt, disable_compile=not is_compiled, **settings)
+        else:
+            model.generate(prompt, **settings)
 
-    work()
-    how = "a token, static cache, " + ("compiled" if device.type == "cuda" else "eager")
-    return lambda: wall_clock(work, device) / new_tokens, how
+    how = "a token of " + (f"thinmat.generate, {_words_for(False, is_compiled)}" if is_ours else "generate")
+    return lambda: wall_clock(work, prompt.device) / new_tokens, how
 
 
-def _decode_turns(models: Mapping[str, Any]) -> dict[str, tuple[Turn, str]]:
-    if all(device_of(model).type == "cuda" for model in models.values()):
+def _words_for(is_graph: bool, is_compiled: bool) -> str:
+    return ("compiled" if is_compiled else "eager") + (", as a CUDA graph" if is_graph else "")
+
+
+def _turns(what: str, models: Mapping[str, Any], compiles: bool) -> dict[str, tuple[Turn, str]]:
+    make = {"prefill": _prefill, "decode": _decode, "generate": _generate}[what]
+    if what == "decode" and any(map(why_not_static, models.values())):
+        make = _generate
+    if compiles and all(device_of(model).type == "cuda" for model in models.values()):
         try:
-            return {name: decode(model, is_compiled=True) for name, model in models.items()}
-        except Exception as error:  # compilers and graph capture refuse some architectures, in many ways
-            tell(f"decoding is timed eagerly, as it cannot be a CUDA graph: {repr(error)[:200]}")
-    return {name: decode(model, is_compiled=False) for name, model in models.items()}
+            return {name: make(model, True) for name, model in models.items()}
+        except Exception as error:  # compilers refuse some architectures, in many ways
+            tell(f"{what} is timed without the compiler: {repr(error)[:200]}")
+    return {name: make(model, False) for name, model in models.items()}
 
 
 @torch.no_grad()
-def measure_speed(what: str, dense: Any, sparse: Any, batch: Batch | None = None) -> dict[str, Any]:
+def measure_speed(
+    what: str, dense: Any, sparse: Any, batch: Batch | None = None, compiles_prefill: bool = False
+) -> dict[str, Any]:
     """`what` is prefill, decode or generate for a language model, or forward for any model on `batch`."""
     models = {"dense": dense, "sparse": sparse}
     if what == "forward" and batch is not None:
         turns = {name: (forward_pass(model, batch), "one batch, eager") for name, model in models.items()}
-    elif what == "decode":
-        turns = _decode_turns(models)
     else:
-        turns = {name: (prefill if what == "prefill" else generate)(model) for name, model in models.items()}
+        turns = _turns(what, models, compiles_prefill or what != "prefill")
     for turn, _ in turns.values():
         turn()  # warms up
     results: dict[str, Any] = {"how": turns["sparse"][1]}

@@ -34,6 +34,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         choices=DTYPES,
         help="default: fp16 on a GPU, fp32 on the CPU; 8 bits: a MODEL's weights, or both sides of a layer",
     )
+    parser.add_argument(
+        "--quantize-x", action="store_true", help="with a MODEL in 8 bits: round x to them too"
+    )
     add_device(parser)
     parser.add_argument("--kernel", help="force a kernel")
     parser.add_argument("--threads", type=int, help="CPU threads; default: PyTorch's")
@@ -62,6 +65,10 @@ def refuse_layer_flags(options: argparse.Namespace) -> None:
 
 
 def _select(options: argparse.Namespace) -> tuple[torch.device, dict[str, Any]]:
+    if options.quantize_x:
+        raise ValueError(
+            "--quantize-x is for a MODEL; a suite or a shape takes a suffix, such as -fp8-dynamic"
+        )
     name = options.device or ("cuda" if torch.cuda.is_available() and options.dtype != "fp32" else "cpu")
     is_whole_report = options.report is not None and not options.suite and not options.shape
     suites = ["report-cpu" if name == "cpu" else "report-gpu"] if is_whole_report else options.suite

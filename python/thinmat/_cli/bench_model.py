@@ -8,6 +8,7 @@ import torch
 from thinmat._backend.console import table, tell
 from thinmat._backend.devices import describe_device
 from thinmat._bench import speed
+from thinmat._bench.dense_fusion import fused_like
 from thinmat._bench.model import build_models, measure_layers, measure_pruning
 from thinmat._cli import common
 from thinmat._cli.arguments import MEASURES
@@ -62,7 +63,9 @@ def run(options: argparse.Namespace) -> int:
     source = Source(options.model, config_only=options.random)
     if not source.is_causal and (unfit := set(options.measure) & set(MEASURES[2:])):
         raise ValueError(f"--measure {unfit.pop()} is for causal language models, and this is another kind")
-    dense, sparse = build_models(source, options.random, DTYPES.get(options.dtype), device)
+    dense, sparse = build_models(
+        source, options.random, DTYPES.get(options.dtype), device, options.quantize_x
+    )
     batch = speed.prompt_of(dense) if source.is_causal else example_batch(dense)
     results: dict[str, Any] = {
         "device": describe_device(device),
@@ -82,7 +85,8 @@ def run(options: argparse.Namespace) -> int:
         elif what == "pruning":
             results[what] = measure_pruning(dense, source, device)
         else:
-            results[what] = speed.measure_speed(what, dense, sparse, batch)
+            with fused_like(dense, sparse):
+                results[what] = speed.measure_speed(what, dense, sparse, batch, compiles_prefill=True)
     common.publish(options, _as_text(results), results)
     is_right = all(row["error"] <= 1 for row in results.get("layers", ()))
     return 0 if is_right and (results["logits_error"] or 0) <= speed.MOST_LOGIT_ERROR else 1

@@ -110,10 +110,12 @@ def pack_layers(model: Any, pruned: Report) -> Report:
     return replace(report_on(model, layers.values()), method=pruned.method, calibration=pruned.calibration)
 
 
-def pack_as(model: Any, dtype: torch.dtype | None) -> Report:
+def pack_as(model: Any, dtype: torch.dtype | None, quantize_x: bool = False) -> Report:
     """Packs each layer that has a pattern. A `dtype` also replaces the type of those that are 8-bit."""
     for layer in packed_layers(model).values():
-        if dtype and layer.weight.value_dtype in ROUNDINGS and layer.weight.value_dtype != dtype:
-            layer.weight = frozen(pack(layer.weight.unpack()))
+        weight = layer.weight
+        is_other = weight.value_dtype != dtype or (quantize_x and not weight.quantizes_x)
+        if dtype and weight.value_dtype in ROUNDINGS and is_other:
+            layer.weight = frozen(pack(weight.unpack()))
     report = sparsify(model)
-    return sparsify(model, dtype=dtype) if dtype in ROUNDINGS else report
+    return sparsify(model, dtype=dtype, quantize_x=quantize_x) if dtype in ROUNDINGS else report
