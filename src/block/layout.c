@@ -9,6 +9,8 @@
 #include "cpu/cpu.h"
 #include "cuda/host/launch.h"
 
+enum { BLOCKS_PER_SM = 2 };
+
 static thin_status check_capacity(const layout_problem *p) {
   const layout_view *layout = &p->layout;
   for (int batch = 0; batch < layout->batch; batch++) {
@@ -41,23 +43,64 @@ static thin_status check_bsr(const layout_problem *p) {
   return THIN_OK;
 }
 
-static void run_items(int64_t begin, int64_t end, void *problem) {
-  for (int64_t item = begin; item < end; item++) run_layout_step(problem, item);
+static void count_blocks(const layout_problem *p, int side, int batch, int head, int line) {
+  int count = 0;
+  for (int along = 0; along < p->layout.lengths[1 - side]; along++)
+    count += mask_keeps(p, side, batch, head, line, along);
+  p->layout.lines[side][layout_line_at(&p->layout, side, batch, head, line)].count = count;
+}
+
+static void list_line(const layout_problem *p, int side, int batch, int head, int rank) {
+  const layout_view *layout = &p->layout;
+  const layout_line line = place_line(layout, side, batch, head, rank);
+  layout_entry *entries = layout_entries(layout, side, batch);
+  for (int along = 0, at = line.first; at < line.first + line.count && along < layout->lengths[1 - side];
+       along++) {
+    if (!mask_keeps(p, side, batch, head, line.index, along)) continue;
+    layout_entry entry = {along, side == BY_ROW ? at : find_slot(layout, batch, head, along, line.index)};
+    entries[at++] = entry;
+  }
+}
+
+/* Each head's rows, and then its columns. */
+static int64_t count_lines(const layout_view *layout) {
+  return (int64_t)layout->batch * layout->heads * (layout->lengths[BY_ROW] + layout->lengths[BY_COLUMN]);
+}
+
+static void run_step(int64_t begin, int64_t end, void *problem) {
+  const layout_problem *p = problem;
+  const layout_view *layout = &p->layout;
+  const int rows = layout->lengths[BY_ROW], both = rows + layout->lengths[BY_COLUMN];
+  for (int64_t item = begin; item < end; item++) {
+    const int plane = (int)(item / both), batch = plane / layout->heads, head = plane % layout->heads;
+    const int side = item % both < rows ? BY_ROW : BY_COLUMN, place = (int)(item % both) - side * rows;
+    if (p->step == COUNT_BLOCKS) {
+      count_blocks(p, side, batch, head, place);
+    } else if (p->step == RANK_LINES) {
+      queue_line(layout, side, batch, head, place, compare_lines(layout, side, batch, head, place, 0, 1));
+    } else if (p->step == (side == BY_ROW ? LIST_ROWS : LIST_COLUMNS)) {
+      list_line(p, side, batch, head, place);
+    }
+  }
 }
 
 static thin_status build_on_cpu(const kernel_job *job) {
   layout_problem p = *(const layout_problem *)job->problem;
   if (!p.mask.rank) TRY(check_bsr(&p));
   if (p.mask.rank || p.columns.shape[0] > p.layout.capacity) TRY(check_capacity(&p));
-  int64_t items = layout_items(&p.layout);
+  int64_t items = count_lines(&p.layout);
   for (p.step = COUNT_BLOCKS; p.step < LAYOUT_STEPS; p.step++)
-    cpu_parallel_for(job->context, items, (double)items * p.layout.lengths[BY_ROW], run_items, &p);
+    cpu_parallel_for(job->context, items, (double)items * p.layout.lengths[BY_ROW], run_step, &p);
   return THIN_OK;
 }
 
 static thin_status build_on_gpu(const kernel_job *job) {
   layout_problem p = *(const layout_problem *)job->problem;
-  cuda_grid grid = cuda_striding_grid(job, "sm80_block_layout", layout_items(&p.layout));
+  const cuda_grid grid = {.entry = "sm80_block_layout",
+                          .blocks = smaller(divide_up(count_lines(&p.layout), LAYOUT_WARPS),
+                                            (int64_t)BLOCKS_PER_SM * job->context->cuda->sm_count),
+                          .threads = 32 * LAYOUT_WARPS,
+                          .shared_bytes = (int)sizeof(int[32 * LAYOUT_WARPS])};
   for (p.step = COUNT_BLOCKS; p.step < LAYOUT_STEPS; p.step++) TRY(cuda_launch(job, &grid, &p));
   return THIN_OK;
 }

@@ -55,7 +55,7 @@ HOST_DEVICE line_work layout_work(const layout_view *layout, int side, int batch
   return work;
 }
 
-/* By bisection in a row that is listed, and has the block. */
+/* Of a listed row's first block from `column` on, which it must have. By bisection. */
 HOST_DEVICE int find_slot(const layout_view *layout, int batch, int head, int row, int column) {
   const layout_line line = layout->lines[BY_ROW][layout_line_at(layout, BY_ROW, batch, head, row)];
   const layout_entry *entries = layout_entries(layout, BY_ROW, batch);

@@ -44,6 +44,14 @@ TEST(block_layout_queues_the_longest_lines_first, ANYWHERE) {
   check_index(&l);
 }
 
+/* A GPU's warp reads 1,024 columns of a row at a time, and its block 512 rows of a column. */
+TEST(block_layout_with_long_lines, ANYWHERE) {
+  const test_layout wide = random_layout((layout_case){16, 1, 2, 3, 1025, 1, 2, 30, 0});
+  check_index(&wide);
+  const test_layout tall = random_layout((layout_case){16, 1, 1, 545, 33, 1, 1, 30, 0});
+  check_index(&tall);
+}
+
 PROPERTY_TEST(block_layout_property, 6) {
   layout_case shape = draw_layout_case(1 << 20);
   shape.rows = draw_size(1, 70);

@@ -1,4 +1,5 @@
-/* Building a layout, on any device. The steps run in turn, and the lines of one step in any order. */
+/* What the CPU and the GPU share in building a layout. The steps run in turn, and the lines of one step in
+ * any order. */
 #pragma once
 
 #include <math.h>
@@ -7,6 +8,8 @@
 #include "core/dtype.h"
 
 typedef enum { COUNT_BLOCKS, RANK_LINES, LIST_ROWS, LIST_COLUMNS, LAYOUT_STEPS } layout_step;
+
+enum { LAYOUT_WARPS = 16 }; /* in a block of a GPU */
 
 typedef struct {
   layout_view layout;
@@ -39,33 +42,41 @@ HOST_DEVICE bool mask_keeps(const layout_problem *p, int side, int batch, int he
   return ((const uint8_t *)p->mask.data)[offset_in(&p->mask, batch, head, row, column)] != 0;
 }
 
-HOST_DEVICE void count_blocks(const layout_problem *p, int side, int batch, int head, int line) {
-  int count = 0;
-  for (int along = 0; along < p->layout.lengths[1 - side]; along++)
-    count += mask_keeps(p, side, batch, head, line, along);
-  p->layout.lines[side][layout_line_at(&p->layout, side, batch, head, line)].count = count;
+/* Among the lines of a head: how many are queued ahead of one, and how many blocks lie in those before it.
+ * The latter are fewer than 65,536 lines of at most 65,536. */
+typedef struct {
+  int32_t rank;
+  uint32_t before;
+} line_standing;
+
+/* Among every `stride`-th line from `first` on. Longer lines are queued first. */
+HOST_DEVICE line_standing compare_lines(const layout_view *layout, int side, int batch, int head, int line,
+                                        int first, int stride) {
+  const layout_line *lines = layout->lines[side] + layout_line_at(layout, side, batch, head, 0);
+  const int count = lines[line].count;
+  line_standing standing = {0, 0};
+  for (int other = first; other < layout->lengths[side]; other += stride) {
+    const int theirs = lines[other].count;
+    standing.rank += theirs > count || (theirs == count && other < line);
+    standing.before += other < line ? (uint32_t)theirs : 0;
+  }
+  return standing;
 }
 
-/* Queues a line behind the longer ones. Until it is listed, `first` counts from the start of its head. Sums
- * stop just past the largest capacity, so that they cannot overflow. */
-HOST_DEVICE void rank_line(const layout_view *layout, int side, int batch, int head, int line) {
-  const int64_t start = layout_line_at(layout, side, batch, head, 0);
-  const layout_line *lines = layout->lines[side] + start;
-  int count = lines[line].count, rank = 0;
-  int64_t before = 0;
-  for (int other = 0; other < layout->lengths[side]; other++) {
-    int theirs = lines[other].count;
-    rank += theirs > count || (theirs == count && other < line);
-    before += other < line ? theirs : 0;
-  }
+/* Until the line is placed, `first` counts from the start of its head. Sums stop just past the largest
+ * capacity, so that they cannot overflow. */
+HOST_DEVICE void queue_line(const layout_view *layout, int side, int batch, int head, int line,
+                            line_standing standing) {
+  const int64_t start = layout_line_at(layout, side, batch, head, 0), before = standing.before;
+  const int count = layout->lines[side][start + line].count;
   layout_line queued = {line, (int32_t)smaller(before, THIN_MAX_SIZE + 1), count, 0};
-  layout->queues[side][start + rank] = queued;
+  layout->queues[side][start + standing.rank] = queued;
   if (side == BY_ROW && line == layout->lengths[side] - 1)
     layout->head_counts[batch * layout->heads + head] = (int32_t)smaller(before + count, THIN_MAX_SIZE + 1);
 }
 
-HOST_DEVICE void list_line(const layout_problem *p, int side, int batch, int head, int rank) {
-  const layout_view *layout = &p->layout;
+/* Gives a queued line its entries, or none if its batch entry is over the capacity. */
+HOST_DEVICE layout_line place_line(const layout_view *layout, int side, int batch, int head, int rank) {
   const int64_t start = layout_line_at(layout, side, batch, head, 0);
   int64_t before = 0, total = 0;
   for (int other = 0; other < layout->heads; other++) {
@@ -80,30 +91,5 @@ HOST_DEVICE void list_line(const layout_problem *p, int side, int batch, int hea
     line.blank = NAN;
   }
   layout->queues[side][start + rank] = layout->lines[side][start + line.index] = line;
-
-  layout_entry *entries = layout_entries(layout, side, batch);
-  for (int along = 0, at = line.first; at < line.first + line.count && along < layout->lengths[1 - side];
-       along++) {
-    if (!mask_keeps(p, side, batch, head, line.index, along)) continue;
-    layout_entry entry = {along, side == BY_ROW ? at : find_slot(layout, batch, head, along, line.index)};
-    entries[at++] = entry;
-  }
-}
-
-/* Each head's rows, and then its columns. */
-HOST_DEVICE int64_t layout_items(const layout_view *layout) {
-  return (int64_t)layout->batch * layout->heads * (layout->lengths[BY_ROW] + layout->lengths[BY_COLUMN]);
-}
-
-HOST_DEVICE void run_layout_step(const layout_problem *p, int64_t item) {
-  const int rows = p->layout.lengths[BY_ROW], both = rows + p->layout.lengths[BY_COLUMN];
-  const int plane = (int)(item / both), batch = plane / p->layout.heads, head = plane % p->layout.heads;
-  const int side = item % both < rows ? BY_ROW : BY_COLUMN, place = (int)(item % both) - side * rows;
-  if (p->step == COUNT_BLOCKS) {
-    count_blocks(p, side, batch, head, place);
-  } else if (p->step == RANK_LINES) {
-    rank_line(&p->layout, side, batch, head, place);
-  } else if (p->step == (side == BY_ROW ? LIST_ROWS : LIST_COLUMNS)) {
-    list_line(p, side, batch, head, place);
-  }
+  return line;
 }
