@@ -10,6 +10,7 @@ from thinmat._compress.prune.model import prune_model
 from thinmat._compress.recover.model import recover
 from thinmat._compress.recover.result import Recovery
 from thinmat._compress.thresholds import SparsityReport, calibrate_thresholds, measure_sparsity
+from thinmat._integrations.generate import generate
 from thinmat._integrations.saving import save_model
 from thinmat._integrations.transformers.attention import register_attention
 from thinmat._models.apply_thresholds import apply_thresholds
@@ -23,6 +24,7 @@ from thinmat._nn.threshold import ThresholdLinear, ThresholdMLP
 from thinmat._nn.training import TrainingLinear
 from thinmat._ops.attention import attention
 from thinmat._ops.block import block_matmul, block_softmax
+from thinmat._ops.fused import quantize
 from thinmat._ops.gather.functions import (
     gated_mlp,
     gather_gemv,
@@ -32,6 +34,7 @@ from thinmat._ops.gather.functions import (
     threshold_mlp,
 )
 from thinmat._ops.gather.selection import select_neurons
+from thinmat._ops.joined import gated_linear, joined_linear
 from thinmat._ops.linear import linear
 from thinmat._weights.layout import BlockLayout
 from thinmat._weights.packed import PackedWeight, pack
@@ -60,16 +63,20 @@ __all__ = [
     "compare",
     "densify",
     "freeze",
+    "gated_linear",
     "gated_mlp",
     "gather_gemv",
     "gather_mlp",
     "gather_transposed_gemv",
+    "generate",
+    "joined_linear",
     "linear",
     "measure_sparsity",
     "pack",
     "patterns",
     "prune",
     "prune_model",
+    "quantize",
     "record_kernels",
     "recover",
     "register_attention",
