@@ -19,7 +19,7 @@ static int64_t elements_of(const thin_tensor *stack) {
   return stack->shape[0] * stack->shape[1] * stack->shape[2] * stack->shape[3];
 }
 
-static void *take(const kernel_job *job, size_t *used, int64_t bytes) {
+void *take_workspace(const kernel_job *job, size_t *used, int64_t bytes) {
   uintptr_t start = (uintptr_t)job->workspace + *used;
   *used += (size_t)round_up(bytes, WORKSPACE_ALIGNMENT);
   return (void *)start;
@@ -33,13 +33,13 @@ static size_t place_in_workspace(const kernel_job *job, attention_params *params
   if (p->d_o.data) {
     params->padded_queries = (int32_t)round_up(p->lengths[BY_ROW], MAX_BLOCK);
     params->statistics =
-        take(job, &used, (int64_t)sizeof(float[2]) * p->batch * p->heads * params->padded_queries);
+        take_workspace(job, &used, (int64_t)sizeof(float[2]) * p->batch * p->heads * params->padded_queries);
   }
   const stack_list stacks = list_stacks(p);
   for (int at = 0; at < STACKS; at++) {
     thin_tensor *stack = stacks.at[at];
     if (!stack->data || cuda_can_map_stack(stack)) continue;
-    stack->data = take(job, &used, elements_of(stack) * (int64_t)sizeof(uint16_t));
+    stack->data = take_workspace(job, &used, elements_of(stack) * (int64_t)sizeof(uint16_t));
     stack->strides[3] = 1;
     for (int axis = 2; axis >= 0; axis--)
       stack->strides[axis] = stack->strides[axis + 1] * stack->shape[axis + 1];

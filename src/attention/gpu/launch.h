@@ -9,6 +9,9 @@ enum { KERNEL_SCRATCH_BYTES = WORKSPACE_ALIGNMENT };
 
 size_t attention_workspace(const kernel_job *job);
 
+/* Gives the next `bytes` of the workspace, of which `used` are taken. */
+void *take_workspace(const kernel_job *job, size_t *used, int64_t bytes);
+
 /* Calls `launch` for each side that has something to compute. Operands with awkward strides go through copies
  * in the workspace, and the backward pass gets its statistics first, unless the kernel for dq writes them. */
 typedef thin_status (*side_launcher)(const kernel_job *job, attention_params *params, layout_side side);
@@ -19,11 +22,6 @@ const char *refuses_attention_tasks(const kernel_job *job);
 
 /* Orders the tasks of a kernel that takes `tokens` own tokens at a time. */
 void plan_attention_tasks(const kernel_job *job, attention_params *params, layout_side side, int tokens);
-
-/* The head size of the kernel instance that serves a call. */
-static inline int padded_head_size(const attention_problem *p) {
-  return p->size <= 64 ? 64 : p->size <= 128 ? 128 : MAX_HEAD_SIZE;
-}
 
 /* As the kernels' names spell it. */
 static inline const char *pass_name(const attention_problem *p, layout_side side) {

@@ -23,6 +23,11 @@ typedef struct {
   int32_t planes, section_planes, tasks_per_plane, candidates;
 } attention_params;
 
+/* The head size of the kernel instance that serves a call. */
+HOST_DEVICE int padded_head_size(const attention_problem *p) {
+  return p->size <= 64 ? 64 : p->size <= 128 ? 128 : MAX_HEAD_SIZE;
+}
+
 typedef struct {
   int32_t batch, head;
   int32_t number; /* in the plane's order of work; past the last for a work id that is not used */
@@ -88,3 +93,19 @@ enum { SM80_STATISTICS_BYTES = 2 * 32 * 8 };
 
 /* The gradients of k and v take this many columns at a time. */
 enum { SM80_KEY_COLUMNS = 128 };
+
+/* ---- A few queries, with the keys split among warps ---- */
+
+typedef struct {
+  attention_problem problem;
+  int32_t heads_each, tasks_per_group; /* how the heads that share a key head are cut into tasks */
+  int32_t splits;
+
+  /* Each split's softmax, before its division: [batch][heads][queries][splits], and then the padded head size
+   * or {reference, total}. */
+  float *sums, *weights;
+} split_attention_params;
+
+enum { SPLIT_ROWS = 16, SPLIT_STAGES = 3, MERGE_COLUMNS = 16, MERGE_WARPS = 4 };
+
+#define SPLIT_SHARED_BYTES(size) ((1 + 2 * SPLIT_STAGES) * 32 * (size))

@@ -10,8 +10,9 @@ struct sm80_backward : sm80_pipeline<T, SIDE, SIZE> {
   using base::base;
 
   DEVICE void copy_own() const {
-    KEEP_ROLLED for (int slice = 0; slice < this->own_count / 16; slice++) this->copy_pair(
-        base::own_slice(slice, 0), base::SLICE_BYTES, SIDE, this->own.head, this->own_first + 16 * slice);
+    KEEP_ROLLED for (int slice = 0; slice < this->own_count / 16;
+                     slice++) this->copy_pair(base::own_slice(slice, 0), base::SLICE_BYTES, SIDE,
+                                              this->own.batch, this->own.head, this->own_first + 16 * slice);
     cp_async_commit();
   }
 

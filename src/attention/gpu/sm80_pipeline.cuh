@@ -7,13 +7,13 @@
 //     warp 0    | 16 x 16 | 16 x 16 |
 //     warp 1    | 16 x 16 | 16 x 16 |     scores, in registers
 //
-// Shared memory, where a slice is [SIZE / 64][16][128 bytes], swizzled:
+// Shared memory:
 //   streamed slices   [2 stages][2 operands][SLICES]
 //   own slices        [warps][2 operands], only in the backward pass
 //   statistics        [2 stages][32] {lse, delta}, likewise
 #pragma once
 
-#include "attention/gpu/warp_tile.cuh"
+#include "attention/gpu/sm80_slices.cuh"
 
 struct pipeline_step {
   int firsts[2];  // each slice's first token; one that the line lacks starts past the end
@@ -21,10 +21,10 @@ struct pipeline_step {
 };
 
 template <class T, int SIDE, int SIZE>
-struct sm80_pipeline {
-  // A tile is a step's slices of one operand.
-  static constexpr int SLICES = SM80_SLICES(SIZE), PANEL_BYTES = 16 * 128,
-                       SLICE_BYTES = SIZE / 64 * PANEL_BYTES;
+struct sm80_pipeline : sm80_slices<T, SIZE, SM80_SLICES(SIZE)> {
+  static constexpr int SLICES = SM80_SLICES(SIZE);
+  using base = sm80_slices<T, SIZE, SLICES>;
+  using base::lane, base::p, base::SLICE_BYTES;
   static constexpr int TILE_BYTES = SLICES * SLICE_BYTES;
 
   static DEVICE shared_address tile(const pipeline_step &step, int which) {
@@ -39,18 +39,12 @@ struct sm80_pipeline {
     return own_slice(block_threads() / WARP, 0) + step.stage * SM80_STATISTICS_BYTES / 2;
   }
 
-  // A row's piece 2k + half, where a piece is 8 columns.
-  static DEVICE shared_address piece_of(shared_address slice, int row, int k, int half) {
-    return ((slice + swizzled(row, half)) ^ k % 4 * 32) + k / 4 * PANEL_BYTES;
-  }
-
   const attention_params &params;
-  const attention_problem &p = params.problem;
-  const int lane = warp_tile::lane(), warp = uniform_warp_index(), own_count = block_threads() / 2;
+  const int warp = uniform_warp_index(), own_count = block_threads() / 2;
   int own_first = p.lengths[SIDE];
   warp_tile own = {};
 
-  DEVICE sm80_pipeline(const attention_params &given, int work_id) : params(given) {
+  DEVICE sm80_pipeline(const attention_params &given, int work_id) : base{given.problem}, params(given) {
     const attention_task task = find_task(&params, SIDE, own_count, work_id);
     if (task.number == params.tasks_per_plane) return;
     const int parts = p.layout.block / own_count;
@@ -62,30 +56,10 @@ struct sm80_pipeline {
 
   DEVICE bool has_work() const { return own_first < p.lengths[SIDE]; }
 
-  // A slice of both operands of a side, with zeros past their edges.
-  DEVICE void copy_pair(shared_address to, int apart, int side, int head, int first) const {
-    constexpr int PIECES = SIZE / 8;
-    const thin_tensor &a = *attention_operand(&p, side, 0), &b = *attention_operand(&p, side, 1);
-    const int column = thread_index() % PIECES * 8, stride = block_threads() / PIECES;
-    const int real = column < p.size ? p.lengths[side] - first : 0;
-    int row = thread_index() / PIECES;
-    const uint16_t *from_a =
-        (const uint16_t *)a.data + token_offset(&a, own.batch, head, first + row) + column;
-    const uint16_t *from_b =
-        (const uint16_t *)b.data + token_offset(&b, own.batch, head, first + row) + column;
-    to += column / 64 * PANEL_BYTES;
-    KEEP_ROLLED for (; row < 16;
-                     row += stride, from_a += stride * a.strides[2], from_b += stride * b.strides[2]) {
-      const shared_address piece = to + row * 128 + ((column / 8 ^ row) & 7) * 16;
-      cp_async(piece, from_a, row < real);
-      cp_async(piece + apart, from_b, row < real);
-    }
-  }
-
   DEVICE void copy_step(const pipeline_step &next, int head) const {
     UNROLL for (int slice = 0; slice < SLICES; slice++) {
       const int first = next.firsts[slice];
-      copy_pair(tile(next, 0) + slice * SLICE_BYTES, TILE_BYTES, 1 - SIDE, head, first);
+      this->copy_pair(tile(next, 0) + slice * SLICE_BYTES, TILE_BYTES, 1 - SIDE, own.batch, head, first);
       if (SIDE == BY_ROW || thread_index() >= 8) continue;
       const bool is_real = first < p.lengths[BY_ROW];
       cp_async(statistics(next) + 128 * slice + 16 * lane,
@@ -119,40 +93,9 @@ struct sm80_pipeline {
     }
   }
 
-  using slice_values = float[8];
-
-  static DEVICE void multiply_twice(float *acc, const uint32_t (&a)[4], const uint32_t (&b)[4]) {
-    mma<T>(*(float(*)[4])acc, a, {b[0], b[1]});
-    mma<T>(*(float(*)[4])(acc + 4), a, {b[2], b[3]});
-  }
-
-  // scores += a * transpose(columns 16k to 16k + 15 of a streamed tile)
-  DEVICE void score(float (&scores)[8 * SLICES], const uint32_t (&a)[4], shared_address tile, int k) const {
-    UNROLL for (int slice = 0; slice < SLICES; slice++) {
-      uint32_t b[4];
-      ldmatrix(b, piece_of(tile, lane / 16 * 8 + lane % 8, k, lane / 8 % 2) + slice * SLICE_BYTES);
-      multiply_twice(scores + 8 * slice, a, b);
-    }
-  }
-
-  // acc += probs * the first columns of a streamed tile
-  template <int COUNT>
-  DEVICE void multiply_values(float (&acc)[COUNT], const float (&probs)[8 * SLICES],
-                              shared_address tile) const {
-    uint32_t rounded[SLICES][4];
-    round_tile<T>(rounded, probs);
-    UNROLL for (int slice = 0; slice < SLICES; slice++) {
-      UNROLL for (int n = 0; n < COUNT / 8; n++) {
-        uint32_t b[4];
-        ldmatrix_trans(b, piece_of(tile, lane % 16, n, lane / 16) + slice * SLICE_BYTES);
-        multiply_twice(acc + 8 * n, rounded[slice], b);
-      }
-    }
-  }
-
   DEVICE void apply_mask(float (&scores)[8 * SLICES], const pipeline_step &now) const {
     UNROLL for (int slice = 0; slice < SLICES; slice++) {
-      slice_values &values = *(slice_values *)(scores + 8 * slice);
+      auto &values = *(float(*)[8])(scores + 8 * slice);
       SIDE == BY_ROW ? mask_keys(p, own, now.firsts[slice], values)
                      : mask_queries(p, own, now.firsts[slice], values);
     }

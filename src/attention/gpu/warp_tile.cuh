@@ -35,8 +35,8 @@ DEVICE bool key_is_padding(const attention_problem &p, int batch, int key) {
 }
 
 // Sets the scores of the keys that a warp tile of queries cannot see to -infinity. Whole blocks pay one test.
-template <int COUNT>
-DEVICE void mask_keys(const attention_problem &p, const warp_tile &queries, int first_key,
+template <class Rows, int COUNT>
+DEVICE void mask_keys(const attention_problem &p, const Rows &queries, int first_key,
                       float (&scores)[COUNT]) {
   constexpr int KEYS = 2 * COUNT, WORDS = (KEYS + 31) / 32;
   bool is_partial = first_key + KEYS - 1 > last_key_seen(&p, queries.first);
@@ -113,29 +113,37 @@ struct online_softmax {
   float correction[2];
   bool has_moved;
 
-  DEVICE void start(const warp_tile &queries) { total[0] = total[1] = queries.blank; }
+  DEVICE void start(float blank) { total[0] = total[1] = blank; }
+  DEVICE void start(const warp_tile &queries) { start(queries.blank); }
 
-  // Turns scores into probabilities. `rescale` must follow before they are used.
   template <int COUNT>
-  DEVICE void update_softmax(float (&scores)[COUNT], float scale_log2) {
-    float top[2];
+  static DEVICE void find_tops(float (&top)[2], const float (&scores)[COUNT], float scale_log2) {
     UNROLL for (int half = 0; half < 2; half++) {
       float even = scores[2 * half], odd = scores[2 * half + 1];
       UNROLL for (int at = 4 + 2 * half; at < COUNT; at += 4) even = fmaxf(even, scores[at]),
                                                               odd = fmaxf(odd, scores[at + 1]);
       top[half] = fmaxf(even, odd) * scale_log2;
     }
-    has_moved = warp_ballot(top[0] > reference[0] + SLACK || top[1] > reference[1] + SLACK);
-    if (has_moved) {
-      UNROLL for (int half = 0; half < 2; half++) {
-        UNROLL for (int distance = 1; distance < 4; distance *= 2) top[half] =
-            fmaxf(top[half], shuffle(top[half], warp_tile::lane() ^ distance));
-        top[half] = fmaxf(top[half], reference[half]);
-        correction[half] = fast_exp2(reference[half] - top[half]);
-        reference[half] = top[half];
-        total[half] *= correction[half];
-      }
+  }
+
+  DEVICE void move_references(float (&top)[2]) {
+    UNROLL for (int half = 0; half < 2; half++) {
+      UNROLL for (int distance = 1; distance < 4; distance *= 2) top[half] =
+          fmaxf(top[half], shuffle(top[half], warp_tile::lane() ^ distance));
+      top[half] = fmaxf(top[half], reference[half]);
+      correction[half] = fast_exp2(reference[half] - top[half]);
+      reference[half] = top[half];
+      total[half] *= correction[half];
     }
+  }
+
+  // Turns scores into probabilities. `rescale` must follow before they are used.
+  template <int COUNT>
+  DEVICE void update_softmax(float (&scores)[COUNT], float scale_log2) {
+    float top[2];
+    find_tops(top, scores, scale_log2);
+    has_moved = warp_ballot(top[0] > reference[0] + SLACK || top[1] > reference[1] + SLACK);
+    if (has_moved) move_references(top);
     UNROLL for (int at = 0; at < COUNT; at++) {
       scores[at] = fast_exp2(fmaf(scores[at], scale_log2, -reference[at / 2 % 2]));
       total[at / 2 % 2] += scores[at];
@@ -146,6 +154,35 @@ struct online_softmax {
   DEVICE void rescale(float (&acc)[COUNT]) const {
     if (!has_moved) return;
     UNROLL for (int at = 0; at < COUNT; at++) acc[at] *= correction[at / 2 % 2];
+  }
+
+  template <class T, int COUNT>
+  DEVICE void exponentiate(uint32_t (&probs)[COUNT / 8][4], float (&sums)[2], const float (&scores)[COUNT],
+                           float scale_log2) const {
+    UNROLL for (int at = 0; at < COUNT / 2; at++) {
+      const float even = fast_exp2(fmaf(scores[2 * at], scale_log2, -reference[at % 2]));
+      const float odd = fast_exp2(fmaf(scores[2 * at + 1], scale_log2, -reference[at % 2]));
+      sums[at % 2] = (at < 2 ? even : sums[at % 2] + even) + odd;
+      probs[at / 4][at % 4] = round_pair<T>(even, odd);
+    }
+  }
+
+  // The two above and the rounding, without a search for the largest score. A reference that is too low shows
+  // in the sums, and only then is it moved and the work done again.
+  template <class T, int COUNT, int ACC>
+  DEVICE void weigh(uint32_t (&probs)[COUNT / 8][4], const float (&scores)[COUNT], float (&acc)[ACC],
+                    float scale_log2) {
+    float sums[2];
+    exponentiate<T>(probs, sums, scores, scale_log2);
+    has_moved = warp_ballot(fmaxf(sums[0], sums[1]) > 4096);
+    if (has_moved) {
+      float top[2];
+      find_tops(top, scores, scale_log2);
+      move_references(top);
+      rescale(acc);
+      exponentiate<T>(probs, sums, scores, scale_log2);
+    }
+    total[0] += sums[0], total[1] += sums[1];
   }
 
   template <class T, int COUNT>
