@@ -50,14 +50,32 @@ static inline double summation_allowance(double magnitude) { return 32 * 0x1p-24
 /* Hopper's fp8 products keep fewer bits. For terms of mixed signs, they may stray this many times as far. */
 enum { FP8_SUM_LOOSENESS = 512 };
 
+static inline double activated_allowance(double sum, double magnitude, thin_activation activation) {
+  const double allowance = summation_allowance(magnitude);
+  return activation == THIN_SQUARED_RELU ? allowance * (2 * fabs(sum) + allowance) : allowance;
+}
+
+static inline double share_of_bound(double got, double expected, double allowance, thin_dtype dtype) {
+  if (got == expected || (isnan(got) && isnan(expected))) return 0;
+  return fabs(got - expected) / (unit_in_last_place(expected, dtype) + allowance);
+}
+
 /* A result's error as a share of what is allowed: ulp(y) + 32 * 2^-24 * sum |w * x|, the second term scaled
  * by the activation's slope. Above 1, or NaN, is wrong. */
 static inline double error_share(double got, double sum, double magnitude, thin_activation activation,
                                  thin_dtype dtype) {
-  double expected = exact_activation(sum, activation), allowance = summation_allowance(magnitude);
-  if (activation == THIN_SQUARED_RELU) allowance *= 2 * fabs(sum) + allowance;
-  if (got == expected || (isnan(got) && isnan(expected))) return 0;
-  return fabs(got - expected) / (unit_in_last_place(expected, dtype) + allowance);
+  return share_of_bound(got, exact_activation(sum, activation),
+                        activated_allowance(sum, magnitude, activation), dtype);
+}
+
+/* The same for activation(gate) * up, where each factor's error is scaled by the other factor. */
+static inline double gated_error_share(double got, double gate, double gate_magnitude, double up,
+                                       double up_magnitude, thin_activation activation, thin_dtype dtype) {
+  const double activated = exact_activation(gate, activation),
+               up_allowance = summation_allowance(up_magnitude);
+  const double allowance = activated_allowance(gate, gate_magnitude, activation) * (fabs(up) + up_allowance) +
+                           fabs(activated) * up_allowance;
+  return share_of_bound(got, activated * up, allowance, dtype);
 }
 
 /* A maximum that keeps NaN. */

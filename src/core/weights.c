@@ -54,21 +54,32 @@ thin_status check_destination(const thin_tensor *output, const char *name, const
 
 thin_status check_linear(const thin_tensor *x, const thin_packed *weight, const thin_tensor *y,
                          const thin_linear_options *options, thin_linear_options *settings) {
+  TRY(check_linear_call(x, weight, y, weight->rows, options, settings));
+  return check_linear_part(weight, settings->bias, y);
+}
+
+thin_status check_linear_call(const thin_tensor *x, const thin_packed *weight, const thin_tensor *y,
+                              int64_t outputs, const thin_linear_options *options,
+                              thin_linear_options *settings) {
   TRY_READ_RESERVING(settings, options);
   TRY(check_activation(settings->activation));
   unsigned rounded = weight->quantizes_x ? DTYPE_BIT(weight->value_dtype) : 0;
   TRY(check_tensor(x, "x", 2, DTYPE_BIT(weight->dtype) | rounded));
   TRY(check_matrix(x, "x", x->dtype, x->shape[0], weight->columns));
-  TRY(check_matrix(y, "y", weight->dtype, x->shape[0], weight->rows));
-  TRY(check_destination(y, "y", weight));
+  TRY(check_matrix(y, "y", weight->dtype, x->shape[0], outputs));
+  TRY(check_writable(y, "y"));
   TRY(check_apart(y, "y", x, "x"));
   if (x->dtype != weight->dtype) {
     TRY(check_vector(settings->x_scale, "x_scale", THIN_F32, x->shape[0]));
-    TRY(check_apart(y, "y", settings->x_scale, "x_scale"));
-  } else if (settings->x_scale) {
-    return FAIL(THIN_INVALID, "x_scale goes with an 8-bit x, and x is %s", dtype_name(x->dtype));
+    return check_apart(y, "y", settings->x_scale, "x_scale");
   }
-  if (!settings->bias) return THIN_OK;
-  TRY(check_vector(settings->bias, "bias", weight->dtype, weight->rows));
-  return check_apart(y, "y", settings->bias, "bias");
+  if (!settings->x_scale) return THIN_OK;
+  return FAIL(THIN_INVALID, "x_scale goes with an 8-bit x, and x is %s", dtype_name(x->dtype));
+}
+
+thin_status check_linear_part(const thin_packed *weight, const thin_tensor *bias, const thin_tensor *y) {
+  TRY(check_outside_weight(y, "y", weight));
+  if (!bias) return THIN_OK;
+  TRY(check_vector(bias, "bias", weight->dtype, weight->rows));
+  return check_apart(y, "y", bias, "bias");
 }

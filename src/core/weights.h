@@ -44,3 +44,9 @@ thin_status check_destination(const thin_tensor *output, const char *name, const
  */
 thin_status check_linear(const thin_tensor *x, const thin_packed *weight, const thin_tensor *y,
                          const thin_linear_options *options, thin_linear_options *settings);
+
+/* Its two halves, for a product of several weights: what they share, and what each has of its own. */
+thin_status check_linear_call(const thin_tensor *x, const thin_packed *weight, const thin_tensor *y,
+                              int64_t outputs, const thin_linear_options *options,
+                              thin_linear_options *settings);
+thin_status check_linear_part(const thin_packed *weight, const thin_tensor *bias, const thin_tensor *y);

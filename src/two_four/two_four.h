@@ -38,18 +38,26 @@ static inline thin_dtype two_four_value_dtype(const thin_packed *packed) {
 /* The scales inside an 8-bit weight, or null for another. */
 float *two_four_scales(const thin_packed *packed);
 
+/* One weight of a product. */
+typedef struct {
+  const char *weight;
+  const float *scale; /* if it is 8-bit */
+  thin_tensor bias;   /* its data is null when there is none */
+  int64_t rows;
+} linear_part;
+
 typedef struct {
   thin_tensor x, y;
-  thin_tensor bias; /* its data is null when there is none */
+  linear_part parts[THIN_MAX_PARTS]; /* none is empty */
+  int part_count;
+  bool is_gated; /* y is activation(part 0) * part 1. Otherwise the parts' results lie side by side. */
   thin_activation activation;
   thin_dtype dtype;
-  const char *weight;
-  int64_t tokens, rows, columns;
+  int64_t tokens, rows, columns; /* the rows of all parts */
   packed_form form;
 
-  /* For an 8-bit weight. For another, `value_dtype` is `dtype` and the rest is zero. */
+  /* For 8-bit weights. For others, `value_dtype` is `dtype` and the rest is zero. */
   thin_dtype value_dtype;
-  const float *scale;
   bool quantizes_x, leans;
   thin_tensor x_scale; /* when x is 8-bit */
 } linear_problem;

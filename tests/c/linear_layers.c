@@ -34,6 +34,33 @@ layer layer_of(linear_case shape, const test_tensor *weight, thin_pattern patter
   return made;
 }
 
+/* Results are near 1, where activations curve, but for the small rows and tokens. Token 2 of every five is
+ * zero. */
+layer eight_bit_layer(linear_case shape, thin_dtype value_dtype, thin_dtype dtype, x_mode mode) {
+  layer made = {
+      .shape = shape,
+      .mode = mode,
+      .weight = random_values(value_dtype, shape.rows, shape.columns, PLAIN),
+      .scale = random_scales(shape.rows, 0.01F / sqrtf((float)shape.columns + 1), PLAIN),
+      .x = make_matrix(mode == READY_X ? value_dtype : dtype, shape.tokens, shape.columns, shape.x_layout),
+      .x_scale = random_scales(shape.tokens, 0.01F, shape.x_layout),
+      .bias = make_vector(dtype, shape.rows, shape.y_layout),
+      .y = make_matrix(dtype, shape.tokens, shape.rows, shape.y_layout)};
+  for (int64_t at = 0; at < made.x.count; at++) {
+    int64_t token = at / shape.columns;
+    if (mode == READY_X) {
+      *byte_at(&made.x, at) = token % 5 == 2 ? 0 : random_byte(value_dtype);
+    } else {
+      set(&made.x, at, token % 5 == 2 ? 0 : random_normal(&seed) * 100 * get(&made.x_scale, token));
+    }
+  }
+  upload(&made.x);
+  draw_broadcast(&made.x, 1);
+  fill_normal(&made.bias, 1);
+  made.packed = pack_quantized(&made.weight, &made.scale, dtype, mode != WIDE_X);
+  return made;
+}
+
 thin_status call_layer(const layer *l, const thin_call *call) {
   thin_linear_options options = {sizeof options, l->shape.has_bias ? &l->bias.view : NULL,
                                  l->shape.activation,
@@ -88,13 +115,22 @@ static double exact_sum(const layer *l, const exact_operands *exact, int64_t at,
   return sum + bias;
 }
 
-void check_result(const layer *l) {
+exact_result *exact_results(const layer *l) {
   const exact_operands exact = as_multiplied(l);
   const bool is_loose = l->mode != WIDE_X && l->packed.value_dtype == THIN_F8_E4M3 && on_gpu();
+  exact_result *results = host_memory((size_t)l->y.count * sizeof *results);
   for (int64_t at = 0; at < l->y.count; at++) {
-    double magnitude, sum = exact_sum(l, &exact, at, &magnitude), got = get(&l->y, at);
-    double share = error_share(got, sum, magnitude * (is_loose ? FP8_SUM_LOOSENESS : 1), l->shape.activation,
-                               l->packed.dtype);
+    results[at].sum = exact_sum(l, &exact, at, &results[at].magnitude);
+    if (is_loose) results[at].magnitude *= FP8_SUM_LOOSENESS;
+  }
+  return results;
+}
+
+void check_result(const layer *l) {
+  const exact_result *exact = exact_results(l);
+  for (int64_t at = 0; at < l->y.count; at++) {
+    const double sum = exact[at].sum, got = get(&l->y, at);
+    double share = error_share(got, sum, exact[at].magnitude, l->shape.activation, l->packed.dtype);
     if (share <= 1) continue;
     FAIL_TEST("y[%" PRId64 ", %" PRId64 "] is %.9g; expected %.9g, %.3g bounds away", at / l->shape.rows,
               at % l->shape.rows, got, exact_activation(sum, l->shape.activation), share);

@@ -25,10 +25,20 @@ linear_case draw_linear_case(void);
 /* Random operands around a weight that is not 8-bit. */
 layer layer_of(linear_case shape, const test_tensor *weight, thin_pattern pattern);
 
+/* The same around random 8-bit values. */
+layer eight_bit_layer(linear_case shape, thin_dtype value_dtype, thin_dtype dtype, x_mode mode);
+
 thin_status call_layer(const layer *l, const thin_call *call);
 
 /* Downloads y. False if the kernel refuses the case. */
 bool run_layer(const layer *l, const char *kernel);
+
+/* Each element of y before the activation, in fp64, and how far a kernel's own sum may stray from it. */
+typedef struct {
+  double sum, magnitude;
+} exact_result;
+
+exact_result *exact_results(const layer *l);
 
 void check_result(const layer *l);
 

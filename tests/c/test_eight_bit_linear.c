@@ -3,37 +3,10 @@
 #include "eight_bit_cases.h"
 #include "linear_layers.h"
 
-/* Results are near 1, where activations curve, but for the small rows and tokens. Token 2 of every five is
- * zero. */
-static layer make_layer(linear_case shape, thin_dtype value_dtype, thin_dtype dtype, x_mode mode) {
-  layer made = {
-      .shape = shape,
-      .mode = mode,
-      .weight = random_values(value_dtype, shape.rows, shape.columns, PLAIN),
-      .scale = random_scales(shape.rows, 0.01F / sqrtf((float)shape.columns + 1), PLAIN),
-      .x = make_matrix(mode == READY_X ? value_dtype : dtype, shape.tokens, shape.columns, shape.x_layout),
-      .x_scale = random_scales(shape.tokens, 0.01F, shape.x_layout),
-      .bias = make_vector(dtype, shape.rows, shape.y_layout),
-      .y = make_matrix(dtype, shape.tokens, shape.rows, shape.y_layout)};
-  for (int64_t at = 0; at < made.x.count; at++) {
-    int64_t token = at / shape.columns;
-    if (mode == READY_X) {
-      *byte_at(&made.x, at) = token % 5 == 2 ? 0 : random_byte(value_dtype);
-    } else {
-      set(&made.x, at, token % 5 == 2 ? 0 : random_normal(&seed) * 100 * get(&made.x_scale, token));
-    }
-  }
-  upload(&made.x);
-  draw_broadcast(&made.x, 1);
-  fill_normal(&made.bias, 1);
-  made.packed = pack_quantized(&made.weight, &made.scale, dtype, mode != WIDE_X);
-  return made;
-}
-
 static bool check_case(linear_case shape, thin_dtype value_dtype, thin_dtype dtype, x_mode mode,
                        const char *kernel) {
   if (mode != WIDE_X && !has_products_of(value_dtype)) return false;
-  return check_layer(make_layer(shape, value_dtype, dtype, mode), kernel);
+  return check_layer(eight_bit_layer(shape, value_dtype, dtype, mode), kernel);
 }
 
 PROPERTY_TEST(eight_bit_linear_property, 12) {
@@ -78,8 +51,8 @@ TEST(w8a8_kernels_at_their_seams, ANYWHERE) { for_each_kernel("linear_w8a8", che
 TEST(w8_widens_every_value_exactly, ANYWHERE) {
   for (int turn = 0; tested_dtype(turn / 2); turn++) {
     thin_dtype value_dtype = value_dtypes[turn % 2];
-    layer l = make_layer((linear_case){.rows = 256, .columns = 64, .tokens = 1}, value_dtype,
-                         tested_dtype(turn / 2), WIDE_X);
+    layer l = eight_bit_layer((linear_case){.rows = 256, .columns = 64, .tokens = 1}, value_dtype,
+                              tested_dtype(turn / 2), WIDE_X);
     for (int64_t at = 0; at < l.weight.count; at++) {
       uint8_t bits = (uint8_t)(at / 64);
       *byte_at(&l.weight, at) = at % 64 == bits * 5 % 64 && !isnan(value_of(bits, value_dtype)) ? bits : 0;
@@ -100,8 +73,8 @@ TEST(w8_widens_every_value_exactly, ANYWHERE) {
 static int check_exact_sum(const char *kernel) {
   enum { HALF = 4352 };
   if (strstr(kernel, "promoted")) return 1; /* it is for fp8 alone */
-  layer l = make_layer((linear_case){.rows = 1, .columns = 2L * HALF + 16, .tokens = 1}, THIN_I8, THIN_F16,
-                       READY_X);
+  layer l = eight_bit_layer((linear_case){.rows = 1, .columns = 2L * HALF + 16, .tokens = 1}, THIN_I8,
+                            THIN_F16, READY_X);
   for (int64_t at = 0; at < l.weight.count; at++) {
     int value = at < HALF ? 127 : -127;
     *byte_at(&l.weight, at) = (uint8_t)(at % 2 == 0 && at < 2L * HALF ? value : 0);
@@ -125,8 +98,8 @@ TEST(w8a8_kernels_add_int8_exactly, ANYWHERE) { for_each_kernel("linear_w8a8", c
  */
 static double error_with_leaning_row(int64_t columns, int64_t leaning, const char *kernel,
                                      const char **chosen) {
-  layer l =
-      make_layer((linear_case){.rows = 3, .columns = columns, .tokens = 1}, THIN_F8_E4M3, THIN_F16, READY_X);
+  layer l = eight_bit_layer((linear_case){.rows = 3, .columns = columns, .tokens = 1}, THIN_F8_E4M3, THIN_F16,
+                            READY_X);
   double sum = 0;
   for (int64_t at = 0; at < columns; at++) {
     uint8_t *weight = byte_at(&l.weight, 2 * columns + at), *x = byte_at(&l.x, at);
@@ -167,8 +140,8 @@ TEST(eight_bit_kernels_on_a_full_gpu, ON_REAL_GPU) {
     thin_dtype value_dtype = value_dtypes[turn % 2];
     x_mode mode = turn < 2 ? WIDE_X : READY_X;
     if (mode == READY_X && !has_products_of(value_dtype)) continue;
-    layer l = make_layer((linear_case){4168, 1168, 1500, PLAIN, PLAIN, true, THIN_IDENTITY}, value_dtype,
-                         THIN_BF16, mode);
+    layer l = eight_bit_layer((linear_case){4168, 1168, 1500, PLAIN, PLAIN, true, THIN_IDENTITY}, value_dtype,
+                              THIN_BF16, mode);
     const uint8_t small[2][4] = {{1, 2, 0xFF, 0xFE}, {0x38, 0x40, 0xB8, 0xC0}};
     for (int64_t at = 0; at < l.weight.count; at++) {
       uint8_t *bits = byte_at(&l.weight, at);
@@ -215,8 +188,8 @@ TEST(eight_bit_linear_with_an_empty_axis, ANYWHERE) {
 
 TEST(a_token_that_is_not_finite_spoils_only_its_own_results, ANYWHERE) {
   for (int type = 0; type < 2 && has_products_of(value_dtypes[type]); type++) {
-    layer l = make_layer((linear_case){.rows = 24, .columns = 64, .tokens = 5}, value_dtypes[type], THIN_F16,
-                         ROUNDED_X);
+    layer l = eight_bit_layer((linear_case){.rows = 24, .columns = 64, .tokens = 5}, value_dtypes[type],
+                              THIN_F16, ROUNDED_X);
     set(&l.x, 64 + 7, INFINITY);
     set(&l.x, 3 * 64 + 9, NAN);
     upload(&l.x);
@@ -230,8 +203,9 @@ TEST(rounding_linear_feeding_rounding_linear, ANYWHERE) {
   for (size_t at = 0; at < COUNT_OF(token_counts); at++) {
     layer chain[3];
     for (size_t link = 0; link < COUNT_OF(chain); link++) {
-      chain[link] = make_layer((linear_case){width, width, token_counts[at], PLAIN, PLAIN, true, THIN_RELU},
-                               THIN_I8, THIN_BF16, ROUNDED_X);
+      chain[link] =
+          eight_bit_layer((linear_case){width, width, token_counts[at], PLAIN, PLAIN, true, THIN_RELU},
+                          THIN_I8, THIN_BF16, ROUNDED_X);
     }
     check_chain(chain, COUNT_OF(chain));
   }
@@ -239,8 +213,8 @@ TEST(rounding_linear_feeding_rounding_linear, ANYWHERE) {
 
 TEST(eight_bit_linear_refuses_bad_arguments_and_writes_nothing, ANYWHERE) {
   const linear_case shape = {24, 32, 4, PLAIN, PLAIN, true, THIN_IDENTITY};
-  const layer wide = make_layer(shape, THIN_I8, THIN_F16, WIDE_X),
-              ready = make_layer(shape, THIN_I8, THIN_F16, READY_X);
+  const layer wide = eight_bit_layer(shape, THIN_I8, THIN_F16, WIDE_X),
+              ready = eight_bit_layer(shape, THIN_I8, THIN_F16, READY_X);
   layer l;
 #define REFUSED_WITH(base, change, words) \
   (l = (base), (change), CHECK_REFUSED(call_layer(&l, NULL), THIN_INVALID, words))

@@ -73,5 +73,5 @@ plant_fault(removed_wgmma_wait planted_tile.cu two_four/gpu/hopper/mainloop.cuh 
 plant_fault(wrong_barrier_phase planted_tile.cu cuda/parts/pipeline.cuh "phase ^ 1" "phase" "deadlock")
 plant_fault(swapped_metadata_halves ${PROJECT_SOURCE_DIR}/src/two_four/gpu/sm80_convert.cu two_four/format/convert.h
             "+ r / 8 % 2" "+ 1 - r / 8 % 2" "expected -?[0-9]")
-plant_fault(off_by_one_at_a_tail planted_tile.cu two_four/gpu/hopper/epilogue.cuh "first_row + row >= p.rows"
-            "first_row + row > p.rows" "(outside every allocation|no element)")
+plant_fault(off_by_one_at_a_tail planted_tile.cu two_four/gpu/hopper/epilogue.cuh "first_row + row >= p.y_columns"
+            "first_row + row > p.y_columns" "(outside every allocation|no element)")

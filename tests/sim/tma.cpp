@@ -111,7 +111,7 @@ void mbarrier_wait(shared_address barrier, int parity) {
   while (int(state.phases & 1) == parity) sleep_until_changed(state.phases, "mbarrier", local_part(barrier));
 }
 
-void tma_load_bytes(shared_address to, const void *from, int bytes, shared_address barrier) {
+void tma_load_bytes(shared_address to, const void *from, int bytes, shared_address barrier, unsigned blocks) {
   require_sm90("cp.async.bulk");
   if (bytes <= 0 || bytes % 16 != 0) fail("a bulk copy of %d bytes is not a multiple of 16", bytes);
   check_global(from, bytes, 16, access::early_read);
@@ -121,7 +121,7 @@ void tma_load_bytes(shared_address to, const void *from, int bytes, shared_addre
                         1,         bytes,
                         false,     {},
                         {}};
-  issue_load({one_row, 0, 0, to}, barrier, 0);
+  issue_load({one_row, 0, 0, to}, barrier, blocks);
 }
 
 void tma_load(shared_address to, const tensor_map *map, int row, int column, shared_address barrier,

@@ -1,11 +1,12 @@
 /* How the host tells banded_scheduler (scheduler.cuh) to deal out a product's tiles.
  *
- * A cluster is either two peers, which take neighbouring rows of the same tokens and share their loads of x,
- * or several splits, which take the same tile and divide K. */
+ * Peers are blocks of a cluster that take neighbouring tiles, and share loads by multicast. Splits take the
+ * same tile, and divide K. A block's rank counts row peers first, then token peers, then splits. */
 #pragma once
 
 typedef struct {
-  int peers, splits;          /* at least one of them is 1 */
-  int row_tiles, token_tiles; /* a pair's two tiles count as one */
+  int row_peers, token_peers; /* 1 or 2. Row peers share their x, and token peers their weights. */
+  int splits;
+  int row_tiles, token_tiles; /* the tiles of peers count as one */
   int band;                   /* token tiles that are walked together, so that their x stays in L2 */
 } tile_schedule;

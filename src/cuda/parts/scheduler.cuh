@@ -20,8 +20,9 @@ DEVICE tile_place place_in_bands(int tile, int rows, int columns, int band) {
 // What a scheduler gives a main loop and an epilogue: a tile's corner, and this block's part in computing it.
 struct work_tile {
   int row, token;
+  int tokens;             // those that exist. A token peer past the edge has none, and only helps to load.
   int first_step, steps;  // along K
-  int peer, split;        // as in tile_schedule
+  int split;
 };
 
 // Clusters are persistent, and take the tiles in turn. Every warp of a block must be shown the same tiles in
@@ -29,19 +30,22 @@ struct work_tile {
 template <int ROWS, int TOKENS>
 struct banded_scheduler {
   const tile_schedule &plan;
-  const int all_steps;
-  const int cluster = plan.peers * plan.splits, rank = block_index() % cluster;
-  const int peer = rank % plan.peers, split = rank / plan.peers;
+  const int all_tokens, all_steps;
+  const int peers = plan.row_peers * plan.token_peers, cluster = peers * plan.splits;
+  const int rank = block_index() % cluster, split = rank / peers;
   const int first_step = all_steps * split / plan.splits;
   const int steps = all_steps * (split + 1) / plan.splits - first_step;
 
   template <class Visit>
   DEVICE void for_each_tile(Visit visit) const {
-    int stride = grid_blocks() / cluster;
+    const int stride = grid_blocks() / cluster;
+    const int row_peer = rank & (plan.row_peers - 1), token_peer = (rank & (peers - 1)) >= plan.row_peers;
     for (int tile = block_index() / cluster; tile < plan.row_tiles * plan.token_tiles; tile += stride) {
-      tile_place place = place_in_bands(tile, plan.row_tiles, plan.token_tiles, plan.band);
-      visit(work_tile{(place.row * plan.peers + peer) * ROWS, place.column * TOKENS, first_step, steps, peer,
-                      split});
+      const tile_place place = place_in_bands(tile, plan.row_tiles, plan.token_tiles, plan.band);
+      const int token = (place.column * plan.token_peers + token_peer) * TOKENS;
+      const int left = token < all_tokens ? all_tokens - token : 0;
+      visit(work_tile{(place.row * plan.row_peers + row_peer) * ROWS, token, left < TOKENS ? left : TOKENS,
+                      first_step, steps, split});
     }
   }
 };

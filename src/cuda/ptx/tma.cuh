@@ -14,6 +14,15 @@ DEVICE void tma_load_bytes(shared_address to, const void *from, int bytes, share
       : "memory");
 }
 
+DEVICE void tma_multicast_bytes(shared_address to, const void *from, int bytes, shared_address barrier,
+                                uint16_t blocks) {
+  asm volatile(
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
+      " [%0], [%1], %2, [%3], %4;" ::"r"(to),
+      "l"(from), "r"(bytes), "r"(barrier), "h"(blocks)
+      : "memory");
+}
+
 DEVICE void tma_prefetch_bytes(const void *from, int bytes) {
   asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes) : "memory");
 }

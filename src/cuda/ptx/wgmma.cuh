@@ -50,6 +50,16 @@ DEVICE void pin_registers(uint32_t (&a)[COUNT][4]) {
     WGMMA(sparse, N, K, "f32.f16.f16", __VA_ARGS__);   \
   }
 
+// One of those two, by the caller's OVERWRITES. `before` and `after` surround the operand that says so.
+#define UNWRAPPED(...) __VA_ARGS__
+#define EXPANDED(macro, ...) macro(__VA_ARGS__)
+#define ADD_OR_OVERWRITE(macro, kind, before, after, shape, ...)                 \
+  if constexpr (OVERWRITES) {                                                    \
+    EXPANDED(macro, UNWRAPPED shape, "=" kind, before ", 0" after, __VA_ARGS__); \
+  } else {                                                                       \
+    EXPANDED(macro, UNWRAPPED shape, "+" kind, before ", 1" after, __VA_ARGS__); \
+  }
+
 #define A_IN_REGISTERS "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3])
 
 // wgmma has K = 16. A transposed operand lies with M or N contiguous, and not K.
@@ -57,8 +67,9 @@ DEVICE void pin_registers(uint32_t (&a)[COUNT][4]) {
 // wgmma_sparse has K = 32, with only the kept values in a, and `metadata` as for mma_sparse.
 //
 // wgmma_sparse_8_bit has K = 64, and `metadata` as for mma_sparse_8_bit. Its operands are int8 if the
-// accumulators are int32_t, and fp8 if they are float. With fp8 it keeps only 14 bits of each, and OVERWRITES
-// starts them from zero.
+// accumulators are int32_t, and fp8 if they are float. With fp8 it keeps only 14 bits of each.
+//
+// OVERWRITES starts the accumulators from zero.
 // clang-format off
 #define DEFINE_WGMMA(N, descriptors, rest)                                                                 \
   template <class T, bool A_TRANSPOSED = false, bool B_TRANSPOSED = false>                                 \
@@ -66,26 +77,20 @@ DEVICE void pin_registers(uint32_t (&a)[COUNT][4]) {
     WGMMA_16_BIT("", N, 16, "+f", descriptors ", 1, 1, 1, " rest, "l"(a), "l"(b), "n"(int(A_TRANSPOSED)),  \
                  "n"(int(B_TRANSPOSED)))                                                                   \
   }                                                                                                        \
-  template <class T, int SELECTOR>                                                                         \
+  template <class T, int SELECTOR, bool OVERWRITES = false>                                                \
   DEVICE void wgmma_sparse(float(&acc)[N / 2], uint64_t a, uint64_t b, const uint32_t &metadata) {         \
-    WGMMA_16_BIT(".sp", N, 32, "+f", descriptors ", " rest ", 1, 1, 1, 0, 0", "l"(a), "l"(b),              \
-                 "r"(metadata), "n"(SELECTOR))                                                             \
+    ADD_OR_OVERWRITE(WGMMA_16_BIT, "f", descriptors ", " rest, ", 1, 1, 0, 0", (".sp", N, 32), "l"(a),     \
+                     "l"(b), "r"(metadata), "n"(SELECTOR))                                                 \
   }                                                                                                        \
   template <bool OVERWRITES = false>                                                                       \
   DEVICE void wgmma_sparse_8_bit(float(&acc)[N / 2], uint64_t a, uint64_t b, const uint32_t &metadata) {   \
-    if constexpr (OVERWRITES) {                                                                            \
-      WGMMA(".sp", N, 64, "f32.e4m3.e4m3", "+f", descriptors ", " rest ", 0, 1, 1", "l"(a), "l"(b),        \
-            "r"(metadata), "n"(0));                                                                        \
-    } else {                                                                                               \
-      WGMMA(".sp", N, 64, "f32.e4m3.e4m3", "+f", descriptors ", " rest ", 1, 1, 1", "l"(a), "l"(b),        \
-            "r"(metadata), "n"(0));                                                                        \
-    }                                                                                                      \
+    ADD_OR_OVERWRITE(WGMMA, "f", descriptors ", " rest, ", 1, 1", (".sp", N, 64, "f32.e4m3.e4m3"), "l"(a), \
+                     "l"(b), "r"(metadata), "n"(0))                                                        \
   }                                                                                                        \
   template <bool OVERWRITES = false>                                                                       \
   DEVICE void wgmma_sparse_8_bit(int32_t(&acc)[N / 2], uint64_t a, uint64_t b, const uint32_t &metadata) { \
-    static_assert(!OVERWRITES, "int32 sums are exact, and need no promotion");                             \
-    WGMMA(".sp", N, 64, "s32.s8.s8", "+r", descriptors ", " rest ", 1", "l"(a), "l"(b), "r"(metadata),     \
-          "n"(0));                                                                                         \
+    ADD_OR_OVERWRITE(WGMMA, "r", descriptors ", " rest, "", (".sp", N, 64, "s32.s8.s8"), "l"(a), "l"(b),   \
+                     "r"(metadata), "n"(0))                                                                \
   }
 
 FOR_EACH_WGMMA_WIDTH(DEFINE_WGMMA)
@@ -112,18 +117,28 @@ DEVICE void wgmma_overwriting(float (&acc)[32], uint64_t a, uint64_t b) {
 DEFINE_WGMMA_RS(64, "{%32, %33, %34, %35}, %36", "%37")
 DEFINE_WGMMA_RS(128, "{%64, %65, %66, %67}, %68", "%69")
 
-#define DEFINE_WGMMA_SPARSE_RS(N, operands)                                                          \
-  template <class T, int SELECTOR>                                                                   \
-  DEVICE void wgmma_sparse_rs(float(&acc)[N / 2], const uint32_t(&a)[4], uint64_t b,                 \
-                              const uint32_t &metadata) {                                            \
-    WGMMA_16_BIT(".sp", N, 32, "+f", operands ", 1, 1, 1, 0", A_IN_REGISTERS, "l"(b), "r"(metadata), \
-                 "n"(SELECTOR))                                                                      \
+#define DEFINE_WGMMA_SPARSE_RS(N, operands)                                                      \
+  template <class T, int SELECTOR, bool OVERWRITES = false>                                      \
+  DEVICE void wgmma_sparse_rs(float(&acc)[N / 2], const uint32_t(&a)[4], uint64_t b,             \
+                              const uint32_t &metadata) {                                        \
+    ADD_OR_OVERWRITE(WGMMA_16_BIT, "f", operands, ", 1, 1, 0", (".sp", N, 32), A_IN_REGISTERS,   \
+                     "l"(b), "r"(metadata), "n"(SELECTOR))                                       \
   }
 
 DEFINE_WGMMA_SPARSE_RS(16, "{%8, %9, %10, %11}, %12, %13, %14")
 DEFINE_WGMMA_SPARSE_RS(32, "{%16, %17, %18, %19}, %20, %21, %22")
+DEFINE_WGMMA_SPARSE_RS(48, "{%24, %25, %26, %27}, %28, %29, %30")
 DEFINE_WGMMA_SPARSE_RS(64, "{%32, %33, %34, %35}, %36, %37, %38")
+DEFINE_WGMMA_SPARSE_RS(80, "{%40, %41, %42, %43}, %44, %45, %46")
+DEFINE_WGMMA_SPARSE_RS(96, "{%48, %49, %50, %51}, %52, %53, %54")
+DEFINE_WGMMA_SPARSE_RS(112, "{%56, %57, %58, %59}, %60, %61, %62")
 DEFINE_WGMMA_SPARSE_RS(128, "{%64, %65, %66, %67}, %68, %69, %70")
+DEFINE_WGMMA_SPARSE_RS(144, "{%72, %73, %74, %75}, %76, %77, %78")
+DEFINE_WGMMA_SPARSE_RS(160, "{%80, %81, %82, %83}, %84, %85, %86")
+DEFINE_WGMMA_SPARSE_RS(176, "{%88, %89, %90, %91}, %92, %93, %94")
 DEFINE_WGMMA_SPARSE_RS(192, "{%96, %97, %98, %99}, %100, %101, %102")
+DEFINE_WGMMA_SPARSE_RS(208, "{%104, %105, %106, %107}, %108, %109, %110")
+DEFINE_WGMMA_SPARSE_RS(224, "{%112, %113, %114, %115}, %116, %117, %118")
+DEFINE_WGMMA_SPARSE_RS(240, "{%120, %121, %122, %123}, %124, %125, %126")
 DEFINE_WGMMA_SPARSE_RS(256, "{%128, %129, %130, %131}, %132, %133, %134")
     // clang-format on

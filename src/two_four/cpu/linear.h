@@ -15,13 +15,18 @@ typedef struct {
   int64_t width; /* tokens in a tile */
   int64_t tiles;
   int64_t blocks; /* along a panel */
+
+  /* The weights take turns. A gate's results go to fp32, and up's are then multiplied by them. */
+  linear_part part;
   int64_t panels;
+  thin_tensor y;
+  const float *gate;
 } tiled_problem;
 
 static inline tiled_problem tile_problem(const kernel_job *job, int64_t width) {
   const linear_problem *p = job->problem;
   return (tiled_problem){
-      p, NULL, width, divide_up(p->tokens, width), blocks_along(p->columns), divide_up(p->rows, PANEL_ROWS)};
+      .problem = p, .width = width, .tiles = divide_up(p->tokens, width), .blocks = blocks_along(p->columns)};
 }
 
 /* Where a tile's share of one block of columns starts. Each kernel orders the floats inside in its own way.
@@ -32,6 +37,12 @@ static inline float *x_block(const tiled_problem *job, int64_t tile, int64_t blo
 
 static inline size_t x_bytes(const tiled_problem *job) {
   return (size_t)(job->tiles * job->blocks * BLOCK_COLUMNS * job->width) * sizeof(float);
+}
+
+static inline size_t workspace_bytes(const kernel_job *call, const tiled_problem *job) {
+  const linear_problem *p = job->problem;
+  const size_t gate_bytes = p->is_gated ? (size_t)(p->tokens * p->parts[0].rows) * sizeof(float) : 0;
+  return rounded_x_bytes(call) + x_bytes(job) + gate_bytes;
 }
 
 static inline vec load_x(const linear_problem *p, int64_t token, int64_t column) {
@@ -61,35 +72,56 @@ enum { EXACT_BLOCKS = (1 << 24) / (128 * 128 * BLOCK_SLOTS) };
 static inline bool is_exact_product(const linear_problem *p) { return p->x.dtype == THIN_I8; }
 
 /* Scales the accumulators of LANES rows, adds the bias, activates them, and stores those that exist. */
-static inline void finish_rows(const linear_problem *p, int64_t token, int64_t row, vec acc) {
-  int64_t count = p->rows - row;
+static inline void finish_rows(const tiled_problem *job, int64_t token, int64_t row, vec acc) {
+  const linear_problem *p = job->problem;
+  const thin_tensor *bias = &job->part.bias, *y = &job->y;
+  int64_t count = job->part.rows - row;
   if (token >= p->tokens || count <= 0) return;
   if (p->value_dtype == THIN_F8_E4M3) acc *= 256;
   if (p->quantizes_x) acc *= load_float(p->x_scale.data, THIN_F32, token * p->x_scale.strides[0]);
-  if (p->scale) acc *= vec_load_strided(p->scale, THIN_F32, row, 1, count);
-  if (p->bias.data)
-    acc += vec_load_strided(p->bias.data, p->dtype, row * p->bias.strides[0], p->bias.strides[0], count);
-  vec_store_strided(p->y.data, p->dtype, matrix_offset(&p->y, token, row), p->y.strides[1], count,
-                    vec_activate(acc, p->activation));
+  if (job->part.scale) acc *= vec_load_strided(job->part.scale, THIN_F32, row, 1, count);
+  if (bias->data)
+    acc += vec_load_strided(bias->data, p->dtype, row * bias->strides[0], bias->strides[0], count);
+  acc = job->gate ? acc * vec_load_strided(job->gate, THIN_F32, token * job->part.rows + row, 1, count)
+                  : vec_activate(acc, p->activation);
+  vec_store_strided(y->data, y->dtype, matrix_offset(y, token, row), y->strides[1], count, acc);
 }
 
-/* Rounds x if the weight wants that, runs `widen` over the blocks of every tile of x, then `multiply` over
- * `items`. */
+/* Rounds x if the weights want that, runs `widen` over the blocks of every tile of x, then `multiply` over
+ * each weight's items. */
 static inline thin_status widen_and_multiply(const kernel_job *call, tiled_problem job, thin_task widen,
-                                             thin_task multiply, int64_t items) {
-  linear_problem rounded;
-  TRY(with_rounded_x(call, &rounded));
-  job.problem = &rounded;
+                                             thin_task multiply,
+                                             int64_t (*count_items)(const tiled_problem *)) {
+  linear_problem p;
+  TRY(with_rounded_x(call, &p));
+  job.problem = &p;
   job.x = (float *)((char *)call->workspace + rounded_x_bytes(call));
-  double x_floats = (double)x_bytes(&job) / sizeof(float);
-  cpu_parallel_for(call->context, job.tiles * job.blocks, x_floats, widen, &job);
-  cpu_parallel_for(call->context, items, x_floats * (double)rounded.rows / LANES, multiply, &job);
+  const size_t x_floats = x_bytes(&job) / sizeof(float);
+  cpu_parallel_for(call->context, job.tiles * job.blocks, (double)x_floats, widen, &job);
+
+  float *gate = job.x + x_floats;
+  int64_t first_row = 0;
+  for (int at = 0; at < p.part_count; at++) {
+    job.part = p.parts[at];
+    job.panels = divide_up(job.part.rows, PANEL_ROWS);
+    job.y = p.y;
+    if (!p.is_gated) {
+      job.y.data = (char *)p.y.data + first_row * p.y.strides[1] * dtype_bytes(p.dtype);
+    } else if (at == 0) {
+      job.y = thin_matrix(gate, THIN_F32, p.tokens, job.part.rows);
+    } else {
+      job.gate = gate;
+    }
+    cpu_parallel_for(call->context, count_items(&job), (double)x_floats * (double)job.part.rows / LANES,
+                     multiply, &job);
+    first_row += job.part.rows;
+  }
   return THIN_OK;
 }
 
 /* Microseconds on one core, given the cycles that a vector of multiply-adds takes. */
 static inline double multiply_cost(const tiled_problem *job, double cycles) {
-  double products =
-      (double)(job->panels * job->blocks) * PANEL_ROWS * BLOCK_SLOTS * (double)(job->tiles * job->width);
+  double products = (double)(round_up(job->problem->rows, PANEL_ROWS) * job->blocks) * BLOCK_SLOTS *
+                    (double)(job->tiles * job->width);
   return products / LANES * cycles / CPU_CYCLES_PER_US;
 }

@@ -104,7 +104,7 @@ static void multiply_band(const tiled_problem *job, int64_t tile, int64_t first_
 
   for (int64_t block = 0; block < job->blocks; block += SLICE_BLOCKS) {
     int64_t count = smaller(SLICE_BLOCKS, job->blocks - block);
-    const char *slice = p->weight + first_panel * panel_bytes + block * stride;
+    const char *slice = job->part.weight + first_panel * panel_bytes + block * stride;
     for (int64_t panel = 0; panel < panels; panel++) {
       wide_block scratch[SLICE_BLOCKS];
       const wide_block *blocks = widen_blocks(slice + panel * panel_bytes, p->value_dtype, count, scratch);
@@ -125,7 +125,7 @@ static void multiply_band(const tiled_problem *job, int64_t tile, int64_t first_
       UNROLL for (int lane = 0; lane < LANES; lane++) column[lane] =
           acc[row + lane][token / LANES][token % LANES];
       if (is_exact) column = __builtin_convertvector((ivec)column, vec);
-      finish_rows(p, tile * WIDTH + token, first_panel * PANEL_ROWS + row, column);
+      finish_rows(job, tile * WIDTH + token, first_panel * PANEL_ROWS + row, column);
     }
   }
 }
@@ -143,7 +143,7 @@ static void multiply(int64_t begin, int64_t end, void *argument) {
 
 static size_t workspace(const kernel_job *call) {
   tiled_problem job = tile_problem(call, WIDTH);
-  return rounded_x_bytes(call) + x_bytes(&job);
+  return workspace_bytes(call, &job);
 }
 
 /* Cycles for a vector of multiply-adds. */
@@ -154,9 +154,10 @@ static double cost(const kernel_job *call) {
   return multiply_cost(&job, two_four_gemm_cycles);
 }
 
+static int64_t count_items(const tiled_problem *job) { return job->tiles * job->panels; }
+
 static thin_status launch(const kernel_job *call) {
-  tiled_problem job = tile_problem(call, WIDTH);
-  return widen_and_multiply(call, job, widen, multiply, job.tiles * job.panels);
+  return widen_and_multiply(call, tile_problem(call, WIDTH), widen, multiply, count_items);
 }
 
 const kernel VECTOR_NAME(two_four_gemm)[] = {

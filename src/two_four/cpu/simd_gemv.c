@@ -41,7 +41,7 @@ ALWAYS_INLINE void multiply_vectors(const tiled_problem *job, int64_t first_row,
   int64_t lanes[MAX_VECTORS]; /* where each vector starts within its panel */
   UNROLL for (int64_t vector = 0; vector < vectors; vector++) {
     int64_t row = first_row + vector * LANES;
-    blocks[vector] = job->problem->weight + smaller(row / PANEL_ROWS, job->panels - 1) * job->blocks * stride;
+    blocks[vector] = job->part.weight + smaller(row / PANEL_ROWS, job->panels - 1) * job->blocks * stride;
     lanes[vector] = row % PANEL_ROWS;
     UNROLL for (int token = 0; token < width; token++) acc[vector][token] = vec_splat(0);
   }
@@ -86,13 +86,13 @@ ALWAYS_INLINE void multiply_vectors(const tiled_problem *job, int64_t first_row,
   UNROLL for (int at = 0; at < vectors * width; at++) finished[at] = acc[at / width][at % width];
   for (int64_t at = 0; at < (int64_t)vectors * width; at++) {
     if (is_exact) finished[at] = __builtin_convertvector(totals[at], vec);
-    finish_rows(job->problem, tile * width + at % width, first_row + at / width * LANES, finished[at]);
+    finish_rows(job, tile * width + at % width, first_row + at / width * LANES, finished[at]);
   }
 }
 
 ALWAYS_INLINE void multiply_band(const tiled_problem *job, int64_t band, thin_dtype dtype, int width) {
   int vectors = MAX_WIDTH / width < MAX_VECTORS ? MAX_WIDTH / width : MAX_VECTORS;
-  int64_t end = smaller((band + 1) * BAND_ROWS, job->problem->rows);
+  int64_t end = smaller((band + 1) * BAND_ROWS, job->part.rows);
   for (int64_t row = band * BAND_ROWS; row < end; row += (int64_t)vectors * LANES) {
     for (int64_t tile = 0; tile < job->tiles; tile++) multiply_vectors(job, row, tile, dtype, width, vectors);
   }
@@ -127,7 +127,7 @@ static void multiply(int64_t begin, int64_t end, void *argument) {
 
 static size_t workspace(const kernel_job *call) {
   tiled_problem job = tile_for_gemv(call);
-  return rounded_x_bytes(call) + x_bytes(&job);
+  return workspace_bytes(call, &job);
 }
 
 /* Cycles for a vector of multiply-adds. */
@@ -138,9 +138,10 @@ static double cost(const kernel_job *call) {
   return multiply_cost(&job, two_four_gemv_cycles);
 }
 
+static int64_t count_items(const tiled_problem *job) { return divide_up(job->part.rows, BAND_ROWS); }
+
 static thin_status launch(const kernel_job *call) {
-  tiled_problem job = tile_for_gemv(call);
-  return widen_and_multiply(call, job, widen, multiply, divide_up(job.problem->rows, BAND_ROWS));
+  return widen_and_multiply(call, tile_for_gemv(call), widen, multiply, count_items);
 }
 
 const kernel VECTOR_NAME(two_four_gemv)[] = {

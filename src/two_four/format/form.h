@@ -14,7 +14,7 @@ enum { PADDING_NIBBLE = 0x4 };
 typedef enum {
   FORM_SLABS = 0x2401,
   FORM_PANELS = 0x2402,
-  FORM_W8_SLABS = 0x2403,
+  FORM_W8_SLABS = 0x2405,
   FORM_W8A8_SLABS = 0x2404,
 } packed_form;
 
@@ -58,9 +58,11 @@ enum {
 #define VALUE_BYTES_OF(form) (SLAB_VALUE_BYTES / ((form) == FORM_W8_SLABS ? 2 : 1))
 #define SLAB_BYTES_OF(form) (VALUE_BYTES_OF(form) + 4 * QUARTER_METADATA_BYTES * METADATA_WORDS_OF(form))
 
-/* At least one, so that kernels need no case for a weight without columns. */
+/* At least one, so that kernels need no case for a weight without columns. W8 slabs are so small that a stage
+ * may take two, so their number is even. */
 HOST_DEVICE int64_t steps_along(packed_form form, int64_t columns) {
-  return larger(1, divide_up(columns, (int64_t)SLAB_COLUMNS_OF(form)));
+  const int64_t steps = larger(1, divide_up(columns, (int64_t)SLAB_COLUMNS_OF(form)));
+  return form == FORM_W8_SLABS ? round_up(steps, 2) : steps;
 }
 
 HOST_DEVICE int64_t slabs_along(int64_t columns) { return steps_along(FORM_SLABS, columns); }

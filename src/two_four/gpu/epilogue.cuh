@@ -1,9 +1,10 @@
 // The epilogue that the GPU linear kernels share: scales, bias, the reduction of partial accumulators through
-// shared memory, the activation and the store.
+// shared memory, the activation, the gate and the store.
 #pragma once
 
 #include "cuda/parts/activation.cuh"
 #include "two_four/gpu/formats.cuh"
+#include "two_four/gpu/parts.cuh"
 
 // One of a lane's two rows of a 16-row fragment.
 DEVICE int fragment_row_of(int first_row, int half) {
@@ -16,22 +17,17 @@ DEVICE int fragment_row_of(int first_row, int half) {
 template <class F>
 struct row_terms {
   uint16_t bits[2] = {0, 0};
-  uint32_t scales[2] = {0, 0};
+  float scales[2] = {0, 0};
 
-  DEVICE void load(const linear_params &p, int first_row, bool with_bias) {
+  DEVICE void load_scales(const part_row &first) {
     if constexpr (F::WIDENS) {
-      UNROLL for (int half = 0; half < 2; half++) {
-        int row = fragment_row_of(first_row, half);
-        if (row < p.rows) scales[half] = load_weight((const uint32_t *)p.scale + row);
-      }
+      UNROLL for (int half = 0; half < 2; half++) scales[half] = (first + fragment_row_of(0, half)).scale();
     }
-    if (with_bias && !F::ROUNDS_X) load_bias(p, first_row);
   }
 
-  DEVICE void load_bias(const linear_params &p, int first_row) {
-    UNROLL for (int half = 0; half < 2; half++) {
-      int row = fragment_row_of(first_row, half);
-      if (p.bias && row < p.rows) bits[half] = load_global(p.bias + row * p.bias_stride);
+  DEVICE void load_bias(const part_row &first) {
+    if constexpr (!F::ROUNDS_X) {
+      UNROLL for (int half = 0; half < 2; half++) bits[half] = (first + fragment_row_of(0, half)).bias();
     }
   }
 
@@ -40,7 +36,7 @@ struct row_terms {
     if constexpr (!F::ROUNDS_X) {
       float bias[2] = {F::widen_result(p, bits[0]), F::widen_result(p, bits[1])};
       UNROLL for (int at = 0; at < COUNT; at++) {
-        float factor = F::WIDENS ? __builtin_bit_cast(float, scales[at / 2 % 2]) * p.widen.unit : 1;
+        float factor = F::WIDENS ? scales[at / 2 % 2] * p.widen.unit : 1;
         acc[at] = acc[at] * factor + bias[at / 2 % 2];
       }
     }
@@ -66,15 +62,15 @@ template <class F>
 using four_acc = packet<typename F::acc_type, 4>;
 
 // Applies to four rows' complete sums the scales and bias that row_terms left for later, which is W8A8's.
-template <class F>
+template <class F, int ROWS>
 DEVICE packet<float, 4> with_last_terms(const linear_params &p, int token, int row, const four_acc<F> &acc) {
   if constexpr (F::ROUNDS_X) {
     packet<float, 4> values;
+    const part_row first = locate<ROWS>(p, row);
     float x_scale = load_global(p.x_scale + token * p.x_scale_stride);
     UNROLL for (int at = 0; at < 4; at++) {
-      int64_t own = smaller(row + at, p.rows - 1);
-      float bias = p.bias ? F::widen_result(p, load_global(p.bias + own * p.bias_stride)) : 0;
-      values.at[at] = float(acc.at[at]) * x_scale * load_global(p.scale + own) + bias;
+      values.at[at] =
+          float(acc.at[at]) * x_scale * (first + at).scale() + F::widen_result(p, (first + at).bias());
     }
     return values;
   } else {
@@ -92,30 +88,39 @@ DEVICE void store_four(const linear_params &p, int token, int row, const packet<
     return;
   }
   UNROLL for (int at = 0; at < 4; at++) {
-    if (row + at < p.rows) store_global(to + at * p.y_row_stride, uint16_t(pairs.at[at / 2] >> at % 2 * 16));
+    if (row + at < p.y_columns)
+      store_global(to + at * p.y_row_stride, uint16_t(pairs.at[at / 2] >> at % 2 * 16));
   }
 }
 
-// Finishes a tile whose corner is at (first_token, first_row). `workers` threads share it, four rows at a
-// time. total(offset) gives the complete accumulators at that offset of the tile, and is called BATCH times
-// between stores.
-template <class F, int ROWS, int TOKENS, int BATCH = 1, class Total>
-DEVICE void finish_partials(const linear_params &p, int first_token, int first_row, int worker, int workers,
-                            Total total) {
-  constexpr int ACROSS = ROWS / 4;
-  int items = int(smaller(TOKENS, p.tokens - first_token)) * ACROSS;
+// Finishes the first `tokens` of a tile whose corner is at (first_token, first_row). `workers` threads share
+// it, four outputs at a time. total(offset) gives the complete accumulators at that offset of the tile, and
+// is called for BATCH items between stores.
+template <class F, int ROWS, int BATCH = 1, class Total>
+DEVICE void finish_partials(const linear_params &p, int first_token, int first_row, int tokens, int worker,
+                            int workers, Total total) {
+  constexpr unsigned TURN = TURN_ROWS<ROWS>;
+  // An item's place in the tile, as token * ROWS + row. Items skip up's turns.
+  const auto place_of = [&](unsigned item) { return 4 * item + (p.is_gated ? 4 * item / TURN * TURN : 0); };
+  const int items = tokens * ROWS / 4 >> p.is_gated;
   KEEP_ROLLED for (int first = worker; first < items; first += BATCH * workers) {
     four_acc<F> values[BATCH];
     UNROLL for (int at = 0; at < BATCH; at++) {
-      int item = int(smaller(first + at * workers, items - 1));
-      values[at] = total(partial_offset<ROWS>(item / ACROSS, item % ACROSS * 4));
+      const unsigned place = place_of(int(smaller(first + at * workers, items - 1)));
+      values[at] = total(partial_offset<ROWS>(place / ROWS, place % ROWS));
     }
     UNROLL for (int at = 0; at < BATCH; at++) {
-      int item = first + at * workers, row = first_row + item % ACROSS * 4;
-      if (item >= items || row >= p.rows) continue;
-      packet<float, 4> results = with_last_terms<F>(p, first_token + item / ACROSS, row, values[at]);
+      const unsigned place = place_of(first + at * workers);
+      const int token = first_token + place / ROWS, row = first_row + place % ROWS;
+      if (first + at * workers >= items || y_column_of<ROWS>(p, row) >= p.y_columns) continue;
+      packet<float, 4> results = with_last_terms<F, ROWS>(p, token, row, values[at]);
       activate(results.at, p.activation);
-      store_four<F>(p, first_token + item / ACROSS, row, results);
+      if (p.is_gated) {
+        const four_acc<F> sums = total(partial_offset<ROWS>(place / ROWS, place % ROWS + TURN));
+        const packet<float, 4> up = with_last_terms<F, ROWS>(p, token, row + TURN, sums);
+        UNROLL for (int own = 0; own < 4; own++) results.at[own] *= up.at[own];
+      }
+      store_four<F>(p, token, y_column_of<ROWS>(p, row), results);
     }
   }
 }
@@ -134,8 +139,9 @@ DEVICE void add_warps(const linear_params &p, int first_token, int first_row, in
     }
   }
   sync_block();
-  finish_partials<F, ROWS, TOKENS>(
-      p, first_token, first_row, thread_index(), WARPS * WARP, [&](uint32_t offset) {
+  const int tokens = int(smaller(TOKENS, p.tokens - first_token));
+  finish_partials<F, ROWS>(
+      p, first_token, first_row, tokens, thread_index(), WARPS * WARP, [&](uint32_t offset) {
         four_acc<F> total = {};
         UNROLL for (int from = 0; from < WARPS; from++) {
           accumulate(total, load_shared<four_acc<F>>(shared_base() + from * warp_bytes + offset));

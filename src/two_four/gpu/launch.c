@@ -20,6 +20,20 @@ static widening widening_for(thin_dtype value_dtype, thin_dtype dtype) {
                     .unit = is_fp8 ? 1 : 32};
 }
 
+static void describe_parts(const linear_problem *p, linear_params *params) {
+  for (int at = 0, first_row = 0; at < THIN_MAX_PARTS; at++) {
+    const linear_part *part = &p->parts[at];
+    params->parts[at] = (part_params){part->weight,
+                                      part->scale,
+                                      part->bias.data,
+                                      part->bias.strides[0],
+                                      part->rows ? first_row : INT32_MAX,
+                                      (int)part->rows};
+    params->has_bias |= part->bias.data != NULL;
+    first_row += (int)part->rows;
+  }
+}
+
 size_t gpu_linear_workspace(const kernel_job *job) {
   const linear_problem *p = job->problem;
   return p->quantizes_x ? rounded_x_bytes(job) : cuda_aligned_copy_bytes(&p->x);
@@ -34,25 +48,23 @@ thin_status gpu_linear_prepare(const kernel_job *job, linear_params *params, thi
   } else {
     TRY(cuda_align_rows(job, &p.x, x));
   }
-  *params = (linear_params){.weight = p.weight,
-                            .x = x->data,
+  *params = (linear_params){.x = x->data,
                             .y = p.y.data,
-                            .bias = p.bias.data,
                             .x_token_stride = p.tokens > 1 ? x->strides[0] : 0,
                             .y_token_stride = p.y.strides[0],
                             .y_row_stride = p.y.strides[1],
-                            .bias_stride = p.bias.strides[0],
                             .tokens = (int)p.tokens,
                             .rows = (int)p.rows,
                             .x_columns = (int)x->shape[1],
-                            .slab_rows = (int)divide_up(p.rows, SLAB_ROWS),
+                            .y_columns = (int)p.y.shape[1],
                             .steps = (int)gpu_linear_steps(&p),
                             .activation = p.activation,
+                            .is_gated = p.is_gated,
                             .y_is_aligned = cuda_can_map(&p.y),
                             .is_bf16 = p.dtype == THIN_BF16,
-                            .scale = p.scale,
                             .x_scale = p.x_scale.data,
                             .x_scale_stride = p.x_scale.strides[0]};
+  describe_parts(&p, params);
   if (p.form == FORM_W8_SLABS) params->widen = widening_for(p.value_dtype, p.dtype);
   return THIN_OK;
 }
@@ -63,6 +75,6 @@ COST_TERMS two_four_memory_efficiency = 0.88;
 double gpu_linear_memory_cost(const kernel_job *job) {
   const linear_problem *p = job->problem;
   double weight = (double)units_bytes(p->form, p->rows, p->columns, 0);
-  return (weight + (double)p->tokens * (double)(2 * p->rows + (p->quantizes_x ? 1 : 2) * p->columns)) /
+  return (weight + (double)p->tokens * (double)(2 * p->y.shape[1] + (p->quantizes_x ? 1 : 2) * p->columns)) /
          (two_four_memory_efficiency * job->context->cuda->bytes_per_us);
 }

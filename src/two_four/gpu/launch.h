@@ -18,6 +18,12 @@ static inline entry_name gpu_linear_entry(const char *stem, const linear_problem
   return name_entry(p->dtype, "%s%s", stem, p->form == FORM_W8_SLABS ? "_w8" : "");
 }
 
+/* Why a kernel cannot serve the job, unless its tile `can_gate`. */
+static inline const char *gpu_linear_refusal(const kernel_job *job, bool can_gate) {
+  const linear_problem *p = job->problem;
+  return p->is_gated && !can_gate ? "its tile cannot hold gate and up together" : NULL;
+}
+
 size_t gpu_linear_workspace(const kernel_job *job);
 
 /* Rounds or copies x into the workspace if kernels cannot read it as it is. `x` is the one to read, as a

@@ -15,22 +15,30 @@ typedef struct {
   float unit;
 } widening;
 
+/* One weight of a product. parts.cuh says how their rows are numbered together. */
 typedef struct {
   const char *weight;
+  const float *scale; /* if it is 8-bit */
+  const uint16_t *bias;
+  int64_t bias_stride;
+  int first_row, rows; /* a part that is not there starts past every row */
+} part_params;
+
+typedef struct {
+  part_params parts[THIN_MAX_PARTS];
   const uint16_t *x; /* rows of whole, aligned 16-byte pieces */
   uint16_t *y;
-  const uint16_t *bias;
   int64_t x_token_stride;
   int64_t y_token_stride, y_row_stride;
-  int64_t bias_stride;
-  int tokens, rows, x_columns;
-  int slab_rows, steps;
+  int tokens, rows, y_columns, x_columns; /* the rows of all parts */
+  int steps;
   thin_activation activation;
+  bool is_gated, has_bias;
   bool y_is_aligned; /* it too has rows of whole, aligned 16-byte pieces */
 
   /* For 8-bit weights. An 8-bit x counts as a 16-bit one of half the columns, so it loads in the same way. */
   bool is_bf16;
-  const float *scale, *x_scale;
+  const float *x_scale;
   int64_t x_scale_stride;
   widening widen;
 } linear_params;

@@ -12,6 +12,11 @@ static int64_t block_count(const kernel_job *job) {
   return divide_up(p->rows, config->rows) * divide_up(p->tokens, config->tokens);
 }
 
+static const char *refuses(const kernel_job *job) {
+  const sm80_config *config = job->config;
+  return gpu_linear_refusal(job, config->rows > SLAB_ROWS);
+}
+
 /* Microseconds to start, and the bytes that one SM moves through its stages in a microsecond. */
 COST_TERMS mma_launch = 4, mma_stage_rate = 45e3;
 
@@ -43,6 +48,7 @@ static thin_status launch(const kernel_job *job) {
   {"sm80_mma_" #rows "x" #tokens,            \
    TARGET_SM80,                              \
    kind##_DTYPES & ~DTYPE_BIT(THIN_F8_E4M3), \
+   .refuses = refuses,                       \
    .cost = cost,                             \
    .workspace = gpu_linear_workspace,        \
    .launch = launch,                         \

@@ -40,9 +40,8 @@ struct sm80_linear_kernel {
   DEVICE void fetch(int step, int stage) const {
     if (step < p.steps) {
       UNROLL for (int slab = 0; slab < SLABS; slab++) {
-        // A tile that overhangs the weight repeats its last slab, and drops the results.
-        const char *from =
-            p.weight + (smaller(first_row / SLAB_ROWS + slab, p.slab_rows - 1) * p.steps + step) * F::BYTES;
+        const part_row first = locate<ROWS>(p, first_row + slab * SLAB_ROWS);
+        const char *from = first.slab<F>(p) + int64_t(step) * F::BYTES;
         UNROLL for (int pass = 0; pass * THREADS * 16 < F::BYTES; pass++) {
           int byte = (pass * THREADS + thread_index()) * 16;
           if (byte < F::BYTES) cp_async(slab_of(stage, slab) + byte, from + byte);
@@ -90,7 +89,8 @@ struct sm80_linear_kernel {
       }
     }
     sync_block();
-    finish_partials<F, ROWS, TOKENS>(p, first_token, first_row, thread_index(), THREADS, [](uint32_t offset) {
+    const int tokens = int(smaller(TOKENS, p.tokens - first_token));
+    finish_partials<F, ROWS>(p, first_token, first_row, tokens, thread_index(), THREADS, [](uint32_t offset) {
       return load_shared<four_acc<F>>(shared_base() + offset);
     });
   }
@@ -99,7 +99,9 @@ struct sm80_linear_kernel {
     UNROLL for (int step = 0; step < STAGES - 1; step++) fetch(step, step);
     row_terms<F> terms[4];
     UNROLL for (int quarter = 0; quarter < 4; quarter++) {
-      terms[quarter].load(p, first_row + warp_slab * SLAB_ROWS + 16 * quarter, true);
+      const part_row first = locate<ROWS>(p, first_row + warp_slab * SLAB_ROWS + 16 * quarter);
+      terms[quarter].load_scales(first);
+      terms[quarter].load_bias(first);
     }
 
     tile_acc acc = {};

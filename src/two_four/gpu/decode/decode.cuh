@@ -34,26 +34,28 @@ struct decode_kernel {
   const int token_tiles = (p.tokens + TOKENS - 1) / TOKENS;
   const int first_token = block_index() % token_tiles * TOKENS,
             first_row = block_index() / token_tiles * ROWS;
-  const int first_quarter = first_row % SLAB_ROWS / 16;
-  const char *const slabs = p.weight + int64_t(first_row / SLAB_ROWS) * p.steps * SLAB_BYTES;
 
-  DEVICE const char *values_of(int step) const {
-    return slabs + int64_t(step) * SLAB_BYTES + first_quarter * QUARTER_VALUE_BYTES;
-  }
+  // Where each half of the tile starts, since gate and up are different weights.
+  static constexpr int HALVES = QUARTERS > 1 ? 2 : 1, HALF_QUARTERS = QUARTERS / HALVES;
+  const char *values[HALVES] = {}, *metadata[HALVES] = {};
 
-  DEVICE const char *metadata_of(int step) const {
-    return slabs + int64_t(step) * SLAB_BYTES + SLAB_VALUE_BYTES + first_quarter * QUARTER_METADATA_BYTES;
+  DEVICE void find_weights() {
+    UNROLL for (int half = 0; half < HALVES; half++) {
+      const part_row first = locate<ROWS>(p, first_row + half * ROWS / 2);
+      values[half] = first.slab<F>(p) + first.quarter() * QUARTER_VALUE_BYTES;
+      metadata[half] = first.slab<F>(p) + SLAB_VALUE_BYTES + first.quarter() * QUARTER_METADATA_BYTES;
+    }
   }
 
   DEVICE void load_weights(operands &to, int step) const {
-    const uint32_t *values = (const uint32_t *)values_of(step) + lane;
-    const uint32_t *metadata = (const uint32_t *)metadata_of(step) + lane;
+    const int64_t own = int64_t(step) * SLAB_BYTES + 4 * lane;
     UNROLL for (int quarter = 0; quarter < QUARTERS; quarter++) {
+      const int half = quarter / HALF_QUARTERS, within = quarter % HALF_QUARTERS;
       UNROLL for (int core = 0; core < 8; core++) {
         to.values[quarter][core / 2 % 2][core % 2 * 2 + core / 4] =
-            load_weight(values + (quarter * 8 + core) * WARP);
+            load_weight((const uint32_t *)(values[half] + own) + (within * 8 + core) * WARP);
       }
-      to.metadata[quarter] = load_weight(metadata + quarter * WARP);
+      to.metadata[quarter] = load_weight((const uint32_t *)(metadata[half] + own) + within * WARP);
     }
   }
 
@@ -74,8 +76,10 @@ struct decode_kernel {
   DEVICE void prefetch_weights() const {
     int step = DEPTH * WARPS + thread_index();
     if (thread_index() >= WARPS || step >= p.steps) return;
-    tma_prefetch_bytes(values_of(step), QUARTERS * QUARTER_VALUE_BYTES);
-    tma_prefetch_bytes(metadata_of(step), QUARTERS * QUARTER_METADATA_BYTES);
+    UNROLL for (int half = 0; half < HALVES; half++) {
+      tma_prefetch_bytes(values[half] + int64_t(step) * SLAB_BYTES, HALF_QUARTERS * QUARTER_VALUE_BYTES);
+      tma_prefetch_bytes(metadata[half] + int64_t(step) * SLAB_BYTES, HALF_QUARTERS * QUARTER_METADATA_BYTES);
+    }
   }
 
   static DEVICE void multiply(float (&acc)[QUARTERS][OCTETS][4], const operands &step) {
@@ -89,8 +93,9 @@ struct decode_kernel {
     }
   }
 
-  DEVICE void run() const {
+  DEVICE void run() {
     if constexpr (DEPENDENT) allow_next_kernel();
+    find_weights();
     operands ahead[DEPTH];
     UNROLL for (int slot = 0; slot < DEPTH; slot++) {
       if (warp + slot * WARPS < p.steps) load_weights(ahead[slot], warp + slot * WARPS);
@@ -104,7 +109,7 @@ struct decode_kernel {
     }
     row_terms<F> terms[QUARTERS];
     UNROLL for (int quarter = 0; quarter < QUARTERS; quarter++) {
-      if (warp == 0) terms[quarter].load_bias(p, first_row + 16 * quarter);
+      if (warp == 0 && p.has_bias) terms[quarter].load_bias(locate<ROWS>(p, first_row + 16 * quarter));
     }
 
     float acc[QUARTERS][OCTETS][4] = {};

@@ -14,6 +14,11 @@ static int64_t block_count(const kernel_job *job) {
   return divide_up(p->rows, config->rows) * divide_up(p->tokens, config->tokens);
 }
 
+static const char *refuses(const kernel_job *job) {
+  const decode_config *config = job->config;
+  return gpu_linear_refusal(job, config->rows >= 32);
+}
+
 /* The cost models of the two kernels, in microseconds. */
 
 /* Starting the kernel with and without dependent launch, and each wave of blocks. */
@@ -82,6 +87,7 @@ static thin_status launch(const kernel_job *job) {
   {"sm" #arch "_" #family "_" SHAPE(__VA_ARGS__),                                                        \
    TARGET_SM##arch,                                                                                      \
    dtypes,                                                                                               \
+   .refuses = refuses,                                                                                   \
    .cost = family##_cost,                                                                                \
    .workspace = gpu_linear_workspace,                                                                    \
    .launch = launch,                                                                                     \

@@ -39,11 +39,10 @@ struct stream_kernel {
   const char *values[QUARTERS] = {}, *metadata = nullptr;
   const uint16_t *const own_x = p.x + (first_token + lane / 8) * p.x_token_stride + lane % 8 * 8;
 
-  // A tile that overhangs the weight repeats its last slab, and drops the results.
-  DEVICE const char *first_piece(int quarter, int part_at, int part_bytes, int number) const {
-    int64_t slab_row = smaller((first_row / 16 + quarter) / 4, p.slab_rows - 1);
-    return p.weight + (slab_row * p.steps + warp) * F::BYTES +
-           (part_at + (first_row / 16 + quarter) % 4 * part_bytes + 16 * number);
+  // `start` and `quarter_bytes` are those of a slab's values, or of its metadata.
+  DEVICE const char *first_piece(int quarter, int start, int quarter_bytes, int number) const {
+    const part_row first = locate<ROWS>(p, first_row + 16 * quarter);
+    return first.slab<F>(p) + (warp * F::BYTES + start + first.quarter() * quarter_bytes + 16 * number);
   }
 
   DEVICE void fetch_weights(shared_address stage) {
@@ -125,12 +124,12 @@ struct stream_kernel {
     }
     row_terms<F> terms[QUARTERS];
     UNROLL for (int quarter = 0; quarter < QUARTERS; quarter++) {
-      terms[quarter].load(p, first_row + 16 * quarter, false);
+      terms[quarter].load_scales(locate<ROWS>(p, first_row + 16 * quarter));
     }
     if constexpr (DEPENDENT) wait_for_previous_kernel();
     load_first_x();
     UNROLL for (int quarter = 0; quarter < QUARTERS; quarter++) {
-      if (warp == 0 && !F::ROUNDS_X) terms[quarter].load_bias(p, first_row + 16 * quarter);
+      if (warp == 0 && p.has_bias) terms[quarter].load_bias(locate<ROWS>(p, first_row + 16 * quarter));
     }
 
     tile_acc acc = {};

@@ -1,4 +1,5 @@
-// The epilogue of Hopper's kernel: scales, bias, the reduction of split-K, the activation and the store.
+// The epilogue of Hopper's kernel: scales, bias, the reduction of split-K, the activation, the gate and the
+// store.
 //
 // The accumulators hold the transpose of y. A consumer turns them with stmatrix into a store buffer,
 // [token][64 rows], which TMA then writes out.
@@ -12,54 +13,59 @@ struct sm90_epilogue {
   using F = typename Block::format;
   static constexpr int ROWS = Block::ROWS, TOKENS = Block::TOKENS, CONSUMERS = Block::CONSUMERS,
                        OWN_SLABS = Block::OWN_SLABS;
-  static constexpr int STORE_TOKENS = SM90_STORE_TOKENS(TOKENS), ALL_CONSUMERS_BARRIER = 1, OWN_BARRIERS = 2;
+  static constexpr int ALL_CONSUMERS_BARRIER = 1, OWN_BARRIERS = 2;
   using tile_acc = typename Block::tile_acc;
   using tile_results = float[OWN_SLABS][TOKENS / 2];
-  static_assert(TOKENS % STORE_TOKENS == 0 && STORE_TOKENS * SLAB_ROWS * 2 <= STORE_BUFFER_BYTES);
 
   const Block &block;
   const sm90_params &params = block.params;
   const linear_params &p = params.linear;
   const int thread = block.thread;
-  int store_buffer = 0;
+  const shared_address store_buffer = block.store_buffers + block.warpgroup * block.store_buffer_bytes;
 
-  DEVICE shared_address next_store_buffer() const {
-    return block.store_buffers + (2 * block.warpgroup + store_buffer) * STORE_BUFFER_BYTES;
+  DEVICE void sync_warpgroup() const { sync_threads(OWN_BARRIERS + block.warpgroup, WARPGROUP); }
+
+  DEVICE void wait_for_store_buffer() const {
+    if (thread == 0) tma_store_wait<0>();
+    sync_warpgroup();
   }
 
   // For a y that TMA cannot address.
-  DEVICE void copy_store_buffer(shared_address from, int token, int first_row) const {
-    int row = thread % SLAB_ROWS, count = int(smaller(STORE_TOKENS, p.tokens - token));
-    if (first_row + row >= p.rows) return;
+  DEVICE void copy_store_buffer(int token, int count, int first_row) const {
+    int row = thread % SLAB_ROWS;
+    if (first_row + row >= p.y_columns) return;
     uint16_t *to = p.y + token * p.y_token_stride + (first_row + row) * p.y_row_stride;
     KEEP_ROLLED for (int at = thread / SLAB_ROWS; at < count; at += WARPGROUP / SLAB_ROWS) {
       store_global(to + at * p.y_token_stride,
-                   load_shared<uint16_t>(from + swizzled(at, row / 8) + row % 8 * 2));
+                   load_shared<uint16_t>(store_buffer + swizzled(at, row / 8) + row % 8 * 2));
     }
   }
 
-  // Transposes a slab's results into the two store buffers in turn, so that one fills while the other leaves.
-  DEVICE void store_slab(const float (&acc)[TOKENS / 2], int row, int first_token) {
-    const int lane = thread % WARP, piece = block.warp % 4 * 2 + lane / 8 % 2;
-    UNROLL for (int token = 0; token < TOKENS; token += STORE_TOKENS) {
-      if (row >= p.rows || first_token + token >= p.tokens) break;
-      shared_address box = next_store_buffer();
-      store_buffer ^= 1;
-      UNROLL for (int part = 0; part < STORE_TOKENS; part += 16) {
-        uint32_t pairs[4];
-        UNROLL for (int at = 0; at < 4; at++) {
-          pairs[at] =
-              F::round_results(p, acc[(token + part) / 2 + 2 * at], acc[(token + part) / 2 + 2 * at + 1]);
-        }
-        stmatrix_trans(box + swizzled(part + lane / 16 * 8 + lane % 8, piece), pairs);
+  // Transposes a slab's results into the store buffer, in as many rounds as that takes. The last round leaves
+  // during the next tile's products.
+  DEVICE void store_slab(const float (&acc)[TOKENS / 2], int column, const work_tile &tile) const {
+    if (column >= p.y_columns) return;
+    uint32_t pairs[TOKENS / STORE_STEP][4];
+    UNROLL for (int at = 0; at < TOKENS / 4; at++) {
+      pairs[at / 4][at % 4] = F::round_results(p, acc[2 * at], acc[2 * at + 1]);
+      if (at % 4 == 3) pin_registers(pairs[at / 4]);
+    }
+    const int lane = thread % WARP;
+    const shared_address own =
+        store_buffer + swizzled(lane / 16 * 8 + lane % 8, block.warp % 4 * 2 + lane / 8 % 2);
+    KEEP_ROLLED for (int first = 0; first < tile.tokens; first += params.store_tokens) {
+      wait_for_store_buffer();
+      UNROLL for (int token = 0; token < TOKENS; token += STORE_STEP) {
+        if (unsigned(token - first) < unsigned(params.store_tokens))
+          stmatrix_trans(own + (token - first) * RESULT_BYTES, pairs[token / STORE_STEP]);
       }
       fence_proxy_async();
-      if (thread == 0) tma_store_wait<0>();  // frees the other store buffer for the next round
-      sync_threads(OWN_BARRIERS + block.warpgroup, WARPGROUP);
+      sync_warpgroup();
       if (!p.y_is_aligned) {
-        copy_store_buffer(box, first_token + token, row);
+        copy_store_buffer(tile.token + first, int(smaller(params.store_tokens, tile.tokens - first)), column);
       } else if (thread == 0) {
-        tma_store(&params.y_map, first_token + token, row, box);
+        const bool is_whole = first + params.store_tokens <= TOKENS;
+        tma_store(is_whole ? &params.y_map : &params.y_rest_map, tile.token + first, column, store_buffer);
       }
     }
   }
@@ -68,33 +74,40 @@ struct sm90_epilogue {
   // order.
   DEVICE void add_splits(const tile_acc &acc, const work_tile &tile) const {
     constexpr int THREADS = CONSUMERS * WARPGROUP;
+    const int splits = params.schedule.splits, first_rank = block.rank & (block.peers - 1);
     sync_threads(ALL_CONSUMERS_BARRIER, THREADS);
     UNROLL for (int slab = 0; slab < OWN_SLABS; slab++) {
-      store_partials<ROWS>(shared_base(), 0, fragment_row(slab), acc[slab]);
+      store_partials<ROWS>(shared_base(), 0, slab_row(slab) + block.warp % 4 * 16, acc[slab]);
     }
     sync_cluster();
-    constexpr int BATCH = ROWS * TOKENS / THREADS >= 32 ? 4 : 1;  // hides the trip across the cluster
-    finish_partials<F, ROWS, TOKENS, BATCH>(
-        p, tile.token, tile.row, tile.split * THREADS + thread_index(), params.schedule.splits * THREADS,
+    constexpr int BATCH =
+        ROWS * TOKENS / THREADS >= 32 ? 4 / Block::PER_SM : 1;  // hides the trip across the cluster
+    finish_partials<F, ROWS, BATCH>(
+        p, tile.token, tile.row, tile.tokens, tile.split * THREADS + thread_index(), splits * THREADS,
         [&](uint32_t offset) {
           four_acc<F> total = {};
           UNROLL for (int part = 0; part < SM90_MAX_SPLITS; part++) {
-            bool exists = part < params.schedule.splits;
-            auto bits = load_cluster(in_block(shared_base() + offset, exists ? part : 0), exists);
-            accumulate(total, __builtin_bit_cast(four_acc<F>, bits));
+            const bool exists = part < splits;
+            const int rank = first_rank + (exists ? part * block.peers : 0);
+            accumulate(total, __builtin_bit_cast(
+                                  four_acc<F>, load_cluster(in_block(shared_base() + offset, rank), exists)));
           }
           return total;
         });
   }
 
-  DEVICE int fragment_row(int slab) const {
-    return (block.warpgroup * OWN_SLABS + slab) * SLAB_ROWS + block.warp % 4 * 16;
-  }
+  DEVICE int slab_row(int slab) const { return (block.warpgroup * OWN_SLABS + slab) * SLAB_ROWS; }
 
-  DEVICE void store_tile(tile_results &results, const work_tile &tile) {
+  // A consumer with two slabs has gate and up in the same threads.
+  DEVICE void store_tile(tile_results &results, const work_tile &tile) const {
+    const bool is_gated = OWN_SLABS == 2 && p.is_gated;
     UNROLL for (int slab = 0; slab < OWN_SLABS; slab++) {
       activate(results[slab], p.activation);
-      store_slab(results[slab], tile.row + (block.warpgroup * OWN_SLABS + slab) * SLAB_ROWS, tile.token);
+      if (slab == 0 && is_gated) {
+        UNROLL for (int at = 0; at < TOKENS / 2; at++) results[0][at] *= results[OWN_SLABS - 1][at];
+      }
+      store_slab(results[slab], y_column_of<ROWS>(p, tile.row + slab_row(slab)), tile);
+      if (is_gated) break;
     }
   }
 
@@ -103,12 +116,14 @@ struct sm90_epilogue {
   DEVICE void finish_wide(const work_tile &tile, Multiply multiply) {
     row_terms<F> terms[OWN_SLABS];
     UNROLL for (int slab = 0; slab < OWN_SLABS; slab++) {
-      terms[slab].load(p, tile.row + fragment_row(slab), tile.split == 0);
+      const part_row first = locate<ROWS>(p, tile.row + slab_row(slab)) + block.warp % 4 * 16;
+      terms[slab].load_scales(first);
+      if (p.has_bias && tile.split == 0) terms[slab].load_bias(first);
     }
     tile_acc acc = {};
     multiply(acc);
-    UNROLL for (int slab = 0; slab < OWN_SLABS; slab++) {
-      if (F::WIDENS || p.bias) terms[slab].apply(p, acc[slab]);
+    if (F::WIDENS || p.has_bias) {
+      UNROLL for (int slab = 0; slab < OWN_SLABS; slab++) terms[slab].apply(p, acc[slab]);
     }
     if constexpr (SM90_CAN_SPLIT(ROWS, TOKENS)) {
       if (params.schedule.splits > 1) return add_splits(acc, tile);
@@ -117,40 +132,48 @@ struct sm90_epilogue {
   }
 
   // For an 8-bit x. A thread cannot hold all its scales through the products. So each holds those of two
-  // tokens and of one row, and afterwards the warpgroup trades them through the idle store buffer.
+  // tokens and of one row, and afterwards the warpgroup trades them through a store buffer.
   template <class Multiply>
   DEVICE void finish_8_bit(const work_tile &tile, Multiply multiply) {
-    static_assert(OWN_SLABS == 1, "two slabs leave too few registers");
     using two_floats = packet<float, 2>;
     two_floats token_scales;
     UNROLL for (int at = 0; at < 2; at++) {
       token_scales.at[at] =
           load_global(p.x_scale + smaller(tile.token + 2 * thread + at, p.tokens - 1) * p.x_scale_stride);
     }
-    const int64_t own_row = smaller(tile.row + block.warpgroup * SLAB_ROWS + thread % SLAB_ROWS, p.rows - 1);
-    const float row_scale = load_global(p.scale + own_row);
-    const uint16_t bias = p.bias ? load_global(p.bias + own_row * p.bias_stride) : 0;
+    const part_row own = locate<ROWS>(p, tile.row + slab_row(0) + thread % (OWN_SLABS * SLAB_ROWS));
+    const float row_scale = own.scale();
+    const uint16_t bias = own.bias();
     tile_acc acc = {};
     multiply(acc);
     if constexpr (SM90_CAN_SPLIT(ROWS, TOKENS)) {
       if (params.schedule.splits > 1) return add_splits(acc, tile);
     }
 
-    const shared_address of_tokens = next_store_buffer(), of_rows = of_tokens + 8 * WARPGROUP;
+    wait_for_store_buffer();
+    const shared_address of_tokens = store_buffer, of_rows = of_tokens + 8 * WARPGROUP;
     store_shared(of_tokens + 8 * thread, token_scales);
     store_shared(of_rows + 8 * thread, two_floats{{row_scale, F::widen_result(p, bias)}});
-    sync_threads(OWN_BARRIERS + block.warpgroup, WARPGROUP);
-    two_floats terms[2];
-    UNROLL for (int half = 0; half < 2; half++) {
-      terms[half] = load_shared<two_floats>(of_rows + 8 * fragment_row_of(block.warp % 4 * 16, half));
+    sync_warpgroup();
+    two_floats terms[OWN_SLABS][2];
+    UNROLL for (int at = 0; at < 2 * OWN_SLABS; at++) {
+      const int row = fragment_row_of(at / 2 * SLAB_ROWS + block.warp % 4 * 16, at % 2);
+      terms[at / 2][at % 2] = load_shared<two_floats>(of_rows + 8 * row);
     }
     tile_results results;
-    UNROLL for (int at = 0; at < TOKENS / 2; at++) {
-      if (at % 4 == 0) token_scales = load_shared<two_floats>(of_tokens + 8 * (at + thread % 4));
-      const two_floats &own = terms[at / 2 % 2];
-      results[0][at] = float(acc[0][at]) * token_scales.at[at % 2] * own.at[0] + own.at[1];
+    UNROLL for (int slab = 0; slab < OWN_SLABS; slab++) {
+      UNROLL for (int at = 0; at < TOKENS / 2; at++) results[slab][at] = float(acc[slab][at]);
+      pin_registers(results[slab]);
     }
-    sync_threads(OWN_BARRIERS + block.warpgroup, WARPGROUP);
+    UNROLL for (int at = 0; at < TOKENS / 2; at++) {
+      // The branch also keeps ptxas from spreading the work over more registers than there are.
+      if (at % 16 == 0 && 2 * at >= tile.tokens) break;
+      if (at % 4 == 0) token_scales = load_shared<two_floats>(of_tokens + 8 * (at + thread % 4));
+      UNROLL for (int slab = 0; slab < OWN_SLABS; slab++) {
+        const two_floats &term = terms[slab][at / 2 % 2];
+        results[slab][at] = results[slab][at] * token_scales.at[at % 2] * term.at[0] + term.at[1];
+      }
+    }
     store_tile(results, tile);
   }
 
@@ -167,7 +190,8 @@ struct sm90_epilogue {
 
   // Each consumer thread calls these before its first tile and after its last.
   DEVICE void start() const {
-    if (thread == 0 && p.y_is_aligned) prefetch_tensor_map(&params.y_map);
+    if (thread > 0 || !p.y_is_aligned || params.schedule.splits > 1) return;
+    prefetch_tensor_map(&params.y_map);
   }
   DEVICE void drain() const {
     if (thread == 0) tma_store_wait<0>();

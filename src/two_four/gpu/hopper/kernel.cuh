@@ -30,20 +30,20 @@
 template <class Block, class Scheduler, class Mainloop, class Epilogue>
 DEVICE void run_sm90_linear(const sm90_params &params) {
   constexpr bool MOVES_REGISTERS = SM90_MOVES_REGISTERS(Block::ROWS, Block::TOKENS);
-  const Scheduler scheduler = {params.schedule, params.linear.steps};
-  const Block block = {params};
+  const Scheduler scheduler = {params.schedule, params.linear.tokens, params.linear.steps / Block::DEPTH};
+  const Block block = {params, scheduler.rank};
   Mainloop mainloop = {block};
   Epilogue epilogue = {block};
   allow_next_kernel();
   mainloop.start();
 
   if (block.warpgroup == Block::CONSUMERS) {
-    if constexpr (MOVES_REGISTERS) shrink_registers<Block::CONSUMERS == 2 ? 40 : 56>();
+    if constexpr (MOVES_REGISTERS) shrink_registers<Block::CONSUMERS == 2 ? 40 : 32>();
     if (block.warp % 4 < SM90_PRODUCERS && elect_one()) mainloop.produce(block.warp % 4, scheduler);
     sync_warp();
     epilogue.join_as_producer();
   } else {
-    if constexpr (MOVES_REGISTERS) grow_registers<Block::CONSUMERS == 2 ? 232 : 152>();
+    if constexpr (MOVES_REGISTERS) grow_registers<Block::CONSUMERS == 2 ? 232 : 160>();
     epilogue.start();
     wait_for_previous_kernel();
     scheduler.for_each_tile([&](const work_tile &tile) {
@@ -55,7 +55,8 @@ DEVICE void run_sm90_linear(const sm90_params &params) {
 }
 
 #define SM90_LINEAR_KERNEL(F, rows, tokens)                                                             \
-  KERNEL(sm90_two_four_linear_##rows##x##tokens##_##F, sm90_params, SM90_THREADS(rows, tokens), 1) {    \
+  KERNEL(sm90_two_four_linear_##rows##x##tokens##_##F, sm90_params, SM90_THREADS(rows, tokens),         \
+         (sm90_block<formats::F, rows, tokens>::PER_SM)) {                                              \
     using block = sm90_block<formats::F, rows, tokens>;                                                 \
     run_sm90_linear<block, banded_scheduler<rows, tokens>, sm90_mainloop<block>, sm90_epilogue<block>>( \
         params);                                                                                        \

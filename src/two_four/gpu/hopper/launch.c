@@ -2,36 +2,48 @@
 #include "two_four/gpu/launch.h"
 #include "two_four/gpu/hopper/params.h"
 
-enum { BAND_TOKENS = 2048 };
+enum { BAND_TOKENS = 2048, LEAST_STORE_TOKENS = 64 };
 
 typedef struct {
   const char *stem;
   int rows, tokens;
-  int peers, splits;
+  int row_peers, token_peers, splits;
   bool promotes;
 } sm90_config;
 
-static int cluster_of(const sm90_config *config) { return config->peers * config->splits; }
+static int peers_of(const sm90_config *config) { return config->row_peers * config->token_peers; }
+static int cluster_of(const sm90_config *config) { return peers_of(config) * config->splits; }
 
-static int64_t row_tiles(const linear_problem *p, const sm90_config *config) {
-  return divide_up(p->rows, (int64_t)config->rows * config->peers);
-}
-
-static int64_t tile_count(const linear_problem *p, const sm90_config *config) {
-  return row_tiles(p, config) * divide_up(p->tokens, config->tokens);
+static int depth_of(const kernel_job *job) {
+  const linear_problem *p = job->problem;
+  const sm90_config *config = job->config;
+  return SM90_DEPTH(p->form, config->rows, config->tokens);
 }
 
 static int slots_for(const kernel_job *job) {
   return job->context->cuda->cluster_slots[cluster_of(job->config)];
 }
 
+static int64_t row_tiles(const kernel_job *job) {
+  const linear_problem *p = job->problem;
+  const sm90_config *config = job->config;
+  return divide_up(p->rows, (int64_t)config->rows * config->row_peers);
+}
+
+static int64_t token_tiles(const kernel_job *job) {
+  const linear_problem *p = job->problem;
+  const sm90_config *config = job->config;
+  return divide_up(p->tokens, (int64_t)config->tokens * config->token_peers);
+}
+
 static const char *refuses(const kernel_job *job) {
   const linear_problem *p = job->problem;
   const sm90_config *config = job->config;
-  if (config->splits > gpu_linear_steps(p))
-    return "it splits the columns into more parts than there are slabs";
+  if (config->splits * depth_of(job) > gpu_linear_steps(p))
+    return "it splits the columns into more parts than there are stages";
   if (slots_for(job) == 0) return "its cluster does not fit this GPU";
-  return tile_count(p, config) > THIN_MAX_SIZE ? "there are too many tiles" : NULL;
+  if (row_tiles(job) * token_tiles(job) > THIN_MAX_SIZE) return "there are too many tiles";
+  return gpu_linear_refusal(job, config->rows == 256 || (config->rows == 128 && config->splits > 1));
 }
 
 /* The cost model, in microseconds unless a name says otherwise. A step is one slab along K. */
@@ -68,14 +80,14 @@ static double cost(const kernel_job *job) {
   const linear_problem *p = job->problem;
   const sm90_config *config = job->config;
   if (p->leans && !config->promotes) return INFINITY;
-  int64_t tiles = tile_count(p, config);
+  int64_t tiles = row_tiles(job) * token_tiles(job);
   double steps =
       (double)divide_up(gpu_linear_steps(p), config->splits) * (config->promotes ? promoted_factor : 1);
   double waves = (double)divide_up(tiles, slots_for(job));
   double full_waves = (double)(tiles * cluster_of(config)) / job->context->cuda->sm_count;
   double tokens = (double)smaller(config->tokens, p->tokens), outputs = config->rows * tokens;
   double shared_bytes = stage_bytes(p->form, config->rows, config->tokens);
-  double x_bytes = tokens * X_STEP_BYTES / config->peers,
+  double x_bytes = tokens * X_STEP_BYTES / config->row_peers,
          l2_bytes = stage_bytes(p->form, config->rows, 0) + x_bytes;
   double widened = widening_step + widening_row * config->rows + widening_token * config->tokens;
   double least_step = p->form == FORM_W8_SLABS ? widened : wgmma_least_step;
@@ -93,7 +105,7 @@ static double cost(const kernel_job *job) {
   };
   double epilogue =
       epilogue_output * outputs + (config->splits > 1 ? reduction_start + reduction_output * outputs : 0);
-  return (config->peers > 1 ? wgmma_pair_launch : wgmma_launch) + longest_of(bounds, COUNT_OF(bounds)) +
+  return (peers_of(config) > 1 ? wgmma_pair_launch : wgmma_launch) + longest_of(bounds, COUNT_OF(bounds)) +
          waves * epilogue;
 }
 
@@ -101,36 +113,53 @@ static thin_status map_operands(const kernel_job *job, const thin_tensor *x, sm9
   const linear_problem *p = job->problem;
   const sm90_config *config = job->config;
   int tail = (int)(p->tokens % config->tokens);
-  if (p->tokens >= config->tokens) TRY(cuda_map_matrix(&params->x_map, x, config->tokens / config->peers));
+  if (p->tokens >= config->tokens)
+    TRY(cuda_map_matrix(&params->x_map, x, config->tokens / config->row_peers));
   if (tail > 0) TRY(cuda_map_matrix(&params->x_tail_map, x, tail));
-  if (params->linear.y_is_aligned)
-    TRY(cuda_map_matrix(&params->y_map, &p->y, SM90_STORE_TOKENS(config->tokens)));
-  return THIN_OK;
+  if (!params->linear.y_is_aligned || config->splits > 1) return THIN_OK;
+  const int rest = config->tokens % params->store_tokens;
+  TRY(cuda_map_matrix(&params->y_map, &p->y, params->store_tokens));
+  return rest > 0 ? cuda_map_matrix(&params->y_rest_map, &p->y, rest) : THIN_OK;
+}
+
+/* Gives the stages all the shared memory that they can use, and the store buffers the rest. */
+static int divide_shared_memory(const kernel_job *job, sm90_params *params) {
+  const linear_problem *p = job->problem;
+  const sm90_config *config = job->config;
+  const int all = job->context->cuda->shared_bytes, per_token = SM90_CONSUMERS(config->rows) * RESULT_BYTES;
+  const int stage = depth_of(job) * stage_bytes(p->form, config->rows, config->tokens) + STAGE_BARRIER_BYTES;
+  const int least = config->splits > 1 ? 0 : (int)smaller(config->tokens, LEAST_STORE_TOKENS);
+  params->stages = (all - least * per_token) / stage;
+  if (least > 0) {
+    const int most = (all - params->stages * stage) / per_token / STORE_STEP * STORE_STEP;
+    params->store_tokens =
+        (int)round_up(divide_up(config->tokens, divide_up(config->tokens, most)), STORE_STEP);
+  }
+  return params->stages * stage + params->store_tokens * per_token;
 }
 
 static thin_status launch(const kernel_job *job) {
   const linear_problem *p = job->problem;
   const sm90_config *config = job->config;
-  int store_buffers = SM90_CONSUMERS(config->rows) * 2 * STORE_BUFFER_BYTES;
-  int stage = stage_bytes(p->form, config->rows, config->tokens) + STAGE_BARRIER_BYTES;
   sm90_params params = {
-      .stages = (job->context->cuda->shared_bytes - store_buffers) / stage,
-      .schedule = {config->peers, config->splits, (int)row_tiles(p, config),
-                   (int)divide_up(p->tokens, config->tokens), (int)divide_up(BAND_TOKENS, config->tokens)}};
+      .schedule = {config->row_peers, config->token_peers, config->splits, (int)row_tiles(job),
+                   (int)token_tiles(job),
+                   (int)divide_up(BAND_TOKENS, (int64_t)config->tokens * config->token_peers)}};
+  const int shared_bytes = divide_shared_memory(job, &params);
   thin_tensor x;
   TRY(gpu_linear_prepare(job, &params.linear, &x));
   TRY(map_operands(job, &x, &params));
 
   /* Adding splits overwrites the stages, so then a cluster takes only one tile. */
-  int64_t clusters =
-      config->splits > 1 ? tile_count(p, config) : smaller(tile_count(p, config), slots_for(job));
+  const int64_t tiles = (int64_t)params.schedule.row_tiles * params.schedule.token_tiles;
   const entry_name entry = gpu_linear_entry(config->stem, p);
-  cuda_grid grid = {.entry = entry.text,
-                    .blocks = clusters * cluster_of(config),
-                    .threads = SM90_THREADS(config->rows, config->tokens),
-                    .shared_bytes = params.stages * stage + store_buffers,
-                    .cluster = cluster_of(config),
-                    .dependent = true};
+  cuda_grid grid = {
+      .entry = entry.text,
+      .blocks = (config->splits > 1 ? tiles : smaller(tiles, slots_for(job))) * cluster_of(config),
+      .threads = SM90_THREADS(config->rows, config->tokens),
+      .shared_bytes = shared_bytes,
+      .cluster = cluster_of(config),
+      .dependent = true};
   return cuda_launch(job, &grid, &params);
 }
 
@@ -140,20 +169,22 @@ static thin_status launch(const kernel_job *job) {
 #define W8A8_KIND "wgmma", "", W8A8_DTYPES, false
 #define PROMOTED_KIND "promoted", "_promoted", DTYPE_BIT(THIN_F8_E4M3), true
 
-#define ROW(name, entry, dtypes, promotes, suffix, rows, tokens, peers, splits)                       \
-  {"sm90_" name "_" #rows "x" #tokens suffix,                                                         \
-   TARGET_SM90,                                                                                       \
-   dtypes,                                                                                            \
-   refuses,                                                                                           \
-   cost,                                                                                              \
-   gpu_linear_workspace,                                                                              \
-   launch,                                                                                            \
-   &(const sm90_config){"sm90_two_four_linear_" #rows "x" #tokens entry, rows, tokens, peers, splits, \
+#define ROW(name, entry, dtypes, promotes, suffix, rows, tokens, ...)                               \
+  {"sm90_" name "_" #rows "x" #tokens suffix,                                                       \
+   TARGET_SM90,                                                                                     \
+   dtypes,                                                                                          \
+   refuses,                                                                                         \
+   cost,                                                                                            \
+   gpu_linear_workspace,                                                                            \
+   launch,                                                                                          \
+   &(const sm90_config){"sm90_two_four_linear_" #rows "x" #tokens entry, rows, tokens, __VA_ARGS__, \
                         promotes}},
 #define ROW_OF(...) ROW(__VA_ARGS__)
-#define ALONE(rows, tokens) ROW_OF(KIND, "", rows, tokens, 1, 1)
-#define PAIR(rows, tokens) ROW_OF(KIND, "_pair", rows, tokens, 2, 1)
-#define SPLIT(rows, tokens, splits) ROW_OF(KIND, "_split" #splits, rows, tokens, 1, splits)
+#define ALONE(rows, tokens) ROW_OF(KIND, "", rows, tokens, 1, 1, 1)
+#define PAIR(rows, tokens) ROW_OF(KIND, "_pair", rows, tokens, 2, 1, 1)
+#define QUAD(rows, tokens) ROW_OF(KIND, "_quad", rows, tokens, 2, 2, 1)
+#define SPLIT(rows, tokens, splits) ROW_OF(KIND, "_split" #splits, rows, tokens, 1, 1, splits)
+#define PAIR_SPLIT(rows, tokens) ROW_OF(KIND, "_pair_split2", rows, tokens, 2, 1, 2)
 
 // clang-format off
 #define KIND W16_KIND
@@ -168,6 +199,7 @@ const kernel two_four_sm90_linear[] = {
                     PAIR(128, 256)  SPLIT(128, 256, 2)
     ALONE(192, 128) PAIR(192, 128)  SPLIT(192, 128, 4)
                     PAIR(192, 192)
+    ALONE(256, 64)
                     PAIR(256, 192)
     {0},
 };
@@ -181,6 +213,7 @@ const kernel two_four_sm90_linear_w8[] = {
     ALONE(128, 128) PAIR(128, 128)  SPLIT(128, 128, 2)  SPLIT(128, 128, 3)
                     PAIR(128, 256)  SPLIT(128, 256, 2)
                     PAIR(192, 192)
+                    PAIR(256, 128)
     {0},
 };
 
@@ -192,11 +225,14 @@ const kernel two_four_sm90_linear_w8a8[] = {
     ALONE(128, 128) PAIR(128, 128)  SPLIT(128, 128, 2)
                     PAIR(128, 256)  SPLIT(128, 256, 2)
                     PAIR(192, 192)
+    ALONE(256, 64)
+                    PAIR(256, 160)
 #undef KIND
 #define KIND PROMOTED_KIND
     ALONE(64, 16)                   SPLIT(64, 16, 2)    SPLIT(64, 16, 4)
     ALONE(128, 64)                  SPLIT(128, 64, 2)   SPLIT(128, 64, 4)
     ALONE(128, 128) PAIR(128, 128)  SPLIT(128, 128, 2)
+    ALONE(256, 64)
     {0},
 };
 // clang-format on

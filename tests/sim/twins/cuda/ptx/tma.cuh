@@ -6,7 +6,12 @@ using sim::fence_proxy_async;
 using sim::tma_store;
 
 inline void tma_load_bytes(shared_address to, const void *from, int bytes, shared_address barrier) {
-  sim::tma_load_bytes(to, from, bytes, barrier);
+  sim::tma_load_bytes(to, from, bytes, barrier, 0);
+}
+
+inline void tma_multicast_bytes(shared_address to, const void *from, int bytes, shared_address barrier,
+                                uint16_t blocks) {
+  sim::tma_load_bytes(to, from, bytes, barrier, blocks);
 }
 
 inline void tma_prefetch_bytes(const void *from, int bytes) {

@@ -20,9 +20,9 @@ void wgmma(float (&acc)[COUNT], uint64_t a, uint64_t b) {
   sim::wgmma({acc, 2 * COUNT, a, b, nullptr, 0, is_bf16<T>, A_TRANSPOSED, B_TRANSPOSED});
 }
 
-template <class T, int SELECTOR, int COUNT>
+template <class T, int SELECTOR, bool OVERWRITES = false, int COUNT>
 void wgmma_sparse(float (&acc)[COUNT], uint64_t a, uint64_t b, const uint32_t &metadata) {
-  sim::wgmma({acc, 2 * COUNT, a, b, &metadata, SELECTOR, is_bf16<T>});
+  sim::wgmma({acc, 2 * COUNT, a, b, &metadata, SELECTOR, is_bf16<T>, false, false, nullptr, OVERWRITES});
 }
 
 template <bool OVERWRITES = false, class Acc, int COUNT>
@@ -43,7 +43,7 @@ void wgmma_rs(float (&acc)[COUNT], const uint32_t (&a)[4], uint64_t b) {
   sim::wgmma({acc, 2 * COUNT, 0, b, nullptr, 0, is_bf16<T>, false, B_TRANSPOSED, a, OVERWRITES});
 }
 
-template <class T, int SELECTOR, int COUNT>
+template <class T, int SELECTOR, bool OVERWRITES = false, int COUNT>
 void wgmma_sparse_rs(float (&acc)[COUNT], const uint32_t (&a)[4], uint64_t b, const uint32_t &metadata) {
-  sim::wgmma({acc, 2 * COUNT, 0, b, &metadata, SELECTOR, is_bf16<T>, false, false, a});
+  sim::wgmma({acc, 2 * COUNT, 0, b, &metadata, SELECTOR, is_bf16<T>, false, false, a, OVERWRITES});
 }
