@@ -87,6 +87,27 @@ OPERATION(linear) {
   return kernel_of(call);
 }
 
+/* Each part is a weight and its bias. */
+OPERATION(fused_linear) {
+  const thin_tensor *x = take_rows(call, "x"), *y = take_rows(call, "y");
+  thin_linear_options options = {sizeof options, .activation = (thin_activation)take_integer(call)};
+  options.x_scale = take_tensor(call, "x_scale");
+  const bool is_gated = take_integer(call);
+  thin_packed weights[THIN_MAX_PARTS];
+  thin_linear_part parts[THIN_MAX_PARTS] = {0};
+  size_t count = 0;
+  for (; count < THIN_MAX_PARTS && call->next < call->end; count++) {
+    weights[count] = take_packed(call);
+    parts[count] = (thin_linear_part){&weights[count], take_tensor(call, "bias")};
+  }
+  if (is_gated) {
+    RUN(thin_gated_linear, x, &parts[0], &parts[1], y, &options);
+  } else {
+    RUN(thin_joined_linear, x, parts, count, y, &options);
+  }
+  return kernel_of(call);
+}
+
 OPERATION(prune_and_pack) {
   const thin_tensor *matrix = take_tensor(call, "matrix");
   thin_training_options options = {sizeof options, .dtype = (thin_dtype)take_integer(call)};
@@ -122,6 +143,7 @@ PyMethodDef weight_methods[] = {METHOD(pack),
                                 METHOD(import_stored),
                                 METHOD(export_stored),
                                 METHOD(linear),
+                                METHOD(fused_linear),
                                 METHOD(prune_and_pack),
                                 METHOD(decay_pruned),
                                 METHOD(size_square),
