@@ -73,6 +73,7 @@ void add_block_cpu_suite(case_list *list);
 /* ---- Attention (attention.c) ---- */
 
 void add_attention_suite(case_list *list);
+void add_attention_models_suite(case_list *list);
 void add_attention_cpu_suite(case_list *list);
 
 /* ---- Operands (operands.c) ---- */

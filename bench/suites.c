@@ -169,6 +169,7 @@ static const struct {
     {"block-tensors", add_block_tensor_suite},
     {"block-cpu", add_block_cpu_suite},
     {"attention", add_attention_suite},
+    {"attention-models", add_attention_models_suite},
     {"attention-cpu", add_attention_cpu_suite},
     {"cpu", cpu},
 };

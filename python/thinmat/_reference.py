@@ -87,12 +87,17 @@ def mlp_error(y: Tensor, x: Tensor, weights: Tensor, threshold: float) -> float:
 
 
 def attention_error(
-    results: tuple[Tensor, ...], operands: list[Tensor], grad: Tensor | None, mask: Tensor
+    results: tuple[Tensor, ...],
+    operands: list[Tensor],
+    grad: Tensor | None,
+    mask: Tensor,
+    block: int,
+    causal: bool,
 ) -> float:
     """The last head against fp64, as a share of ulp(y) + (epsilon + 2^-18) * the terms' magnitudes."""
     q, k, v = (each[0, -1].double() for each in operands)
-    numbers, block, scale = torch.finfo(results[0].dtype), len(q) // len(mask), q.shape[1] ** -0.5
-    sums = q.new_zeros(4, 2, *q.shape)  # each result, and its magnitudes
+    numbers, scale = torch.finfo(results[0].dtype), q.shape[1] ** -0.5
+    sums = q.new_zeros(len(results), 2, *q.shape)  # each result, and its magnitudes
 
     def add(to: Tensor, weights: Tensor, tokens: Tensor) -> None:
         to += torch.stack([weights @ tokens, (weights.abs() + numbers.tiny * (weights != 0)) @ tokens.abs()])
@@ -101,7 +106,8 @@ def attention_error(
         rows = slice(start, start + 1024)
         seen = (
             mask[start // block : rows.stop // block].repeat_interleave(block, 0).repeat_interleave(block, 1)
-        )
+        )[: len(q[rows]), : len(k)]
+        seen = seen.tril(start) if causal else seen
         weights = (scale * q[rows] @ k.T).masked_fill(~seen, -math.inf).softmax(1)
         add(sums[0, :, rows], weights, v)
         if grad is not None:
@@ -110,7 +116,7 @@ def attention_error(
             add(sums[1, :, rows], slopes, scale * k)
             add(sums[2], slopes.T, scale * q[rows])
             add(sums[3], weights.T, d_o)
-    expected, magnitudes = sums[: len(results)].unbind(1)
+    expected, magnitudes = sums.unbind(1)
     bounds = ulp(expected, results[0].dtype) + (numbers.eps / 2 + 2.0**-18) * magnitudes
     errors = (torch.stack([each[0, -1] for each in results]) - expected).abs()
     return (errors / bounds).max().item()
