@@ -27,7 +27,7 @@ def _gated(
 
 
 @functools.cache
-def _dense_class(fused: type) -> type:
+def _dense_class(fused: Any) -> type:
     return type(fused.__name__, (fused,), {"_thinmat_joined": _joined, "_thinmat_gated": _gated})
 
 
@@ -46,11 +46,12 @@ def fused_like(dense: nn.Module, sparse: nn.Module) -> Iterator[None]:
     with contextlib.ExitStack() as undo:
         for name, twin in sparse.named_modules():
             module = dense.get_submodule(name)
-            fusions = getattr(type(twin), "_thinmat_fusions", ())
+            kind: Any = type(twin)
+            fusions = getattr(kind, "_thinmat_fusions", ())
             groups = {each.layers[0]: [getattr(module, at) for at in each.layers] for each in fusions}
             if groups and all(isinstance(each, nn.Linear) for layers in groups.values() for each in layers):
                 vars(module)["_joined_operands"] = {first: _join(layers) for first, layers in groups.items()}
                 undo.callback(vars(module).pop, "_joined_operands")
                 undo.callback(setattr, module, "__class__", type(module))
-                module.__class__ = _dense_class(type(twin))
+                module.__class__ = _dense_class(kind)
         yield

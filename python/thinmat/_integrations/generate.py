@@ -74,13 +74,13 @@ def _check(model: Any, config: Any, arguments: dict[str, Any]) -> None:
 def _loop(
     streamer: Any,
     model: Any,
-    input_ids: Tensor,
+    input_ids: Any,
     logits_processor: Any,
     stopping_criteria: Any,
     generation_config: Any,
     **arguments: Any,
 ) -> Any:
-    from transformers.generation import GenerateDecoderOnlyOutput
+    from transformers.generation.utils import GenerateDecoderOnlyOutput
 
     from thinmat._integrations.transformers.steps import Steps
 

@@ -61,6 +61,9 @@ def accepted(model: Any, **arguments: Any) -> dict[str, Any]:
 class _Layer(caches.StaticLayer):
     """It keeps every token, even under a sliding window, since transformers counts a window's on the host."""
 
+    keys: Tensor
+    values: Tensor
+
     def __init__(self, earlier: Any, size: int, place: Tensor) -> None:
         super().__init__(size)
         self.keys, self.values = (
@@ -69,9 +72,9 @@ class _Layer(caches.StaticLayer):
         )
         self.cumulative_length, self.is_initialized = place, True
 
-    def update(self, keys: Tensor, values: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
+    def update(self, key_states: Tensor, value_states: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
         place = self.cumulative_length.view(1)
-        return self.keys.index_copy_(2, place, keys), self.values.index_copy_(2, place, values)
+        return self.keys.index_copy_(2, place, key_states), self.values.index_copy_(2, place, value_states)
 
 
 class _BlockCache:
@@ -195,6 +198,8 @@ def _forward(
 
 class Steps:
     """Decodes sequences of up to `most` tokens. Its logits are fp32, and hold until the next."""
+
+    cache: Any
 
     def __init__(self, model: Any, most: int, is_compiled: bool) -> None:
         self.model, self.most, self.is_compiled = model, most, is_compiled
