@@ -43,13 +43,13 @@ def test_the_same_model_comes_out(name, tmp_path, monkeypatch):
     pruned = output_of(model, batch)
     assert 0 < distance(pruned, dense) < distance(output_of(crude, batch), dense)
 
-    thinmat.sparsify(model)
+    packing = thinmat.sparsify(model)
     with thinmat.record_kernels() as kernels:
         packed = output_of(model, batch)
     assert distance(packed, pruned) < 1e-4
     assert packed_in(model) == {each.name for each in report.layers if each.pattern}
     linear = [each for each in report.layers if len(each.shape) == 2]
-    assert len(kernels) >= len(packed_in(model)) * 0.9
+    assert len(kernels) >= sum(0.5 if each.fusion else 1 for each in packing.layers if each.pattern) * 0.9
     assert sum(each.dense_bytes for each in linear if each.pattern) > 0.3 * sum(
         each.dense_bytes for each in linear
     )

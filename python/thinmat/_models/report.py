@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from thinmat._backend.console import table
+from thinmat._models.fusion import fusions_of
 from thinmat._models.roles import REASONS, linear_roles, other_matrices
 from thinmat._nn.kinds import dense_weight_of
 from thinmat._nn.sparse import SparseLinear
@@ -22,7 +23,7 @@ class LayerReport:
 
     A sparse layer that is likely to be slower than dense, or that could not be rounded to 8 bits as asked,
     has a `warning`. Its `role` is "linear", "head", "router", "embedding", "adapter", "experts",
-    "convolution" or "other".
+    "convolution" or "other". `fusion` names the layers with which it runs as one product.
     """
 
     name: str
@@ -34,6 +35,7 @@ class LayerReport:
     warning: str | None = None
     value_dtype: torch.dtype | None = None
     role: str = "linear"
+    fusion: str | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -74,6 +76,7 @@ class Report:
                 if layer.pattern and layer.value_dtype in ROUNDINGS
                 else ""
             )
+            result += f", {layer.fusion}" if layer.fusion else ""
             result += f", but {layer.warning}" if layer.warning else ""
             rows.append([layer.name, " x ".join(map(str, layer.shape)), f"{layer.bytes / 1e6:.2f}", result])
         return f"{table(rows, (0, 3))}\n{totals(self)}"
@@ -87,6 +90,8 @@ def totals(report: Report) -> str:
     ]
     if report.parameters:
         lines.append(f"Sparse layers hold {report.sparse_share:.1%} of the model's parameters")
+    if fused := sum(layer.fusion is not None for layer in report.layers):
+        lines.append(f"{fused} layers run fused with others that read the same input")
     if report.method:
         lines.append(f"Pruned by {report.method} {report.calibration or ''}".rstrip())
     return "\n".join(lines)
@@ -129,7 +134,12 @@ def describe_layer(name: str, module: nn.Module, pattern: str, reason: str | Non
 def report_on(model: nn.Module, layers: Iterable[LayerReport]) -> Report:
     """Completes what a verb says about the linear layers. Those of an earlier report may be given too."""
     roles, rest = linear_roles(model), _describe_others(model)
-    linear = [replace(each, role=roles[each.name]) for each in layers if each.name in roles]
+    fusions = fusions_of(model)
+    linear = [
+        replace(each, role=roles[each.name], fusion=fusions.get(model.get_submodule(each.name)))
+        for each in layers
+        if each.name in roles
+    ]
     sized = (each for each in model.parameters() if not isinstance(each, nn.UninitializedParameter))
     return Report(
         layers=(*linear, *(each for each in rest if each.role == "experts")),

@@ -1,11 +1,11 @@
 """The one way to put new layers into a model."""
 
 import contextlib
-import types
 from collections.abc import Callable, Iterator
 
 from torch import nn
 
+from thinmat._models.fusion import fuse, rebind_forward
 from thinmat._nn.kinds import is_conv1d, is_linear, origin_of
 from thinmat._nn.sparse import SparseLinear
 from thinmat._nn.threshold import ThresholdLinear
@@ -27,15 +27,14 @@ def swapping(model: nn.Module) -> Iterator[Callable[..., None]]:
     finally:
         _leave_fused_paths(model)
         _turn_adapters(model)
+        for module in model.modules():
+            fuse(module)
 
 
 def change_class(layer: nn.Module, kind: type[nn.Module]) -> None:
     """The layer stays where it is, with its parameters and its hooks."""
     layer.__class__ = kind
-    if "_old_forward" in vars(layer):  # what accelerate's hook calls
-        vars(layer)["_old_forward"] = types.MethodType(kind.forward, layer)
-    else:  # a hook that was removed leaves the old class's method behind
-        vars(layer).pop("forward", None)
+    rebind_forward(layer, kind)
 
 
 def _inherit(layer: nn.Module, old: nn.Module) -> None:

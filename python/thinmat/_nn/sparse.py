@@ -1,6 +1,6 @@
 """The module that replaces nn.Linear."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -99,11 +99,21 @@ class SparseLinear(nn.Module):
         if (
             torch.compiler.is_dynamo_compiling()
             and not torch.is_grad_enabled()
+            and (fields := self._fields())
+        ):
+            return linear_of_fields(x, *fields, self.bias, self.activation)
+        return linear(x, self.weight, self.bias, activation=self.activation)
+
+    def _fields(self) -> tuple[torch.Tensor, Sequence[int]] | None:
+        """The weight's data and descriptor, if it is packed."""
+        if (
+            torch.compiler.is_dynamo_compiling()
             and type(self._parameters) is WatchedParameters
             and "data" in (fields := self._shortcut["weight"])
         ):
-            return linear_of_fields(x, fields["data"], fields["descriptor"], self.bias, self.activation)
-        return linear(x, self.weight, self.bias, activation=self.activation)
+            return fields["data"], fields["descriptor"]
+        weight = self._parameters.get("weight")
+        return (weight._data, weight._descriptor) if isinstance(weight, PackedWeight) else None
 
     def _watch_parameters(self) -> None:
         self._parameters = watched = WatchedParameters(self._parameters)

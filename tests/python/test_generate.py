@@ -1,0 +1,150 @@
+"""thinmat.generate, beside transformers' own."""
+
+import copy
+import functools
+import re
+
+import pytest
+import torch
+
+import architectures
+import thinmat
+from test_architectures import distance
+from thinmat._bench import speed
+from thinmat._bench.dense_fusion import fused_like
+from thinmat._integrations.transformers import steps
+from tiny_models import save_tiny_model, tiny_model, tokens, transformers
+
+pytestmark = pytest.mark.filterwarnings("ignore")
+
+
+def padded(device="cpu"):
+    mask = torch.ones(2, 10, dtype=torch.long)
+    mask[0, :3] = 0
+    return {"input_ids": tokens(2, 10).to(device), "attention_mask": mask.to(device), "pad_token_id": 0}
+
+
+def both(model, **settings):
+    results = []
+    for generate in (functools.partial(thinmat.generate, model), model.generate):
+        torch.manual_seed(1)
+        results.append(generate(**settings))
+    return results
+
+
+def assert_same_logits(model, **settings):
+    settings |= {"return_dict_in_generate": True, "output_logits": True, **padded(model.device)}
+    ours, theirs = both(model, **settings)
+    assert torch.equal(ours.sequences, theirs.sequences)
+    assert distance(torch.stack(ours.logits), torch.stack(theirs.logits)) < 1e-4
+
+
+@pytest.mark.parametrize(
+    "name", [each for each in architectures.TRANSFORMERS if "CausalLM" in each or "LMHead" in each]
+)
+def test_an_architecture_gives_its_logits_or_is_refused(name, device):
+    model = architectures.example(name)[0].to(device)
+    if steps.why_not_static(model):
+        assert re.search("Mpt|XLNet|Gemma3n|Gemma4|amba|Rwkv|Recurrent|Next|Lfm2", name)
+        with pytest.raises(ValueError, match=r"model\.generate does"):
+            thinmat.generate(model, **padded(device), max_new_tokens=2)
+    else:
+        assert_same_logits(model, max_new_tokens=5, disable_compile=True)
+
+
+def test_the_cache_grows(device, monkeypatch):
+    monkeypatch.setattr(steps, "SPARE_PLACES", 1)
+    model = tiny_model("qwen2", initializer_range=0.2, max_position_embeddings=128).to(device)
+    assert_same_logits(model, max_new_tokens=60, min_new_tokens=60)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"do_sample": True, "temperature": 0.7, "top_p": 0.9, "top_k": 20, "num_return_sequences": 2},
+        {"repetition_penalty": 1.5, "no_repeat_ngram_size": 2, "bad_words_ids": [[5]]},
+        {"do_sample": True, "eos_token_id": list(range(3, 60)), "min_new_tokens": 2},
+        {"max_new_tokens": 1},
+    ],
+)
+def test_settings(device, settings):
+    model = tiny_model().to(device)
+    model.generation_config.update(**{"max_new_tokens": 20, "disable_compile": True} | settings)
+    assert torch.equal(*both(model, **padded(device)))
+
+
+def test_streamers_stop_strings_and_hooks(device, tmp_path):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(save_tiny_model(tmp_path))
+    tokenizer.backend_tokenizer.decoder = pytest.importorskip("tokenizers").decoders.ByteLevel()
+    model, calls = tiny_model(initializer_range=0.2).to(device), []
+    settings = {"inputs": tokens(1, 5).to(device), "max_new_tokens": 20, "disable_compile": True}
+    whole = model.generate(**settings)[0]
+    last = next(at for at in range(8, 25) if tokenizer.decode(whole[at]).isalnum())
+
+    class Streamer(list):
+        def put(self, new):
+            self.extend(new.flatten().tolist())
+
+        def end(self):
+            self.append(None)
+
+    settings |= {"tokenizer": tokenizer, "stop_strings": [tokenizer.decode(whole[last])]}
+    ours, theirs = both(model, **settings, streamer=(streamer := Streamer()))
+    assert torch.equal(ours, theirs)
+    assert ours.numel() <= last + 1
+    assert streamer == [*ours[0].tolist(), None] * 2
+    model.model.norm.register_forward_hook(lambda *_: calls.append(1))
+    thinmat.generate(model, tokens(1, 5).to(device), max_new_tokens=6, min_new_tokens=6)
+    assert len(calls) == 6
+
+
+@pytest.mark.parametrize(
+    ("settings", "words"),
+    [
+        ({"num_beams": 2}, "beam search"),
+        ({"prompt_lookup_num_tokens": 2}, "assisted"),
+        ({"output_hidden_states": True}, "output_hidden_states"),
+        ({"past_key_values": transformers.DynamicCache()}, "past_key_values"),
+        ({"inputs_embeds": torch.zeros(1, 4, 32)}, "inputs_embeds"),
+    ],
+)
+def test_refusals(settings, words):
+    with pytest.raises(ValueError, match=words):
+        thinmat.generate(tiny_model(), tokens(1, 4), max_new_tokens=2, **settings)
+
+
+@torch.no_grad()
+def test_one_compilation_serves_every_block_and_the_benchmark_checks_it(monkeypatch):
+    graphs, sparse = [], tiny_model(initializer_range=0.1, hidden_size=128)
+    counting = torch.compile(
+        steps._call_block, fullgraph=True, backend=lambda graph, _: graphs.append(graph) or graph
+    )
+    monkeypatch.setattr(steps, "_compiled_call", lambda: counting)
+    thinmat.prune_model(sparse, method="magnitude")
+    dense = copy.deepcopy(sparse)
+    expected = dense(ids := tokens(2, 8)).logits
+    thinmat.sparsify(sparse)
+    with fused_like(dense, sparse):
+        for model in (sparse, dense):
+            decoder = steps.Steps(model, 8, is_compiled=True)
+            decoder.prefill(ids[:, :5])
+            assert max(distance(decoder.next(ids[:, at]), expected[:, at]) for at in (5, 6, 7)) < 1e-5
+    assert len(graphs) == 2
+    assert graphs[0].code.count("thinmat.fused_linear") == 2
+    assert graphs[1].code.count("_nn.linear(") == 4
+    monkeypatch.setattr(steps, "_compiled_call", lambda: lambda block, args, kwargs: args[0])
+    with pytest.raises(RuntimeError, match="from the eager ones"):
+        speed._decode(sparse, is_compiled=True)
+
+
+@pytest.mark.gpu
+def test_a_packed_model_decodes_as_a_graph(capfd):
+    model = tiny_model(hidden_size=256, initializer_range=0.05).cuda().half()
+    thinmat.prune_model(model, method="magnitude")
+    thinmat.sparsify(model)
+    settings = {"return_dict_in_generate": True, "output_logits": True, "min_new_tokens": 30}
+    with thinmat.record_kernels() as kernels:
+        ours = thinmat.generate(model, tokens(1, 5).cuda(), max_new_tokens=30, **settings)
+    assert len(kernels) == 3 * 3 * 4, "the prompt, the first step and its capture"
+    assert "slow" not in capfd.readouterr().err
+    assert distance(torch.stack(ours.logits, 1), model(ours.sequences).logits[:, 4:-1]) < 0.01
