@@ -577,6 +577,52 @@ THIN_API thin_status thin_attention_backward(const thin_context *context, const 
                                              const thin_attention_gradients *gradients,
                                              const thin_attention_options *options, const thin_call *call);
 
+/* ---- Choosing attention's blocks ----
+ *
+ * These take the operands and options of thin_attention, and a `mask` [batch, heads, block rows, block
+ * columns], THIN_U8, in which non-zero keeps a block. To attend with no pattern, call thin_select_blocks,
+ * thin_layout_build, thin_attention and, if you like, thin_fill_blocks. A layout with room for every visible
+ * block cannot overflow. */
+
+typedef enum thin_budget {
+  THIN_BY_MASS = 1,  /* each block row keeps `amount` of its predicted attention, from 0 to 1 */
+  THIN_BY_SHARE = 2, /* each block row keeps `amount` of its visible blocks, rounded up */
+  THIN_BY_ERROR = 3, /* each head keeps what its estimated error needs to stay under `amount`, even all */
+} thin_budget;
+
+typedef struct thin_block_choice {
+  size_t size;
+  int64_t block; /* 16, 32, 64 or 128 */
+  thin_budget budget;
+  int32_t is_filled; /* non-zero estimates the error that remains after thin_fill_blocks */
+  double amount;
+  const thin_tensor *always;             /* optional, like `mask`: blocks to keep whatever their scores */
+  const thin_tensor *query_padding_mask; /* optional, [batch, queries], THIN_U8: zero ignores a query */
+
+  /* Optional results, [batch, heads], THIN_F32: the share of the visible blocks that is kept, and the
+   * estimate of the Frobenius norm of o's error, over that of the exact o. */
+  const thin_tensor *kept, *error;
+} thin_block_choice;
+
+/* Writes `mask`. A block's score is the attention that its keys get from the mean of its queries. Each row
+ * keeps its best blocks, and in any case its first, those on the diagonal and their two neighbours. A block
+ * with no visible key is never kept. Under the causal rule a row's choice depends on all its queries, later
+ * ones included, so it is not fit for training.
+ *
+ * Errors are estimated on 256 queries of each head, which attend to every key. `v` may be null unless the
+ * budget or the results need that estimate. */
+THIN_API thin_status thin_select_blocks(const thin_context *context, const thin_tensor *q,
+                                        const thin_tensor *k, const thin_tensor *v,
+                                        const thin_block_choice *choice, const thin_tensor *mask,
+                                        const thin_attention_options *options, const thin_call *call);
+
+/* Updates thin_attention's `o` and `lse` in place, as if each key of a dropped block were that block's mean
+ * key, with its mean value. A block that the causal rule cuts gets no such stand-in. */
+THIN_API thin_status thin_fill_blocks(const thin_context *context, const thin_tensor *mask, int64_t block,
+                                      const thin_tensor *q, const thin_tensor *k, const thin_tensor *v,
+                                      const thin_tensor *o, const thin_tensor *lse,
+                                      const thin_attention_options *options, const thin_call *call);
+
 #ifdef __cplusplus
 }
 #endif

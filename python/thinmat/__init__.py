@@ -10,10 +10,12 @@ from thinmat._compress.prune.model import prune_model
 from thinmat._compress.recover.model import recover
 from thinmat._compress.recover.result import Recovery
 from thinmat._compress.thresholds import SparsityReport, calibrate_thresholds, measure_sparsity
+from thinmat._integrations.attention import sparsify_attention
 from thinmat._integrations.generate import generate
 from thinmat._integrations.saving import save_model
 from thinmat._integrations.transformers.attention import register_attention
 from thinmat._models.apply_thresholds import apply_thresholds
+from thinmat._models.attention import AttentionReport
 from thinmat._models.densify import densify
 from thinmat._models.report import LayerReport, Report
 from thinmat._models.sparsify import sparsify
@@ -23,6 +25,7 @@ from thinmat._nn.sparse import SparseLinear
 from thinmat._nn.threshold import ThresholdLinear, ThresholdMLP
 from thinmat._nn.training import TrainingLinear
 from thinmat._ops.attention import attention
+from thinmat._ops.auto_attention import AttentionStats, auto_attention
 from thinmat._ops.block import block_matmul, block_softmax
 from thinmat._ops.fused import quantize
 from thinmat._ops.gather.functions import (
@@ -36,12 +39,15 @@ from thinmat._ops.gather.functions import (
 from thinmat._ops.gather.selection import select_neurons
 from thinmat._ops.joined import gated_linear, joined_linear
 from thinmat._ops.linear import linear
+from thinmat._ops.select_blocks import select_blocks
 from thinmat._weights.layout import BlockLayout
 from thinmat._weights.packed import PackedWeight, pack
 
 __version__: str = _native.version
 
 __all__ = [
+    "AttentionReport",
+    "AttentionStats",
     "BlockLayout",
     "Comparison",
     "LayerReport",
@@ -57,6 +63,7 @@ __all__ = [
     "TrainingLinear",
     "apply_thresholds",
     "attention",
+    "auto_attention",
     "block_matmul",
     "block_softmax",
     "calibrate_thresholds",
@@ -81,9 +88,11 @@ __all__ = [
     "recover",
     "register_attention",
     "save_model",
+    "select_blocks",
     "select_neurons",
     "serialization",
     "sparsify",
+    "sparsify_attention",
     "threshold_linear",
     "threshold_mlp",
     "train_dense",

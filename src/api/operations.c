@@ -14,7 +14,8 @@ static const kernel_table *const operations[] = {
     &gather_select_table,        &block_layout_table,
     &block_convert_table,        &block_matmul_table,
     &block_softmax_table,        &attention_table,
-    &attention_backward_table,   &prune_mask_table,
+    &attention_backward_table,   &attention_select_table,
+    &attention_fill_table,       &prune_mask_table,
     &prune_sweep_table,
 };
 

@@ -61,3 +61,10 @@ def hide_from_compiler(kind: type) -> None:
 def is_saved(module: torch.nn.Module, buffer: str) -> bool:
     """Whether a state dict holds the buffer."""
     return buffer not in module._non_persistent_buffers_set
+
+
+def keeps_its_address(tensor: torch.Tensor) -> torch.Tensor:
+    """mark_static_address, without importing the compiler, whose CUDA graphs may then update the tensor."""
+    if not torch.compiler.is_compiling():
+        tensor._dynamo_static_input_type = "unguarded"  # type: ignore[attr-defined]
+    return tensor

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from thinmat._backend import _native
 from thinmat._backend.autocast import autocast_dtype, cast
+from thinmat._backend.checks import check_float_tensor
 from thinmat._backend.runtime import define_operation, is_plain_call, run
 from thinmat._weights.layout import BlockLayout, check_on_device_of, check_operand
 from thinmat._weights.masks import check_key_padding_mask, diagonal_of
@@ -27,6 +28,7 @@ def attention(
     diagonal: int | None = ...,
     key_padding_mask: Tensor | None = ...,
     scale: float | None = ...,
+    fill: bool = ...,
     return_lse: Literal[False] = ...,
     kernel: str | None = ...,
 ) -> Tensor: ...
@@ -43,6 +45,7 @@ def attention(
     diagonal: int | None = ...,
     key_padding_mask: Tensor | None = ...,
     scale: float | None = ...,
+    fill: bool = ...,
     return_lse: Literal[True],
     kernel: str | None = ...,
 ) -> tuple[Tensor, Tensor]: ...
@@ -58,6 +61,7 @@ def attention(
     diagonal: int | None = None,
     key_padding_mask: Tensor | None = None,
     scale: float | None = None,
+    fill: bool = False,
     return_lse: bool = False,
     kernel: str | None = None,
 ) -> Tensor | tuple[Tensor, Tensor]:
@@ -67,16 +71,11 @@ def attention(
     `causal`, query i sees the keys up to i + `diagonal`, which by default lines the last query up with the
     last key. `key_padding_mask` is bool, [batch, keys], and False hides a key. A query that sees nothing gets
     zeros. `return_lse` adds each query's log-sum-exp, in fp32. Gradients reach q, k and v, from both results.
-    `kernel` forces the forward pass's.
+    With `fill`, each dropped block stands in as its mean key and value, and there are no gradients. `kernel`
+    forces the forward pass's.
     """
-    for name, tensor in ("q", q), ("k", k), ("v", v):
-        check_operand(tensor, name, layout)
-        if tensor.dim() != 4:
-            raise ValueError(f"{name} is {list(tensor.shape)}; expected [batch, heads, tokens, size]")
-    if autocast := autocast_dtype(q):
-        q, k, v = (cast(each, autocast) for each in (q, k, v))
-    if not q.dtype == k.dtype == v.dtype:
-        raise TypeError(f"q, k and v are {q.dtype}, {k.dtype} and {v.dtype}; expected one type")
+    check_operand(q, "q", layout)
+    q, k, v = checked_operands(q=q, k=k, v=v)
     diagonal, rule = diagonal_of(causal, diagonal, q.shape[2], k.shape[2]), layout._rule
     if rule.causal:
         own = diagonal_of(True, rule.diagonal, q.shape[2], k.shape[2])
@@ -92,21 +91,53 @@ def attention(
         check_on_device_of(layout, key_padding_mask, "key_padding_mask")
         if rule.key_padding_mask is not None:
             key_padding_mask = key_padding_mask & rule.key_padding_mask
+    if fill and wants_gradient(q, k, v):
+        raise NotImplementedError("the fill has no gradient; call under torch.no_grad(), or without `fill`")
     size = v.shape[3]
-    if size != q.shape[3] and q.shape[3] == k.shape[3]:  # kernels take one size, and zeros change no product
-        scale = q.shape[3] ** -0.5 if scale is None else scale
-        common = -(-max(size, q.shape[3]) // 8) * 8
-        q, k, v = (
-            F.pad(each, (0, common - each.shape[3])) if each.shape[3] < common else each for each in (q, k, v)
-        )
+    q, k, v, scale = with_one_size(q, k, v, scale)
     operation = _forward if is_plain_call(q, k, v, key_padding_mask) else torch.ops.thinmat.attention.default
-    scale = None if scale is None else float(scale)
     o, lse = operation(q, k, v, key_padding_mask, layout._data, layout._descriptor, scale, diagonal, kernel)
+    if fill:
+        mask = layout.mask.expand(*q.shape[:2], -1, -1)
+        torch.ops.thinmat.fill_blocks(q, k, v, key_padding_mask, mask, o, lse, layout.block, scale, diagonal)
     o = o if o.shape[3] == size else o[..., :size]
     return (o, lse) if return_lse else o
 
 
-def _allocate_like(x: Tensor) -> Tensor:
+def checked_operands(**operands: Tensor) -> list[Tensor]:
+    """In the type that autocast asks for."""
+    for name, tensor in operands.items():
+        check_float_tensor(tensor, name)
+        if tensor.dim() != 4:
+            raise ValueError(f"{name} is {list(tensor.shape)}; expected [batch, heads, tokens, size]")
+        if tensor.device != operands["q"].device:
+            raise ValueError(f"{name} is on {tensor.device}, and q is on {operands['q'].device}")
+    autocast = autocast_dtype(operands["q"])
+    tensors = [cast(each, autocast) for each in operands.values()]
+    if any(each.dtype != tensors[0].dtype for each in tensors):
+        types = ", ".join(f"{name} is {each.dtype}" for name, each in zip(operands, tensors, strict=True))
+        raise TypeError(f"{types}; expected one type")
+    return tensors
+
+
+def wants_gradient(*tensors: Tensor) -> bool:
+    return torch.is_grad_enabled() and any(each.requires_grad for each in tensors)
+
+
+def with_one_size(
+    q: Tensor, k: Tensor, v: Tensor, scale: float | None
+) -> tuple[Tensor, Tensor, Tensor, float | None]:
+    """Kernels take one head size, and zeros change no product."""
+    if v.shape[3] != q.shape[3] and q.shape[3] == k.shape[3]:
+        scale = q.shape[3] ** -0.5 if scale is None else scale
+        common = -(-max(v.shape[3], q.shape[3]) // 8) * 8
+        q, k, v = (
+            F.pad(each, (0, common - each.shape[3])) if each.shape[3] < common else each for each in (q, k, v)
+        )
+    return q, k, v, None if scale is None else float(scale)
+
+
+def allocate_like(x: Tensor) -> Tensor:
     """Keeps the order of heads and tokens in memory, so that a model's transpose back is free."""
     batch, heads, tokens, size = x.shape
     if x.stride(1) < x.stride(2):
@@ -115,7 +146,7 @@ def _allocate_like(x: Tensor) -> Tensor:
 
 
 def _allocate_results(q: Tensor, *_: object) -> tuple[Tensor, Tensor]:
-    return _allocate_like(q), q.new_empty(q.shape[:3], dtype=torch.float32)
+    return allocate_like(q), q.new_empty(q.shape[:3], dtype=torch.float32)
 
 
 def _forward(
@@ -135,11 +166,16 @@ def _forward(
     return o, lse
 
 
+def _fill(*operands: Any) -> None:
+    q, k, v, key_padding_mask, mask, o, lse, block, scale, diagonal = operands
+    run(_native.fill_blocks, q.device, block, mask, scale, diagonal, key_padding_mask, q, k, v, o, lse)
+
+
 def _allocate_gradients(wanted: Sequence[bool], *operands: Any) -> tuple[Tensor, ...]:
     """`wanted` is for q, and for k and v together. One that is not wanted is empty."""
     needs = (*wanted, wanted[1])
     return tuple(
-        _allocate_like(x) if need else x.new_empty(0) for x, need in zip(operands, needs, strict=False)
+        allocate_like(x) if need else x.new_empty(0) for x, need in zip(operands, needs, strict=False)
     )
 
 
@@ -185,4 +221,10 @@ define_operation(
     _gradients,
     _allocate_gradients,
     _refuse_second_derivative,
+)
+define_operation(
+    "fill_blocks(Tensor q, Tensor k, Tensor v, Tensor? key_padding_mask, Tensor mask, Tensor(a!) o, "
+    "Tensor(b!) lse, int block, float? scale, SymInt? diagonal) -> ()",
+    _fill,
+    lambda *_: None,
 )

@@ -36,10 +36,10 @@ def mask_of_bsr(crow_indices: Tensor, col_indices: Tensor, columns: int) -> Tens
     return mask
 
 
-def check_key_padding_mask(mask: torch.Tensor) -> None:
+def check_key_padding_mask(mask: torch.Tensor, name: str = "key_padding_mask") -> None:
     if getattr(mask, "dtype", None) != torch.bool:
         kind = getattr(mask, "dtype", type(mask).__name__)
-        raise TypeError(f"key_padding_mask is {kind}; expected a bool tensor in which False hides a key")
+        raise TypeError(f"{name} is {kind}; expected a bool tensor in which False hides a token")
 
 
 def diagonal_of(causal: bool, diagonal: int | None, queries: int, keys: int) -> int | None:

@@ -45,26 +45,6 @@ static bool advance(const pass *job, stream *from, streamed_tile tiles[2]) {
 
 /* ---- Forward ---- */
 
-/* One step of the online softmax: turns scores into probabilities, and rescales what came before. */
-static void update_softmax(const attention_problem *p, panel_row *scores, panel_row *top, panel_row *total,
-                           panel_row *acc) {
-  const int count = streamed_tokens(p), size = p->size;
-  const float scale = p->scale;
-  FOR_EACH_HALF(half) {
-    vec peak = top->half[half], sum = {0};
-    for (int row = 0; row < count; row++) {
-      const vec scaled = scores[row].half[half] *= scale;
-      peak = vec_select(scaled > peak, scaled, peak);
-    }
-    for (int row = 0; row < count; row++)
-      sum += scores[row].half[half] = vec_exp(scores[row].half[half] - peak);
-    const vec correction = vec_exp(top->half[half] - peak);
-    for (int at = 0; at < size; at++) acc[at].half[half] *= correction;
-    total->half[half] = vec_fma(total->half[half], correction, sum);
-    top->half[half] = peak;
-  }
-}
-
 static void attend(const pass *job, token_range own) {
   const attention_problem *p = job->p;
   panel_row q[OWN_FLOATS / PANEL], *acc = q + (ptrdiff_t)own.count / PANEL * p->size;

@@ -136,8 +136,8 @@ static void store_own(const thin_tensor *to, const panel_row *panels, token_rang
 }
 
 /* Sets the scores that the causal rule or padding hides to -infinity. `side` is that of the panel. */
-static void apply_mask(const attention_problem *p, panel_row *scores, layout_side side, int panel_first,
-                       token_range streamed) {
+static inline void apply_mask(const attention_problem *p, panel_row *scores, layout_side side,
+                              int panel_first, token_range streamed) {
   static const float counting[16] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
   const int first_query = side == BY_ROW ? panel_first : streamed.first;
   const int last_key = (side == BY_ROW ? streamed.first + streamed.count : panel_first + PANEL) - 1;
@@ -151,5 +151,25 @@ static void apply_mask(const attention_problem *p, panel_row *scores, layout_sid
       const ivec hidden = side == BY_ROW ? lanes < (float)edge : lanes > (float)edge;
       scores[row].half[half] = vec_select(hidden, vec_splat(-INFINITY), scores[row].half[half]);
     }
+  }
+}
+
+/* One step of the online softmax: turns scores into probabilities, and rescales what came before. */
+static inline void update_softmax(const attention_problem *p, panel_row *scores, panel_row *top,
+                                  panel_row *total, panel_row *acc) {
+  const int count = streamed_tokens(p), size = p->size;
+  const float scale = p->scale;
+  FOR_EACH_HALF(half) {
+    vec peak = top->half[half], sum = {0};
+    for (int row = 0; row < count; row++) {
+      const vec scaled = scores[row].half[half] *= scale;
+      peak = vec_select(scaled > peak, scaled, peak);
+    }
+    for (int row = 0; row < count; row++)
+      sum += scores[row].half[half] = vec_exp(scores[row].half[half] - peak);
+    const vec correction = vec_exp(top->half[half] - peak);
+    for (int at = 0; at < size; at++) acc[at].half[half] *= correction;
+    total->half[half] = vec_fma(total->half[half], correction, sum);
+    top->half[half] = peak;
   }
 }
