@@ -178,7 +178,7 @@ def test_generate_with_a_static_cache_and_compilation(tmp_path, device):
     assert torch.equal(
         model.generate(prompt, cache_implementation="static", compile_config=config, **settings), expected
     )
-    assert [graph.code.count("thinmat.linear") for graph in graphs] == [14]
+    assert [graph.code.count("ops.thinmat.") for graph in graphs] == [12], "gate and up are one"
 
 
 @pytest.mark.parametrize(
