@@ -30,7 +30,7 @@ enum {
 #define SM90_CONSUMERS(rows) ((rows) == 256 ? 2 : (rows) / SLAB_ROWS)
 
 /* Slabs along K in a stage. One W8 slab is too little work to pay for a stage's barriers in a narrow tile. */
-#define SM90_DEPTH(form, rows, tokens) ((form) == FORM_W8_SLABS && (tokens) <= 64 ? 2 : 1)
+#define SM90_DEPTH(form, rows, tokens) ((form) == FORM_W8_SLABS && (rows) < 256 && (tokens) <= 64 ? 2 : 1)
 
 /* Large tiles need the producers' registers, and only a whole warpgroup can give them up. */
 #define SM90_MOVES_REGISTERS(rows, tokens) ((rows) * (tokens) >= 128 * 256)
