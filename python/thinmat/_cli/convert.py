@@ -15,7 +15,10 @@ from thinmat._integrations.source import Source
 from thinmat._models.densify import densify
 from thinmat._models.report import summary
 from thinmat._models.sparsify import pack_as
+from thinmat._models.survey import packed_layers
+from thinmat._nn.sparse import frozen
 from thinmat._weights.formats import DTYPES, ROUNDINGS
+from thinmat._weights.packed import from_parts
 
 
 def open_output(options: argparse.Namespace, source: Source, *inputs: str | Path | None) -> Destination:
@@ -37,10 +40,21 @@ def save(model: Any, source: Source, destination: Destination, dtype: torch.dtyp
         tell(f"'{destination.name}' keeps its own {', '.join(map(str, destination.kept))}")
 
 
+def _quantize_x(model: Any) -> None:
+    """The values and scales stay as they are."""
+    layers = [each for each in packed_layers(model).values() if each.weight.value_dtype in ROUNDINGS]
+    if not layers:
+        raise ValueError("--quantize-x needs 8-bit weights; add --dtype fp8 or --dtype int8")
+    for layer in layers:
+        layer.weight = frozen(from_parts(layer.weight._parts()._replace(quantizes_x=True)))
+
+
 def run(options: argparse.Namespace) -> int:
     source, dtype = Source(options.model), DTYPES.get(options.dtype)
     if dtype in ROUNDINGS and options.to == "dense":
         raise ValueError(f"--dtype {options.dtype} is only for packed weights")
+    if options.quantize_x and options.to == "dense":
+        raise ValueError("--quantize-x is only for packed weights")
     with open_output(options, source) as destination:
         model = source.load(dtype if dtype in FLOAT_DTYPES else None)
         report = pack_as(model, dtype)
@@ -55,6 +69,8 @@ def run(options: argparse.Namespace) -> int:
             raise ValueError(
                 f"no layer of '{options.model}' is 2:4 or block-sparse; `thinmat prune` makes them so"
             )
+        if options.quantize_x:
+            _quantize_x(model)
         save(model, source, destination, dtype)
     size = Source(str(destination.path)).file_bytes
     text = f"Saved {options.out}, {options.to}, in {size / 1e6:.1f} MB\n{summary(report)}"

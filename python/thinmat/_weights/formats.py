@@ -95,6 +95,11 @@ class Format:
             self.code, DTYPE_CODES[dtype], rows, columns, value_dtype_code=self.value_code, **fields
         )
 
+    def label(self, quantizes_x: bool) -> str:
+        """Such as "2:4", "2:4 fp8" or "2:4 int8 with int8 x"."""
+        name = self.rounding.name if self.rounding else ""
+        return f"{self.pattern} {name}".strip() + (f" with {name} x" if quantizes_x else "")
+
     @property
     def value_code(self) -> int:
         return DTYPE_CODES[self.rounding.dtype] if self.rounding else 0
@@ -116,6 +121,10 @@ class Format:
 
     def cut(self, parts: Parts, dim: int, first: int, last: int, step: int) -> Parts | None:
         """A slice of the stored form. None if the weight must be unpacked for that."""
+        return None
+
+    def join(self, pieces: Sequence[Parts]) -> Parts | None:
+        """Weights that differ only in their rows, one above the other. None if they must be unpacked."""
         return None
 
 
@@ -140,6 +149,11 @@ class TwoFour(Format):
                 "a slice of a 2:4 weight's columns must start at a multiple of 4, and have a step of 1"
             )
         return _columns_of(parts, first, max(first, last))
+
+    def join(self, pieces: Sequence[Parts]) -> Parts:
+        values, mask, *scale = map(torch.cat, zip(*(each.tensors() for each in pieces), strict=True))
+        shape = len(values), pieces[0].shape[1]
+        return pieces[0]._replace(values=values, mask=mask, shape=shape, scale=scale[0] if scale else None)
 
 
 def _columns_of(parts: Parts, first: int, last: int) -> Parts:

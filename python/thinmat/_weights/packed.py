@@ -69,9 +69,7 @@ class PackedWeight(Tensor):
         return bool(self._descriptor.quantizes_x)
 
     def _format(self) -> str:
-        """Such as "2:4", "2:4 fp8" or "2:4 int8 with int8 x"."""
-        name = rounding.name if (rounding := self._descriptor.format.rounding) else ""
-        return f"{self.pattern} {name}".strip() + (f" with {name} x" if self.quantizes_x else "")
+        return self._descriptor.format.label(self.quantizes_x)
 
     @property
     def nbytes(self) -> int:  # type: ignore[override]
@@ -103,7 +101,7 @@ class PackedWeight(Tensor):
     @staticmethod
     def from_stored(stored: Mapping[str, Tensor]) -> "PackedWeight":
         """Validates what `stored` gave, and packs it on the device of its values."""
-        return _from_parts(read_stored(stored))
+        return from_parts(read_stored(stored))
 
     @staticmethod
     def from_bsr(weight: Tensor) -> "PackedWeight":
@@ -113,7 +111,7 @@ class PackedWeight(Tensor):
         values = weight.detach().values()
         kind = format_of_stored(values)
         mask = mask_of_bsr(weight.crow_indices(), weight.col_indices(), weight.shape[1] // kind.code)
-        return _from_parts(Parts(kind, values, mask.to(torch.uint8), weight.shape, values.dtype))
+        return from_parts(Parts(kind, values, mask.to(torch.uint8), weight.shape, values.dtype))
 
     def to_bsr(self) -> Tensor:
         """A block weight as one of PyTorch's BSR matrices, whose sizes must be whole blocks."""
@@ -230,7 +228,7 @@ def _zeroed(blank: Parts) -> PackedWeight:
     blank.format.clear_mask(blank)
     if blank.scale is not None:
         blank.scale.fill_(1)
-    return _from_parts(blank)
+    return from_parts(blank)
 
 
 def restore_weight(stored: Mapping[str, Tensor], is_parameter: bool) -> Tensor:
@@ -253,7 +251,7 @@ def fits_in(source: PackedWeight, target: PackedWeight) -> bool:
     return source._format() == target._format() and source._descriptor.blocks == target._descriptor.blocks
 
 
-def _from_parts(parts: Parts) -> PackedWeight:
+def from_parts(parts: Parts) -> PackedWeight:
     check_float_tensor(parts.values, "the weight", () if parts.scale is None else tuple(ROUNDINGS))
     if parts.dtype not in FLOAT_DTYPES:
         raise TypeError(f"the weight is {parts.dtype}; expected float16, bfloat16 or float32")
@@ -277,7 +275,7 @@ def _alias(weight: PackedWeight) -> PackedWeight:
 def _convert(
     weight: PackedWeight, dtype: torch.dtype | None = None, device: torch.device | None = None, **_: object
 ) -> PackedWeight:
-    return _from_parts(weight._parts().to(device, dtype))
+    return from_parts(weight._parts().to(device, dtype))
 
 
 def _zeros_like(
@@ -317,7 +315,7 @@ def _slice(
         return _alias(weight)
     with torch.inference_mode(weight.is_inference()):
         if parts := weight._descriptor.format.cut(weight._parts(), dim % 2, first, last, step):
-            result = _from_parts(parts)
+            result = from_parts(parts)
         else:
             result = pack_like(aten.slice(weight.unpack(), dim, first, last, step), weight)
     result._is_slice = True

@@ -29,6 +29,14 @@ def write_stored(parts: Parts) -> dict[str, Tensor]:
     return stored
 
 
+def is_complete(stored: Mapping[str, Tensor]) -> bool:
+    """Whether `read_stored` needs no further tensor. It needs none to refuse an unknown version."""
+    if "version" not in stored:
+        return False
+    needed = (keys for number, keys in KEYS_OF_VERSION.items() if stored["version"].tolist() == [number])
+    return stored.keys() >= set(next(needed, ()))
+
+
 def read_stored(stored: Mapping[str, Tensor]) -> Parts:
     """Checks everything but the contents of the values, the mask and the scale."""
     version = stored.get("version")

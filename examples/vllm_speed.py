@@ -1,0 +1,127 @@
+"""Times a model of Llama-3-8B's shape in vLLM, with its own bf16 and fp8 and with 2:4 weights.
+
+    python examples/vllm_speed.py [MODE ...]
+
+The weights are random. The engines start side by side, which needs 70 GB, and are then timed one at a time.
+On a smaller GPU, name fewer modes.
+"""
+
+import argparse
+import json
+import multiprocessing
+import os
+import statistics
+import tempfile
+import time
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import torch
+
+import thinmat
+
+CONFIG = Path(__file__).with_name("llama3_8b_shape.json")
+PACKINGS: dict[str, dict[str, Any]] = {
+    "sparse-bf16": {},
+    "sparse-fp8": {"dtype": torch.float8_e4m3fn},
+    "sparse-fp8-x": {"dtype": torch.float8_e4m3fn, "quantize_x": True},
+}
+USUAL_MODES = ["bf16", "fp8", "sparse-bf16", "sparse-fp8-x"]
+LAYERS = [f"self_attn.{each}_proj" for each in "qkvo"] + [
+    f"mlp.{each}_proj" for each in ("gate", "up", "down")
+]
+# Requests, tokens in each prompt, and new tokens.
+LOADS = [(1, 32, 128), (16, 32, 128), (64, 128, 128), (256, 32, 64), (32, 2048, 1)]
+REPEATS = 3
+
+
+def register_random_weights(packing: dict[str, Any]) -> None:
+    """vLLM's dummy weights, pruned, and loaded in the stored form as a checkpoint's are."""
+    from vllm.model_executor.model_loader import register_model_loader
+    from vllm.model_executor.model_loader.dummy_loader import DummyModelLoader
+
+    class RandomLoader(DummyModelLoader):
+        def load_weights(self, model: Any, model_config: Any) -> None:
+            super().load_weights(model, model_config)
+            for layer in model.modules():
+                if hasattr(layer, "weight_values"):
+                    dense = layer.weight.new_empty(layer.output_size, layer.input_size).uniform_(-1e-3, 1e-3)
+                    for key, tensor in thinmat.pack(thinmat.prune(dense, "2:4"), **packing).stored().items():
+                        parameter = layer.get_parameter(f"weight_{key}")
+                        parameter.weight_loader(parameter, tensor)
+
+    register_model_loader("dummy")(RandomLoader)
+
+
+def start(mode: str, folder: Path) -> Any:
+    from vllm import LLM
+
+    config = json.loads(CONFIG.read_text()) | {"architectures": ["LlamaForCausalLM"]}
+    if mode in PACKINGS:
+        layers = [f"model.layers.{at}.{each}" for at in range(config["num_hidden_layers"]) for each in LAYERS]
+        config["quantization_config"] = {"quant_method": "thinmat", "version": 1, "layers": layers}
+        register_random_weights(PACKINGS[mode])
+    (folder / "config.json").write_text(json.dumps(config))
+    return LLM(
+        str(folder),
+        load_format="dummy",
+        quantization="fp8" if mode == "fp8" else None,
+        skip_tokenizer_init=True,
+        max_model_len=4096,
+        max_num_seqs=256,
+        max_num_batched_tokens=8192,
+        kv_cache_memory_bytes=4 << 30,
+        gpu_memory_utilization=0.05,  # so that vLLM does not ask for a GPU of its own
+        enable_prefix_caching=False,
+        compilation_config={"cudagraph_capture_sizes": [requests for requests, *_ in LOADS]},
+    )
+
+
+def seconds_for(engine: Any, requests: int, prompt: int, new: int) -> float:
+    from vllm import SamplingParams
+
+    prompts = [{"prompt_token_ids": ids} for ids in torch.randint(100000, (requests, prompt)).tolist()]
+    options = SamplingParams(temperature=0, max_tokens=new, ignore_eos=True, detokenize=False)
+    began = time.perf_counter()
+    engine.generate(prompts, options, use_tqdm=False)
+    return time.perf_counter() - began
+
+
+def measure(mode: str, all_started: Any, turn: Any) -> list[float]:
+    with tempfile.TemporaryDirectory() as folder:
+        os.environ.update(VLLM_ENABLE_V1_MULTIPROCESSING="0", VLLM_CACHE_ROOT=folder)
+        try:
+            engine = start(mode, Path(folder))
+        finally:
+            all_started.wait()
+        with turn:
+            times = [min(seconds_for(engine, *load) for _ in range(REPEATS)) for load in LOADS]
+        print(f"{mode}: {', '.join(f'{1e3 * each:.0f} ms' for each in times)}", flush=True)
+        return times
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    known = ["bf16", "fp8", *PACKINGS]
+    parser.add_argument("modes", nargs="*", metavar="MODE", default=USUAL_MODES, help=", ".join(known))
+    modes = parser.parse_args().modes
+    if unknown := set(modes) - set(known):
+        parser.error(f"{min(unknown)} is not one of {', '.join(known)}")
+    spawn = multiprocessing.get_context("spawn")
+    with spawn.Manager() as manager, ProcessPoolExecutor(len(modes), spawn) as pool:
+        all_started, turn = manager.Barrier(len(modes)), manager.Lock()
+        runs = {mode: pool.submit(measure, mode, all_started, turn) for mode in modes}
+        times = {mode: run.result() for mode, run in runs.items()}
+    loads = " | ".join(f"{requests} x ({prompt} + {new})" for requests, prompt, new in LOADS)
+    print(f"\n{torch.cuda.get_device_name()}\n\n| Speed-up | {loads} | Geometric mean |")
+    print("|---" * (len(LOADS) + 2) + "|")
+    for baseline in (each for each in modes if each not in PACKINGS):
+        for mode in modes[modes.index(baseline) + 1 :]:
+            gains = [theirs / ours for theirs, ours in zip(times[baseline], times[mode], strict=True)]
+            cells = " | ".join(f"{each:.2f}" for each in (*gains, statistics.geometric_mean(gains)))
+            print(f"| {mode} over {baseline} | {cells} |")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,209 @@
+"""Checkpoints in vLLM's own models, on the CPU. The plug-in is found through its entry point."""
+
+import json
+import logging
+from pathlib import Path
+
+import host
+import pytest
+import torch
+import transformers
+from safetensors.torch import load_file, save_file
+from vllm.compilation.caching import aot_compile_hash_factors
+
+import thinmat
+from thinmat import _cli
+from thinmat._ops import fused
+
+FP8, INT8 = torch.float8_e4m3fn, torch.int8
+IDS = torch.arange(3, 23)
+SIZES = {"vocab_size": 128, "hidden_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4}
+SIZES |= {"initializer_range": 0.1, "max_position_embeddings": 64, "pad_token_id": 0, "bos_token_id": 1}
+GATED = {"intermediate_size": 128, "num_key_value_heads": 2, "eos_token_id": 2}
+MODELS = {
+    "llama": {**GATED, "attention_bias": True, "mlp_bias": True},
+    "qwen3": {**GATED, "head_dim": 16, "num_key_value_heads": 1},  # two ranks share that head
+    "phi3": GATED,  # whose files hold fused layers
+    "gpt2": {"eos_token_id": 2},
+    "falcon": {"multi_query": False, "bias": True},  # whose q, k and v are interleaved by heads
+    "opt": {"ffn_dim": 128, "word_embed_proj_dim": 32, "init_std": 0.1},
+}
+
+
+def pruned(kind="llama", pattern="2:4", **changes):
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model(kind, **SIZES | MODELS.get(kind, {}) | changes)
+    model = transformers.AutoModelForCausalLM.from_config(config).half().eval().requires_grad_(False)
+    for name, parameter in model.named_parameters():
+        if name.endswith("bias"):
+            parameter.normal_(std=0.3)
+    thinmat.prune_model(model, pattern, method="magnitude", **({} if pattern == "2:4" else {"sparsity": 0.5}))
+    return model
+
+
+def saved(folder, model=None, **how):
+    thinmat.sparsify(model := model or pruned(), **how)
+    model.save_pretrained(folder)
+    return folder
+
+
+def mixed(folder):
+    """The first block's q is fp8, its k dense and its v 16-bit. Three more layers are dense."""
+    model = pruned()
+    thinmat.sparsify(model, dtype=FP8, skip=["*.[kvo]_proj", "*.mlp.*", "*.1.*"])
+    return saved(folder, model, skip=["*.0.*k_proj", "*.0.*up_proj", "*.1.*o_proj", "*.1.*q_proj"])
+
+
+def error_of(logits, folder):
+    """Against transformers' dense model in fp64."""
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    thinmat.densify(model)
+    expected = model.double()(IDS[None]).logits[0].detach()
+    return float((logits - expected).norm() / expected.norm())
+
+
+def check(folder, limit=4e-3, **options):
+    served = host.Served(folder, **options)
+    with thinmat.record_kernels() as kernels:
+        logits = served.logits(IDS)
+    assert kernels
+    assert error_of(logits, folder) < limit
+    return served, kernels
+
+
+@pytest.fixture
+def folder(tmp_path, monkeypatch):
+    """For a checkpoint, in a world of one process."""
+    monkeypatch.setenv("VLLM_CACHE_ROOT", str(tmp_path / "cache"))
+    with host.world(tmp_path / "store"):
+        yield tmp_path / "model"
+
+
+@pytest.mark.parametrize("kind", MODELS)
+def test_architectures(folder, kind):
+    check(saved(folder, pruned(kind)))
+
+
+def as_rank(rank, folders, store):
+    with host.world(store, 2, rank):
+        options = {"tensor_parallel_size": 2, "distributed_executor_backend": "mp"}
+        for folder, limit in folders["good"].items():
+            check(folder, limit, **options)
+        with pytest.raises(ValueError, match="down_proj: each rank would get 10 of its 20 columns"):
+            host.Served(folders["uneven"], **options)
+
+
+def test_two_ranks(tmp_path):
+    good = {saved(tmp_path / kind, pruned(kind)): 4e-3 for kind in MODELS}
+    good[mixed(tmp_path / "mixed")] = 4e-3
+    good[saved(tmp_path / "half_byte", pruned(intermediate_size=24), dtype=INT8)] = 4e-3
+    good[saved(tmp_path / "rounds_x", dtype=FP8, quantize_x=True)] = 0.08
+    folders = {"good": good, "uneven": saved(tmp_path / "uneven", pruned(intermediate_size=20))}
+    torch.multiprocessing.start_processes(as_rank, (folders, tmp_path / "store"), 2, start_method="fork")
+
+
+@pytest.mark.parametrize(
+    ("dtype", "quantize_x", "limit"),
+    [(None, False, 4e-3), (FP8, False, 4e-3), (INT8, False, 4e-3), (FP8, True, 0.08), (INT8, True, 0.03)],
+)
+def test_types_stay_packed(folder, dtype, quantize_x, limit):
+    served, kernels = check(saved(folder, dtype=dtype, quantize_x=quantize_x), limit)
+    assert len(kernels) == 2 * 4
+    held = [each for name, each in served.model.named_parameters() if "_proj." in name and "bias" not in name]
+    assert {each.dtype for each in held if each.numel()} == {torch.uint8}
+    assert (error_of(served.logits(IDS), folder) > 4e-3) == quantize_x
+
+
+def test_another_type_of_x(folder):
+    check(saved(folder, pruned().float()), 0.03, dtype="bfloat16")
+
+
+def test_mixed_layers_and_the_log(folder, monkeypatch):
+    records = []
+    monkeypatch.setattr(logging.Logger, "callHandlers", lambda _, record: records.append(record.getMessage()))
+    _, kernels = check(mixed(folder))
+    (line,) = (each for each in records if "thinmat:" in each)
+    assert "10 of 14 linear layers are sparse (9 are 2:4, 1 are 2:4 fp8)" in line
+    assert kernels[-1] in line
+    assert not [each for each in records if ".weight_" in each]
+
+
+def test_a_weight_may_span_files(folder):
+    tensors = load_file(saved(folder, dtype=FP8) / "model.safetensors")
+    (folder / "model.safetensors").unlink()
+    for at in range(3):
+        save_file(dict([*tensors.items()][at::3]), folder / f"{at}.safetensors", {"format": "pt"})
+    places = {name: f"{at % 3}.safetensors" for at, name in enumerate(tensors)}
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": places}))
+    check(folder)
+
+
+@pytest.mark.parametrize("name", ["two_four", "bitmask", "fp8", "int8"])
+def test_compressed_tensors_after_conversion(folder, name):
+    source = Path(__file__).parents[1] / "python/data/compressed_tensors" / name
+    assert _cli.main(["convert", str(source), "--out", str(folder)]) == 0
+    check(folder, dtype="float16")
+
+
+def test_compiled_once_with_its_fusions(folder, monkeypatch):
+    calls, product = [], fused._product
+    monkeypatch.setattr(fused, "_product", lambda *given: calls.append(given) or product(*given))
+    saved(folder, pruned(num_hidden_layers=1), dtype=FP8, quantize_x=True)
+    for _ in ("compiled", "from the cache"):
+        torch.compiler.reset()
+        served = host.Served(folder, enforce_eager=False)
+        served.logits(IDS[:5])
+        calls.clear()
+        assert error_of(served.logits(IDS), folder) < 0.08
+        assert [x.dtype for x, *_ in calls] == [FP8] * 4
+        assert [call[5:7] for call in calls if len(call[2]) == 2] == [("silu", True)]
+
+
+def test_the_compile_cache_tells_types_apart(folder):
+    hows = [
+        {},
+        {"dtype": FP8},
+        {"dtype": INT8},
+        {"dtype": FP8, "quantize_x": True},
+        {"skip": ["*.k_proj"]},
+        {},
+    ]
+    keys = [str(aot_compile_hash_factors(host.Served(saved(folder, **how)).config)) for how in hows]
+    assert len(set(keys)) == len(keys) - 1
+    assert keys[0] == keys[-1]
+
+
+@pytest.mark.parametrize(
+    ("part", "change", "words"),
+    [
+        ("mask", lambda mask: mask | 7, "is not 2:4"),
+        ("mask", None, r"lacks the tensors \['mask'\]"),
+        ("version", lambda version: version + 8, "upgrade thinmat"),
+        ("values", lambda values: values[1:], "needs values"),
+    ],
+)
+def test_bad_tensors(folder, part, change, words):
+    tensors = load_file(file := saved(folder) / "model.safetensors")
+    tensor = tensors.pop(name := f"model.layers.1.self_attn.k_proj.weight_{part}")
+    tensors |= {name: change(tensor)} if change else {}
+    file.unlink()
+    save_file(tensors, file)
+    with pytest.raises(ValueError, match=f"layers.1.self_attn.qkv_proj: .*{words}"):
+        host.Served(folder)
+
+
+def test_what_cannot_be_served(folder):
+    with pytest.raises(ValueError, match="float32 is not supported"):
+        host.Served(saved(folder), dtype="float32")
+    with pytest.raises(ValueError, match="cannot take a dummy one"):
+        host.Served(folder, load_format="dummy")
+    with pytest.raises(ValueError, match="cannot be loaded again"):
+        host.Served(folder).model.load_weights(load_file(folder / "model.safetensors").items())
+    with pytest.raises(ValueError, match="it is block16, and vLLM runs only 2:4"):
+        host.Served(saved(folder, pruned(pattern="block16"), pattern="block16"))
+    with pytest.raises(ValueError, match="query_key_value is packed, and vLLM.s own bloom"):
+        host.Served(saved(folder, pruned("bloom")))
+    model = pruned()
+    model.lm_head.weight.copy_(thinmat.prune(model.lm_head.weight, "2:4"))
+    with pytest.raises(ValueError, match="lm_head is packed"):
+        host.Served(saved(folder, model, include=["lm_head"]))
