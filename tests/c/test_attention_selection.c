@@ -220,7 +220,7 @@ static bool check_selection(const selection_case *c, thin_budget budget, double 
     if (!estimates) continue;
     const double expected = counts[0] == counts[1] ? 0 : error_of_probes(&t, plane, is_filled),
                  got = get(&error, plane);
-    if (!is_same(got, expected) && !(fabs(got - expected) <= 0.02 * expected + 1e-4))
+    if (!is_same(got, expected) && !(fabs(got - expected) <= 0.02 * expected + 2e-3)) /* partials are bf16 */
       FAIL_TEST("the error of plane %d is %g; expected %g", plane, got, expected);
     if (budget == THIN_BY_ERROR) CHECK(got <= amount);
   }

@@ -57,6 +57,7 @@ def test_each_head_gets_its_own_budget_and_noise_runs_densely(device):
     o, stats = thinmat.auto_attention(q, k, v, block=32, return_stats=True)
     assert stats.kept[0, 0] < 0.7
     assert stats.kept[0, 1] == 1
+    torch.testing.assert_close(stats.mask.float().mean((2, 3)), stats.kept)
     assert stats.error[0, 1] == 0
     assert errors(o, exact(q, k, v))[0, 1] < 1e-3
 

@@ -176,7 +176,7 @@ class ModelAttention:
             diagonal=k.shape[2] - q.shape[2] if causal else None,
         )
         if stats.kept.numel():
-            self._count_sparse(*stats)
+            self._count_sparse(stats.kept, stats.error)
         return o
 
     def _count_sparse(self, kept: Tensor, error: Tensor) -> None:

@@ -14,6 +14,7 @@ from thinmat._ops.select_blocks import (
     SELECTION,
     Ranges,
     Selection,
+    allocate_selection,
     budget_of,
     global_blocks,
     layout_of,
@@ -31,12 +32,14 @@ LARGE_BLOCKS_FROM = 16384
 
 
 class AttentionStats(NamedTuple):
-    """Each is [batch, heads], in fp32."""
+    """What auto_attention did. `kept` and `error` are [batch, heads], in fp32."""
 
     kept: Tensor
     """The share of the visible blocks that was computed. A head that ran densely has 1."""
     error: Tensor
     """An estimate of the Frobenius norm of the head's error, over that of its exact result."""
+    mask: Tensor
+    """The kept blocks, [batch, heads, block rows, block columns]. With a grid, they follow its tiles."""
 
 
 def auto_attention(
@@ -129,7 +132,8 @@ def attend_within(
     check_block(block)
     if 0 in q.shape[:3] or k.shape[2] == 0:
         zeros = q.new_zeros(q.shape[:2], dtype=torch.float32)
-        return q.new_zeros(*q.shape[:3], v.shape[3]), AttentionStats(zeros + 1, zeros)
+        mask = q.new_zeros(*q.shape[:2], -(-q.shape[2] // block), -(-k.shape[2] // block), dtype=torch.bool)
+        return q.new_zeros(*q.shape[:3], v.shape[3]), AttentionStats(zeros + 1, zeros, mask)
     if v.shape[:3] != k.shape[:3]:
         raise ValueError(
             f"k is {list(k.shape)} and v is {list(v.shape)}; expected the same batch, heads and tokens"
@@ -147,30 +151,26 @@ def attend_within(
         padding[1], padding[0], always, block, *budget, bool(fill) and is_inference, scale, diagonal
     )
     if is_inference:
-        o, kept, error = torch.ops.thinmat.auto_attention(q, k, v, *how)
+        o, mask, kept, error = torch.ops.thinmat.auto_attention(q, k, v, *how)
     elif torch.compiler.is_compiling():  # the layout that the backward pass keeps has no symbolic size
-        o, kept, error = torch.compiler.disable(_attend_with_gradient)(q, k, v, how)
+        o, mask, kept, error = torch.compiler.disable(_attend_with_gradient)(q, k, v, how)
     else:
-        o, kept, error = _attend_with_gradient(q, k, v, how)
+        o, mask, kept, error = _attend_with_gradient(q, k, v, how)
     o = o if tiles is None else reordered(o, inverse_of(order))
-    return o if o.shape[3] == size else o[..., :size], AttentionStats(kept, error)
+    return o if o.shape[3] == size else o[..., :size], AttentionStats(kept, error, mask)
 
 
-def _attend_with_gradient(q: Tensor, k: Tensor, v: Tensor, how: Selection) -> tuple[Tensor, Tensor, Tensor]:
+def _attend_with_gradient(q: Tensor, k: Tensor, v: Tensor, how: Selection) -> tuple[Tensor, ...]:
     mask, kept, error = select(q.detach(), k.detach(), v.detach(), *how)
     layout = layout_of(mask, how, Rule(how.diagonal is not None, how.diagonal, how.key_padding_mask))
-    return attention(q, k, v, layout, scale=how.scale), kept, error
+    return attention(q, k, v, layout, scale=how.scale), mask, kept, error
 
 
-def _allocate(q: Tensor, *_: object) -> tuple[Tensor, Tensor, Tensor]:
-    return (
-        allocate_like(q),
-        q.new_empty(q.shape[:2], dtype=torch.float32),
-        q.new_empty(q.shape[:2], dtype=torch.float32),
-    )
+def _allocate(q: Tensor, *others: Any) -> tuple[Tensor, ...]:
+    return allocate_like(q), *allocate_selection(q, *others)
 
 
-def _attend(q: Tensor, k: Tensor, v: Tensor, *settings: Any) -> tuple[Tensor, Tensor, Tensor]:
+def _attend(q: Tensor, k: Tensor, v: Tensor, *settings: Any) -> tuple[Tensor, ...]:
     """One operation, so that a compiler need not know the size of a layout."""
     how = Selection(*settings)
     mask, kept, error = select(q, k, v, *how)
@@ -180,11 +180,11 @@ def _attend(q: Tensor, k: Tensor, v: Tensor, *settings: Any) -> tuple[Tensor, Te
     run(_native.attention, q.device, (layout._data, layout._descriptor), *operands)
     if how.fill:
         run(_native.fill_blocks, q.device, how.block, mask, *operands)
-    return o, kept, error
+    return o, mask, kept, error
 
 
 define_operation(
-    f"auto_attention(Tensor q, Tensor k, Tensor v, {SELECTION}) -> (Tensor, Tensor, Tensor)",
+    f"auto_attention(Tensor q, Tensor k, Tensor v, {SELECTION}) -> (Tensor, Tensor, Tensor, Tensor)",
     _attend,
     _allocate,
 )

@@ -137,7 +137,9 @@ def layout_of(mask: Tensor, how: Selection, rule: Rule) -> BlockLayout:
     )
 
 
-def _allocate(q: Tensor, k: Tensor, v: Tensor | None, *settings: Any) -> tuple[Tensor, Tensor, Tensor]:
+def allocate_selection(
+    q: Tensor, k: Tensor, v: Tensor | None, *settings: Any
+) -> tuple[Tensor, Tensor, Tensor]:
     planes, block = q.shape[:2], Selection(*settings).block
     mask = q.new_empty(*planes, -(-q.shape[2] // block), -(-k.shape[2] // block), dtype=torch.bool)
     return mask, q.new_empty(planes, dtype=torch.float32), q.new_empty(planes, dtype=torch.float32)
@@ -146,7 +148,7 @@ def _allocate(q: Tensor, k: Tensor, v: Tensor | None, *settings: Any) -> tuple[T
 def select(q: Tensor, k: Tensor, v: Tensor | None, *settings: Any) -> tuple[Tensor, Tensor, Tensor]:
     """The mask, and each head's share kept and estimated error. Without v, the error is NaN."""
     how = Selection(*settings)
-    mask, kept, error = _allocate(q, k, v, *settings)
+    mask, kept, error = allocate_selection(q, k, v, *settings)
     if v is None:
         error.fill_(math.nan)
     always = None if how.always is None else how.always.expand(mask.shape)
@@ -170,5 +172,5 @@ def select(q: Tensor, k: Tensor, v: Tensor | None, *settings: Any) -> tuple[Tens
 define_operation(
     f"select_blocks(Tensor q, Tensor k, Tensor? v, {SELECTION}) -> (Tensor, Tensor, Tensor)",
     select,
-    _allocate,
+    allocate_selection,
 )

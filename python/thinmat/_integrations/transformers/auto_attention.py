@@ -10,7 +10,6 @@ from torch import Tensor
 from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel, masking_utils
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
-from thinmat._integrations.transformers.attention import describe_mask
 from thinmat._models.attention import ModelAttention, key_padding_of, least_tokens
 from thinmat._ops.tiles import order_of_grid
 
@@ -60,7 +59,7 @@ class Link:
         attention.is_grid_last = True  # after the class token and any registers
 
     def register(self) -> str:
-        name = "thinmat" if self.min_tokens is None else f"thinmat_from_{self.min_tokens}"
+        name = "thinmat_auto" if self.min_tokens is None else f"thinmat_auto_from_{self.min_tokens}"
         AttentionInterface.register(name, attend)
         AttentionMaskInterface.register(name, functools.partial(make_mask, self.min_tokens))
         return name
@@ -84,21 +83,22 @@ def make_mask(min_tokens: int | None, **request: Any) -> Tensor | None:
     queries = request["q_length"] if "q_length" in request else len(request["cache_position"])
     rule, padding = request.get("mask_function"), request.get("attention_mask")
     device = torch.device(request["device"] if "device" in request else request["cache_position"].device)
-    if queries >= least_tokens(min_tokens, device) and not request.get("kv_offset"):
-        # A model that forbids skipping the mask means to read it.
-        if rule is masking_utils.bidirectional_mask_function and request.get("allow_is_bidirectional_skip"):
-            is_whole = padding is None or (not torch.compiler.is_compiling() and padding.all())
-            return None if is_whole else padding[:, None, None].bool()  # type: ignore[index]
-        if rule is masking_utils.causal_mask_function and request.get("allow_is_causal_skip", True):
-            if padding is not None and torch.compiler.is_compiling() and queries == request["kv_length"]:
-                return padding[:, :queries]  # type: ignore[no-any-return]
-            real = describe_mask(**request)
-            if real is None and queries != request["kv_length"]:  # None would align the first query and key
-                return torch.ones(
-                    request["batch_size"], request["kv_length"], dtype=torch.bool, device=device
-                )
-            return real
-    return masking_utils.sdpa_mask(**request)  # type: ignore[no-any-return]
+    # A model that forbids skipping its mask means to read it.
+    is_causal = rule is masking_utils.causal_mask_function and request.get("allow_is_causal_skip", True)
+    is_open = rule is masking_utils.bidirectional_mask_function and request.get("allow_is_bidirectional_skip")
+    if queries < least_tokens(min_tokens, device) or request.get("kv_offset") or not (is_causal or is_open):
+        return masking_utils.sdpa_mask(**request)  # type: ignore[no-any-return]
+    if padding is not None and not torch.compiler.is_compiling() and padding.all():
+        padding = None
+    if is_open:
+        return None if padding is None else padding[:, None, None].bool()
+    keys = queries + int(request["q_offset"] if "q_offset" in request else request["cache_position"][0])
+    if padding is not None:
+        return padding[:, :keys].bool()  # type: ignore[no-any-return]
+    # As for sdpa, None lines the first query up with the first key.
+    return (
+        None if keys == queries else torch.ones(request["batch_size"], keys, dtype=torch.bool, device=device)
+    )
 
 
 def attend(
