@@ -9,11 +9,12 @@
 
 DECLARE_VECTOR_KERNELS(attention);
 
-/* Fastest first. Each kernel serves both passes. */
-static const kernel *const files[] = {sm90_attention, sm80_attention, VECTOR_VARIANTS(attention), NULL};
+/* Fastest first. Each kernel but the first serves both passes. */
+static const kernel *const files[] = {sm80_split_attention, sm90_attention, sm80_attention,
+                                      VECTOR_VARIANTS(attention), NULL};
 
 const kernel_table attention_table = {"attention", files},
-                   attention_backward_table = {"attention_backward", files};
+                   attention_backward_table = {"attention_backward", files + 1};
 
 /* What both passes read. */
 static thin_status describe(attention_problem *p, operand_list *list, thin_tensor *layout_bytes,
