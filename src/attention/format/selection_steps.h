@@ -23,7 +23,7 @@ enum { LEVELS_PER_OCTAVE = 3, TOP_OCTAVE = 5 };
 /* An error passes if it would with this many standard errors added. A few queries often hold most of it. */
 #define MARGIN 2.0F
 
-#define FOR_MY(at, count) for (int(at) = team_lane(); (at) < (count); (at) += TEAM)
+#define FOR_MY(at, count) for (int at = team_lane(); at < (count); at += TEAM)
 
 STEP float *ranks_of(const selection_problem *s, int plane, int row) {
   return s->ranks + ((int64_t)plane * block_rows(s) + row) * block_columns(s);

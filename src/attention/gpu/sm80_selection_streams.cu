@@ -18,8 +18,8 @@ struct key_stream {
 
   // The widest queries would leave no registers for the result, so they are read again at each step.
   static constexpr bool HOLDS_QUERIES = SIZE <= 128;
-  const uint16_t *query_rows[2];
-  uint32_t q[SIZE / 16][4];
+  const uint16_t *query_rows[2] = {};
+  uint32_t q[SIZE / 16][4] = {};
 
   // Columns 8 * at + 2t and the next, as an accumulator or a first operand has them. A null row is zeros.
   DEVICE uint32_t read_pair(const uint16_t *row, int at) const {
