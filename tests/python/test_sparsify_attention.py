@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import thinmat
+from architectures import of_transformers
 from tiny_models import tiny_model, tokens, transformers
 
 SMALL = {"min_tokens": 100, "block": 16}
@@ -58,24 +59,41 @@ def test_a_decoder_is_sparse_alone_and_until_undone(device):
 
 
 @pytest.mark.parametrize("cache", ["dynamic", "static"])
-@pytest.mark.parametrize("pad", [0, 75])
-def test_generating_with_padding_and_caches(device, cache, pad):
+@pytest.mark.parametrize(("pad", "least"), [(0, 100), (75, 100), (0, 999)])
+def test_generating_with_padding_and_caches(device, cache, pad, least):
     model, ids = decoder(device), tokens(2, 250).to(device)
     real = (torch.arange(250) >= torch.tensor([[0], [pad]])).long().to(device)
     options = {"max_new_tokens": 2, "cache_implementation": cache, "disable_compile": True}
     options |= {"attention_mask": real, "output_logits": True, "return_dict_in_generate": True}
     dense = torch.stack(model.generate(ids, **options).logits)
-    report = thinmat.sparsify_attention(model, **EXACT)
+    report = thinmat.sparsify_attention(model, 0, min_tokens=least)
     assert_same(torch.stack(model.generate(ids, **options).logits), dense)
-    assert (report.sparse_calls, report.dense_calls) == (3, {"short": 3})
+    assert report.sparse_calls == 6 - report.dense_calls["short"] == (3 if least < 250 else 0)
 
 
 def test_a_prompt_in_chunks(device):
     model, ids = decoder(device), tokens(1, 300).to(device)
     dense = model(ids).logits[:, 130:]
     report = thinmat.sparsify_attention(model, **EXACT)
-    assert_same(model(ids[:, 130:], past_key_values=model(ids[:, :130]).past_key_values).logits, dense)
+    assert_same(model(ids[:, 130:], None, None, model(ids[:, :130]).past_key_values).logits, dense)
     assert report.sparse_calls == 6
+
+
+@pytest.mark.parametrize("pad", [0, 9])
+def test_layers_that_take_only_the_last_queries(pad):
+    if not hasattr(transformers, "Gemma4ForCausalLM"):
+        pytest.skip("this release of transformers lacks Gemma 4")
+    layers = {"num_hidden_layers": 2, "num_kv_shared_layers": 1, "layer_types": ["full_attention"] * 2}
+    model = of_transformers("Gemma4ForCausalLM", global_head_dim=8, **layers)
+    inputs = {
+        "input_ids": tokens(1, 60),
+        "attention_mask": torch.arange(60)[None] >= pad,
+        "logits_to_keep": 5,
+    }
+    dense = model(**inputs).logits
+    report = thinmat.sparsify_attention(model, 0, min_tokens=50)
+    assert_same(model(**inputs).logits, dense)
+    assert report.sparse_calls
 
 
 def test_windows_and_causal_training_run_densely(device):

@@ -154,7 +154,7 @@ HOST_DEVICE void record_sample(const selection_problem *s, bool is_probe, int pl
 
 HOST_DEVICE int64_t count_items(const selection_problem *s) {
   const int each = s->step == MEASURE_PROBES ? s->probes * slices_of(s)
-                   : s->step == SUM_LEVELS   ? (int)LEVELS
+                   : s->step == SUM_LEVELS   ? LEVELS
                    : s->step == REPORT_HEADS ? 1
                                              : block_rows(s);
   return (int64_t)s->planes * each;

@@ -13,6 +13,10 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from thinmat._models.attention import ModelAttention, key_padding_of, least_tokens
 from thinmat._ops.tiles import order_of_grid
 
+# The type of a mask [batch, 1, 1, keys so far] of the real keys, which still lacks the causal rule.
+# No mask of sdpa has it, so a model that used one as such would raise.
+CAUSAL = torch.int8
+
 
 def check(model: Any) -> None:
     for each in _models_within(model):
@@ -22,7 +26,8 @@ def check(model: Any) -> None:
             lack = "caps its attention scores, which thinmat's kernels cannot do"
         else:
             continue
-        raise NotImplementedError(f"{type(each).__name__} {lack}")
+        hint = "" if each is model else "; pass another part of the model instead"
+        raise NotImplementedError(f"{type(each).__name__} {lack}{hint}")
 
 
 def install(model: Any, attention: ModelAttention, *_: object) -> list[Callable[[], object]]:
@@ -77,9 +82,9 @@ class Link:
                 self.attention.order = order_of_grid((rows, columns), pixels.device)
 
 
-def make_mask(min_tokens: int | None, **request: Any) -> Tensor | None:
-    """sdpa's mask, except that a long input's padding is not spread over its queries. That is [batch, keys so
-    far] under the causal rule, and otherwise [batch, 1, 1, keys]."""
+def make_mask(min_tokens: int | None, **request: Any) -> Any:
+    """sdpa's mask, except that a long input's padding is not spread over its queries. And where there is no
+    mask, the causal rule lines the last query up with the last key, as some models drop early queries."""
     queries = request["q_length"] if "q_length" in request else len(request["cache_position"])
     rule, padding = request.get("mask_function"), request.get("attention_mask")
     device = torch.device(request["device"] if "device" in request else request["cache_position"].device)
@@ -87,17 +92,20 @@ def make_mask(min_tokens: int | None, **request: Any) -> Tensor | None:
     is_causal = rule is masking_utils.causal_mask_function and request.get("allow_is_causal_skip", True)
     is_open = rule is masking_utils.bidirectional_mask_function and request.get("allow_is_bidirectional_skip")
     if queries < least_tokens(min_tokens, device) or request.get("kv_offset") or not (is_causal or is_open):
-        return masking_utils.sdpa_mask(**request)  # type: ignore[no-any-return]
+        if 1 < queries < request["kv_length"]:
+            request["allow_is_causal_skip"] = False
+        return masking_utils.sdpa_mask(**request)
     if padding is not None and not torch.compiler.is_compiling() and padding.all():
         padding = None
     if is_open:
         return None if padding is None else padding[:, None, None].bool()
     keys = queries + int(request["q_offset"] if "q_offset" in request else request["cache_position"][0])
     if padding is not None:
-        return padding[:, :keys].bool()  # type: ignore[no-any-return]
-    # As for sdpa, None lines the first query up with the first key.
+        return padding[:, None, None, :keys].to(CAUSAL)
     return (
-        None if keys == queries else torch.ones(request["batch_size"], keys, dtype=torch.bool, device=device)
+        None
+        if keys == request["kv_length"]
+        else torch.ones(request["batch_size"], 1, 1, keys, dtype=CAUSAL, device=device)
     )
 
 
@@ -114,17 +122,16 @@ def attend(
     for option in "softcap", "s_aux":
         if options.get(option) is not None:
             raise NotImplementedError(f"this model's attention uses {option}, which thinmat's lacks")
-    mask, queries = attention_mask, query.shape[2]
-    real = mask if mask is None or mask.dim() == 2 else key_padding_of(mask, key)
     is_causal = (
         getattr(module, "is_causal", True) if options.get("is_causal") is None else options["is_causal"]
     )
-    causal = bool(is_causal) if mask is None else mask.dim() == 2
-    if causal and queries > 1:  # a static cache has room after its keys
-        keys = queries if mask is None else mask.shape[1]
+    mask, causal = attention_mask, attention_mask is None and bool(is_causal)
+    if mask is not None and mask.dtype == CAUSAL:
+        mask, causal, keys = mask.bool(), True, mask.shape[3]
+        key, value = key[:, :, :keys], value[:, :, :keys]  # a static cache has room after them
         if options.get("position_bias") is not None:
             options["position_bias"] = options["position_bias"][..., :keys]
-        key, value = key[:, :, :keys], value[:, :, :keys]
+    real = None if mask is None else key_padding_of(mask, key)
 
     if link := getattr(module, "_thinmat_attention", None):
         reason = link.attention.reason_to_be_dense(query, key, value, causal or bool(is_causal))
@@ -140,7 +147,9 @@ def attend(
             )
             return o.transpose(1, 2).contiguous(), None
         link.attention.count_dense(reason, query.device)
-    if mask is not None and causal:
-        places = torch.arange(mask.shape[1], device=mask.device)
-        mask = mask[:, None, None] & (places <= places[-queries:, None])
+    queries, keys = query.shape[2], key.shape[2]
+    if causal and (mask is not None or 1 < queries < keys):
+        places = torch.arange(keys, device=key.device)
+        rule = (places <= places[-queries:, None])[None, None]
+        mask = rule if mask is None else mask & rule
     return sdpa_attention_forward(module, query, key, value, mask, **options)
