@@ -11,7 +11,7 @@ build = $(CMAKE) -S . -B $(BUILD) --log-level=WARNING \
 	  $(if $(NVCC),-DTHINMAT_CUDA=ON -DTHINMAT_NVCC=$(NVCC),-DTHINMAT_CUDA=OFF) $(if $(CI),-DTHINMAT_WERROR=ON) $(2) \
 	&& $(CMAKE) --build $(BUILD) -j $(JOBS) --target $(1)
 
-.PHONY: all run test test-c test-sim test-python test-gpu test-arm test-package dist fit-costs fuzz lint format clean
+.PHONY: all run test test-c test-sim test-python test-gpu test-arm test-package test-vllm dist fit-costs fuzz lint format clean
 
 all:
 	$(call build,thinmat thinmat_static thinmat-bench)
@@ -64,6 +64,13 @@ fuzz:
 
 test-package: dist
 	tests/install/check_package.sh $(abspath $(VENV)/python)
+
+# The newest vLLM, in an environment of its own, since it pins PyTorch. The tests need no GPU.
+test-vllm: dist
+	$(VENV)/uv venv --quiet --clear --python $(VENV)/python build/vllm
+	$(VENV)/uv pip install --quiet --python build/vllm/bin/python --excludes tests/vllm/gpu-only.txt \
+	  vllm pytest "$$(echo dist/*.whl)[models]"
+	OMP_NUM_THREADS=1 build/vllm/bin/python -m pytest -m 'not gpu' tests/vllm
 
 # An sdist, and a wheel built from it with the nvcc from PyPI.
 dist: $(VENV)/clang-tidy

@@ -4,6 +4,7 @@ Its wheel has no CPU kernels. So its layers run their plain PyTorch versions, an
 """
 
 import contextlib
+import gc
 import os
 
 import torch
@@ -15,8 +16,8 @@ from vllm.platforms.interface import Platform, PlatformEnum
 os.environ.update(
     GLOO_SOCKET_IFNAME="lo", VLLM_HOST_IP="127.0.0.1", VLLM_NO_USAGE_STATS="1", HF_HUB_OFFLINE="1"
 )
-# Inductor's C++ then needs no vector headers and no trial builds, which take most of a minute.
-inductor_config.cpp.vec_isa_ok, inductor_config.cpp_cache_precompile_headers = False, False
+# Inductor then calls PyTorch for each step, where building C++ would take most of a minute.
+inductor_config.fallback_by_default, inductor_config.cpp.vec_isa_ok = True, False
 
 
 class Host(Platform):
@@ -48,6 +49,7 @@ from vllm.model_executor.models import registry  # noqa: E402
 
 registry._run_in_subprocess = lambda inspect: inspect()  # which would import vLLM again for each model
 FixFunctionalizationPass.__call__ = lambda *_: None  # it is about the kernels that are missing
+gc.freeze()  # vLLM collects garbage twice for each model
 
 
 class CausalAttention(nn.Module):

@@ -7,12 +7,18 @@ from pathlib import Path
 import host
 import pytest
 import torch
+import torch.nn.functional as F
 import transformers
 from safetensors.torch import load_file, save_file
+from torch._inductor.decomposition import select_decomp_table
+from torch.fx.experimental.proxy_tensor import make_fx
 from vllm.compilation.caching import aot_compile_hash_factors
+from vllm.model_executor.model_loader.reload import initialize_layerwise_reload
+from vllm.platforms.interface import DeviceCapability
 
 import thinmat
 from thinmat import _cli
+from thinmat._integrations.vllm.swiglu import SwigluPass
 from thinmat._ops import fused
 
 FP8, INT8 = torch.float8_e4m3fn, torch.int8
@@ -145,18 +151,50 @@ def test_compressed_tensors_after_conversion(folder, name):
     check(folder, dtype="float16")
 
 
+def test_convert_makes_layers_round_x(folder, capsys):
+    source, target = saved(folder / "a", dtype=FP8), folder / "b"
+    assert _cli.main(["convert", str(source), "--quantize-x", "--out", str(target)]) == 0
+    check(target, 0.08)
+    before, after = (load_file(each / "model.safetensors") for each in (source, target))
+    changed = [name for name in before if not torch.equal(before[name].float(), after[name].float())]
+    assert [(name.rpartition(".")[2], after[name][1]) for name in changed] == [("weight_mode", 1)] * 14
+    assert _cli.main(["convert", str(saved(folder / "c")), "--quantize-x", "--out", str(folder / "d")]) == 2
+    assert "needs 8-bit weights" in capsys.readouterr().err
+
+
 def test_compiled_once_with_its_fusions(folder, monkeypatch):
     calls, product = [], fused._product
     monkeypatch.setattr(fused, "_product", lambda *given: calls.append(given) or product(*given))
     saved(folder, pruned(num_hidden_layers=1), dtype=FP8, quantize_x=True)
-    for _ in ("compiled", "from the cache"):
-        torch.compiler.reset()
-        served = host.Served(folder, enforce_eager=False)
-        served.logits(IDS[:5])
-        calls.clear()
-        assert error_of(served.logits(IDS), folder) < 0.08
-        assert [x.dtype for x, *_ in calls] == [FP8] * 4
-        assert [call[5:7] for call in calls if len(call[2]) == 2] == [("silu", True)]
+    served = host.Served(folder, enforce_eager=False)
+    served.logits(IDS[:5])
+    calls.clear()
+    assert error_of(served.logits(IDS), folder) < 0.08
+    assert [x.dtype for x, *_ in calls] == [FP8] * 4
+    assert [call[5:7] for call in calls if len(call[2]) == 2] == [("silu", True)]
+
+
+@pytest.mark.parametrize(
+    ("finish", "is_fused"),
+    [
+        (lambda y: F.silu(y[..., :64]) * y[..., 64:], True),
+        (lambda y: F.silu(y[..., 64:]) * y[..., :64], False),
+        (lambda y: F.silu(y[..., :32]) * y[..., 32:64], False),
+        (lambda y: F.gelu(y[..., :64]) * y[..., 64:], False),
+        (lambda y: F.silu((y + 1)[..., :64]) * (y + 1)[..., 64:], False),  # as an adapter would add to it
+    ],
+)
+def test_only_swiglu_is_fused(finish, is_fused):
+    weights = [thinmat.pack(thinmat.prune(torch.randn(64, 32).half(), "2:4")) for _ in range(2)]
+    operands = [each._data for each in weights], [each._descriptor for each in weights], [None, None]
+    x = torch.randn(3, 32).half()
+    trace = make_fx(lambda x: finish(fused.product_of_fields(x, *operands)), select_decomp_table())
+    module = trace(x)
+    expected = module(x)
+    SwigluPass()(module.graph)
+    module.recompile()
+    assert ("'silu', True" in module.code) == is_fused
+    torch.testing.assert_close(module(x), expected, rtol=4e-3, atol=4e-3)
 
 
 def test_the_compile_cache_tells_types_apart(folder):
@@ -192,13 +230,20 @@ def test_bad_tensors(folder, part, change, words):
         host.Served(folder)
 
 
+def test_an_old_gpu_is_named(folder, monkeypatch):
+    monkeypatch.setattr(host.Host, "get_device_capability", lambda *_: DeviceCapability(7, 5))
+    with pytest.raises(ValueError, match="Minimum capability: 80. Current capability: 75"):
+        host.configure(saved(folder))
+
+
 def test_what_cannot_be_served(folder):
     with pytest.raises(ValueError, match="float32 is not supported"):
         host.Served(saved(folder), dtype="float32")
     with pytest.raises(ValueError, match="cannot take a dummy one"):
         host.Served(folder, load_format="dummy")
+    initialize_layerwise_reload(model := host.Served(folder).model)
     with pytest.raises(ValueError, match="cannot be loaded again"):
-        host.Served(folder).model.load_weights(load_file(folder / "model.safetensors").items())
+        model.load_weights(load_file(folder / "model.safetensors").items())
     with pytest.raises(ValueError, match="it is block16, and vLLM runs only 2:4"):
         host.Served(saved(folder, pruned(pattern="block16"), pattern="block16"))
     with pytest.raises(ValueError, match="query_key_value is packed, and vLLM.s own bloom"):

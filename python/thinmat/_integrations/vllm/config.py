@@ -74,5 +74,5 @@ def _check_reshaping(name: str, model: Any) -> None:
     if model.hf_config.model_type in ("bloom", "gpt_neox") and not model.using_transformers_backend():
         raise ValueError(
             f"{name} is packed, and vLLM's own {model.hf_config.model_type} cannot load that; "
-            "try --model-impl transformers, or leave it dense when you prune"
+            "leave it dense when you prune"
         )

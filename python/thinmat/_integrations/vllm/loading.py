@@ -1,6 +1,5 @@
 """Takes a layer's tensors as vLLM reads them, and keeps this rank's share, in the stored form."""
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -28,7 +27,7 @@ class Loader:
         self.is_finished = False
         for key in ("", *STORED_KEYS):
             inlet = nn.Parameter(torch.empty(0, dtype=layer.params_dtype), requires_grad=False)
-            vars(inlet)["weight_loader"] = functools.partial(self._receive, key)
+            vars(inlet)["weight_loader"] = self._receiver(key)
             if key in _BY_ROWS:
                 vars(inlet)["output_dim"] = 0
             layer.register_parameter(f"weight_{key}" if key else "weight", inlet)
@@ -45,21 +44,25 @@ class Loader:
         self.pieces, self.is_finished = [], True
         return pieces
 
-    def _receive(self, key: str, inlet: Tensor, tensor: Tensor, shard_id: object = None) -> None:
-        try:
-            if self.is_finished:
-                raise ValueError("a packed layer cannot be loaded again; start a new engine")
-            if not key:
-                if tensor.shape != (1,):  # the guard that stands beside a packed weight
-                    self._keep(tensor.to(inlet.device, inlet.dtype), shard_id)
-                return
-            # Some of vLLM's readers use their buffers again.
+    def _receiver(self, key: str) -> Callable[..., None]:
+        def weight_loader(param: Tensor, loaded_weight: Tensor, shard_id: object = None) -> None:
+            try:
+                self._receive(key, param, loaded_weight, shard_id)
+            except ValueError as error:
+                raise ValueError(f"{self.layer.prefix}: {error}") from None
+
+        return weight_loader
+
+    def _receive(self, key: str, inlet: Tensor, tensor: Tensor, shard_id: object) -> None:
+        if self.is_finished:
+            raise ValueError("a packed layer cannot be loaded again; start a new engine")
+        if key:
             stored = self.arrived.setdefault(shard_id, {})
-            stored[key] = tensor.to(inlet.device, copy=True)
+            stored[key] = tensor.to(inlet.device, copy=True)  # some of vLLM's readers use their buffers again
             if is_complete(stored):
                 self._keep(read_stored(self.arrived.pop(shard_id)).to(None, inlet.dtype), shard_id)
-        except ValueError as error:
-            raise ValueError(f"{self.layer.prefix}: {error}") from None
+        elif tensor.shape != (1,):  # which is the guard beside a packed weight
+            self._keep(tensor.to(inlet.device, inlet.dtype), shard_id)
 
     def _keep(self, whole: Parts | Tensor, shard_id: object) -> None:
         if len(whole.shape) != 2 or whole.shape[1] != self.layer.input_size:
