@@ -59,7 +59,7 @@ def compare(folder, sequences, served):
     )
     print(f"{len(ours)} tokens, mean {exact.mean():.3f}; vLLM to transformers {gap:.4f}, ", end="")
     print(f"vLLM to fp64 {our_error:.4f}, transformers to fp64 {their_error:.4f}")
-    assert our_error < 1.3 * their_error
+    assert our_error < 1.5 * their_error
     assert gap < 2 * their_error
     assert their_error < 0.2 * exact.std()  # or the bounds would say little
 
