@@ -151,6 +151,15 @@ def test_sparsify_finds_the_block_size_and_knows_the_break_even(device):
     assert "below the break-even" in str(report)
 
 
+@pytest.mark.gpu
+def test_sparsify_leaves_a_layer_whose_few_rows_would_lose():
+    shapes = (1024, 8192), (16384, 4096)
+    weights = (thinmat.prune(randn(*shape, device="cuda"), "block128", sparsity=0.6) for shape in shapes)
+    few, many = thinmat.sparsify(nn.Sequential(*map(layer_of, weights))).layers
+    assert "below the break-even" in few.reason
+    assert many.pattern == "block128"
+
+
 def test_prune_model_by_blocks(device):
     model = nn.Sequential(layer_of(randn(64, 128, device=device)))
     thinmat.prune_model(model, "block32", sparsity=0.75)

@@ -9,15 +9,36 @@ from thinmat._weights.formats import Blocks
 from thinmat._weights.masks import BLOCK_SIZES
 from thinmat._weights.packed import PackedWeight, pack
 
+# A GPU's 16-bit time over dense, at the number of tokens where that is worst, is fitted to random layers as
+#     fixed + per_in / in + per_out / out + density * (slope + crowding / out * in / (in + 2000)).
+# The worst is at a few hundred tokens, where a layer with few rows has too few tiles to fill the GPU.
+_WORST_TIME = {  # fixed, per_in, per_out, slope, crowding
+    16: (0.45, 450, 0, 4.06, 6320),
+    32: (0.28, 360, 0, 2.02, 8060),
+    64: (0.43, 160, 430, 0.93, 5840),
+    128: (0.53, 380, 80, 0.26, 10420),
+}
+_LEAST_SIDE = 512  # a layer with both sides under this takes about as long as a launch, packed or not
+
+
+def share_for_any_batch(block: int, rows: int, columns: int) -> float:
+    """The share of empty blocks at which a 16-bit layer on a GPU loses at no number of tokens."""
+    if max(rows, columns) < _LEAST_SIDE:
+        return 0
+    fixed, per_in, per_out, slope, crowding = _WORST_TIME[block]
+    spare = 1 - fixed - per_in / columns - per_out / rows
+    return 1 - max(spare, 0) / (slope + crowding / rows * columns / (columns + 2000))
+
 
 def _assess(weight: PackedWeight) -> tuple[float, float, float]:
     """The share of its blocks that is empty, the share that must be, and the relative time of a kept
     value."""
     descriptor = weight._descriptor
     places = math.prod(descriptor.format.stored_shapes(descriptor.rows, descriptor.columns, 0)[1])
-    return 1 - descriptor.blocks / places, *_native.break_even(
-        weight.is_cuda, descriptor.dtype_code, descriptor.pattern
-    )
+    needed, cost = _native.break_even(weight.is_cuda, descriptor.dtype_code, descriptor.pattern)
+    if weight.is_cuda and weight.dtype != torch.float32:
+        needed = max(needed, share_for_any_batch(descriptor.pattern, *weight.shape))
+    return 1 - descriptor.blocks / places, needed, cost
 
 
 def below_break_even(weight: PackedWeight) -> str | None:
