@@ -14,6 +14,7 @@ from thinmat._compress.quality import main_output, run_seeded
 from thinmat._compress.sampling import context_of
 from thinmat._integrations.generate import generate
 from thinmat._integrations.transformers.steps import Steps, accepted, compiling_blocks, why_not_static
+from thinmat._models.survey import packed_layers
 
 PROMPT_TOKENS = 32
 PREFILL_TOKENS = {"cuda": 4096, "cpu": 256}
@@ -45,12 +46,16 @@ def output_error(model: Any, baseline: Any, batch: Batch) -> float:
     return relative_error(*(main_output(run_seeded(each, batch))[1] for each in (model, baseline)))
 
 
-# Deep models magnify the rounding of 16-bit activations, so this tells only a wrong result from a right one.
-MOST_LOGIT_ERROR = 0.15
+def most_logit_error(model: Any) -> float:
+    """Deep models magnify the rounding of activations, so this tells only a wrong result from a right one.
+
+    Unrelated logits are 1.4 apart. With x in fp8, 32 random blocks take any change of rounding to about 0.5.
+    """
+    return 0.8 if any(layer.weight.quantizes_x for layer in packed_layers(model).values()) else 0.15
 
 
-def _check(logits: torch.Tensor, eager: torch.Tensor) -> None:
-    if not (error := relative_error(logits, eager)) <= MOST_LOGIT_ERROR:
+def _check(model: Any, logits: torch.Tensor, eager: torch.Tensor) -> None:
+    if not (error := relative_error(logits, eager)) <= most_logit_error(model):
         raise RuntimeError(f"its logits are {error:.0%} from the eager ones")
 
 
@@ -65,7 +70,7 @@ def _prefill(model: Any, is_compiled: bool) -> tuple[Turn, str]:
             return model(tokens, **arguments).logits
 
     if is_compiled:
-        _check(work(), model(tokens, **arguments).logits)
+        _check(model, work(), model(tokens, **arguments).logits)
     repeats = 3 if tokens.is_cuda else 1  # so that the host runs ahead
     how = f"{tokens.numel()} tokens, " + ("compiled" if is_compiled else "eager")
     return lambda: wall_clock(work, device, repeats), how
@@ -77,7 +82,7 @@ def _decode(model: Any, is_compiled: bool) -> tuple[Turn, str]:
     steps = Steps(model, prompt.numel() + new_tokens, is_compiled)
     steps.prefill(prompt[:, :-1])
     logits = steps.next(prompt[:, -1])
-    _check(logits, model(prompt, **accepted(model, use_cache=False)).logits[:, -1])
+    _check(model, logits, model(prompt, **accepted(model, use_cache=False)).logits[:, -1])
 
     def turn() -> float:
         us = wall_clock(lambda: steps.next(logits.argmax(-1)), prompt.device, new_tokens)

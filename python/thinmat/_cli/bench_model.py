@@ -52,7 +52,7 @@ def _as_text(results: dict[str, Any]) -> str:
     if (error := results["logits_error"]) is None:
         parts.append("The whole model was not run, as its arguments cannot be guessed: use thinmat.compare.")
     else:
-        verdict = "" if error <= speed.MOST_LOGIT_ERROR else "  WRONG"
+        verdict = "" if error <= results["most_logits_error"] else "  WRONG"
         parts.append(f"The results are {error:.2%} from those of the same weights run densely.{verdict}")
     return "\n\n".join(parts)
 
@@ -71,6 +71,7 @@ def run(options: argparse.Namespace) -> int:
         "device": describe_device(device),
         "compute_dtype": name_of(dense.dtype),
         "logits_error": None if batch is None else speed.output_error(sparse, dense, batch),
+        "most_logits_error": speed.most_logit_error(sparse),
     }
     measures = [what for what in MEASURES if what in (options.measure or MEASURES[:3])]
     if not source.is_causal:
@@ -89,4 +90,4 @@ def run(options: argparse.Namespace) -> int:
                 results[what] = speed.measure_speed(what, dense, sparse, batch, compiles_prefill=True)
     common.publish(options, _as_text(results), results)
     is_right = all(row["error"] <= 1 for row in results.get("layers", ()))
-    return 0 if is_right and (results["logits_error"] or 0) <= speed.MOST_LOGIT_ERROR else 1
+    return 0 if is_right and (results["logits_error"] or 0) <= results["most_logits_error"] else 1

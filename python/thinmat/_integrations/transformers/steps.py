@@ -13,7 +13,6 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers import cache_utils as caches
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
@@ -26,7 +25,6 @@ from thinmat._compress.replay import find_blocks, intercepted
 SPARE_PLACES = 1024  # a step reads the whole cache, so that grows by this many at a time, with a new graph
 MOST_COMPILATIONS = 64  # of blocks of any model, shape and type in a process
 
-BACKENDS = [SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 _standing_in = threading.RLock()  # for a model's blocks, and for transformers' attention
 
 
@@ -93,14 +91,22 @@ class _BlockCache:
 
 
 def _attend(module: Any, q: Tensor, k: Tensor, v: Tensor, attention_mask: Any, **options: Any) -> Any:
-    """Heads that share keys become the queries of one head. transformers would copy the cache for each."""
+    """One query on the cache, as two products. Heads that share keys become the rows of one.
+
+    PyTorch's kernels that take a mask walk a head's keys in one thread block, and take up to twelve times as
+    long. cuDNN's are faster still, but it compiles for most of a second at each new length.
+    """
     is_plain = all(options.get(name) is None for name in ("position_bias", "softcap", "s_aux"))
     is_shared = attention_mask is not None and attention_mask.shape[1] == 1
     if q.shape[2] != 1 or not is_plain or not is_shared or options.get("dropout"):
         return sdpa_attention_forward(module, q, k, v, attention_mask, **options)
-    queries = q.reshape(len(q), k.shape[1], -1, q.shape[3])
-    out = F.scaled_dot_product_attention(queries, k, v, attention_mask, scale=options.get("scaling"))
-    return out.reshape(len(q), 1, q.shape[1], -1), None
+    queries, keys = q.reshape(len(q) * k.shape[1], -1, q.shape[3]), k.flatten(0, 1).mT
+    is_narrow = q.is_cuda and q.dtype != torch.float32
+    scores = torch.bmm(queries, keys, torch.float32) if is_narrow else queries.float() @ keys.float()
+    scores = scores.view(len(q), k.shape[1], -1, k.shape[2]) * (options.get("scaling") or q.shape[3] ** -0.5)
+    is_bool = attention_mask.dtype == torch.bool
+    scores = torch.where(attention_mask, scores, -torch.inf) if is_bool else scores + attention_mask
+    return (scores.softmax(-1).to(v.dtype) @ v).reshape(len(q), 1, q.shape[1], -1), None
 
 
 @contextlib.contextmanager
@@ -110,8 +116,7 @@ def _grouping_heads() -> Iterator[None]:
         return
     ALL_ATTENTION_FUNCTIONS["sdpa"] = _attend
     try:
-        with sdpa_kernel(BACKENDS):
-            yield
+        yield
     finally:
         del ALL_ATTENTION_FUNCTIONS["sdpa"]
 
