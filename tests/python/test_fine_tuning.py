@@ -7,6 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import thinmat
 from thinmat import SparseLinear, TrainingLinear
@@ -101,6 +102,53 @@ def test_any_optimiser_keeps_the_zeros_even_with_older_momentum(kind):
     assert not weights(model)[0].equal(start[0])
 
 
+@each("kind", [torch.optim.AdamW, torch.optim.Muon, torch.optim.Adafactor, torch.optim.LBFGS, "by hand"])
+@each("compiled", [False, True])
+def test_kept_weights_never_feel_the_gradient_of_the_zeros(kind, compiled):
+    torch.compiler.reset()
+    twin, x = masked_twin(model := pruned_model(bias=False)).float(), torch.randn(8, 32)
+    thinmat.train_sparse(model)
+    kept = [layer.mask for layer in model[::2]]
+    if compiled:
+        model.compile(fullgraph=True, backend="eager")
+    for one in (model, twin):
+        optimizer = None if kind == "by hand" else kind(one.parameters(), lr=0.01)
+
+        def closure(one=one):
+            one.zero_grad()
+            (loss := one(x).square().mean()).backward()
+            return loss
+
+        for _ in range(3):
+            optimizer.step(closure) if optimizer else closure()
+            for layer, mask in zip(one[::2], kept, strict=True):
+                if optimizer is None:
+                    layer.weight.data -= layer.weight.grad
+                if one is twin:
+                    layer.weight.data *= mask
+    torch.testing.assert_close(weights(model), weights(twin))
+
+
+def test_a_step_adds_one_pass_over_each_weight_however_many_batches_it_has(device):
+    class Operations(TorchDispatchMode):
+        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+            result = function(*args, **(kwargs or {}))
+            is_pass = not function.is_view and getattr(result, "nbytes", 0) == 4 * 32 * 64
+            self.passes = getattr(self, "passes", 0) + is_pass
+            return result
+
+    models, passes = [pruned_model().to(device) for _ in range(2)], []
+    thinmat.train_sparse(models[1])
+    for model in models:
+        train(model, optimizer := torch.optim.AdamW(model.parameters(), fused=True), 1)
+        with Operations() as seen:
+            for x in torch.randn(4, 8, 32, device=device):
+                model(x).sum().backward()
+            optimizer.step()
+        passes.append(seen.passes)
+    assert passes[1] == passes[0] + 2
+
+
 def test_noise_that_is_added_to_gradients_never_reaches_the_zeros():
     thinmat.train_sparse(model := pruned_model())
     before, optimizer = zeros(model), torch.optim.SGD(model.parameters(), 0.1)
@@ -112,10 +160,12 @@ def test_noise_that_is_added_to_gradients_never_reaches_the_zeros():
 
 
 @each("how", ["itself", "copy", "pickle", "compiled", "compiled copy"])
-def test_zeros_get_no_gradient(how):
+def test_zeros_get_no_gradient_without_an_optimiser(how):
     torch.compiler.reset()
     twin = masked_twin(model := pruned_model())
     thinmat.train_sparse(model)
+    if how not in ("itself", "compiled"):  # a copy does not belong to the original's
+        torch.optim.SGD(model.parameters()).step()
     model = (
         copy.deepcopy(model)
         if "copy" in how

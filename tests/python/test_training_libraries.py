@@ -91,7 +91,7 @@ def test_adapters_are_left_alone_and_dora_says_what_it_needs():
 @each("dtype", [None, torch.int8])
 def test_a_packed_model_is_offloaded(device, tmp_path, where, dtype):
     model = packed(dtype=dtype).to(device, torch.bfloat16)
-    expected = logits(model)
+    expected = model(tokens(2).to(device)).logits  # with gradients, so that no products are fused
     if where == "cpu":
         accelerate.cpu_offload(model, device)
     else:

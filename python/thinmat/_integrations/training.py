@@ -3,11 +3,12 @@
 from collections.abc import Callable
 from typing import Any
 
-from torch import nn
+from torch import nn, optim
 
 from thinmat._integrations.wrapping import around
 from thinmat._models.roles import linear_roles, other_matrices
 from thinmat._models.training import train_sparse
+from thinmat._nn import steps
 from thinmat._nn.masks import placed_like, whole
 from thinmat._nn.training import PRUNED_KEY, TrainingLinear
 from thinmat._weights.packed import PackedWeight
@@ -23,6 +24,14 @@ def _train(original: Callable[..., Any], trainer: Any, *args: Any, **kwargs: Any
             "call thinmat.train_sparse(model) first, or add an adapter with peft"
         )
     return original(trainer, *args, **kwargs)
+
+
+@around("transformers.trainer_callback", "CallbackHandler.on_train_begin")
+def _begin(original: Callable[..., Any], handler: Any, settings: Any, *args: Any, **kwargs: Any) -> Any:
+    """A resumed run's first step is then clipped as the unbroken run's was."""
+    if isinstance(handler.optimizer, optim.Optimizer) and "lomo" not in settings.optim:  # LOMO never steps
+        steps.rely_on(handler.optimizer)
+    return original(handler, settings, *args, **kwargs)
 
 
 def _would_train_only_the_rest(model: nn.Module) -> bool:
@@ -44,7 +53,7 @@ def _in_training(model: nn.Module, sparse: str) -> dict[str, TrainingLinear]:
 def _split_weights(model: nn.Module, state: dict[str, Any], prefix: str = "", *_: object) -> None:
     """Any loader then gets the weights that the model computes with, and Trainer resumes with all."""
     for name, layer in _in_training(model, "weight").items():
-        if layer.mask is None and (key := f"{prefix}{name}.weight") in state:
+        if layer._moves_its_mask and (key := f"{prefix}{name}.weight") in state:
             like, weight = state[key], whole(state[key])
             kept = layer._pruned(weight)
             state[key] = placed_like(kept, like)

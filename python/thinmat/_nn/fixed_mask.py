@@ -8,72 +8,85 @@ import torch
 from torch import nn
 
 from thinmat._nn import steps
-from thinmat._nn.masks import clear_outside, masked, pattern_of, placed_like, whole
+from thinmat._nn.masks import clear, pattern_of, placed_like, whole
 
 
 class MaskedLinear(nn.Linear):
-    """The weight itself holds the zeros, so a call costs nothing more. steps.py does the rest."""
+    """The weight itself holds the zeros, and steps.py restores them after each step of its optimiser.
+
+    So a call costs nothing more. Masking the gradient takes a pass over the weight for every batch, and fused
+    Adam takes half as long again on scattered zeros. That is done only while no optimiser is known to hold
+    the weight, since an update by hand, or through a copy as DeepSpeed's is, cannot be seen.
+    """
 
     sparse: str | None
-    mask: torch.Tensor | None = None  # no buffer, since DDP would broadcast that at every step
     is_transposed = False  # it was a Conv1D
+    _zeros: torch.Tensor | None = None  # no buffer, since DDP would broadcast that at every step
     _pattern: str | None = None  # of a fixed mask, if it can be packed
+    _has_optimizer = False
     _hook: tuple[Any, Any] = (None, None)  # the weight whose gradient is masked, and that hook's handle
 
     @property
+    def mask(self) -> torch.Tensor | None:
+        """A fixed mask, which is True where a value is kept."""
+        return None if self._zeros is None else ~self._zeros
+
+    @property
     def _keeps_its_mask(self) -> bool:
-        return self.mask is not None and self.sparse is not None
+        return self._zeros is not None and self.sparse is not None
 
     def _fix_mask(self, pattern: str | None = None) -> None:
         """Keeps the weight's present zeros from now on."""
         weight = whole(self.weight)
-        self.mask, self._pattern = (
-            weight != 0,
-            pattern or pattern_of(weight.t() if self.is_transposed else weight),
-        )
-        self._with_masked_gradient(self.weight)
+        self._zeros = weight == 0
+        self._pattern = pattern or pattern_of(weight.t() if self.is_transposed else weight)
         steps.watch(self)
 
     def _free_mask(self) -> None:
-        self.mask = self._pattern = None
+        self._zeros, self._pattern, self._has_optimizer = None, None, False
+        self._unhook()
+
+    def _rely_on_optimizer(self) -> None:
+        if not self._has_optimizer:
+            self._has_optimizer = True
+            self._unhook()
+
+    def _unhook(self) -> None:
         if handle := vars(self).pop("_hook", (None, None))[1]:
             handle.remove()
 
-    def _with_masked_gradient(self, weight: torch.Tensor) -> Any:
-        """A hook costs less than a product in the graph. Copying, or FSDP, brings a new weight."""
+    def _with_masked_gradient(self, weight: torch.Tensor) -> torch.Tensor:
+        """A hook keeps no copy of the weight, as a product would. Copying, or FSDP, brings a new weight."""
+        assert self._zeros is not None
         if not weight.requires_grad:
             return weight
         if torch.compiler.is_compiling() or not isinstance(weight, nn.Parameter):
-            return weight * self._mask_for(weight)
-        if self._hook[1]:
-            self._hook[1].remove()
-        reference = weakref.ref(self)
+            return weight.masked_fill(self._zeros.to(weight.device), 0)
+        if self._hook[0] is not weight:
+            self._unhook()
+            reference = weakref.ref(self)
 
-        def mask_gradient(grad: torch.Tensor) -> torch.Tensor:
-            layer = reference()
-            return masked(grad, layer._mask_for(grad)) if layer and layer._keeps_its_mask else grad
+            def mask_gradient(grad: torch.Tensor) -> torch.Tensor:
+                layer = reference()
+                return (
+                    grad.masked_fill(layer._zeros_for(grad), 0) if layer and layer._keeps_its_mask else grad
+                )
 
-        self._hook = weight, weight.register_hook(mask_gradient)
+            self._hook = weight, weight.register_hook(mask_gradient)  # type: ignore[no-untyped-call]
         return weight
 
-    def _mask_for(self, tensor: torch.Tensor) -> torch.Tensor:
-        assert self.mask is not None
-        if torch.compiler.is_compiling():
-            return self.mask.to(tensor.device)
-        if self.mask.device != tensor.device:
-            self.mask = self.mask.to(tensor.device)
-        return placed_like(self.mask, tensor)
-
-    def _breaks_mask(self, tensor: torch.Tensor) -> bool:
-        return bool(whole(tensor.detach().masked_fill(self._mask_for(tensor), 0)).any())
+    def _zeros_for(self, tensor: torch.Tensor) -> torch.Tensor:
+        assert self._zeros is not None
+        if self._zeros.device != tensor.device:
+            self._zeros = self._zeros.to(tensor.device)
+        return placed_like(self._zeros, tensor)
 
     def _apply_mask(self, tensor: torch.Tensor) -> None:
-        clear_outside(tensor.detach(), self._mask_for(tensor))
+        clear(tensor.detach(), self._zeros_for(tensor))
 
     def __getstate__(self) -> dict[str, Any]:
         state: dict[str, Any] = super().__getstate__()  # type: ignore[no-untyped-call]
-        state.pop("_hook", None)
-        return state
+        return {name: each for name, each in state.items() if name not in ("_hook", "_has_optimizer")}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)  # type: ignore[no-untyped-call]
@@ -81,11 +94,13 @@ class MaskedLinear(nn.Linear):
 
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> "MaskedLinear":
         super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
-        if self.mask is not None and not self.weight.is_meta:
-            self.mask = self.mask.to(self.weight.device)
+        if self._zeros is not None and not self.weight.is_meta:
+            self._zeros = self._zeros.to(self.weight.device)
         return self
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *arguments: Any) -> None:  # type: ignore[override]
         super()._load_from_state_dict(state_dict, prefix, *arguments)  # type: ignore[no-untyped-call]
-        if self._keeps_its_mask and f"{prefix}weight" in state_dict and self._breaks_mask(self.weight):
-            self._fix_mask()  # the checkpoint has other zeros
+        if self._keeps_its_mask and f"{prefix}weight" in state_dict:
+            strays = self.weight.detach() * self._zeros_for(self.weight)
+            if whole(strays).any():  # the checkpoint has other zeros
+                self._fix_mask()

@@ -9,6 +9,7 @@ from thinmat._weights.break_even import best_block_pattern
 
 # A dense weight has next to no exact zeros, so one with this share of them was pruned.
 _PRUNED = 0.05
+_BITS = {2: torch.int16, 4: torch.int32}
 
 
 def is_sharded(tensor: torch.Tensor) -> bool:
@@ -30,22 +31,12 @@ def placed_like(values: torch.Tensor, tensor: Any) -> torch.Tensor:
     return distribute_tensor(values, tensor.device_mesh, tensor.placements, src_data_rank=None)
 
 
-def masked(values: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:
-    """A CPU converts bytes several times faster than booleans. On a GPU, a product of two types is not
-    vectorised, and dropout's gradient, which is the same product, is."""
-    if values.is_cpu and not is_sharded(values):
-        return mask.view(torch.uint8).to(values.dtype).mul_(values)
-    product: torch.Tensor = torch.ops.aten.native_dropout_backward.default(values, mask, 1.0)
-    return product
-
-
-def clear_outside(values: torch.Tensor, mask: torch.Tensor) -> None:
+def clear(values: torch.Tensor, places: torch.Tensor) -> None:
     """In place. Multiplying the bits clears a NaN too, and on a CPU is far faster than masked_fill_."""
-    bits = {2: torch.int16, 4: torch.int32}.get(values.element_size())
-    if bits and values.is_cpu and not is_sharded(values):
-        values.view(bits).mul_(mask.view(torch.uint8))
+    if values.is_cpu and not is_sharded(values) and (bits := _BITS.get(values.element_size())):
+        values.view(bits).mul_((~places).view(torch.uint8))
     else:
-        values.masked_fill_(~mask, 0)
+        values.masked_fill_(places, 0)
 
 
 def is_pruned(weight: torch.Tensor) -> bool:
