@@ -209,6 +209,12 @@ def test_each_call_sees_the_module_as_it_is(monkeypatch):
     assert products_of(*modules) == 1
 
 
+@pytest.mark.filterwarnings("ignore:There is a performance drop")
+def test_vmap():
+    sparse, dense = pair(Gated)
+    assert products_of(sparse, dense, run=torch.vmap(sparse)) == 2 * 3
+
+
 def test_gradients():
     (sparse, dense), x = pair(Gated), randn(3, 64, dtype=torch.float32).requires_grad_()
     got = torch.autograd.grad(sparse(x).square().sum(), (x, sparse.a.bias))

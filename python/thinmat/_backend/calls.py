@@ -7,15 +7,15 @@ import torch
 
 def calls_only_forward(module: torch.nn.Module) -> bool:
     """Whether a call without gradients would run its class's `forward`, and nothing else."""
-    return not has_forward_hooks(module) and "forward" not in module.__dict__
+    return not forward_hooks(module) and "forward" not in module.__dict__
 
 
-def has_forward_hooks(module: torch.nn.Module) -> bool:
-    """Its own, or those of all modules."""
+def forward_hooks(module: torch.nn.Module) -> list[object]:
+    """Its own, and those of all modules."""
     everywhere = torch.nn.modules.module
-    if module._forward_hooks or module._forward_pre_hooks:
-        return True
-    return bool(everywhere._global_forward_hooks or everywhere._global_forward_pre_hooks)
+    own = module._forward_hooks, module._forward_pre_hooks
+    kinds = *own, everywhere._global_forward_hooks, everywhere._global_forward_pre_hooks
+    return [hook for kind in kinds if kind for hook in kind.values()]
 
 
 def recompiling(times: int) -> contextlib.AbstractContextManager[object]:

@@ -1,6 +1,7 @@
 """The product that has no gradients: up to three weights on one x, which may be 8-bit already."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -170,3 +171,16 @@ define_operation(
         x, x_scale, data, biases, _split(fields), is_gated
     ),
 )
+
+
+@torch.library.register_vmap("thinmat::fused_linear")  # type: ignore[untyped-decorator]
+def _one_by_one(info: Any, axes: Sequence[Any], *arguments: Any) -> tuple[Tensor, int]:
+    """What vmap does by itself for an operation that takes no list of tensors."""
+
+    def pick(value: Any, axis: Any, at: int) -> Any:
+        if isinstance(axis, list):
+            return [pick(*each, at) for each in zip(value, axis, strict=True)]
+        return value if axis is None else value.select(axis, at)
+
+    calls = (pick([*arguments], [*axes], at) for at in range(info.batch_size))
+    return torch.stack([torch.ops.thinmat.fused_linear.default(*each) for each in calls]), 0

@@ -83,7 +83,8 @@ def linear_of_fields(
         y = _linear(x, data, bias, descriptor, activation, kernel)
     elif weight is not None and torch.is_grad_enabled() and weight.requires_grad:
         raise RuntimeError("a packed weight is frozen and gets no gradient; call requires_grad_(False) on it")
-    elif named(descriptor).quantizes_x and not needs_gradient(x, bias):  # it lets the compiler round x
+    elif torch.compiler.is_compiling() and named(descriptor).quantizes_x and not needs_gradient(x, bias):
+        # The compiler can then fuse the rounding of x.
         y = product_of_fields(x, [data], [descriptor], [bias], activation, kernel=kernel)
     else:
         y = torch.ops.thinmat.linear.default(x, data, bias, [*descriptor], activation, kernel)

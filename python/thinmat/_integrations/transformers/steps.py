@@ -17,7 +17,7 @@ from transformers import cache_utils as caches
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
-from thinmat._backend.calls import has_forward_hooks, recompiling
+from thinmat._backend.calls import forward_hooks, recompiling
 from thinmat._backend.console import tell
 from thinmat._compress.capture import Replayed
 from thinmat._compress.replay import find_blocks, intercepted
@@ -208,7 +208,9 @@ class Steps:
 
     def __init__(self, model: Any, most: int, is_compiled: bool) -> None:
         self.model, self.most, self.is_compiled = model, most, is_compiled
-        self.is_hooked = any(map(has_forward_hooks, model.modules()))  # a replay would not call them
+        # A replay would not call them. Those of transformers only collect outputs that are asked for.
+        homes = (getattr(hook, "__module__", "") for each in model.modules() for hook in forward_hooks(each))
+        self.is_hooked = any(not str(home).startswith("transformers.") for home in homes)
         if self.is_hooked and model.device.type == "cuda":
             tell("this model has hooks, so it decodes without a CUDA graph, and more slowly")
 
