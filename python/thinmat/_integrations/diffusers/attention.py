@@ -46,11 +46,15 @@ def _layers_of(model: Any) -> list[Any]:
 
 class SparseForward:
     def __init__(self, layer: Any, attention: ModelAttention) -> None:
-        self.layer, self.own_forward = layer, vars(layer).get("forward")
+        self.layer, self.class_forward, self.own_forward = (
+            layer,
+            type(layer).forward,
+            vars(layer).get("forward"),
+        )
         self.attention: ModelAttention | None = attention
 
     def __call__(self, *arguments: Any, **keywords: Any) -> Any:
-        forward = self.own_forward or functools.partial(type(self.layer).forward, self.layer)
+        forward = self.own_forward or functools.partial(self.class_forward, self.layer)
         if self.attention is None:
             return forward(*arguments, **keywords)
         mode = SparseMode(self.attention, self.layer.training)
@@ -75,6 +79,8 @@ class SparseMode(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if func is Tensor.unflatten:  # PyTorch 2.11 cannot compile this method under a mode
+            return torch.unflatten(*args, **kwargs)
         if func is not F.scaled_dot_product_attention:
             return func(*args, **kwargs)
         self.has_attended = True
