@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from thinmat._compress.thresholds import SparsityReport
+from thinmat._models.fusion import restore_module
 from thinmat._models.report import LayerReport, Report
 from thinmat._models.thresholds import Thresholds
 from thinmat._nn.sparse import SparseLinear
@@ -17,7 +18,7 @@ from thinmat._weights.layout import restore_layout
 from thinmat._weights.packed import restore_weight
 from thinmat.compat._semi_structured import restore_semi_structured
 
-__all__ = ["arrange_weights", "restore_layout", "restore_semi_structured", "restore_weight"]
+__all__ = ["arrange_weights", "restore_layout", "restore_module", "restore_semi_structured", "restore_weight"]
 
 
 def __getattr__(name: str) -> Any:
@@ -59,7 +60,7 @@ _FIRST_NAMES |= {
     for each in ("_attention", "_configs", "_utils")
 }
 
-for _each in (arrange_weights, restore_layout, restore_semi_structured, restore_weight):
+for _each in (arrange_weights, restore_layout, restore_module, restore_semi_structured, restore_weight):
     _each.__module__ = __name__
 for _path, _names in ((f"thinmat.{path}", names) for path, names in _FIRST_NAMES.items()):
     vars(sys.modules.setdefault(_path, types.ModuleType(_path))).update(_names)
