@@ -49,6 +49,29 @@ static void prefill(case_list *list) {
   opt_175b(list);
 }
 
+/* A model's four layers, as out and in, from one token to a long prompt. */
+static void add_model(case_list *list, const int64_t layers[4][2]) {
+  FOR_EACH(tokens, 1, 16, 64, 256, 1024, 8192) {
+    for (int at = 0; at < 4; at++) add(list, layers[at][0], layers[at][1], *tokens);
+  }
+}
+
+static void qwen3_14b(case_list *list) {
+  add_model(list, (const int64_t[][2]){{7168, 5120}, {5120, 5120}, {34816, 5120}, {5120, 17408}});
+}
+
+static void gemma2_9b(case_list *list) {
+  add_model(list, (const int64_t[][2]){{8192, 3584}, {3584, 4096}, {28672, 3584}, {3584, 14336}});
+}
+
+static void phi3_mini(case_list *list) {
+  add_model(list, (const int64_t[][2]){{9216, 3072}, {3072, 3072}, {16384, 3072}, {3072, 8192}});
+}
+
+static void neox_20b(case_list *list) {
+  add_model(list, (const int64_t[][2]){{18432, 6144}, {6144, 6144}, {24576, 6144}, {6144, 24576}});
+}
+
 static void awkward(case_list *list) {
   static const int64_t shapes[][2] = {{1024, 4096}, {14336, 4096}, {4864, 896},
                                       {7392, 8192}, {2048, 10944}, {50257, 768}};
@@ -148,6 +171,10 @@ static const struct {
     {"decode", decode},
     {"batch", batch},
     {"prefill", prefill},
+    {"qwen3-14b", qwen3_14b},
+    {"gemma2-9b", gemma2_9b},
+    {"phi3-mini", phi3_mini},
+    {"neox-20b", neox_20b},
     {"awkward", awkward},
     {"random", random_shapes},
     {"llama3-8b-a", llama3_activations},
