@@ -54,7 +54,7 @@ def main() -> None:
     parser.add_argument("--text", type=Path, required=True)
     parser.add_argument("--tokens", type=int, default=4096)
     parser.add_argument(
-        "--layers", type=int, nargs="+", default=[2, 14, 26], help="each shows its first head"
+        "--layers", type=int, nargs="+", default=[2, 11, 20], help="each shows its first head"
     )
     parser.add_argument("--error", type=float, default=0.05)
     parser.add_argument("--out", type=Path, default=Path("blocks.png"))
