@@ -40,6 +40,7 @@ static void place_planes(selection_problem *s, arena *from, int64_t planes) {
   s->ranks = take(from, planes * rows * columns, sizeof(float));
   s->counts = take(from, planes * rows, sizeof(row_count));
   if (!probes) return;
+  s->spans = take(from, planes, sizeof(query_span));
   s->weights = take(from, planes * probes * columns, sizeof(block_weight));
   s->partials = (thin_tensor){take(from, planes * probes * columns * size, sizeof(uint16_t)),
                               THIN_BF16,
@@ -83,6 +84,8 @@ size_t selection_workspace(const kernel_job *job) {
 
 static thin_status select_in_planes(const kernel_job *job, selection_problem *s) {
   const selection_kernels *kernels = job->config;
+  s->step = FIND_SPANS;
+  if (s->probes) TRY(kernels->run_step(job, s));
   TRY(kernels->attend_samples(job, s, false));
   if (s->probes) TRY(kernels->attend_samples(job, s, true));
   for (s->step = RANK_ROWS; s->step <= REPORT_HEADS; s->step++) {

@@ -55,6 +55,8 @@ static void make_operands(operands *t, const selection_case *c) {
     *byte_at(&t->key_mask, key) = 0;
   upload(&t->key_mask);
   t->query_mask = make_flags(2, (int64_t[]){c->batch, c->queries}, c->is_padded ? 75 : 100);
+  for (int query = 0; c->is_padded && query < c->queries / 3; query++) *byte_at(&t->query_mask, query) = 0;
+  upload(&t->query_mask);
   const int64_t shape[] = {c->batch, c->heads, t->rows, t->columns};
   t->always = make_flags(4, shape, c->is_padded ? 10 : 0);
   t->mask = make_flags(4, shape, 40);
@@ -173,12 +175,18 @@ static void check_row(const operands *t, const thin_block_choice *choice, int pl
 
 static double error_of_probes(const operands *t, int plane, bool is_filled) {
   const selection_case *c = &t->c;
-  const selection_problem s = {.attention.lengths = {c->queries},
-                               .probes = (int)smaller(c->queries, MOST_PROBES)};
+  const int probes = (int)smaller(c->queries, MOST_PROBES);
+  int first = c->queries, last = -1;
+  for (int query = 0; query < c->queries; query++) {
+    if (!*byte_at(&t->query_mask, plane / c->heads * c->queries + query)) continue;
+    first = (int)smaller(first, query);
+    last = query;
+  }
   double error = 0, norm = 0;
-  for (int probe = 0; probe < s.probes; probe++) {
-    const int query = query_of_probe(&s, plane % c->heads, probe);
-    CHECK(c->queries > MOST_PROBES ? query < c->queries : query == probe);
+  for (int probe = 0, previous = first; last >= 0 && probe < probes; probe++) {
+    const int query = query_in_span((query_span){first, last + 1 - first}, probes, plane % c->heads, probe);
+    CHECK(query >= previous && query <= last && (last - first >= probes || query <= previous + 1));
+    previous = query;
     if (!*byte_at(&t->query_mask, plane / c->heads * c->queries + query)) continue;
     const result exact = attend(t, plane, query, EXACT),
                  got = attend(t, plane, query, is_filled ? FILLED : DROPPED);

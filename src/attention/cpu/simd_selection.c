@@ -122,7 +122,7 @@ static void attend_panel(const void *argument, int64_t task) {
   panel_state t;
   panel_row last_keys; /* fp32 holds them exactly */
   for (int lane = 0; lane < PANEL; lane++) {
-    const sample query = find_sample(s, job->of_probes, place, first + lane);
+    const sample query = find_sample(s, job->of_probes, plane, first + lane);
     lanes_of(&last_keys)[lane] = (float)query.last_key;
     for (int at = 0; at < p->size; at++)
       lanes_of(&t.q[at])[lane] = load_float(from->data, from->dtype, query.start + at * from->strides[3]);

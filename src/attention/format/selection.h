@@ -18,7 +18,8 @@ enum {
   COUNTS_PITCH = 64, /* each batch entry's log_counts are padded to a multiple of this */
 };
 
-typedef enum { RANK_ROWS, MEASURE_PROBES, SUM_LEVELS, MARK_ROWS, REPORT_HEADS } selection_step;
+/* The samples attend after the first step. */
+typedef enum { FIND_SPANS, RANK_ROWS, MEASURE_PROBES, SUM_LEVELS, MARK_ROWS, REPORT_HEADS } selection_step;
 
 /* In base-2 logarithms: a block's share of a probe's denominator, and that of the block's stand-in. */
 typedef struct __attribute__((aligned(8))) {
@@ -32,6 +33,11 @@ typedef struct {
 typedef struct {
   int32_t kept, visible;
 } row_count;
+
+/* From the first query that is not padding to the last. It is never empty. */
+typedef struct {
+  int32_t first, count;
+} query_span;
 
 /* A tensor that the call lacks has no data. */
 typedef struct {
@@ -55,6 +61,7 @@ typedef struct {
   thin_tensor partials;  /* [planes, columns, probes, size], bf16: softmax(scores) * v in one block */
   float *squares;        /* [planes][LEVELS + 1][probes][slices]: of the errors, and of the exact result */
   level_estimate *estimates; /* [planes][LEVELS] */
+  query_span *spans;         /* [planes] */
   row_count *counts;         /* [planes][rows] */
 } selection_problem;
 
@@ -110,12 +117,16 @@ HOST_DEVICE int whole_columns(const selection_problem *s, int row) {
 }
 
 /* One from each of `probes` equal stretches. A hash picks it, lest probes line up with an image's columns. */
-HOST_DEVICE int query_of_probe(const selection_problem *s, int head, int probe) {
-  const int64_t queries = s->attention.lengths[BY_ROW];
-  const int first = (int)(probe * queries / s->probes), end = (int)((probe + 1) * queries / s->probes);
+HOST_DEVICE int query_in_span(query_span span, int probes, int head, int probe) {
+  const int first = (int)((int64_t)probe * span.count / probes),
+            end = (int)((int64_t)(probe + 1) * span.count / probes);
   uint32_t hash = ((uint32_t)head * MOST_PROBES + (uint32_t)probe + 1) * 0x9E3779B1U;
   hash = (hash ^ hash >> 15) * 0x85EBCA6BU;
-  return first + (int)((hash ^ hash >> 13) % (uint32_t)(end - first));
+  return span.first + first + (end > first ? (int)((hash ^ hash >> 13) % (uint32_t)(end - first)) : 0);
+}
+
+HOST_DEVICE int query_of_probe(const selection_problem *s, int plane, int probe) {
+  return query_in_span(s->spans[plane], s->probes, place_of(s, plane).head, probe);
 }
 
 /* A sample query: where its elements start, in q or in mean_q, and the last key that it sees. */
@@ -129,9 +140,10 @@ HOST_DEVICE int count_samples(const selection_problem *s, bool of_probes) {
 }
 
 /* Numbers past the last repeat it. */
-HOST_DEVICE sample find_sample(const selection_problem *s, bool is_probe, plane_place place, int number) {
+HOST_DEVICE sample find_sample(const selection_problem *s, bool is_probe, int plane, int number) {
+  const plane_place place = place_of(s, plane);
   number = (int)smaller(number, count_samples(s, is_probe) - 1);
-  const int query = is_probe ? query_of_probe(s, place.head, number) : last_query_of_row(s, number);
+  const int query = is_probe ? query_of_probe(s, plane, number) : last_query_of_row(s, number);
   const sample found = {is_probe ? token_offset(&s->attention.q, place.batch, place.head, query)
                                  : token_offset(&s->mean_q, place.batch, place.head, number),
                         last_key_seen(&s->attention, query)};
@@ -153,10 +165,10 @@ HOST_DEVICE void record_sample(const selection_problem *s, bool is_probe, int pl
 }
 
 HOST_DEVICE int64_t count_items(const selection_problem *s) {
-  const int each = s->step == MEASURE_PROBES ? s->probes * slices_of(s)
-                   : s->step == SUM_LEVELS   ? LEVELS
-                   : s->step == REPORT_HEADS ? 1
-                                             : block_rows(s);
+  const int each = s->step == MEASURE_PROBES                          ? s->probes * slices_of(s)
+                   : s->step == SUM_LEVELS                            ? LEVELS
+                   : s->step == FIND_SPANS || s->step == REPORT_HEADS ? 1
+                                                                      : block_rows(s);
   return (int64_t)s->planes * each;
 }
 

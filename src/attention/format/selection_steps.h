@@ -43,6 +43,23 @@ STEP int level_of(float rank, int top) {
   return rank == FORCED ? 0 : level < 1 ? 1 : level < LEVELS ? level : LEVELS - 1;
 }
 
+/* ---- FIND_SPANS ---- */
+
+/* So that a short sequence in a padded batch gets all the probes. */
+STEP void find_span(const selection_problem *s, int plane) {
+  const int queries = s->attention.lengths[BY_ROW], batch = place_of(s, plane).batch;
+  float first = INFINITY, last = -1; /* fp32 holds them exactly */
+  FOR_MY(query, s->query_mask.data ? queries : 0) {
+    if (!is_real_token(&s->query_mask, batch, query)) continue;
+    first = fminf(first, (float)query);
+    last = (float)query;
+  }
+  first = -team_max(-first);
+  last = team_max(last);
+  const query_span span = {last < 0 ? 0 : (int)first, last < 0 ? queries : (int)(last - first) + 1};
+  if (team_lane() == 0) s->spans[plane] = span;
+}
+
 /* ---- RANK_ROWS ---- */
 
 /* Unique in a row, so that ties cannot overrun a budget. */
@@ -132,7 +149,7 @@ STEP int weight_slot(int level) { return LEVELS * SLICE + level; }
  * so no sum cancels. */
 STEP void measure_probe(const selection_problem *s, int plane, int probe, int slice, scratch gains) {
   const plane_place place = place_of(s, plane);
-  const int query = query_of_probe(s, place.head, probe), top = top_rank(s);
+  const int query = query_of_probe(s, plane, probe), top = top_rank(s);
   const int seen = is_real_token(&s->query_mask, place.batch, query) ? columns_seen(s, query) : 0;
   const float *ranks = ranks_of(s, plane, query / s->attention.layout.block);
   const block_weight *weights = s->weights + ((int64_t)plane * s->probes + probe) * block_columns(s);
@@ -211,7 +228,7 @@ STEP void sum_level(const selection_problem *s, int plane, int level) {
     squares += error * error;
   }
   sum = team_sum(sum);
-  const float probes = (float)s->probes, unsampled = 1 - probes / (float)s->attention.lengths[BY_ROW];
+  const float probes = (float)s->probes, unsampled = fmaxf(1 - probes / (float)s->spans[plane].count, 0);
   const float variance = fmaxf(team_sum(squares) - sum * sum / probes, 0) * unsampled;
   const level_estimate estimate = {sqrtf(sum), sqrtf(sum + MARGIN * sqrtf(variance))};
   if (team_lane() == 0) s->estimates[(int64_t)plane * LEVELS + level] = estimate;
@@ -269,6 +286,7 @@ STEP void report_head(const selection_problem *s, int plane) {
 
 STEP void run_selection_step(const selection_problem *s, int64_t item, scratch own) {
   const int each = (int)(count_items(s) / s->planes), plane = (int)(item / each), number = (int)(item % each);
+  if (s->step == FIND_SPANS) find_span(s, plane);
   if (s->step == RANK_ROWS) rank_row(s, plane, number);
   if (s->step == MEASURE_PROBES) measure_probe(s, plane, number / slices_of(s), number % slices_of(s), own);
   if (s->step == SUM_LEVELS) sum_level(s, plane, number);

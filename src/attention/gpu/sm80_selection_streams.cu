@@ -115,7 +115,7 @@ DEVICE void attend_samples(const selection_problem &s) {
   const int first_sample = block_index() % tiles * STREAM_QUERIES,
             begin = block_index() / tiles % spans * SPAN_KEYS;
   const plane_place place = place_of(&s, plane);
-  const int seen = find_sample(&s, OF_PROBES, place, first_sample + STREAM_QUERIES - 1).last_key + 1;
+  const int seen = find_sample(&s, OF_PROBES, plane, first_sample + STREAM_QUERIES - 1).last_key + 1;
   const int end = int(smaller(seen, begin + SPAN_KEYS)), block = p.layout.block,
             stride = block < KEYS ? block : KEYS;
   if (end <= begin) return;
@@ -125,7 +125,7 @@ DEVICE void attend_samples(const selection_problem &s) {
   own.batch = plane, own.first = first_sample + thread_index() / WARP * 16;
   int last_key[2];
   UNROLL for (int half = 0; half < 2; half++) {
-    const sample query = find_sample(&s, OF_PROBES, place, own.token(half));
+    const sample query = find_sample(&s, OF_PROBES, plane, own.token(half));
     pipe.query_rows[half] = (const uint16_t *)(OF_PROBES ? p.q.data : s.mean_q.data) + query.start;
     last_key[half] = query.last_key;
   }
