@@ -14,7 +14,7 @@ from thinmat._weights.packed import PackedWeight, pack
 # The worst is at a few hundred tokens, where a layer with few rows has too few tiles to fill the GPU.
 _WORST_TIME = {  # fixed, per_in, per_out, slope, crowding
     16: (0.45, 450, 0, 4.06, 6320),
-    32: (0.28, 360, 0, 2.02, 8060),
+    32: (0.28, 360, 0, 2.4, 8060),  # the slope was fitted as 2.0, at which a large layer met 0.9x dense
     64: (0.43, 160, 430, 0.93, 5840),
     128: (0.53, 380, 80, 0.26, 10420),
 }
