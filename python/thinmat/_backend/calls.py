@@ -18,6 +18,11 @@ def forward_hooks(module: torch.nn.Module) -> list[object]:
     return [hook for kind in kinds if kind for hook in kind.values()]
 
 
+def is_jit_tracing() -> bool:
+    """TorchScript's tracer cannot record a fused product, whose biases are a list of optional tensors."""
+    return not torch.compiler.is_compiling() and torch._C._is_tracing()
+
+
 def recompiling(times: int) -> contextlib.AbstractContextManager[object]:
     """One function may be compiled this often, before PyTorch gives up and runs it eagerly."""
     config: contextlib.AbstractContextManager[object] = torch._dynamo.config.patch(recompile_limit=times)

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from thinmat._backend.autocast import autocast_dtype
-from thinmat._backend.calls import calls_only_forward
+from thinmat._backend.calls import calls_only_forward, is_jit_tracing
 from thinmat._models.dataflow import Fusion, fusions_in
 from thinmat._models.rewriting import rewritten, source_of
 from thinmat._nn.kinds import is_patched
@@ -78,7 +78,7 @@ def _operands(
     parent: Any, layers: tuple[str, ...], others: tuple[str, ...], x: Any
 ) -> tuple[list[Tensor], list[Any], list[Any]] | None:
     """The layers' data, descriptors and biases."""
-    if not isinstance(x, Tensor):
+    if not isinstance(x, Tensor) or is_jit_tracing():
         return None
     for name in others:
         if isinstance(other := getattr(parent, name), nn.Module) and not calls_only_forward(other):
