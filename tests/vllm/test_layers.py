@@ -170,7 +170,7 @@ def test_compiled_once_with_its_fusions(folder, monkeypatch):
     served.logits(IDS[:5])
     calls.clear()
     assert error_of(served.logits(IDS), folder) < 0.08
-    assert [x.dtype for x, *_ in calls] == [FP8] * 4
+    assert [x.dtype for x, *_ in calls] == [FP8] * 2  # those that follow a norm
     assert [call[5:7] for call in calls if len(call[2]) == 2] == [("silu", True)]
 
 

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from vllm.config import get_current_vllm_config
-from vllm.model_executor.layers.linear import LinearMethodBase
+from vllm.model_executor.layers.linear import LinearMethodBase, RowParallelLinear
 
 from thinmat._backend.inductor import offer_graph_pass
 from thinmat._integrations.vllm.census import Census
@@ -57,12 +57,21 @@ class ThinmatLinearMethod(LinearMethodBase):
         if self.is_pair:
             return product_of_fields(x, matrices, self.descriptors, biases)
         results = [
-            linear_of_fields(x, data, descriptor, own_bias, None)
-            if descriptor
-            else nn.functional.linear(x, data, own_bias)
+            _product(layer, x, data, descriptor, own_bias)
             for data, descriptor, own_bias in zip(matrices, self.descriptors, biases, strict=True)
         ]
         return results[0] if len(results) == 1 else torch.cat(results, -1)
+
+
+def _product(layer: Any, x: Tensor, data: Tensor, descriptor: tuple[int, ...], bias: Tensor | None) -> Tensor:
+    if not descriptor:
+        return nn.functional.linear(x, data, bias)
+    if isinstance(layer, RowParallelLinear) and torch.compiler.is_compiling():
+        # Its x comes from attention or from a product, so the compiler has nothing to fuse a rounding into.
+        # Our own kernel for that overlaps the product's start.
+        y: Tensor = torch.ops.thinmat.linear.default(x, data, bias, [*descriptor], None, None)
+        return y
+    return linear_of_fields(x, data, descriptor, bias, None)
 
 
 def _kind(piece: Parts | Tensor) -> object:
