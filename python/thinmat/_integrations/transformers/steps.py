@@ -127,7 +127,8 @@ def _call_block(block: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> An
 
 @functools.cache
 def _compiled_call() -> Callable[..., Any]:
-    return torch.compile(_call_block)
+    """Small kernels that do not depend on each other, such as those for q, k and v, share a launch."""
+    return torch.compile(_call_block, options={"combo_kernels": True})
 
 
 def compiling_blocks(model: Any, cache: Any = None) -> Callable[[], contextlib.AbstractContextManager[None]]:
