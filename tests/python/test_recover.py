@@ -386,9 +386,9 @@ def test_training_sees_the_mask_and_the_rounding_that_packing_gives(dtype):
 def test_passages_are_framed_varied_and_apart_from_the_held_out_text():
     words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "a", *(f"w{each}" for each in range(1000))]
     tokenizer = transformers.BertTokenizer({word: index for index, word in enumerate(words)})
-    feed = feeds.from_passages(nn.Identity(), torch.arange(6, 1006), tokenizer, 40, 400, 0)
+    feed = feeds.from_passages(nn.Identity(), torch.arange(6, 1006), tokenizer, 32, 400, 0)
     batches = [feed.batch(each) for each in range(6)]
-    assert {each.shape[1] for each in batches} == {16, 24, 40}
+    assert {each.shape[1] for each in batches} == {16, 24, 32}
     assert all((each[:, 0] == 2).all() and (each[:, -1] == 3).all() for each in batches)
     assert torch.equal(batches[4], feed.batch(4))
     assert not torch.equal(batches[0], batches[3])

@@ -1,8 +1,10 @@
 """The batches of a run. Each step's depends on its number alone, so a resumed run sees the same ones."""
 
 import functools
+import itertools
 import random
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import torch
@@ -13,20 +15,31 @@ from thinmat._compress.openings import Openings
 from thinmat._compress.recover.world import World, as_tree, rows_in, some_rows
 
 HELD_OUT_BATCHES = 4
-PASSAGE_LENGTHS = (16, 24, 40, 64, 128, 256)
-NOISE = (0.0, 0.05, 0.1, 0.1, 0.2, 0.35, 0.6)  # shares of a passage's tokens that are replaced
+PASSAGE_LENGTHS = (16, 24, 32, 48, 64, 128, 16, 24, 32, 48, 64, 256)  # in turn; sentences lose the most
+NOISE = (0.0, 0.04, 0.08, 0.08, 0.15, 0.25, 0.45)  # shares of a passage's tokens that are replaced
+PASSAGE_RATE = 1.7
 
 
 class Feed(NamedTuple):
     batch: Callable[[int], Batch]
     held_out: list[Batch]
     examples: list[Batch]  # with every shape that a step's batch may have
+    rate: float = 1.0  # a multiple of the usual one
 
 
 class ShortText(NamedTuple):
     """A user's [windows, length] tokens, too few for the budget, to which the teacher adds its own."""
 
     windows: torch.Tensor
+
+
+def ahead(feed: Feed, first: int) -> Iterator[Batch]:
+    """The batches from step `first` on. Each is made while the device works on the one before."""
+    with ThreadPoolExecutor(1) as maker:
+        coming = maker.submit(feed.batch, first)
+        for step in itertools.count(first + 1):
+            batch, coming = coming.result(), maker.submit(feed.batch, step)
+            yield batch
 
 
 def step_size(world: World) -> tuple[int, int]:
@@ -141,4 +154,5 @@ def from_passages(
         return batches_for(teacher, torch.cat([ends[0], batch, ends[1]], 1))[0]
 
     checks = [passages(held_out, -1 - each) for each in range(len(lengths))]
-    return Feed(functools.partial(passages, text), checks, [passages(text, n) for n in range(len(lengths))])
+    examples = [passages(text, each) for each in range(len(lengths))]
+    return Feed(functools.partial(passages, text), checks, examples, PASSAGE_RATE)

@@ -115,7 +115,7 @@ def recover(
         if not isinstance(feed, feeds.Feed):
             feed = run.own_text(teacher, tokenizer, seed, feed)
         stepper.start([model, teacher], targets, feed, world, mask == "moving", run.is_long(feed))
-        run.train(stepper, feed, rate)
+        run.train(stepper, feed, rate * feed.rate)
     rows = {each.name: each.shape[0] for each in targets}
     with _undisturbed(world.device):
         write_back(model, {name: world.whole(part, rows[name]).cpu() for name, part in run.best.items()})

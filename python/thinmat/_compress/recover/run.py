@@ -129,6 +129,7 @@ class Run:
             loop = {"start": self.now(), "done": 0.0, "scores": 0, "losses": []}
         steps: float = self.budget.steps_for(sum(map(feeds.tokens_in, feed.examples)) / len(feed.examples))
         saved, pause, has_saved = self.now(), 0.0, bool(result.steps)
+        batches = feeds.ahead(feed, result.steps)
         while loop["done"] < 1:
             if seconds:  # the number of steps is estimated as they go
                 steps = max(result.steps / loop["done"], 1) if loop["done"] else steps
@@ -140,7 +141,7 @@ class Run:
             size *= min((1 - loop["done"]) / COOLING_SHARE, 1)
             optimizer.rate.fill_(size)
             optimizer.shrink.fill_(max(1 - DECAY * size, 0))
-            began, batch = time.monotonic(), feed.batch(result.steps)
+            began, batch = time.monotonic(), next(batches)
             loop["losses"].append(stepper.learn(batch))
             result.steps, result.tokens = result.steps + 1, result.tokens + feeds.tokens_in(batch)
             if result.steps % STEPS_PER_MASK == 0 and loop["done"] < MOVING_SHARE:
