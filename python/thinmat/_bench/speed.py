@@ -82,6 +82,8 @@ def _decode(model: Any, is_compiled: bool) -> tuple[Turn, str]:
     steps = Steps(model, prompt.numel() + new_tokens, is_compiled)
     steps.prefill(prompt[:, :-1])
     logits = steps.next(prompt[:, -1])
+    if is_compiled and not steps.step.compiling:  # then neither side may be
+        raise RuntimeError("this model's step could not be compiled")
     _check(model, logits, model(prompt, **accepted(model, use_cache=False)).logits[:, -1])
 
     def turn() -> float:

@@ -257,7 +257,7 @@ class Steps:
             layers[index] = _Layer(earlier, self.size, self.state["place"])
         self.cache = caches.Cache(layers=layers)
         self.state["mask"] = F.pad(mask, (0, self.size - mask.shape[1]), value=1)
-        step = _Step(self.model, self.is_compiled and not self.is_hooked, self.state, self.cache)
+        self.step = step = _Step(self.model, self.is_compiled and not self.is_hooked, self.state, self.cache)
         self.replay: Callable[[], None] = (
             step if self.is_hooked else Replayed(step, self.model.device, "decoding")
         )
