@@ -10,7 +10,8 @@ enum {
   PADDED = 4,        /* hides the first block and a half of keys, and some others */
   SHARED_LAYOUT = 8, /* one for all batch entries and heads */
   LSE_GRADIENT = 16,
-  STEEP = 32, /* scores that climb along the keys, far past the range of exp */
+  STEEP = 32,   /* scores that climb along the keys, far past the range of exp */
+  GROUPED = 64, /* the heads of a key head have one mask, but for a few blocks */
 };
 
 typedef struct {
@@ -42,12 +43,27 @@ static void fill_inputs(test_call *t, const attention_case *c, int block) {
   if (padding->host) upload(padding);
 }
 
+/* Every third head then swaps two blocks, which keeps its count. */
+static void group_masks(const test_layout *l, int group) {
+  const int64_t plane = l->shape.rows * l->shape.columns;
+  for (int64_t at = 0; at < l->mask.count; at++)
+    *byte_at(&l->mask, at) = *byte_at(&l->mask, at - at / plane % group * plane);
+  for (int64_t start = 2 * plane; start < l->mask.count; start += 3 * plane) {
+    char *one = (char *)byte_at(&l->mask, start + random_below(&seed, plane)),
+         *other = (char *)byte_at(&l->mask, start + random_below(&seed, plane));
+    const char kept = *one;
+    *one = *other, *other = kept;
+  }
+}
+
 static test_call make_call(const attention_case *c, int block, thin_dtype dtype) {
   const int64_t queries = (int64_t)ceil(c->rows * block), keys = (int64_t)ceil(c->columns * block);
   const bool is_shared = c->options & SHARED_LAYOUT;
-  test_call t = {.layout = random_layout((layout_case){block, c->batch, c->heads, divide_up(queries, block),
-                                                       divide_up(keys, block), is_shared ? 1 : c->batch,
-                                                       is_shared ? 1 : c->heads, c->percent, 1})};
+  test_call t = {.layout = random_mask((layout_case){block, c->batch, c->heads, divide_up(queries, block),
+                                                     divide_up(keys, block), is_shared ? 1 : c->batch,
+                                                     is_shared ? 1 : c->heads, c->percent, 1})};
+  if (c->options & GROUPED) group_masks(&t.layout, c->heads / c->key_heads);
+  CHECK_OK(build_layout(&t.layout));
   t.call = (attention_call){context,
                             t.layout.layout,
                             .scale = 1.1F / sqrtf((float)c->size),
@@ -126,6 +142,7 @@ static const attention_case cases[] = {
     {1, 2, 2, 88, 0.01, 1.7, 100, PADDED, BACKWARDS},
     {1, 1, 1, 200, 0.7, 1.2, 100, CAUSAL, TRANSPOSED},
     {1, 1, 1, 8, 1, 2, 0, 0, PLAIN},
+    {1, 1, 1, 256, 2.2, 4.1, 70, STEEP, PLAIN},
 };
 
 /* A real GPU runs every case at every block size. Elsewhere the largest blocks take only some. */
@@ -165,9 +182,10 @@ PROPERTY_TEST(attention_and_backward_property, 6) {
     c.key_heads = (int)draw_between(1, 2);
     c.heads = c.key_heads * (int)draw_between(1, 3);
     c.size = one_in(3) ? 64 << one_in(2) : 8 * (int)draw_between(1, 32);
-    queries = draw_size(1, 270);
+    queries = one_in(4) ? draw_between(1, 17) : draw_size(1, 270);
     keys = draw_size(1, 270);
   } while (c.batch * c.heads * (queries + 8) * (keys + 8) * (c.size + 8) > 1 << 19);
+  if (one_in(2) && !(c.options & SHARED_LAYOUT)) c.options |= GROUPED;
   c.rows = (double)queries / block;
   c.columns = (double)keys / block;
   if (keys < 2 * block && c.batch == 1) c.options &= ~PADDED; /* it would hide nearly every key */
@@ -176,6 +194,67 @@ PROPERTY_TEST(attention_and_backward_property, 6) {
   describe_case("block %d, options %d, diagonal %ld", block, c.options, t.call.diagonal);
   CHECK(run_pass(&t, false, NULL) && run_pass(&t, true, NULL));
   check_both_passes(&t);
+}
+
+/* Rows that just fill a task or start another, and more splits than the merge adds at once. */
+TEST(attention_with_few_queries, ON_GPU) {
+  static const struct {
+    int block, queries;
+    attention_case c;
+  } few[] = {
+      {64, 1, {1, 8, 2, 128, 0, 9.3, 50, GROUPED, PLAIN}},
+      {16, 1, {1, 17, 1, 8, 0, 30.1, 60, GROUPED | STEEP, TIGHT}},
+      {32, 5, {2, 4, 1, 72, 0, 5.1, 70, GROUPED | CAUSAL | PADDED, SLICED}},
+      {128, 16, {1, 2, 1, 256, 0, 1.05, 100, CAUSAL | SHARED_LAYOUT, ODD}},
+      {16, 9, {1, 3, 1, 64, 0, 3, 90, CAUSAL | TOP_LEFT, PLAIN}},
+      {128, 1, {1, 1, 1, 8, 0, 19.9, 100, STEEP, PLAIN}},
+      {64, 2, {1, 1, 1, 8, 0, 2, 0, 0, PLAIN}},
+  };
+  cuda_device large = *context->cuda;
+  thin_context with_large = *context;
+  large.sm_count = 12, with_large.cuda = on_simulator() ? &large : context->cuda;
+  for (int at = 0; at < (int)COUNT_OF(few); at++) {
+    attention_case c = few[at].c;
+    c.rows = (double)few[at].queries / few[at].block;
+    describe_case("case %d", at);
+    test_call t = make_call(&c, few[at].block, tested_dtype(at % tested_dtypes()));
+    t.call.context = &with_large;
+    CHECK(run_pass(&t, false, "sm80_split_attention"));
+    check_tokens(&t, O, "o or lse", attention_output_error);
+  }
+}
+
+TEST(attention_never_reads_a_block_that_only_another_head_keeps, ANYWHERE) {
+  for (int queries = 1; queries <= 65; queries += 64) {
+    test_call t = make_call(&(attention_case){1, 2, 1, 8, queries / 64.0, 3, 100, 0, PLAIN}, 64, THIN_BF16);
+    for (int64_t at = t.layout.mask.count / 2; at < t.layout.mask.count; at += 3)
+      *byte_at(&t.layout.mask, at) = 0;
+    CHECK_OK(build_layout(&t.layout));
+    t.call.layout = t.layout.layout;
+    set(&t.tensors[V], 0, NAN);
+    upload(&t.tensors[V]);
+    CHECK(run_pass(&t, false, NULL) && isnan(get(&t.tensors[O], 0)));
+    CHECK(attention_output_error(&t.call, 0, 1, 0) <= 1);
+  }
+}
+
+/* Hopper's scheduler takes 1,024 tiles at a time. Some rows rest in one such window, and go on in the next.
+ */
+TEST(attention_with_long_lines, ON_GPU) {
+  static const int kept[][2] = {{0, 0},    {0, 31},   {0, 32},   {0, 1023}, {0, 1024}, {1, 32},
+                                {1, 1024}, {1, 1030}, {2, 1023}, {2, 2060}, {3, 1030}, {3, 2060}};
+  for (int block = 64; block <= (on_simulator() ? 64 : 128); block *= 2) {
+    test_call t = make_call(&(attention_case){1, 1, 1, 8, 3.1, 2060.5, 0, 0, PLAIN}, block, THIN_F16);
+    for (size_t at = 0; at < COUNT_OF(kept); at++)
+      *byte_at(&t.layout.mask, kept[at][0] * 2061 + kept[at][1]) = 1;
+    CHECK_OK(build_layout(&t.layout));
+    t.call.layout = t.layout.layout;
+    CHECK(run_pass(&t, false, NULL) && (on_simulator() || run_pass(&t, true, NULL)));
+    for (int query = 1; query < 4 * block; query += block) {
+      CHECK(attention_output_error(&t.call, 0, 0, query) <= 1);
+      CHECK(on_simulator() || attention_query_gradient_error(&t.call, 0, 0, query) <= 1);
+    }
+  }
 }
 
 static void spoil(const test_tensor *tensor) {
@@ -204,6 +283,18 @@ TEST(attention_repeats_its_bits, ON_CPU | ON_REAL_GPU) {
     for (size_t at = 0; at < COUNT_OF(outputs); at++)
       CHECK(memcmp(first[at], t.tensors[outputs[at]].host, t.tensors[outputs[at]].bytes) == 0);
     free_test_memory();
+  }
+}
+
+TEST(attention_with_split_keys_repeats_its_bits, ON_REAL_GPU) {
+  const test_call t =
+      make_call(&(attention_case){1, 8, 2, 128, 0.01, 200, 50, GROUPED, PLAIN}, 64, THIN_BF16);
+  CHECK(run_pass(&t, false, NULL));
+  check_tokens(&t, O, "o or lse", attention_output_error);
+  const char *first = copy_of_mirror(&t.tensors[O]);
+  for (int repeat = 0; repeat < 5; repeat++) {
+    spoil(&t.tensors[O]);
+    CHECK(run_pass(&t, false, NULL) && memcmp(first, t.tensors[O].host, t.tensors[O].bytes) == 0);
   }
 }
 
@@ -237,6 +328,37 @@ TEST(attention_with_global_rows_and_columns, ON_GPU) {
     CHECK(run_pass(&t, false, NULL) && run_pass(&t, true, NULL));
     check_both_passes(&t);
   }
+}
+
+/* Column n is kept by the rows whose bits are set in n, so each team of Hopper's consumers has a tile. The
+ * scores climb, so references move at many steps, and in only some of a consumer's warps. */
+TEST(attention_with_every_overlap_of_four_rows, ON_GPU) {
+  static const int shapes[][2] = {{64, 8}, {64, 72}, {128, 8}};
+  for (int each = 0; each < (int)COUNT_OF(shapes); each++) {
+    const int block = shapes[each][0], rows = 256 / block, columns = 1 << rows;
+    test_call t = make_call(&(attention_case){1, 1, 1, shapes[each][1], rows, columns, 0, STEEP, PLAIN},
+                            block, each % 2 ? THIN_BF16 : THIN_F16);
+    for (int at = 0; at < rows * columns; at++)
+      *byte_at(&t.layout.mask, at) = at % columns >> at / columns & 1;
+    CHECK_OK(build_layout(&t.layout));
+    t.call.layout = t.layout.layout;
+    CHECK(run_pass(&t, false, NULL));
+    check_tokens(&t, O, "o or lse", attention_output_error);
+  }
+}
+
+/* On Hopper, the consumer with the short line reaches its next task while the stages go round for the other.
+ */
+TEST(attention_with_one_line_far_longer_than_the_others, ON_GPU) {
+  test_call t = make_call(&(attention_case){1, 1, 1, 72, 3.1, 11.1, 0, 0, PLAIN}, 64, THIN_BF16);
+  for (int at = 0; at < 4 * 12; at++) *byte_at(&t.layout.mask, at) = at < 12 || at % 12 == at / 12;
+  CHECK_OK(build_layout(&t.layout));
+  t.call.layout = t.layout.layout;
+  cuda_device small = *context->cuda;
+  thin_context with_small = *context;
+  small.sm_count = 1, with_small.cuda = &small, t.call.context = &with_small;
+  CHECK(run_pass(&t, false, NULL) && run_pass(&t, true, NULL));
+  check_both_passes(&t);
 }
 
 TEST(attention_is_nan_when_the_layout_overflowed, ON_GPU) {

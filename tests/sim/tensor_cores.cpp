@@ -156,6 +156,7 @@ void wgmma_commit() {
 
 void wgmma_wait(int pending) {
   due_products &due = self().products.take_due(pending);
+  if (due.empty()) return;  // so one warp may wait once more than the others
   meet_warpgroup("a wgmma wait in warpgroup", &due, [](void *const *threads) {
     size_t count = static_cast<due_products *>(threads[0])->size();
     for (int each = 0; each < WARPGROUP; each++) {

@@ -76,12 +76,12 @@ typedef struct {
   int *work_counter; /* counts the tasks that blocks have taken after their first */
 } sm90_attention_params;
 
-enum { SM90_SHARED_BYTES = 227 * 1024, SM90_BACKWARD_TILE = 64 };
+enum { SM90_SHARED_BYTES = 227 * 1024, SM90_OWN_TOKENS = 64 };
 
-/* How many tiles a block owns at a time. Each 64 tokens of them have a warpgroup, and the producer has one.
- */
-#define SM90_CONSUMERS(tile, is_backward) ((is_backward) ? 2 : (tile) == 64 ? 3 : 1)
-#define SM90_THREADS(tile, is_backward) (2 * (tile)*SM90_CONSUMERS(tile, is_backward) + 128)
+/* A tile is the tokens that one step streams. There are as many consumers as have room in the registers. */
+enum { SM90_BACKWARD_TILE = 64, SM90_BACKWARD_CONSUMERS = 2 };
+#define SM90_FORWARD_CONSUMERS(tile, size) ((size) == 256 ? 2 : 2 + ((size) == 64) + ((tile) == 64))
+#define SM90_THREADS(consumers) (128 * (consumers) + 128)
 
 /* ---- Any GPU ---- */
 

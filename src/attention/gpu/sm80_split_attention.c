@@ -29,7 +29,7 @@ static size_t plan_splits(const kernel_job *job, split_attention_params *params)
   const int64_t warps =
       device->sm_count *
       smaller(MOST_WARPS_PER_SM, device->shared_bytes / (SPLIT_SHARED_BYTES(size) + RESERVED_SHARED_BYTES));
-  const int64_t slices = smaller(p->layout.lengths[BY_COLUMN], p->layout.capacity) * p->layout.block / 16;
+  const int64_t slices = divide_up(p->lengths[BY_COLUMN], 16);
   params->splits = (int32_t)larger(1, smaller(warps / count_tasks(params), slices / LEAST_SLICES));
 
   size_t used = attention_workspace(job);

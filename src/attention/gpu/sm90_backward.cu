@@ -1,13 +1,13 @@
 // Attention's backward pass on Hopper, as two kernels: one owns queries and one owns keys. Both compute the
-// probabilities afresh, which spares the atomic additions that one kernel would need. sm90_pipeline.cuh draws
+// probabilities afresh, which spares the atomic additions that one kernel would need. sm90_plan.cuh draws
 // the warps and shared memory.
 #include "attention/gpu/sm90_pipeline.cuh"
 
 constexpr int STEP_VALUES = SM90_BACKWARD_TILE / 2, STEP_OPERANDS = SM90_BACKWARD_TILE / 16;
 
 template <int SIDE, int SIZE>
-using backward_plan = sm90_plan<SIDE, SM90_BACKWARD_TILE, SIZE, SM90_CONSUMERS(SM90_BACKWARD_TILE, true),
-                                SIDE == BY_ROW ? 3 : 2>;
+using backward_plan =
+    sm90_plan<SIDE, SM90_BACKWARD_TILE, SIZE, SM90_BACKWARD_CONSUMERS, SIDE == BY_ROW ? 3 : 2>;
 
 template <class T, int SIZE>
 struct sm90_query_gradient : sm90_consumer<T, backward_plan<BY_ROW, SIZE>> {
@@ -19,8 +19,8 @@ struct sm90_query_gradient : sm90_consumer<T, backward_plan<BY_ROW, SIZE>> {
   };
 
   // Also leaves the statistics for the kernel that owns keys.
-  DEVICE void begin_task(task_state &t) {
-    const warp_tile queries = t.queries = this->take_task();
+  DEVICE void begin_task(task_state &t, order task) {
+    const warp_tile queries = t.queries = this->take_task(task);
     uint32_t o[SIZE / 16][4];
     this->read_own(t.q, 0);
     this->read_own(t.d_o, 1);
@@ -39,7 +39,7 @@ struct sm90_query_gradient : sm90_consumer<T, backward_plan<BY_ROW, SIZE>> {
     UNROLL for (float &sum : t.dq) sum = 0;
   }
 
-  DEVICE void add_step(task_state &t, message step) const {
+  DEVICE void add_step(task_state &t, order step) const {
     float probs[STEP_VALUES], d_scores[STEP_VALUES];
     uint32_t rounded[STEP_OPERANDS][4];
     this->await(step, 0);
@@ -62,10 +62,10 @@ struct sm90_query_gradient : sm90_consumer<T, backward_plan<BY_ROW, SIZE>> {
   }
 
   DEVICE void consume() {
-    KEEP_ROLLED for (message next = this->receive(); next.word == message::NEW_TASK;) {
+    KEEP_ROLLED for (order next = this->receive(); next.is_task();) {
       task_state t;
-      begin_task(t);
-      KEEP_ROLLED while ((next = this->receive()).is_step()) add_step(t, next);
+      begin_task(t, next);
+      KEEP_ROLLED while ((next = this->receive_work()).is_step()) add_step(t, next);
       store_query_gradient<T>(this->p, t.queries, t.dq);
     }
   }
@@ -75,7 +75,7 @@ struct sm90_query_gradient : sm90_consumer<T, backward_plan<BY_ROW, SIZE>> {
 template <class T, int SIZE>
 struct sm90_key_gradients : sm90_consumer<T, backward_plan<BY_COLUMN, SIZE>> {
   DEVICE void add_step(const warp_tile &keys, float (&dk)[SIZE / 2], float (&dv)[SIZE / 2],
-                       message step) const {
+                       order step) const {
     const column_statistics statistics(backward_plan<BY_COLUMN, SIZE>::statistics(step.stage()));
     float probs[STEP_VALUES], d_scores[STEP_VALUES];
     uint32_t rounded_probs[STEP_OPERANDS][4], rounded_d_scores[STEP_OPERANDS][4];
@@ -103,10 +103,10 @@ struct sm90_key_gradients : sm90_consumer<T, backward_plan<BY_COLUMN, SIZE>> {
   }
 
   DEVICE void consume() {
-    KEEP_ROLLED for (message next = this->receive(); next.word == message::NEW_TASK;) {
-      const warp_tile keys = this->take_task();
+    KEEP_ROLLED for (order next = this->receive(); next.is_task();) {
+      const warp_tile keys = this->take_task(next);
       float dk[SIZE / 2] = {}, dv[SIZE / 2] = {};
-      KEEP_ROLLED while ((next = this->receive()).is_step()) add_step(keys, dk, dv, next);
+      KEEP_ROLLED while ((next = this->receive_work()).is_step()) add_step(keys, dk, dv, next);
       this->release_own();
       store_key_gradients<T>(this->p, keys, dk, dv);
     }
@@ -115,7 +115,7 @@ struct sm90_key_gradients : sm90_consumer<T, backward_plan<BY_COLUMN, SIZE>> {
 
 #define ONE_TYPE(T, name, side, size)                                      \
   KERNEL(sm90_64_attention_##name##_##size##_##T, sm90_attention_params,   \
-         SM90_THREADS(SM90_BACKWARD_TILE, true), 1) {                      \
+         SM90_THREADS(SM90_BACKWARD_CONSUMERS), 1) {                       \
     run_pipeline<backward_plan<side, size>, sm90_##name<T, size>>(params); \
   }
 FOR_16_BIT(ONE_TYPE, query_gradient, BY_ROW, 64)

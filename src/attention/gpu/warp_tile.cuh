@@ -116,36 +116,44 @@ struct online_softmax {
   DEVICE void start(float blank) { total[0] = total[1] = blank; }
   DEVICE void start(const warp_tile &queries) { start(queries.blank); }
 
+  // This lane's largest in each row.
   template <int COUNT>
-  static DEVICE void find_tops(float (&top)[2], const float (&scores)[COUNT], float scale_log2) {
+  static DEVICE packet<float, 2> find_tops(const float (&scores)[COUNT], float scale_log2) {
+    packet<float, 2> tops;
     UNROLL for (int half = 0; half < 2; half++) {
       float even = scores[2 * half], odd = scores[2 * half + 1];
       UNROLL for (int at = 4 + 2 * half; at < COUNT; at += 4) even = fmaxf(even, scores[at]),
                                                               odd = fmaxf(odd, scores[at + 1]);
-      top[half] = fmaxf(even, odd) * scale_log2;
+      tops.at[half] = fmaxf(even, odd) * scale_log2;
+    }
+    return tops;
+  }
+
+  DEVICE void move_references(packet<float, 2> tops) {
+    has_moved = true;
+    UNROLL for (int half = 0; half < 2; half++) {
+      float top = tops.at[half];
+      UNROLL for (int distance = 1; distance < 4; distance *= 2) top =
+          fmaxf(top, shuffle(top, warp_tile::lane() ^ distance));
+      top = fmaxf(top, reference[half]);
+      correction[half] = fast_exp2(reference[half] - top);
+      reference[half] = top;
+      total[half] *= correction[half];
     }
   }
 
-  DEVICE void move_references(float (&top)[2]) {
-    UNROLL for (int half = 0; half < 2; half++) {
-      UNROLL for (int distance = 1; distance < 4; distance *= 2) top[half] =
-          fmaxf(top[half], shuffle(top[half], warp_tile::lane() ^ distance));
-      top[half] = fmaxf(top[half], reference[half]);
-      correction[half] = fast_exp2(reference[half] - top[half]);
-      reference[half] = top[half];
-      total[half] *= correction[half];
-    }
+  DEVICE float weight(float score, int half, float scale_log2) const {
+    return fast_exp2(fmaf(score, scale_log2, -reference[half]));
   }
 
   // Turns scores into probabilities. `rescale` must follow before they are used.
   template <int COUNT>
   DEVICE void update_softmax(float (&scores)[COUNT], float scale_log2) {
-    float top[2];
-    find_tops(top, scores, scale_log2);
-    has_moved = warp_ballot(top[0] > reference[0] + SLACK || top[1] > reference[1] + SLACK);
-    if (has_moved) move_references(top);
+    const packet<float, 2> tops = find_tops(scores, scale_log2);
+    has_moved = warp_ballot(tops.at[0] > reference[0] + SLACK || tops.at[1] > reference[1] + SLACK);
+    if (has_moved) move_references(tops);
     UNROLL for (int at = 0; at < COUNT; at++) {
-      scores[at] = fast_exp2(fmaf(scores[at], scale_log2, -reference[at / 2 % 2]));
+      scores[at] = weight(scores[at], at / 2 % 2, scale_log2);
       total[at / 2 % 2] += scores[at];
     }
   }
@@ -154,35 +162,6 @@ struct online_softmax {
   DEVICE void rescale(float (&acc)[COUNT]) const {
     if (!has_moved) return;
     UNROLL for (int at = 0; at < COUNT; at++) acc[at] *= correction[at / 2 % 2];
-  }
-
-  template <class T, int COUNT>
-  DEVICE void exponentiate(uint32_t (&probs)[COUNT / 8][4], float (&sums)[2], const float (&scores)[COUNT],
-                           float scale_log2) const {
-    UNROLL for (int at = 0; at < COUNT / 2; at++) {
-      const float even = fast_exp2(fmaf(scores[2 * at], scale_log2, -reference[at % 2]));
-      const float odd = fast_exp2(fmaf(scores[2 * at + 1], scale_log2, -reference[at % 2]));
-      sums[at % 2] = (at < 2 ? even : sums[at % 2] + even) + odd;
-      probs[at / 4][at % 4] = round_pair<T>(even, odd);
-    }
-  }
-
-  // The two above and the rounding, without a search for the largest score. A reference that is too low shows
-  // in the sums, and only then is it moved and the work done again.
-  template <class T, int COUNT, int ACC>
-  DEVICE void weigh(uint32_t (&probs)[COUNT / 8][4], const float (&scores)[COUNT], float (&acc)[ACC],
-                    float scale_log2) {
-    float sums[2];
-    exponentiate<T>(probs, sums, scores, scale_log2);
-    has_moved = warp_ballot(fmaxf(sums[0], sums[1]) > 4096);
-    if (has_moved) {
-      float top[2];
-      find_tops(top, scores, scale_log2);
-      move_references(top);
-      rescale(acc);
-      exponentiate<T>(probs, sums, scores, scale_log2);
-    }
-    total[0] += sums[0], total[1] += sums[1];
   }
 
   template <class T, int COUNT>

@@ -29,18 +29,29 @@ struct layout_builder {
 
   // Bit i says whether a line keeps the block at `first` + i * `stride`.
   DEVICE uint32_t read_bits(int side, int line, int first, int stride) const {
-    const int end = line < layout.lengths[side] ? layout.lengths[1 - side] : 0;
+    const int left =
+        line < layout.lengths[side] ? (layout.lengths[1 - side] - first + stride - 1) / stride : 0;
+    const int count = left < 32 ? left : 32;
     uint32_t bits = 0;
-    auto read = [&](int at) {
-      const int along = first + at * stride;
-      bits |= uint32_t(along < end && mask_keeps(&p, side, batch, head, line, along)) << at;
-    };
-    if (p.mask.rank) {
-      UNROLL for (int at = 0; at < 32; at++) read(at);
-    } else {
-      KEEP_ROLLED for (int at = 0; at < 32; at++) read(at);
+    if (!p.mask.rank) {
+      for (int at = 0; at < count; at++)
+        bits |= uint32_t(mask_keeps(&p, side, batch, head, line, first + at * stride)) << at;
+      return bits;
     }
-    return bits;
+    constexpr int AT_ONCE = 16;  // loads in flight
+    const int64_t step = stride * p.mask.strides[3 - side];
+    const uint8_t *from =
+        (const uint8_t *)p.mask.data +
+        offset_in(&p.mask, batch, head, side == BY_ROW ? line : first, side == BY_ROW ? first : line);
+    KEEP_ROLLED for (int done = 0; done < count; done += AT_ONCE) {
+      uint8_t kept[AT_ONCE];
+      UNROLL for (int at = 0; at < AT_ONCE; at++) {
+        kept[at] = load_global(from);
+        if (done + at + 1 < count) from += step;
+      }
+      UNROLL for (int at = 0; at < AT_ONCE; at++) bits |= uint32_t(kept[at] != 0) << (done + at);
+    }
+    return count > 0 ? bits & ~0U >> (32 - count) : 0;
   }
 
   DEVICE int kept_before_lane(uint32_t lanes) const { return popcount(lanes & ~(~0U << lane)); }
@@ -51,6 +62,17 @@ struct layout_builder {
       count += popcount(read_bits(BY_ROW, row, first, WARP));
     UNROLL for (int distance = 1; distance < WARP; distance *= 2) count += shuffle(count, lane ^ distance);
     if (lane == 0) line_at(BY_ROW, row).count = count;
+  }
+
+  // `item` counts a head's rows, and then its columns.
+  DEVICE void rank_line(int item) const {
+    const int side = item < rows ? BY_ROW : BY_COLUMN, line = item - side * rows;
+    line_standing standing = compare_lines(&layout, side, batch, head, line, lane, WARP);
+    UNROLL for (int distance = 1; distance < WARP; distance *= 2) {
+      standing.rank += shuffle(standing.rank, lane ^ distance);
+      standing.before += shuffle(standing.before, lane ^ distance);
+    }
+    if (lane == 0) queue_line(&layout, side, batch, head, line, standing);
   }
 
   DEVICE void list_row(int rank) const {
@@ -118,8 +140,7 @@ struct layout_builder {
       for_each(strips, block, blocks, [&](int strip) { count_strip(strip); });
       for_each(rows, my_warp, warps, [&](int row) { count_row(row); });
     } else if (p.step == RANK_LINES) {
-      for_each(rows + columns, my_warp, warps,
-               [&](int line) { rank(line < rows ? BY_ROW : BY_COLUMN, line < rows ? line : line - rows); });
+      for_each(rows + columns, my_warp, warps, [&](int item) { rank_line(item); });
     } else if (p.step == LIST_ROWS) {
       for_each(columns, thread, threads,
                [&](int rank) { place_line(&layout, BY_COLUMN, batch, head, rank); });
@@ -127,15 +148,6 @@ struct layout_builder {
     } else {
       for_each(strips, block, blocks, [&](int strip) { list_strip(strip); });
     }
-  }
-
-  DEVICE void rank(int side, int line) const {
-    line_standing standing = compare_lines(&layout, side, batch, head, line, lane, WARP);
-    UNROLL for (int distance = 1; distance < WARP; distance *= 2) {
-      standing.rank += shuffle(standing.rank, lane ^ distance);
-      standing.before += shuffle(standing.before, lane ^ distance);
-    }
-    if (lane == 0) queue_line(&layout, side, batch, head, line, standing);
   }
 };
 
