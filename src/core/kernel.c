@@ -80,16 +80,17 @@ thin_status dispatch(const kernel_table *op, const thin_context *context, thin_d
   if (!problem) row = &no_kernel;
   job.config = row->config;
 
-  size_t needed = row->workspace ? row->workspace(&job) : 0;
-  if (needed > 0) needed += WORKSPACE_ALIGNMENT - 1;
-  if (how.plan) return report_plan(how.plan, row->name, needed);
-  if (needed > 0) {
-    size_t given = how.workspace ? how.workspace_bytes : 0;
-    if (given < needed) {
-      return FAIL(THIN_INVALID, "%s needs a workspace of %zu bytes, and got %zu", op->name, needed, given);
-    }
-    job.workspace = (char *)how.workspace + -(uintptr_t)how.workspace % WORKSPACE_ALIGNMENT;
+  size_t bytes = row->workspace ? row->workspace(&job) : 0;
+  const bool is_needed = bytes > 0;
+  if (!is_needed && row->helpful_workspace) bytes = row->helpful_workspace(&job);
+  if (bytes > 0) bytes += WORKSPACE_ALIGNMENT - 1;
+  if (how.plan) return report_plan(how.plan, row->name, bytes);
+  const size_t given = how.workspace ? how.workspace_bytes : 0;
+  if (is_needed && given < bytes) {
+    return FAIL(THIN_INVALID, "%s needs a workspace of %zu bytes, and got %zu", op->name, bytes, given);
   }
+  if (bytes > 0 && given >= bytes)
+    job.workspace = (char *)how.workspace + -(uintptr_t)how.workspace % WORKSPACE_ALIGNMENT;
   job.stream = how.stream;
   return context->launch ? context->launch(row, &job) : row->launch(&job);
 }

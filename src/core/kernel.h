@@ -23,6 +23,9 @@ typedef struct kernel {
   size_t (*workspace)(const kernel_job *);    /* bytes; optional */
   thin_status (*launch)(const kernel_job *);
   const void *config;
+  /* For a job that needs no workspace: the bytes of one that makes it faster, with the same bits. Plans ask
+   * for them, and a call that has fewer gets a null workspace. Optional. */
+  size_t (*helpful_workspace)(const kernel_job *);
 } kernel;
 
 typedef struct {

@@ -165,7 +165,7 @@ void check_kernels_agree(const layer *l, const char *operation, const char *word
   const char *kernel, *serves;
   for (size_t at = 0; (kernel = thin_kernel_name(context, at, &serves)); at++) {
     if (strcmp(serves, operation) != 0 || !strstr(kernel, word)) continue;
-    if (l->packed.value_dtype == THIN_I8 && strstr(kernel, "promoted")) continue;
+    if (l->packed.value_dtype == THIN_I8 && l->mode != WIDE_X && is_for_fp8_alone(kernel)) continue;
     describe_case("%s, %s in mode %d", kernel, dtype_name(l->weight.view.dtype), l->mode);
     CHECK_OK(device_fill(context, l->y.device, 0xFF, l->y.bytes));
     for (int repeat = 0; repeat < 3; repeat++)

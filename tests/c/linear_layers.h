@@ -54,3 +54,8 @@ void check_kernels_agree(const layer *l, const char *operation, const char *word
 
 /* A GPU kernel's name gives its tile as ROWSxTOKENS. CPU kernels get sizes at which they have seams. */
 void tile_of(const char *kernel, int64_t *rows, int64_t *tokens);
+
+/* Among the kernels whose x is 8-bit. */
+static inline bool is_for_fp8_alone(const char *kernel) {
+  return strstr(kernel, "promoted") || strstr(kernel, "256x176");
+}

@@ -72,7 +72,7 @@ TEST(w8_widens_every_value_exactly, ANYWHERE) {
 /* The sum climbs past 2^25 in uneven steps, which fp32 cannot follow, and comes back down to 1. */
 static int check_exact_sum(const char *kernel) {
   enum { HALF = 4352 };
-  if (strstr(kernel, "promoted")) return 1; /* it is for fp8 alone */
+  if (is_for_fp8_alone(kernel)) return 1;
   layer l = eight_bit_layer((linear_case){.rows = 1, .columns = 2L * HALF + 16, .tokens = 1}, THIN_I8,
                             THIN_F16, READY_X);
   for (int64_t at = 0; at < l.weight.count; at++) {
@@ -86,7 +86,8 @@ static int check_exact_sum(const char *kernel) {
   const test_tensor *changed[] = {&l.weight, &l.scale, &l.x, &l.x_scale};
   for (size_t at = 0; at < COUNT_OF(changed); at++) upload(changed[at]);
   l.packed = pack_quantized(&l.weight, &l.scale, THIN_F16, true);
-  if (on_simulator() && strstr(kernel, "_pair")) return 1; /* slow there, and it adds as a lone block does */
+  if (on_simulator() && (strstr(kernel, "_pair") || strstr(kernel, "_twins")))
+    return 1; /* slow there, and it adds as a lone block does */
   CHECK(run_layer(&l, kernel));
   CHECK(get(&l.y, 0) == 1);
   return 1;

@@ -77,6 +77,23 @@ TEST(linear_kernels_on_a_full_gpu, ON_REAL_GPU) {
   check_kernels_agree(&l, "linear", "");
 }
 
+/* Rows of 1,032 columns straddle cache lines. A copy of x pays, but a call must not depend on having room. */
+SM90_TEST(linear_copies_straddling_rows_only_into_a_workspace_that_it_is_given, ON_GPU) {
+  const char *kernel = "sm90_wgmma_64x64";
+  layer l = make_layer(
+      (linear_case){on_real_gpu() ? 16384 : 512, 1032, 128, TIGHT, TIGHT, false, THIN_IDENTITY}, THIN_F16);
+  thin_plan plan = {.size = sizeof plan};
+  CHECK_OK(call_layer(&l, &(thin_call){sizeof(thin_call), .kernel = kernel, .plan = &plan}));
+  CHECK(plan.workspace_bytes > 0);
+  CHECK(run_layer(&l, kernel));
+  check_result(&l);
+  const void *with_copy = copy_of_mirror(&l.y);
+  CHECK_OK(device_fill(context, l.y.device, 0xFF, l.y.bytes));
+  CHECK_OK(call_layer(&l, &(thin_call){sizeof(thin_call), .kernel = kernel}));
+  download(&l.y);
+  CHECK(memcmp(with_copy, l.y.host, l.y.bytes) == 0);
+}
+
 TEST(linear_sizes_that_broke_other_libraries, ANYWHERE) {
   const int64_t sizes[][3] = {{24, 7392, 1}, {24, 10944, 2}, {24, 6560, 33}, {24, 30, 1},
                               {1, 64, 5},    {50257, 8, 2},  {59136, 8, 1}};

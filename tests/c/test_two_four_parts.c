@@ -123,7 +123,7 @@ static int check_w8_seams(const char *kernel) {
 
 static int check_w8a8_seams(const char *kernel) {
   return check_seams(kernel,
-                     (layer_kind){strstr(kernel, "promoted") ? THIN_F8_E4M3 : THIN_I8, THIN_BF16, ROUNDED_X});
+                     (layer_kind){is_for_fp8_alone(kernel) ? THIN_F8_E4M3 : THIN_I8, THIN_BF16, ROUNDED_X});
 }
 
 TEST(linear_kernels_with_parts, ANYWHERE) {

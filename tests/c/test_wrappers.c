@@ -96,7 +96,7 @@ SM90_TEST(wrapper_cluster_memory_and_barriers, ON_GPU) {
 
 SM90_TEST(wrapper_bulk_load, ON_GPU) {
   probe p = run_random_probe("probe_bulk", 2, 32, 2);
-  for (int at = 0; at < 2 * 64; at++) CHECK(p.got[at] == p.given[at]);
+  for (int at = 0; at < 2 * 128; at++) CHECK(p.got[at] == p.given[at % 128 < 64 ? at : at % 128]);
 }
 
 /* Where element (row, column) of a swizzled tile lies, in elements. */

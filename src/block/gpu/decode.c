@@ -51,8 +51,9 @@ static thin_status launch(const kernel_job *job) {
 }
 
 const kernel block_decode[] = {
-    {"sm90_decode", TARGET_SM90, DTYPES_FLOAT, refuses, cost, product_workspace, launch, &(const bool){true}},
+    {"sm90_decode", TARGET_SM90, DTYPES_FLOAT, refuses, cost, product_workspace, launch,
+     .config = &(const bool){true}},
     {"sm80_decode", TARGET_SM80, DTYPES_FLOAT, refuses, cost, product_workspace, launch,
-     &(const bool){false}},
+     .config = &(const bool){false}},
     {0},
 };

@@ -1,9 +1,14 @@
-/* Parameters of sm80_copy_rows. */
+/* Parameters of sm80_copy_rows and sm90_realign_rows. */
 #pragma once
 
-#include <stdint.h>
+#include "core/common.h"
 
-enum { COPY_TILE = 64, COPY_THREADS = 256, COPY_SHARED_BYTES = COPY_TILE * (COPY_TILE + 1) * 4 };
+enum {
+  COPY_TILE = 64,
+  COPY_RUN = 1024,
+  COPY_THREADS = 256,
+  COPY_SHARED_BYTES = COPY_TILE * (COPY_TILE + 1) * 4
+};
 
 typedef struct {
   const uint16_t *from;

@@ -127,3 +127,20 @@ thin_status cuda_align_rows(const kernel_job *job, const thin_tensor *matrix, th
                     .shared_bytes = COPY_SHARED_BYTES};
   return cuda_launch(job, &grid, &params);
 }
+
+size_t cuda_realigned_bytes(int64_t rows, int64_t row_bytes) {
+  return (size_t)(rows * round_up(row_bytes, COPY_TILE * sizeof(uint16_t)));
+}
+
+thin_status cuda_realign_rows(const kernel_job *job, thin_tensor *matrix) {
+  copy_params params = {matrix->data,          job->workspace,     matrix->shape[0],
+                        matrix->shape[1],      matrix->strides[0], 1,
+                        padded_columns(matrix)};
+  matrix->data = params.to;
+  matrix->strides[0] = params.padded_columns;
+  cuda_grid grid = {.entry = "sm90_realign_rows",
+                    .blocks = divide_up(params.rows * divide_up(params.columns, COPY_RUN), COPY_THREADS / 32),
+                    .threads = COPY_THREADS,
+                    .dependent = true};
+  return cuda_launch(job, &grid, &params);
+}

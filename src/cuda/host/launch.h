@@ -48,3 +48,8 @@ thin_status cuda_map_matrix(tensor_map *map, const thin_tensor *matrix, int box_
  * the start of the workspace, padding its rows with zeros. The size is zero when no copy is needed. */
 size_t cuda_aligned_copy_bytes(const thin_tensor *matrix);
 thin_status cuda_align_rows(const kernel_job *job, const thin_tensor *matrix, thin_tensor *aligned);
+
+/* TMA is slower on rows that straddle its 128-byte lines. This copies a 16-bit matrix that it can map to rows
+ * that do not, at the start of the workspace. It needs Hopper. */
+size_t cuda_realigned_bytes(int64_t rows, int64_t row_bytes);
+thin_status cuda_realign_rows(const kernel_job *job, thin_tensor *matrix);

@@ -10,8 +10,7 @@ struct pipeline {
   shared_address barriers;
   int stages;
   int stage = 0;
-  int phase = 0;                 // its parity
-  int rank = block_index() % 2;  // in the cluster; it matters only if blocks share their stages
+  int phase = 0;  // its parity
 
   DEVICE shared_address full(int at) const { return barriers + 16 * at; }
   DEVICE shared_address empty(int at) const { return barriers + 16 * at + 8; }
@@ -38,14 +37,14 @@ struct pipeline {
   DEVICE void wait_until_full() const { mbarrier_wait(full(stage), phase); }
 
   // For a stage that threads read with ordinary loads. Each then releases it for itself, which is no slower
-  // than gathering them first, and is what racecheck can follow. `peers` is how many neighbouring blocks
-  // share it: 1, 2 or 4.
+  // than gathering them first, and is what racecheck can follow. `peers` is 1, or 2 if a pair of blocks
+  // shares it.
   static DEVICE int releases_by_all(int peers) { return WARPGROUP + peers - 1; }  // for each warpgroup
 
   DEVICE void release_by_all(int at, int peers) const {
     mbarrier_arrive(empty(at));
-    const int other = thread_index() % WARPGROUP + 1;
-    if (other < peers) mbarrier_arrive_remote(in_block(empty(at), rank ^ other));
+    if (peers > 1 && thread_index() % WARPGROUP == 0)
+      mbarrier_arrive_remote(in_block(empty(at), ~block_index() & 1));
   }
 
   // A producer's last act, if other blocks release its stages. A release that reached a block which had

@@ -1,7 +1,7 @@
 /* How the host tells banded_scheduler (scheduler.cuh) to deal out a product's tiles.
  *
  * Peers are blocks of a cluster that take neighbouring tiles, and share loads by multicast. Splits take the
- * same tile, and divide K. A block's rank counts row peers first, then token peers, then splits. */
+ * same tile, and divide K. A cluster is one or the other, so at most one of the three counts exceeds 1. */
 #pragma once
 
 typedef struct {

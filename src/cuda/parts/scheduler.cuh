@@ -31,15 +31,15 @@ template <int ROWS, int TOKENS>
 struct banded_scheduler {
   const tile_schedule &plan;
   const int all_tokens, all_steps;
-  const int peers = plan.row_peers * plan.token_peers, cluster = peers * plan.splits;
-  const int rank = block_index() % cluster, split = rank / peers;
+  const int cluster = plan.row_peers * plan.token_peers * plan.splits, rank = block_index() % cluster;
+  const int split = plan.splits > 1 ? rank : 0;
   const int first_step = all_steps * split / plan.splits;
   const int steps = all_steps * (split + 1) / plan.splits - first_step;
 
   template <class Visit>
   DEVICE void for_each_tile(Visit visit) const {
     const int stride = grid_blocks() / cluster;
-    const int row_peer = rank & (plan.row_peers - 1), token_peer = (rank & (peers - 1)) >= plan.row_peers;
+    const int row_peer = rank & (plan.row_peers - 1), token_peer = rank & (plan.token_peers - 1);
     for (int tile = block_index() / cluster; tile < plan.row_tiles * plan.token_tiles; tile += stride) {
       const tile_place place = place_in_bands(tile, plan.row_tiles, plan.token_tiles, plan.band);
       const int token = (place.column * plan.token_peers + token_peer) * TOKENS;

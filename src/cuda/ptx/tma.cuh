@@ -14,11 +14,22 @@ DEVICE void tma_load_bytes(shared_address to, const void *from, int bytes, share
       : "memory");
 }
 
-DEVICE void tma_multicast_bytes(shared_address to, const void *from, int bytes, shared_address barrier,
-                                uint16_t blocks) {
+// As tma_load_bytes, for bytes that will not be read again soon. L2 evicts them first.
+DEVICE void tma_stream_bytes(shared_address to, const void *from, int bytes, shared_address barrier) {
   asm volatile(
-      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
-      " [%0], [%1], %2, [%3], %4;" ::"r"(to),
+      "{ .reg .b64 policy; createpolicy.fractional.L2::evict_first.b64 policy;\n"
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+      " [%0], [%1], %2, [%3], policy; }" ::"r"(to),
+      "l"(from), "r"(bytes), "r"(barrier)
+      : "memory");
+}
+
+DEVICE void tma_stream_multicast(shared_address to, const void *from, int bytes, shared_address barrier,
+                                 uint16_t blocks) {
+  asm volatile(
+      "{ .reg .b64 policy; createpolicy.fractional.L2::evict_first.b64 policy;\n"
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster.L2::cache_hint"
+      " [%0], [%1], %2, [%3], %4, policy; }" ::"r"(to),
       "l"(from), "r"(bytes), "r"(barrier), "h"(blocks)
       : "memory");
 }

@@ -214,16 +214,17 @@ static thin_status launch(const kernel_job *job) {
 #define DTYPES_ALL DTYPES_FLOAT
 #define DTYPES_HALF DTYPES_16_BIT
 #define DTYPES_SINGLE DTYPE_BIT(THIN_F32)
-#define ROW(arch, types, method, tokens, r, pd, cd, ...)                                                \
-  {"sm" #arch "_gather_" #method #tokens,                                                               \
-   TARGET_SM##arch,                                                                                     \
-   DTYPES_##types,                                                                                      \
-   refuses,                                                                                             \
-   cost,                                                                                                \
-   workspace,                                                                                           \
-   launch,                                                                                              \
-   &(const tile_config){"sm" #arch "_project_" #method #tokens, "sm" #arch "_combine_" #method #tokens, \
-                        (arch) == 90, METHOD_##method, tokens, r, pd, cd, __VA_ARGS__}},
+#define ROW(arch, types, method, tokens, r, pd, cd, ...)                                                    \
+  {"sm" #arch "_gather_" #method #tokens,                                                                   \
+   TARGET_SM##arch,                                                                                         \
+   DTYPES_##types,                                                                                          \
+   refuses,                                                                                                 \
+   cost,                                                                                                    \
+   workspace,                                                                                               \
+   launch,                                                                                                  \
+   .config =                                                                                                \
+       &(const tile_config){"sm" #arch "_project_" #method #tokens, "sm" #arch "_combine_" #method #tokens, \
+                            (arch) == 90, METHOD_##method, tokens, r, pd, cd, __VA_ARGS__}},
 
 const kernel gather_gpu_products[] = {SM90_GATHER_TILES(ROW) SM80_GATHER_TILES(ROW){0}};
 

@@ -70,7 +70,7 @@ thin_status gpu_linear_prepare(const kernel_job *job, linear_params *params, thi
 }
 
 /* The share of the peak bandwidth that the kernels reach. */
-COST_TERMS two_four_memory_efficiency = 0.88;
+COST_TERMS two_four_memory_efficiency = 0.938;
 
 double gpu_linear_memory_cost(const kernel_job *job) {
   const linear_problem *p = job->problem;

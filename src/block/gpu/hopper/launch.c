@@ -206,7 +206,7 @@ static thin_status launch_patches(const kernel_job *job) {
 
 #define ROW(name, kind, ...)                                      \
   {name,        TARGET_SM90,       DTYPES_16_BIT, refuses_##kind, \
-   kind##_cost, product_workspace, launch_##kind, &(const sm90_config){__VA_ARGS__}},
+   kind##_cost, product_workspace, launch_##kind, .config = &(const sm90_config){__VA_ARGS__}},
 
 // clang-format off
 const kernel block_sm90_matmul[] = {

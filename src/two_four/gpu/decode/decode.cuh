@@ -37,25 +37,35 @@ struct decode_kernel {
 
   // Where each half of the tile starts, since gate and up are different weights.
   static constexpr int HALVES = QUARTERS > 1 ? 2 : 1, HALF_QUARTERS = QUARTERS / HALVES;
-  const char *values[HALVES] = {}, *metadata[HALVES] = {};
+  const char *slabs[HALVES] = {};
+  int first_quarters[HALVES] = {};
 
   DEVICE void find_weights() {
     UNROLL for (int half = 0; half < HALVES; half++) {
       const part_row first = locate<ROWS>(p, first_row + half * ROWS / 2);
-      values[half] = first.slab<F>(p) + first.quarter() * QUARTER_VALUE_BYTES;
-      metadata[half] = first.slab<F>(p) + SLAB_VALUE_BYTES + first.quarter() * QUARTER_METADATA_BYTES;
+      slabs[half] = first.slab<F>(p);
+      first_quarters[half] = first.quarter();
     }
   }
 
+  // Offsets along a row have 32 bits, which saves the registers that let two blocks share an SM.
+  DEVICE const char *values_of(int half, int step, int byte = 0) const {
+    return slabs[half] + (uint32_t(step) * SLAB_BYTES + first_quarters[half] * QUARTER_VALUE_BYTES + byte);
+  }
+
+  DEVICE const char *metadata_of(int half, int step, int byte = 0) const {
+    return slabs[half] + (uint32_t(step) * SLAB_BYTES + SLAB_VALUE_BYTES +
+                          first_quarters[half] * QUARTER_METADATA_BYTES + byte);
+  }
+
   DEVICE void load_weights(operands &to, int step) const {
-    const int64_t own = int64_t(step) * SLAB_BYTES + 4 * lane;
     UNROLL for (int quarter = 0; quarter < QUARTERS; quarter++) {
       const int half = quarter / HALF_QUARTERS, within = quarter % HALF_QUARTERS;
       UNROLL for (int core = 0; core < 8; core++) {
         to.values[quarter][core / 2 % 2][core % 2 * 2 + core / 4] =
-            load_weight((const uint32_t *)(values[half] + own) + (within * 8 + core) * WARP);
+            load_weight((const uint32_t *)values_of(half, step, 4 * lane) + (within * 8 + core) * WARP);
       }
-      to.metadata[quarter] = load_weight((const uint32_t *)(metadata[half] + own) + within * WARP);
+      to.metadata[quarter] = load_weight((const uint32_t *)metadata_of(half, step, 4 * lane) + within * WARP);
     }
   }
 
@@ -77,8 +87,8 @@ struct decode_kernel {
     int step = DEPTH * WARPS + thread_index();
     if (thread_index() >= WARPS || step >= p.steps) return;
     UNROLL for (int half = 0; half < HALVES; half++) {
-      tma_prefetch_bytes(values[half] + int64_t(step) * SLAB_BYTES, HALF_QUARTERS * QUARTER_VALUE_BYTES);
-      tma_prefetch_bytes(metadata[half] + int64_t(step) * SLAB_BYTES, HALF_QUARTERS * QUARTER_METADATA_BYTES);
+      tma_prefetch_bytes(values_of(half, step), HALF_QUARTERS * QUARTER_VALUE_BYTES);
+      tma_prefetch_bytes(metadata_of(half, step), HALF_QUARTERS * QUARTER_METADATA_BYTES);
     }
   }
 
@@ -127,8 +137,9 @@ struct decode_kernel {
   }
 };
 
+// Two blocks of 8 warps must fit on an SM of Hopper, so that one loads while the other starts or ends.
 #define DECODE_KERNEL(arch, T, rows, tokens, warps, depth)                                       \
   KERNEL(sm##arch##_two_four_decode_##rows##x##tokens##_w##warps##d##depth##_##T, linear_params, \
-         warps *WARP, 1) {                                                                       \
+         warps *WARP, arch == 90 && warps == 8 ? 2 : 1) {                                        \
     decode_kernel<T, rows, tokens, warps, depth, arch == 90>{params}.run();                      \
   }

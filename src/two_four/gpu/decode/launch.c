@@ -16,18 +16,20 @@ static int64_t block_count(const kernel_job *job) {
 
 static const char *refuses(const kernel_job *job) {
   const decode_config *config = job->config;
+  const linear_problem *p = job->problem;
+  if (p->form == FORM_SLABS && gpu_linear_steps(p) > UINT32_MAX / SLAB_BYTES) return "the rows are too long";
   return gpu_linear_refusal(job, config->rows >= 32);
 }
 
 /* The cost models of the two kernels, in microseconds. */
 
 /* Starting the kernel with and without dependent launch, and each wave of blocks. */
-COST_TERMS decode_dependent_launch = 0.4, decode_launch = 2.2, decode_wave = 0.6, stream_dependent_launch = 1,
-           stream_launch = 3, stream_wave = 0.7;
+COST_TERMS decode_dependent_launch = 0.528, decode_launch = 2.2, decode_wave = 0.953,
+           stream_dependent_launch = 0.946, stream_launch = 3, stream_wave = 0.912;
 /* An SM's loads in one step, for each row and each token. */
-COST_TERMS decode_row = 0.0004, decode_token = 0.0065, stream_row = 0.00066, stream_token = 0.0051;
+COST_TERMS decode_row = 0.000716, decode_token = 0.00523, stream_row = 0.000868, stream_token = 0.00215;
 /* One warp's pace: a trip to memory, and widening a row's 8-bit values in one step. */
-COST_TERMS decode_latency = 1.05, stream_latency = 1.3, stream_widening_row = 0.0044;
+COST_TERMS decode_latency = 0.845, stream_latency = 1.48, stream_widening_row = 0.00539;
 
 static double decode_cost(const kernel_job *job) {
   const linear_problem *p = job->problem;

@@ -14,14 +14,12 @@ struct sm90_block {
   static constexpr int DEPTH = SM90_DEPTH(F::FORM, ROWS, TOKENS);
   static constexpr int STRIP_BYTES = DEPTH * F::BYTES;  // 64 rows of a stage
   static constexpr int WEIGHT_BYTES = SLABS * STRIP_BYTES, X_BYTES = TOKENS * X_STEP_BYTES;
-  static constexpr int PER_SM = ROWS <= 128 && TOKENS <= (F::WIDENS || F::PROMOTES ? 16 : 96) ? 2 : 1;
   using tile_acc = typename F::acc_type[OWN_SLABS][TOKENS / 2];
   static_assert(ROWS == CONSUMERS * OWN_SLABS * SLAB_ROWS, "consumers take whole slabs");
   static_assert(X_BYTES / 2 % 1024 == 0 && STORE_STEP * RESULT_BYTES % 1024 == 0,
                 "swizzled tiles, and a peer's half of x, are aligned to 1024 bytes");
 
   const sm90_params &params;
-  const int rank;  // in the cluster
   const int peers = params.schedule.row_peers * params.schedule.token_peers;
   const int store_buffer_bytes = params.store_tokens * RESULT_BYTES;
   const shared_address x_stages = shared_base();

@@ -74,21 +74,20 @@ struct sm90_epilogue {
   // order.
   DEVICE void add_splits(const tile_acc &acc, const work_tile &tile) const {
     constexpr int THREADS = CONSUMERS * WARPGROUP;
-    const int splits = params.schedule.splits, first_rank = block.rank & (block.peers - 1);
+    const int splits = params.schedule.splits;
     sync_threads(ALL_CONSUMERS_BARRIER, THREADS);
     UNROLL for (int slab = 0; slab < OWN_SLABS; slab++) {
       store_partials<ROWS>(shared_base(), 0, slab_row(slab) + block.warp % 4 * 16, acc[slab]);
     }
     sync_cluster();
-    constexpr int BATCH =
-        ROWS * TOKENS / THREADS >= 32 ? 4 / Block::PER_SM : 1;  // hides the trip across the cluster
+    constexpr int BATCH = ROWS * TOKENS / THREADS >= 32 ? 4 : 1;  // hides the trip across the cluster
     finish_partials<F, ROWS, BATCH>(
         p, tile.token, tile.row, tile.tokens, tile.split * THREADS + thread_index(), splits * THREADS,
         [&](uint32_t offset) {
           four_acc<F> total = {};
           UNROLL for (int part = 0; part < SM90_MAX_SPLITS; part++) {
             const bool exists = part < splits;
-            const int rank = first_rank + (exists ? part * block.peers : 0);
+            const int rank = exists ? part : 0;
             accumulate(total, __builtin_bit_cast(
                                   four_acc<F>, load_cluster(in_block(shared_base() + offset, rank), exists)));
           }
@@ -114,14 +113,19 @@ struct sm90_epilogue {
   // For a 16-bit x.
   template <class Multiply>
   DEVICE void finish_wide(const work_tile &tile, Multiply multiply) {
+    constexpr bool HAS_ROOM = !F::WIDENS || OWN_SLABS * TOKENS < 320;  // for the terms, during the products
     row_terms<F> terms[OWN_SLABS];
-    UNROLL for (int slab = 0; slab < OWN_SLABS; slab++) {
-      const part_row first = locate<ROWS>(p, tile.row + slab_row(slab)) + block.warp % 4 * 16;
-      terms[slab].load_scales(first);
-      if (p.has_bias && tile.split == 0) terms[slab].load_bias(first);
-    }
+    const auto load_terms = [&] {
+      UNROLL for (int slab = 0; slab < OWN_SLABS; slab++) {
+        const part_row first = locate<ROWS>(p, tile.row + slab_row(slab)) + block.warp % 4 * 16;
+        terms[slab].load_scales(first);
+        if (p.has_bias && tile.split == 0) terms[slab].load_bias(first);
+      }
+    };
+    if constexpr (HAS_ROOM) load_terms();
     tile_acc acc = {};
     multiply(acc);
+    if constexpr (!HAS_ROOM) load_terms();
     if (F::WIDENS || p.has_bias) {
       UNROLL for (int slab = 0; slab < OWN_SLABS; slab++) terms[slab].apply(p, acc[slab]);
     }

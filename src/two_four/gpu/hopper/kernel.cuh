@@ -2,13 +2,14 @@
 // tiles a block takes, a main loop multiplies one, and an epilogue finishes it. Blocks are persistent, so the
 // next tile's loads overlap this tile's store.
 //
-// The tile is ROWS of the weight by TOKENS of x. A step is one slab along K (format/form.h):
+// The tile is ROWS of the weight by TOKENS of x. A step is one stage along K, which is one slab
+// (format/form.h) or for W8 sometimes two:
 //
 //                 one step            TOKENS
 //                +--------+        +----------+
 //   consumer 0   |  slab  |   ->   |   acc    |  64 rows, 16 to each warp
-//   consumer 1   |  slab  |   ->   |   acc    |  (the tallest tile gives each consumer two slabs)
-//                +--------+        +----------+
+//   consumer 1   |  slab  |   ->   |   acc    |  (the tallest tiles give each consumer two slabs, which in
+//                +--------+        +----------+   a gated product are gate and up: parts.cuh)
 //
 // Warps:
 //   warpgroups 0 to CONSUMERS - 1   consumers, which run the main loop's products and then the epilogue
@@ -17,9 +18,9 @@
 //   two more, in large tiles        idle; they complete the warpgroup that gives up its registers
 //
 // Shared memory, with what must be aligned to 1024 bytes first:
-//   x               [stages][TOKENS][128 bytes], swizzled
-//   store buffers   [CONSUMERS][2][STORE_BUFFER_BYTES], swizzled
-//   weights         [stages][ROWS / 64] slabs, as they lie in global memory
+//   x               [stages][DEPTH][TOKENS][128 bytes], swizzled
+//   store buffers   [CONSUMERS][store_tokens][128 bytes], swizzled
+//   weights         [stages][ROWS / 64][DEPTH] slabs, as they lie in global memory
 //   mbarriers       [stages] {full, empty}
 // With split-K, the partial accumulators overwrite the stages once the main loop has ended.
 #pragma once
@@ -31,7 +32,7 @@ template <class Block, class Scheduler, class Mainloop, class Epilogue>
 DEVICE void run_sm90_linear(const sm90_params &params) {
   constexpr bool MOVES_REGISTERS = SM90_MOVES_REGISTERS(Block::ROWS, Block::TOKENS);
   const Scheduler scheduler = {params.schedule, params.linear.tokens, params.linear.steps / Block::DEPTH};
-  const Block block = {params, scheduler.rank};
+  const Block block = {params};
   Mainloop mainloop = {block};
   Epilogue epilogue = {block};
   allow_next_kernel();
@@ -55,8 +56,7 @@ DEVICE void run_sm90_linear(const sm90_params &params) {
 }
 
 #define SM90_LINEAR_KERNEL(F, rows, tokens)                                                             \
-  KERNEL(sm90_two_four_linear_##rows##x##tokens##_##F, sm90_params, SM90_THREADS(rows, tokens),         \
-         (sm90_block<formats::F, rows, tokens>::PER_SM)) {                                              \
+  KERNEL(sm90_two_four_linear_##rows##x##tokens##_##F, sm90_params, SM90_THREADS(rows, tokens), 1) {    \
     using block = sm90_block<formats::F, rows, tokens>;                                                 \
     run_sm90_linear<block, banded_scheduler<rows, tokens>, sm90_mainloop<block>, sm90_epilogue<block>>( \
         params);                                                                                        \

@@ -14,17 +14,20 @@ struct sm90_mainloop {
   static constexpr int DEPTH = Block::DEPTH, STRIP_BYTES = Block::STRIP_BYTES,
                        WEIGHT_BYTES = Block::WEIGHT_BYTES;
 
-  // What a step's products read from registers.
-  struct step_registers {
+  // What a consumer takes from a stage. A wgmma reads its metadata while it runs, and ptxas lets a loop's
+  // next turn overwrite that, so even and odd steps each have their own.
+  struct step_operands {
+    uint64_t a, b;  // descriptors of this warpgroup's first strip, and of x
     typename F::metadata metadata[DEPTH][OWN_SLABS];
-    uint32_t values[DEPTH][OWN_SLABS][2][4];  // only for W8
+    packet<uint32_t, 4> narrow[DEPTH][OWN_SLABS];  // this and the next are only for W8
+    uint32_t values[2 * DEPTH][OWN_SLABS][4];
   };
 
   const Block &block;
   const sm90_params &params = block.params;
   const linear_params &p = params.linear;
   const tile_schedule &plan = params.schedule;
-  pipeline stages = {block.barriers, params.stages, 0, 0, block.rank};
+  pipeline stages = {block.barriers, params.stages};
 
   // Every thread of the block calls this first.
   DEVICE void start() const {
@@ -39,8 +42,7 @@ struct sm90_mainloop {
 
   // ---- The producers ----
 
-  // For a multicast: this block, and the one whose rank differs in `bit`.
-  DEVICE uint16_t with_peer(int bit) const { return uint16_t(1 << block.rank | 1 << (block.rank ^ bit)); }
+  static constexpr uint16_t BOTH_PEERS = 0b11;
 
   // Calls copy(destination, source, barrier) for COUNT slabs of each step, from `first` on.
   template <int COUNT, class Copy>
@@ -63,15 +65,14 @@ struct sm90_mainloop {
   DEVICE void load_weights(const work_tile &tile) {
     if constexpr (SLABS % 2 == 0) {
       if (plan.token_peers > 1) {
-        const uint16_t both = with_peer(plan.row_peers);
-        return for_each_strip<SLABS / 2>(tile, block.rank & plan.row_peers ? SLABS / 2 : 0,
+        return for_each_strip<SLABS / 2>(tile, block_index() % 2 * (SLABS / 2),
                                          [&](shared_address to, const char *from, shared_address full) {
-                                           tma_multicast_bytes(to, from, STRIP_BYTES, full, both);
+                                           tma_stream_multicast(to, from, STRIP_BYTES, full, BOTH_PEERS);
                                          });
       }
     }
     for_each_strip<SLABS>(tile, 0, [](shared_address to, const char *from, shared_address full) {
-      tma_load_bytes(to, from, STRIP_BYTES, full);
+      tma_stream_bytes(to, from, STRIP_BYTES, full);
     });
   }
 
@@ -91,10 +92,10 @@ struct sm90_mainloop {
   // holds leftovers, which only reach results that are dropped.
   DEVICE void load_x(const work_tile &tile) {
     if (tile.tokens == TOKENS && plan.row_peers > 1) {
-      const int skipped = block.rank % 2 * (TOKENS / 2);
-      const uint16_t both = with_peer(1);
+      const int skipped = block_index() % 2 * (TOKENS / 2);
       for_each_x_step(tile, [&](shared_address to, int column, shared_address full) {
-        tma_multicast(to + skipped * X_STEP_BYTES, &params.x_map, tile.token + skipped, column, full, both);
+        tma_multicast(to + skipped * X_STEP_BYTES, &params.x_map, tile.token + skipped, column, full,
+                      BOTH_PEERS);
       });
     } else {
       const tensor_map *map = tile.tokens == TOKENS ? &params.x_map : &params.x_tail_map;
@@ -120,62 +121,81 @@ struct sm90_mainloop {
 
   // ---- The consumers ----
 
-  // `a` describes this warpgroup's first strip, and `b` the x of its slab number `deep`.
-  template <int HALF, bool OVERWRITES = false>
-  static DEVICE void multiply_half(tile_acc &acc, const step_registers &own, int deep, uint64_t a,
-                                   uint64_t b) {
-    b = advance_descriptor(b, HALF * X_STEP_BYTES / 2);
-    UNROLL for (int slab = 0; slab < OWN_SLABS; slab++) {
-      const uint32_t &metadata = own.metadata[deep][slab].at[HALF % F::METADATA_WORDS];
-      uint64_t values = advance_descriptor(a, slab * STRIP_BYTES + deep * F::BYTES + HALF * 2 * CORE_BYTES);
-      if constexpr (F::ROUNDS_X) {
-        wgmma_sparse_8_bit<OVERWRITES>(acc[slab], values, b, metadata);
-      } else if constexpr (F::WIDENS) {
-        wgmma_sparse_rs<typename F::number, HALF, OVERWRITES>(acc[slab], own.values[deep][slab][HALF], b,
-                                                              metadata);
-      } else {
-        wgmma_sparse<typename F::number, HALF, OVERWRITES>(acc[slab], values, b, metadata);
-      }
+  const shared_address own_strips = block.weight_stages + block.warpgroup * OWN_SLABS * STRIP_BYTES;
+  const uint64_t first_a = core_matrix_descriptor(own_strips, CORE_BYTES, ROW_GROUP_BYTES);
+  const uint64_t first_b = swizzled_descriptor(block.x_stages);
+
+  // As advance_descriptor, without the carry that ptxas would work out in every step.
+  DEVICE uint64_t in_stage(uint64_t first, int stage_bytes) const {
+    return first >> 32 << 32 | uint32_t(uint32_t(first) + stages.stage * (stage_bytes / 16));
+  }
+
+  DEVICE void fetch(step_operands &step) const {
+    step.a = in_stage(first_a, WEIGHT_BYTES);
+    step.b = in_stage(first_b, DEPTH * Block::X_BYTES);
+    stages.wait_until_full();
+    UNROLL for (int at = 0; at < DEPTH * OWN_SLABS; at++) {
+      const shared_address slab = own_strips + stages.stage * WEIGHT_BYTES + at * F::BYTES;
+      step.metadata[at % DEPTH][at / DEPTH] = load_metadata<F>(slab, block.thread);
+      if constexpr (F::WIDENS)
+        step.narrow[at % DEPTH][at / DEPTH] = load_shared<packet<uint32_t, 4>>(slab + 16 * block.thread);
     }
   }
 
-  template <bool OVERWRITES>
-  DEVICE void start_products(tile_acc &acc, step_registers &own) const {
-    const shared_address strips = weight_stage() + block.warpgroup * OWN_SLABS * STRIP_BYTES;
-    const uint64_t a = core_matrix_descriptor(strips, CORE_BYTES, ROW_GROUP_BYTES);
-    stages.wait_until_full();
+  // A wgmma covers half of a slab's columns. This issues the step's halves from FIRST up to END.
+  template <int FIRST, int END, bool OVERWRITES>
+  static DEVICE void issue(tile_acc &acc, const step_operands &step) {
+    constexpr int DEEP = FIRST / 2, HALF = FIRST % 2;
+    const uint64_t b = advance_descriptor(step.b, DEEP * Block::X_BYTES + HALF * X_STEP_BYTES / 2);
     UNROLL for (int slab = 0; slab < OWN_SLABS; slab++) {
-      UNROLL for (int deep = 0; deep < DEPTH; deep++) {
-        const shared_address from = strips + slab * STRIP_BYTES + deep * F::BYTES;
-        own.metadata[deep][slab] = load_metadata<F>(from, block.thread);
-        if constexpr (F::WIDENS) {
-          F::widen_values(p, load_shared<packet<uint32_t, 4>>(from + 16 * block.thread),
-                          own.values[deep][slab]);
-          pin_registers(own.values[deep][slab]);
-        }
+      const uint32_t &metadata = step.metadata[DEEP][slab].at[HALF % F::METADATA_WORDS];
+      const uint64_t a =
+          advance_descriptor(step.a, slab * STRIP_BYTES + DEEP * F::BYTES + HALF * 2 * CORE_BYTES);
+      if constexpr (F::ROUNDS_X) {
+        wgmma_sparse_8_bit<OVERWRITES>(acc[slab], a, b, metadata);
+      } else if constexpr (F::WIDENS) {
+        wgmma_sparse_rs<typename F::number, HALF, OVERWRITES>(acc[slab], step.values[FIRST][slab], b,
+                                                              metadata);
+      } else {
+        wgmma_sparse<typename F::number, HALF, OVERWRITES>(acc[slab], a, b, metadata);
       }
-      if constexpr (!OVERWRITES) pin_registers(acc[slab]);
+    }
+    if constexpr (FIRST + 1 < END) issue<FIRST + 1, END, false>(acc, step);
+  }
+
+  template <int FIRST, int END, bool OVERWRITES>
+  DEVICE void start_batch(tile_acc &acc, step_operands &step) const {
+    if constexpr (F::WIDENS) {
+      UNROLL for (int half = FIRST; half < END; half++) {
+        UNROLL for (int slab = 0; slab < OWN_SLABS; slab++) {
+          const uint32_t *narrow = step.narrow[half / 2][slab].at + half % 2 * 2;
+          F::widen_half(p, narrow[0], narrow[1], step.values[half][slab]);
+        }
+        pin_registers(step.values[half]);
+      }
     }
     wgmma_fence();
-    UNROLL for (int deep = 0; deep < DEPTH; deep++) {
-      const uint64_t b = swizzled_descriptor(x_stage() + deep * Block::X_BYTES);
-      if (deep == 0) {
-        multiply_half<0, OVERWRITES>(acc, own, deep, a, b);
-      } else {
-        multiply_half<0>(acc, own, deep, a, b);
-      }
-      multiply_half<1>(acc, own, deep, a, b);
-    }
+    issue<FIRST, END, OVERWRITES>(acc, step);
     wgmma_commit();
   }
 
-  // Starts the next step's products and waits for this step's, whose stage is then free.
-  DEVICE void next_step(tile_acc &acc, step_registers &own) {
+  // Starts a step's products and waits for the previous step's, whose stage is then free. Two slabs of W8
+  // leave registers for only one step's values, so there the halves are batches of their own.
+  template <bool IS_FIRST>
+  DEVICE void multiply_step(tile_acc &acc, step_operands &step) {
+    constexpr int HALVES = 2 * DEPTH, BATCH = F::WIDENS && OWN_SLABS > 1 ? DEPTH : HALVES;
     const int previous = stages.stage;
-    stages.advance();
-    start_products<false>(acc, own);
-    wgmma_wait<1>();
-    stages.release_by_all(previous, block.peers);
+    if constexpr (!IS_FIRST) stages.advance();
+    fetch(step);
+    start_batch<0, BATCH, IS_FIRST>(acc, step);
+    if constexpr (!IS_FIRST) {
+      wgmma_wait<1>();
+      stages.release_by_all(previous, block.peers);
+    }
+    if constexpr (BATCH < HALVES) {
+      start_batch<BATCH, HALVES, false>(acc, step);
+      wgmma_wait<1>();
+    }
   }
 
   DEVICE void end_products(tile_acc &acc) {
@@ -185,23 +205,12 @@ struct sm90_mainloop {
     UNROLL for (auto &slab : acc) pin_registers(slab);
   }
 
-  DEVICE void multiply_steps(tile_acc &acc, int left) {
-    step_registers even, odd;  // a step's registers are in use until the next step's wait
-    start_products<true>(acc, even);
-    KEEP_ROLLED while (--left > 0) {
-      next_step(acc, odd);
-      if (--left == 0) break;
-      next_step(acc, even);
-    }
-    end_products(acc);
-  }
-
   // Each step starts from zero, and is then added in fp32. One consumer adds while the other multiplies.
-  DEVICE void multiply_promoting(tile_acc &acc, int left) {
-    KEEP_ROLLED for (; left > 0; left--) {
+  DEVICE void multiply_promoting(tile_acc &acc, const work_tile &tile) {
+    KEEP_ROLLED for (int left = tile.steps; left > 0; left--) {
       tile_acc part;
-      step_registers own;
-      start_products<true>(part, own);
+      step_operands step;
+      multiply_step<true>(part, step);
       end_products(part);
       UNROLL for (int slab = 0; slab < OWN_SLABS; slab++) {
         UNROLL for (int at = 0; at < TOKENS / 2; at++) acc[slab][at] += part[slab][at];
@@ -210,10 +219,14 @@ struct sm90_mainloop {
   }
 
   DEVICE void multiply(tile_acc &acc, const work_tile &tile) {
-    if constexpr (F::PROMOTES) {
-      multiply_promoting(acc, tile.steps);
-    } else {
-      multiply_steps(acc, tile.steps);
+    if constexpr (F::PROMOTES) return multiply_promoting(acc, tile);
+    step_operands even, odd;
+    multiply_step<true>(acc, even);
+    KEEP_ROLLED for (int left = tile.steps - 1; left > 0; left -= 2) {
+      multiply_step<false>(acc, odd);
+      if (left == 1) break;
+      multiply_step<false>(acc, even);
     }
+    end_products(acc);
   }
 };

@@ -8,10 +8,15 @@
 /* The tiles that are compiled: X(rows, tokens). */
 // clang-format off
 #define SM90_TILES(X) \
-  X(64, 16) X(64, 64) X(128, 16) X(128, 32) X(128, 64) X(128, 128) X(128, 208) X(128, 256) X(192, 128) \
-  X(192, 192) X(256, 64) X(256, 192)
-#define SM90_W8_TILES(X) X(64, 16) X(128, 32) X(128, 64) X(128, 128) X(128, 256) X(192, 192) X(256, 128)
-#define SM90_W8A8_TILES(X) X(64, 16) X(128, 64) X(128, 128) X(128, 256) X(192, 192) X(256, 64) X(256, 160)
+  X(64, 16) X(64, 64) X(128, 16) X(128, 32) X(128, 96) X(128, 128) X(128, 256) X(192, 16) X(192, 64) \
+  X(192, 128) X(192, 192) X(256, 64) X(256, 128) X(256, 160) X(256, 176)
+#define SM90_W8_TILES(X) \
+  X(64, 32) X(64, 64) X(128, 32) X(128, 64) X(128, 96) X(128, 128) X(128, 256) X(192, 16) X(192, 128) \
+  X(256, 64) X(256, 176)
+#define SM90_W8A8_TILES(X) \
+  X(64, 32) X(64, 64) X(128, 16) X(128, 64) X(128, 96) X(128, 128) X(128, 256) X(192, 16) X(192, 128) \
+  X(256, 16) X(256, 64) X(256, 128)
+#define SM90_FP8_TILES(X) X(256, 176) /* ptxas cannot turn so many int32 sums to fp32 in place */
 #define SM90_PROMOTED_TILES(X) X(64, 16) X(128, 64) X(128, 128) X(256, 64)
 // clang-format on
 
@@ -29,8 +34,9 @@ enum {
 /* Warpgroups that multiply. Each takes one slab, or two in the tallest tile. */
 #define SM90_CONSUMERS(rows) ((rows) == 256 ? 2 : (rows) / SLAB_ROWS)
 
-/* Slabs along K in a stage. One W8 slab is too little work to pay for a stage's barriers in a narrow tile. */
-#define SM90_DEPTH(form, rows, tokens) ((form) == FORM_W8_SLABS && (rows) < 256 && (tokens) <= 64 ? 2 : 1)
+/* Slabs along K in a stage. In a small tile, one W8 slab is too little work to pay for a stage's barriers. */
+#define SM90_DEPTH(form, rows, tokens) \
+  ((form) == FORM_W8_SLABS && (rows) < 256 && (rows) * (tokens) <= 128 * 128 ? 2 : 1)
 
 /* Large tiles need the producers' registers, and only a whole warpgroup can give them up. */
 #define SM90_MOVES_REGISTERS(rows, tokens) ((rows) * (tokens) >= 128 * 256)

@@ -9,8 +9,12 @@ inline void tma_load_bytes(shared_address to, const void *from, int bytes, share
   sim::tma_load_bytes(to, from, bytes, barrier, 0);
 }
 
-inline void tma_multicast_bytes(shared_address to, const void *from, int bytes, shared_address barrier,
-                                uint16_t blocks) {
+inline void tma_stream_bytes(shared_address to, const void *from, int bytes, shared_address barrier) {
+  tma_load_bytes(to, from, bytes, barrier);
+}
+
+inline void tma_stream_multicast(shared_address to, const void *from, int bytes, shared_address barrier,
+                                 uint16_t blocks) {
   sim::tma_load_bytes(to, from, bytes, barrier, blocks);
 }
 

@@ -1,0 +1,41 @@
+/* A row of Hopper's kernel table, as launch.c and cost.c both see it. */
+#pragma once
+
+#include "two_four/gpu/hopper/params.h"
+#include "two_four/gpu/launch.h"
+
+typedef struct {
+  const char *stem;
+  int rows, tokens;
+  int row_peers, token_peers, splits;
+  bool promotes;
+} sm90_config;
+
+static inline int peers_of(const sm90_config *config) { return config->row_peers * config->token_peers; }
+static inline int cluster_of(const sm90_config *config) { return peers_of(config) * config->splits; }
+
+static inline int depth_of(const kernel_job *job) {
+  const linear_problem *p = job->problem;
+  const sm90_config *config = job->config;
+  return SM90_DEPTH(p->form, config->rows, config->tokens);
+}
+
+static inline int slots_for(const kernel_job *job) {
+  return job->context->cuda->cluster_slots[cluster_of(job->config)];
+}
+
+static inline int64_t row_tiles(const kernel_job *job) {
+  const linear_problem *p = job->problem;
+  const sm90_config *config = job->config;
+  return divide_up(p->rows, (int64_t)config->rows * config->row_peers);
+}
+
+static inline int64_t token_tiles(const kernel_job *job) {
+  const linear_problem *p = job->problem;
+  const sm90_config *config = job->config;
+  return divide_up(p->tokens, (int64_t)config->tokens * config->token_peers);
+}
+
+/* The estimated microseconds, and the bytes of a copy of x whose rows start on cache lines, if one pays. */
+double sm90_linear_cost(const kernel_job *job);
+size_t sm90_realigned_x_bytes(const kernel_job *job);

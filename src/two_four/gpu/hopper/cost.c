@@ -1,0 +1,103 @@
+/* The cost model of Hopper's kernel, in microseconds unless a name says otherwise. A step is one slab along
+ * K. */
+#include "two_four/gpu/hopper/config.h"
+
+/* Starting the kernel, with single blocks or with peers. */
+COST_TERMS wgmma_launch = 1.34, wgmma_peer_launch = 1.78;
+/* One SM's pace in a step: the least, each byte that it takes in, and the products of each slab and output.
+ */
+COST_TERMS wgmma_least_step = 0.134, wgmma_stage_byte = 8e-6, wgmma_slab = 0.0172, wgmma_output = 12e-6;
+/* Widening 8-bit values: each stage, and in a step each row and token of the tile. */
+COST_TERMS widening_stage = 0.0795, widening_row = 793e-6, widening_token = 547e-6;
+/* Each byte of weights that one SM draws from device memory, which neighbouring tokens' tiles share. */
+COST_TERMS wgmma_memory_byte = 13.4e-6;
+/* Each byte of weights and of x from L2, and how many times that x takes if its rows straddle cache lines, or
+ * also sectors. The SM itself is slowed by a share of that. */
+COST_TERMS l2_weight_byte = 16.1e-6, l2_x_byte = 10.4e-6, straddled_line_factor = 1.45,
+           straddled_sector_factor = 2.52, straddled_sm_share = 0.103;
+/* At the power limit: each output of a step, each byte from L2 and into a stage, the share of the time in
+ * device memory that adds to them, and the share of idle SMs' time that the others win back. */
+COST_TERMS powered_output = 7.77e-6, powered_l2_byte = 1.46e-6, powered_stage_byte = 0.886e-6,
+           powered_memory_share = 0.567, powered_idle_share = 0.156;
+/* The epilogue: each output, and more where a consumer has two slabs. With split-K, also the reduction's
+ * fixed part, its outputs, and their scales. */
+COST_TERMS two_slab_output = 5.98e-6, epilogue_output = 65.8e-6, reduction_start = 0.834,
+           reduction_output = 134e-6, reduction_scale = 54.6e-6;
+/* How many times as long a step takes if its sums are promoted. */
+COST_TERMS promoted_factor = 1.2;
+/* Copying x to rows that start on cache lines: the launch, and each byte. */
+COST_TERMS realign_launch = 0.873, realign_byte = 0.763e-6;
+
+static int64_t x_row_bytes(const linear_problem *p) { return p->columns * dtype_bytes(p->x.dtype); }
+
+/* How many times the usual a step of x takes to pass through L2. Rows that do not start on its lines of 128
+ * bytes are slower, and most of all those that split its sectors of 32. */
+static double straddling(const kernel_job *job) {
+  const linear_problem *p = job->problem;
+  const int64_t pitch = p->x.strides[0] * dtype_bytes(p->x.dtype);
+  if (p->tokens == 1 || pitch % 128 == 0) return 1;
+  const bool is_copied = gpu_linear_workspace(job) > 0;
+  return is_copied ? 1 : pitch % 32 == 0 ? straddled_line_factor : straddled_sector_factor;
+}
+
+/* The longest of several bounds, plus what cannot overlap them: the launch, and each tile's epilogue. */
+static double product_cost(const kernel_job *job, double x_factor) {
+  const linear_problem *p = job->problem;
+  const sm90_config *config = job->config;
+  if (p->leans && !config->promotes) return INFINITY;
+  const int depth = depth_of(job);
+  const int64_t tiles = row_tiles(job) * token_tiles(job);
+  const double steps = (double)(depth * divide_up(gpu_linear_steps(p), (int64_t)depth * config->splits)) *
+                       (config->promotes ? promoted_factor : 1);
+  const double waves = (double)divide_up(tiles, slots_for(job));
+  const double full_waves = (double)(tiles * cluster_of(config)) / job->context->cuda->sm_count;
+  /* Large products run at the card's power limit, so idle SMs in the last wave give some time back. */
+  const double powered_waves =
+      waves > 1 ? (1 - powered_idle_share) * waves + powered_idle_share * full_waves : full_waves;
+
+  const double tokens = (double)smaller(config->tokens, p->tokens), area = config->rows * config->tokens;
+  const double weight_bytes = stage_bytes(p->form, config->rows, 0), x_bytes = tokens * X_STEP_BYTES;
+  const double l2_weights = weight_bytes / config->token_peers, l2_x = x_factor * x_bytes / config->row_peers;
+  const bool widens = p->form == FORM_W8_SLABS;
+  const double least_step =
+      widens ? widening_stage / depth + widening_row * config->rows + widening_token * config->tokens
+             : wgmma_least_step;
+  const double memory = gpu_linear_memory_cost(job);
+  const double bounds[] = {
+      memory,
+      waves * steps * least_step,
+      waves * steps * wgmma_stage_byte * (weight_bytes + x_bytes * (1 + straddled_sm_share * (x_factor - 1))),
+      waves * steps * (wgmma_output * area + (widens ? 0 : wgmma_slab * config->rows / SLAB_ROWS)),
+      waves * steps * wgmma_memory_byte * weight_bytes / (double)(token_tiles(job) * config->token_peers),
+      full_waves * steps * (l2_weight_byte * l2_weights + l2_x_byte * l2_x),
+      powered_waves * steps *
+              (powered_output * area + powered_l2_byte * (l2_weights + l2_x) +
+               powered_stage_byte * (weight_bytes + x_bytes)) +
+          powered_memory_share * memory,
+  };
+  double epilogue = (epilogue_output + (config->rows == 256 ? two_slab_output : 0)) * config->rows * tokens;
+  if (config->splits > 1) {
+    epilogue +=
+        reduction_start + (reduction_output + (p->quantizes_x ? reduction_scale : 0)) * config->rows * tokens;
+  }
+  return (peers_of(config) > 1 ? wgmma_peer_launch : wgmma_launch) + longest_of(bounds, COUNT_OF(bounds)) +
+         waves * epilogue;
+}
+
+static double realigned_cost(const kernel_job *job) {
+  const linear_problem *p = job->problem;
+  return realign_launch + realign_byte * (double)(p->tokens * x_row_bytes(p)) + product_cost(job, 1);
+}
+
+static bool realigns(const kernel_job *job) {
+  return straddling(job) > 1 && realigned_cost(job) < product_cost(job, straddling(job));
+}
+
+double sm90_linear_cost(const kernel_job *job) {
+  return realigns(job) ? realigned_cost(job) : product_cost(job, straddling(job));
+}
+
+size_t sm90_realigned_x_bytes(const kernel_job *job) {
+  const linear_problem *p = job->problem;
+  return realigns(job) ? cuda_realigned_bytes(p->tokens, x_row_bytes(p)) : 0;
+}
