@@ -21,7 +21,7 @@ GPU = {
     "cluster_slots": [132, 66, 39, 30, 22, 17, 15, 15],
 }
 KERNELS = {
-    "linear": ["sm90_wgmma_128x128", "sm90_wgmma_128x64_split2"],
+    "linear": ["sm90_wgmma_128x128", "sm90_wgmma_128x128_split2"],
     "linear_int8_int8": ["sm90_wgmma_128x128"],
     "block64_linear": ["sm90_lines_128"],
     "block64_sdd": ["sm90_lines_128"],

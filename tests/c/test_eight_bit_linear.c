@@ -131,7 +131,7 @@ SM90_TEST(w8a8_promotes_the_sums_of_a_weight_that_leans, ON_GPU) {
   error_with_leaning_row(28672, 0, NULL, &chosen);
   CHECK(!strstr(chosen, "promoted"));
   /* The narrow accumulator, which the simulator must have too. */
-  CHECK(error_with_leaning_row(28672, 28672, "sm90_wgmma_64x16", &chosen) > 0.03);
+  CHECK(error_with_leaning_row(28672, 28672, "sm90_wgmma_64x32", &chosen) > 0.03);
 }
 
 /* Enough tiles for several waves, where races have room to show. Small whole numbers make every sum exact,

@@ -133,7 +133,6 @@ struct sm90_mainloop {
   DEVICE void fetch(step_operands &step) const {
     step.a = in_stage(first_a, WEIGHT_BYTES);
     step.b = in_stage(first_b, DEPTH * Block::X_BYTES);
-    stages.wait_until_full();
     UNROLL for (int at = 0; at < DEPTH * OWN_SLABS; at++) {
       const shared_address slab = own_strips + stages.stage * WEIGHT_BYTES + at * F::BYTES;
       step.metadata[at % DEPTH][at / DEPTH] = load_metadata<F>(slab, block.thread);
@@ -179,23 +178,27 @@ struct sm90_mainloop {
     wgmma_commit();
   }
 
-  // Starts a step's products and waits for the previous step's, whose stage is then free. Two slabs of W8
-  // leave registers for only one step's values, so there the halves are batches of their own.
-  template <bool IS_FIRST>
+  // Starts a step's products and waits for the previous step's, whose stage is then free.
+  template <bool IS_FIRST, int HALVES = 2 * DEPTH>
   DEVICE void multiply_step(tile_acc &acc, step_operands &step) {
-    constexpr int HALVES = 2 * DEPTH, BATCH = F::WIDENS && OWN_SLABS > 1 ? DEPTH : HALVES;
     const int previous = stages.stage;
     if constexpr (!IS_FIRST) stages.advance();
+    stages.wait_until_full();
     fetch(step);
-    start_batch<0, BATCH, IS_FIRST>(acc, step);
+    start_batch<0, HALVES, IS_FIRST>(acc, step);
     if constexpr (!IS_FIRST) {
       wgmma_wait<1>();
       stages.release_by_all(previous, block.peers);
     }
-    if constexpr (BATCH < HALVES) {
-      start_batch<BATCH, HALVES, false>(acc, step);
-      wgmma_wait<1>();
-    }
+  }
+
+  // Two slabs of W8 leave registers for only one step's values, so there the halves take turns instead.
+  template <bool IS_FIRST>
+  DEVICE void multiply_halves(tile_acc &acc, step_operands &first, step_operands &second) {
+    multiply_step<IS_FIRST, 1>(acc, first);
+    fetch(second);
+    start_batch<1, 2, false>(acc, second);
+    wgmma_wait<1>();
   }
 
   DEVICE void end_products(tile_acc &acc) {
@@ -221,11 +224,16 @@ struct sm90_mainloop {
   DEVICE void multiply(tile_acc &acc, const work_tile &tile) {
     if constexpr (F::PROMOTES) return multiply_promoting(acc, tile);
     step_operands even, odd;
-    multiply_step<true>(acc, even);
-    KEEP_ROLLED for (int left = tile.steps - 1; left > 0; left -= 2) {
-      multiply_step<false>(acc, odd);
-      if (left == 1) break;
-      multiply_step<false>(acc, even);
+    if constexpr (F::WIDENS && OWN_SLABS > 1) {
+      multiply_halves<true>(acc, even, odd);
+      KEEP_ROLLED for (int left = tile.steps - 1; left > 0; left--) multiply_halves<false>(acc, even, odd);
+    } else {
+      multiply_step<true>(acc, even);
+      KEEP_ROLLED for (int left = tile.steps - 1; left > 0; left -= 2) {
+        multiply_step<false>(acc, odd);
+        if (left == 1) break;
+        multiply_step<false>(acc, even);
+      }
     }
     end_products(acc);
   }
