@@ -102,22 +102,25 @@ DEVICE void finish_partials(const linear_params &p, int first_token, int first_r
   constexpr unsigned TURN = TURN_ROWS<ROWS>;
   // An item's place in the tile, as token * ROWS + row. Items skip up's turns.
   const auto place_of = [&](unsigned item) { return 4 * item + (p.is_gated ? 4 * item / TURN * TURN : 0); };
+  const auto finished = [&](int token, int row) {
+    return with_last_terms<F, ROWS>(p, first_token + token, first_row + row,
+                                    total(partial_offset<ROWS>(token, row)));
+  };
   const int items = tokens * ROWS / 4 >> p.is_gated;
   KEEP_ROLLED for (int first = worker; first < items; first += BATCH * workers) {
-    four_acc<F> values[BATCH];
+    packet<float, 4> values[BATCH];
     UNROLL for (int at = 0; at < BATCH; at++) {
       const unsigned place = place_of(int(smaller(first + at * workers, items - 1)));
-      values[at] = total(partial_offset<ROWS>(place / ROWS, place % ROWS));
+      values[at] = finished(place / ROWS, place % ROWS);
     }
     UNROLL for (int at = 0; at < BATCH; at++) {
       const unsigned place = place_of(first + at * workers);
       const int token = first_token + place / ROWS, row = first_row + place % ROWS;
       if (first + at * workers >= items || y_column_of<ROWS>(p, row) >= p.y_columns) continue;
-      packet<float, 4> results = with_last_terms<F, ROWS>(p, token, row, values[at]);
+      packet<float, 4> results = values[at];
       activate(results.at, p.activation);
       if (p.is_gated) {
-        const four_acc<F> sums = total(partial_offset<ROWS>(place / ROWS, place % ROWS + TURN));
-        const packet<float, 4> up = with_last_terms<F, ROWS>(p, token, row + TURN, sums);
+        const packet<float, 4> up = finished(place / ROWS, place % ROWS + TURN);
         UNROLL for (int own = 0; own < 4; own++) results.at[own] *= up.at[own];
       }
       store_four<F>(p, token, y_column_of<ROWS>(p, row), results);

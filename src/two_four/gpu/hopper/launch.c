@@ -103,7 +103,7 @@ const kernel two_four_sm90_linear[] = {
     ALONE(128, 16)                  SPLIT(128, 16, 2)
     ALONE(128, 32)                  SPLIT(128, 32, 3)   SPLIT(128, 32, 4)
     ALONE(128, 96)
-    ALONE(128, 128) TWINS(128, 128) SPLIT(128, 128, 2)  SPLIT(128, 128, 4)
+    ALONE(128, 128) TWINS(128, 128) SPLIT(128, 128, 2)  SPLIT(128, 128, 3)
     ALONE(128, 256) PAIR(128, 256)
                                     SPLIT(192, 16, 2)   SPLIT(192, 16, 4)
     ALONE(192, 64)                  SPLIT(192, 64, 2)   SPLIT(192, 64, 4)
@@ -120,9 +120,9 @@ const kernel two_four_sm90_linear[] = {
 #define KIND W8_KIND
 const kernel two_four_sm90_linear_w8[] = {
     ALONE(64, 32)                   SPLIT(64, 32, 2)    SPLIT(64, 32, 4)
-    ALONE(64, 64)                   SPLIT(64, 64, 3)
+    ALONE(64, 64)                   SPLIT(64, 64, 2)
     ALONE(128, 32)                  SPLIT(128, 32, 2)   SPLIT(128, 32, 4)
-    ALONE(128, 64)                  SPLIT(128, 64, 2)   SPLIT(128, 64, 4)
+    ALONE(128, 64)                  SPLIT(128, 64, 2)   SPLIT(128, 64, 3)
     ALONE(128, 96)
     ALONE(128, 128)                 SPLIT(128, 128, 2)
     ALONE(128, 256) PAIR(128, 256)  SPLIT(128, 256, 2)
@@ -137,11 +137,11 @@ const kernel two_four_sm90_linear_w8[] = {
 #define KIND W8A8_KIND
 const kernel two_four_sm90_linear_w8a8[] = {
     ALONE(64, 32)                   SPLIT(64, 32, 2)    SPLIT(64, 32, 4)
-    ALONE(64, 64)
+    ALONE(64, 64)                   SPLIT(64, 64, 2)
     ALONE(128, 16)                  SPLIT(128, 16, 2)   SPLIT(128, 16, 4)
-    ALONE(128, 64)                  SPLIT(128, 64, 4)
+    ALONE(128, 64)  TWINS(128, 64)  SPLIT(128, 64, 4)
     ALONE(128, 96)
-    ALONE(128, 128) TWINS(128, 128) SPLIT(128, 128, 4)
+    ALONE(128, 128) TWINS(128, 128) SPLIT(128, 128, 2)  SPLIT(128, 128, 4)
     ALONE(128, 256) PAIR(128, 256)
                                     SPLIT(192, 16, 4)
     ALONE(192, 128) PAIR(192, 128)

@@ -31,8 +31,10 @@ struct sm90_mainloop {
 
   // Every thread of the block calls this first.
   DEVICE void start() const {
-    if (thread_index() == 0)
-      stages.init(SM90_PRODUCERS, Block::CONSUMERS * pipeline::releases_by_all(block.peers));
+    const int releases = Block::CONSUMERS * pipeline::releases_by_all(block.peers);
+    // Narrow tiles have dozens of stages, so each gets a thread.
+    if (thread_index() < params.stages)
+      pipeline{stages.full(thread_index()), 1}.init(SM90_PRODUCERS, releases);
     sync_block();
     if (block.peers > 1) sync_cluster_relaxed();
   }
