@@ -153,6 +153,6 @@ def from_passages(
         ends = [torch.tensor(each, dtype=torch.long).expand(rows, -1) for each in (before, after)]
         return batches_for(teacher, torch.cat([ends[0], batch, ends[1]], 1))[0]
 
-    checks = [passages(held_out, -1 - each) for each in range(len(lengths))]
+    checks = [passages(held_out, -1 - each) for each in range(len(set(lengths)))]
     examples = [passages(text, each) for each in range(len(lengths))]
     return Feed(functools.partial(passages, text), checks, examples, PASSAGE_RATE)
