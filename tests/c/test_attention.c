@@ -330,16 +330,22 @@ TEST(attention_with_global_rows_and_columns, ON_GPU) {
   }
 }
 
-/* Column n is kept by the rows whose bits are set in n, so each team of Hopper's consumers has a tile. The
- * scores climb, so references move at many steps, and in only some of a consumer's warps. */
+/* Column n is kept by the rows whose bits are set in n, so each team of Hopper's consumers has a tile. One
+ * key of each is far larger, in its first or its second half, so that references move at many steps. */
 TEST(attention_with_every_overlap_of_four_rows, ON_GPU) {
   static const int shapes[][2] = {{64, 8}, {64, 72}, {128, 8}};
   for (int each = 0; each < (int)COUNT_OF(shapes); each++) {
-    const int block = shapes[each][0], rows = 256 / block, columns = 1 << rows;
-    test_call t = make_call(&(attention_case){1, 1, 1, shapes[each][1], rows, columns, 0, STEEP, PLAIN},
-                            block, each % 2 ? THIN_BF16 : THIN_F16);
+    const int block = shapes[each][0], size = shapes[each][1], rows = 256 / block, columns = 1 << rows;
+    test_call t = make_call(&(attention_case){1, 1, 1, size, rows, columns, 0, 0, PLAIN}, block,
+                            each % 2 ? THIN_BF16 : THIN_F16);
     for (int at = 0; at < rows * columns; at++)
       *byte_at(&t.layout.mask, at) = at % columns >> at / columns & 1;
+    for (int at = 0; at < columns * size; at++) {
+      const int column = at / size,
+                place = (column * block + (column % 2 ? block - 9 : 9)) * size + at % size;
+      set(&t.tensors[K], place, get(&t.tensors[K], place) * 8);
+    }
+    upload(&t.tensors[K]);
     CHECK_OK(build_layout(&t.layout));
     t.call.layout = t.layout.layout;
     CHECK(run_pass(&t, false, NULL));

@@ -46,7 +46,7 @@ TEST(block_layout_queues_the_longest_lines_first, ANYWHERE) {
 
 /* A GPU's warp reads 1,024 columns of a row at a time, and its block 512 rows of a column. */
 TEST(block_layout_with_long_lines, ANYWHERE) {
-  const test_layout wide = random_layout((layout_case){16, 1, 2, 3, 1025, 1, 2, 30, 0});
+  const test_layout wide = random_layout((layout_case){16, 1, 2, 3, 1025, 1, 2, 90, 0});
   check_index(&wide);
   const test_layout tall = random_layout((layout_case){16, 1, 1, 545, 33, 1, 1, 30, 0});
   check_index(&tall);
