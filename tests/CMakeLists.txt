@@ -53,6 +53,17 @@ find_package(Python 3.10 REQUIRED COMPONENTS Interpreter)
 add_dependencies(thinmat-tests-sanitized thinmat-estimate)
 add_cpu_test(fit_costs ${Python_EXECUTABLE} -B ${CMAKE_CURRENT_SOURCE_DIR}/check_fit_costs.py $<TARGET_FILE:thinmat-estimate>)
 
+# nvcc's wheels have no cuobjdump.
+get_filename_component(toolkit "${THINMAT_NVCC}" DIRECTORY)
+find_program(THINMAT_CUOBJDUMP cuobjdump PATHS ${toolkit} NO_DEFAULT_PATH)
+if(cuda_version AND THINMAT_CUOBJDUMP)
+  set(images ${image_sources})
+  list(FILTER images INCLUDE REGEX "_sm90_[^/]*$")
+  list(TRANSFORM images APPEND .fatbin)
+  add_test(NAME wgmma_registers COMMAND ${Python_EXECUTABLE} ${PROJECT_SOURCE_DIR}/scripts/check_wgmma.py ${THINMAT_CUOBJDUMP} ${images})
+  set_tests_properties(wgmma_registers PROPERTIES LABELS "cpu;gpu" ENVIRONMENT_MODIFICATION PATH=path_list_prepend:${toolkit})
+endif()
+
 add_executable(example-linear ../examples/linear.c)
 target_link_libraries(example-linear PRIVATE thinmat m)
 add_cpu_test(example_linear example-linear)
