@@ -4,7 +4,7 @@
 
 A language model reads prompts that fill its context. It is scored on the tokens that follow, which attend
 densely as decoding does, and on recalling a number planted in the prompt. A vision model is scored on its
-features. The results go to quality.json and quality.png.
+features. The results go to quality.json and quality.png. Each head's true error is printed too.
 """
 
 import argparse
@@ -24,7 +24,7 @@ import thinmat
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 FOLLOWING = 128
 SETTINGS: dict[str, list[dict[str, Any]]] = {
-    "error=": [{"error": error} for error in (0.01, 0.02, 0.05, 0.1, 0.2)],
+    "error=, fill=True": [{"error": error, "fill": True} for error in (0.01, 0.02, 0.05, 0.1, 0.2)],
     "error=, fill=False": [{"error": error, "fill": False} for error in (0.02, 0.05, 0.1, 0.2)],
     "keep=": [{"keep": keep} for keep in (0.6, 0.4, 0.25, 0.15)],
 }
@@ -45,6 +45,29 @@ def sweep(model: Any, score: Callable[[], Row]) -> list[Row]:
             report.undo()
             print(rows[-1])
     return rows
+
+
+def check_heads(title: str, model: Any, inputs: torch.Tensor, **options: Any) -> None:
+    """Compares auto_attention with fp32 attention, on every head of a dense pass."""
+    error, heads = 0.05, []
+
+    def check(module: Any, q: Any, k: Any, v: Any, *rest: Any, **settings: Any) -> Any:
+        o, stats = thinmat.auto_attention(q, k, v, error, return_stats=True, **options)
+        wide = (each.float().repeat_interleave(q.shape[1] // each.shape[1], 1) for each in (q, k, v))
+        exact = torch.nn.functional.scaled_dot_product_attention(*wide, is_causal="causal" in options)
+        true = (o - exact).norm(dim=(2, 3)) / exact.norm(dim=(2, 3))
+        heads.append(torch.stack([stats.kept, true / error]).flatten(1))
+        return transformers.AttentionInterface()["sdpa"](module, q, k, v, *rest, **settings)
+
+    transformers.AttentionInterface.register("check", check)
+    model.set_attn_implementation("check")
+    model(inputs)
+    model.set_attn_implementation("sdpa")
+    kept, ratio = torch.cat(heads, 1)
+    print(
+        f"{title}: {len(kept)} heads kept {kept.mean():.1%}. Their errors over {error}: median "
+        f"{ratio.median():.2f}, 95th percentile {ratio.quantile(0.95):.2f}, worst {ratio.max():.2f}"
+    )
 
 
 def measure_language(name: str, text: str, prompts: int) -> list[Row]:
@@ -76,6 +99,8 @@ def measure_language(name: str, text: str, prompts: int) -> list[Row]:
             torch.cat([window[:place], fact, window[place + len(fact) : -len(question)], question])
         )
     asked, answer = torch.stack(planted), len(encode(key))
+    for tokens in length // 2, length:
+        check_heads(f"{tokens} tokens", model.base_model, windows[:4, :tokens], causal=True)
     dense = torch.cat([predict(batch, FOLLOWING) for batch in windows.split(4)])
 
     def score() -> Row:
@@ -93,7 +118,11 @@ def measure_vision(name: str, paths: list[Path], side: int) -> list[Row]:
     pixels = torch.frombuffer(bytearray().join(images), dtype=torch.uint8).view(-1, side, side, 3) / 255
     pixels = (pixels - torch.tensor([0.485, 0.456, 0.406])) / torch.tensor([0.229, 0.224, 0.225])
     pixels = pixels.permute(0, 3, 1, 2).to(DEVICE, torch.float16)
-    dense = model(pixels)[0].float()
+    dense, grid = model(pixels)[0].float(), (side // model.config.patch_size,) * 2
+    tiles = {"grid": grid, "grid_start": dense.shape[1] - grid[0] * grid[1]}
+    check_heads("Images in rows", model, pixels, fill=False)
+    check_heads("Images in tiles", model, pixels, fill=False, **tiles)
+    check_heads("Images in tiles, with the fill", model, pixels, **tiles)
     return sweep(model, lambda: {"features": ((model(pixels)[0] - dense).norm() / dense.norm()).item()})
 
 
@@ -105,7 +134,8 @@ def plot(rows: list[Row], path: Path) -> None:
             panel.plot(
                 [100 * row["kept"] for row in points], [row[field] for row in points], "o-", label=line
             )
-        panel.set(title=title, xlabel="Visible blocks kept, %", xlim=(0, 102), ylim=(0, None))
+        panel.set(title=title, xlabel="Visible blocks kept, %", xlim=(0, 102))
+        panel.set_ylim(0, 1.05 if field == "recall" else None)
         panel.grid(alpha=0.3)
     panels[0].legend()
     figure.savefig(path, dpi=90)

@@ -25,8 +25,9 @@ SHAPES = [
     (12, 12, 32760, 128, False),
     (32, 8, 32768, 128, True),
     (32, 8, 16384, 128, True),
+    (32, 8, 12288, 128, True),
     (32, 8, 8192, 128, True),
-    (24, 24, 8192, 128, False),
+    (24, 24, 12288, 128, False),
     (16, 16, 16384, 64, False),
 ]
 CUDNN_FIRST = [SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION]

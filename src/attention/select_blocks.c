@@ -14,7 +14,7 @@
 DECLARE_VECTOR_KERNELS(selection);
 
 /* Fastest first. Each kernel serves both calls. */
-static const kernel *const files[] = {sm80_selection, VECTOR_VARIANTS(selection), NULL};
+static const kernel *const files[] = {gpu_selection, VECTOR_VARIANTS(selection), NULL};
 
 const kernel_table attention_select_table = {"attention_select", files},
                    attention_fill_table = {"attention_fill", files};

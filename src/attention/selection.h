@@ -19,4 +19,4 @@ typedef struct {
 size_t selection_workspace(const kernel_job *job);
 thin_status launch_selection(const kernel_job *job);
 
-extern const kernel sm80_selection[];
+extern const kernel gpu_selection[];

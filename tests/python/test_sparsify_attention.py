@@ -160,10 +160,10 @@ def test_what_cannot_be_done_is_refused():
         thinmat.sparsify_attention(tiny_model(), dense_steps=10)
 
 
-def denoiser(name, device):
+def denoiser(name, device, layers=1):
     """The model, its inputs late in a diffusion, where its grid starts, and its other calls."""
     diffusers = pytest.importorskip("diffusers")
-    heads = {"num_attention_heads": 2, "attention_head_dim": 16, "in_channels": 4, "num_layers": 1}
+    heads = {"num_attention_heads": 2, "attention_head_dim": 16, "in_channels": 4, "num_layers": layers}
     inputs = {"hidden_states": torch.randn(2, 4, 5, 14, 18), "encoder_hidden_states": torch.randn(2, 12, 16)}
     inputs |= {"timestep": torch.tensor([500, 500])}
     pooled, start, others = {"pooled_projections": torch.randn(2, 8)}, 0, {}
@@ -243,6 +243,15 @@ def test_one_compiled_graph_serves_every_step(device):
         with torch.compiler.set_stance(stance):
             assert_same(compiled(**step)[0], result)
     assert (report.sparse_calls, report.dense_calls) == (1, {"cross": 2, "first_steps": 1})
+
+
+def test_repeated_blocks_share_one_compiled_graph(device):
+    model, inputs, *_ = denoiser("wan", device, layers=3)
+    report, graphs = thinmat.sparsify_attention(model, keep=0.3, **SMALL), []
+    torch.compiler.reset()
+    model.compile_repeated_blocks(fullgraph=True, backend=lambda graph, _: graphs.append(graph) or graph)
+    model(**inputs)
+    assert (len(graphs), report.sparse_calls) == (1, 3)
 
 
 def test_a_decoder_compiles(device):

@@ -22,13 +22,13 @@ def sparsify_attention(
     min_tokens: int | None = None,
     dense_steps: float = 0.2,
     block: int | None = None,
-    fill: bool = True,
+    fill: bool | None = None,
 ) -> AttentionReport:
     """Makes a model or pipeline of transformers or diffusers attend by `auto_attention`, in place.
 
     `error` (by default 0.05), `keep`, `block` and `fill` go to each call. Calls with fewer than `min_tokens`
-    queries stay dense, by default 8,192 on a GPU and 4,096 on the CPU, and so does the share `dense_steps` at
-    the start of a diffusion. The report shows the calls so far, and its `undo` restores the model.
+    queries stay dense, by default 12,288 on a GPU and 4,096 on the CPU, and so does the share `dense_steps`
+    at the start of a diffusion. The report shows the calls so far, and its `undo` restores the model.
     """
     budget = budget_of("error", error, DEFAULT_ERROR, keep)
     check_share("dense_steps", dense_steps)

@@ -29,7 +29,7 @@ REASONS = {
 CALLS, KEPT, ERROR, WORST = range(len(REASONS), len(REASONS) + 4)
 
 # Under these lengths, choosing blocks costs about what it saves.
-LEAST_TOKENS = {"cuda": 8192, "cpu": 4096}
+LEAST_TOKENS = {"cuda": 12288, "cpu": 4096}
 
 # What a prompt ends with decides the next token, and is too short to show in an average error.
 LAST_QUERIES = 64
@@ -113,7 +113,7 @@ class ModelAttention:
         report: AttentionReport,
         budget: tuple[int, float],
         block: int | None,
-        fill: bool,
+        fill: bool | None,
         min_tokens: int | None,
     ) -> None:
         self.report, self.budget, self.block, self.fill, self.min_tokens = (
@@ -168,7 +168,7 @@ class ModelAttention:
             v,
             self.budget,
             block=self.block,
-            fill=self.fill and not training,  # a checkpointed layer must compute the same twice
+            fill=False if training else self.fill,  # a checkpointed layer must compute the same twice
             tiles=tiles,
             marks=(exact, None),
             padding=(None if real is None else real[:, -q.shape[2] :], real),

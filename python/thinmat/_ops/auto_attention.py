@@ -28,7 +28,7 @@ from thinmat._weights.masks import check_block, check_key_padding_mask, diagonal
 DEFAULT_ERROR = 0.05
 
 # Small blocks follow the attention more closely, and large ones run faster. From here on speed wins.
-LARGE_BLOCKS_FROM = 16384
+LARGE_BLOCKS_FROM = 8192
 
 
 class AttentionStats(NamedTuple):
@@ -51,7 +51,7 @@ def auto_attention(
     *,
     keep: float | None = None,
     block: int | None = None,
-    fill: bool = True,
+    fill: bool | None = None,
     grid: Sequence[int] | None = None,
     grid_start: int = 0,
     global_keys: Ranges = (),
@@ -66,9 +66,10 @@ def auto_attention(
 
     The error is estimated on a sample of exact queries, and a head that cannot meet it runs densely. `keep`
     fixes the share of blocks instead. With `fill`, a dropped block stands in as its mean key and value,
-    unless a gradient is wanted. `grid` is ([frames,] rows, columns) for the tokens from `grid_start` on,
-    which are then taken in tiles; all others are global. Queries that are False in `query_padding_mask` do
-    not count towards the error. The other arguments are those of `select_blocks` and `attention`.
+    unless a gradient is wanted; it is the default without `causal`. `grid` is ([frames,] rows, columns) for
+    the tokens from `grid_start` on, which are then taken in tiles; all others are global. Queries that are
+    False in `query_padding_mask` do not count towards the error. The other arguments are those of
+    `select_blocks` and `attention`.
 
     Gives the result, and with `return_stats` also an AttentionStats. It never waits for a GPU.
     """
@@ -120,7 +121,7 @@ def attend_within(
     budget: tuple[int, float],
     *,
     block: int | None,
-    fill: bool,
+    fill: bool | None,
     tiles: Tiles | None,
     marks: Sequence[Tensor | None],
     padding: Sequence[Tensor | None],
@@ -147,9 +148,8 @@ def attend_within(
         marks = [outside if each is None else each[order] | outside for each in marks]
         padding = [None if each is None else each[:, order] for each in padding]
     always, is_inference = global_blocks(marks[0], marks[1], block), not wants_gradient(q, k, v)
-    how = Selection(
-        padding[1], padding[0], always, block, *budget, bool(fill) and is_inference, scale, diagonal
-    )
+    fills = is_inference and (diagonal is None if fill is None else bool(fill))  # text gains nothing from it
+    how = Selection(padding[1], padding[0], always, block, *budget, fills, scale, diagonal)
     if is_inference:
         o, mask, kept, error = torch.ops.thinmat.auto_attention(q, k, v, *how)
     elif torch.compiler.is_compiling():  # the layout that the backward pass keeps has no symbolic size

@@ -4,6 +4,7 @@
  *
  *   TEAM, team_lane()             the team's size, and a member's place in it
  *   team_sum(x), team_max(x)      over the members, all of which must take part
+ *   team_read(x, lane)            a member's x, likewise
  *   team_sync()                   after which each sees what the others have written
  *   scratch, get(), put()         SCRATCH_FLOATS floats of the team's own
  *   STEP                          how to declare a function */
@@ -119,20 +120,17 @@ STEP void rank_row(const selection_problem *s, int plane, int row) {
 
 /* ---- MEASURE_PROBES ---- */
 
-enum { MY_COLUMNS = SLICE / TEAM, IN_FLIGHT = TEAM > 1 ? 16 : 1 };
+enum { MY_COLUMNS = SLICE / TEAM };
 
 /* A member's columns of one slice, in bf16. */
 typedef struct {
   uint32_t pairs[MY_COLUMNS / 2];
 } slice_part;
 
-STEP slice_part load_part(const thin_tensor *from, int64_t start, int slice) {
+/* Zeros after `count` pairs. */
+STEP slice_part load_part(const uint32_t *pairs, int64_t start, int count) {
   slice_part part;
-  for (int at = 0; at < MY_COLUMNS / 2; at++) {
-    const int column = slice * SLICE + team_lane() * MY_COLUMNS + 2 * at;
-    part.pairs[at] =
-        from->data && column < from->shape[3] ? ((const uint32_t *)from->data)[(start + column) / 2] : 0;
-  }
+  for (int at = 0; at < MY_COLUMNS / 2; at++) part.pairs[at] = at < count ? pairs[start + at] : 0;
   return part;
 }
 
@@ -153,8 +151,9 @@ STEP void measure_probe(const selection_problem *s, int plane, int probe, int sl
   const int seen = is_real_token(&s->query_mask, place.batch, query) ? columns_seen(s, query) : 0;
   const float *ranks = ranks_of(s, plane, query / s->attention.layout.block);
   const block_weight *weights = s->weights + ((int64_t)plane * s->probes + probe) * block_columns(s);
-  const int64_t partials = token_offset(&s->partials, plane, 0, probe),
-                means = token_offset(&s->mean_v, place.batch, place.head / s->attention.group, 0);
+  const int pitch = s->attention.size / 2, pair = (slice * SLICE + team_lane() * MY_COLUMNS) / 2;
+  const int64_t partials = token_offset(&s->partials, plane, 0, probe) / 2 + pair,
+                means = token_offset(&s->mean_v, place.batch, place.head / s->attention.group, 0) / 2 + pair;
   float peak = -3e38F;
   FOR_MY(column, seen) peak = fmaxf(peak, weights[column].exact);
   peak = team_max(peak);
@@ -162,34 +161,40 @@ STEP void measure_probe(const selection_problem *s, int plane, int probe, int sl
   team_sync();
 
   float exact[MY_COLUMNS] = {0}, sparse[MY_COLUMNS] = {0}, exact_total = 0, sparse_total = 0;
-  for (int first = 0; first < seen; first += IN_FLIGHT) {
-    slice_part partial[IN_FLIGHT], mean[IN_FLIGHT];
-    block_weight weight[IN_FLIGHT];
-    float rank[IN_FLIGHT];
-    UNROLL for (int step = 0; step < IN_FLIGHT; step++) {
-      const int column = first + step < seen ? first + step : first;
-      partial[step] = load_part(&s->partials, partials + column * s->partials.strides[1], slice);
-      mean[step] = load_part(&s->mean_v, means + column * s->mean_v.strides[2], slice);
-      weight[step] = weights[column];
-      rank[step] = ranks[column];
+  for (int first = 0; first < seen; first += TEAM) {
+    slice_part partial[TEAM], mean[TEAM];
+    UNROLL for (int step = 0; step < TEAM; step++) {
+      const int count = first + step < seen ? pitch - pair : 0;
+      partial[step] = load_part((const uint32_t *)s->partials.data, partials + (first + step) * pitch, count);
+      mean[step] = load_part((const uint32_t *)s->mean_v.data, means + (first + step) * pitch,
+                             s->is_filled ? count : 0);
     }
-    UNROLL for (int step = 0; step < IN_FLIGHT; step++) {
-      if (first + step >= seen || weight[step].exact == -INFINITY) continue;
-      const int level = level_of(rank[step], top);
-      const float full = exp2f(weight[step].exact - peak);
-      const float fill = s->is_filled && level > 0 ? exp2f(weight[step].stand_in - peak) : 0;
+    /* Each member weighs one of these blocks. */
+    const int mine = first + team_lane();
+    const bool is_seen = mine < seen && weights[mine].exact != -INFINITY;
+    const int my_level = is_seen ? level_of(ranks[mine], top) : 0;
+    const float my_full = is_seen ? exp2f(weights[mine].exact - peak) : 0;
+    const float my_fill = s->is_filled && my_level > 0 ? exp2f(weights[mine].stand_in - peak) : 0;
+    exact_total += my_full;
+    sparse_total += my_fill;
+    UNROLL for (int step = 0; step < TEAM; step++) {
+      const int level = (int)team_read((float)my_level, step);
+      const float full = team_read(my_full, step), fill = team_read(my_fill, step);
+      float sums[MY_COLUMNS];
+      const float weight = team_lane() == 0 ? get(gains, weight_slot(level)) : 0;
+      for (int at = 0; at < MY_COLUMNS; at++) sums[at] = get(gains, result_slot(level, at));
       for (int at = 0; at < MY_COLUMNS; at++) {
         const float block = full * element_of(&partial[step], at),
                     stand_in = fill * element_of(&mean[step], at);
         exact[at] += block;
         sparse[at] += stand_in;
-        put(gains, result_slot(level, at), get(gains, result_slot(level, at)) + (block - stand_in));
+        put(gains, result_slot(level, at), sums[at] + (block - stand_in));
       }
-      exact_total += full;
-      sparse_total += fill;
-      if (team_lane() == 0) put(gains, weight_slot(level), get(gains, weight_slot(level)) + (full - fill));
+      if (team_lane() == 0) put(gains, weight_slot(level), weight + (full - fill));
     }
   }
+  exact_total = team_sum(exact_total);
+  sparse_total = team_sum(sparse_total);
   team_sync();
 
   float square = 0;
@@ -200,7 +205,7 @@ STEP void measure_probe(const selection_problem *s, int plane, int probe, int sl
   const int item = probe * slices_of(s) + slice;
   square = team_sum(square);
   if (team_lane() == 0) squares_of(s, plane, LEVELS)[item] = square;
-  for (int level = 0; level < LEVELS; level++) {
+  UNROLL for (int level = 0; level < LEVELS; level++) {
     sparse_total += get(gains, weight_slot(level));
     const float factor = sparse_total < 1e-30F ? 0 : 1 / sparse_total;
     square = 0;

@@ -10,5 +10,5 @@ enum {
 };
 
 /* A step streams this many keys, and as many values if it needs them, into one of two stages. */
-#define STREAM_KEYS(size) ((size) > 128 ? 16 : 64)
+#define STREAM_KEYS(size) ((size) > 128 ? 32 : 64)
 #define STREAM_BYTES(size, operands) (2 * (operands)*STREAM_KEYS(size) * 2 * ((size) + 8))

@@ -35,8 +35,10 @@ def install(
     hook = InputReader(attention, model, pipeline, dense_steps)
     undoings: list[Callable[[], object]] = [model.register_forward_pre_hook(hook, with_kwargs=True).remove]
     for layer in _layers_of(model):
-        layer.forward = SparseForward(layer, attention)
-        undoings.append(layer.forward.remove)
+        forward = SparseForward(layer, attention)
+        # A bound method: for any other callable, the compiler would compile each repeated block anew.
+        layer.forward = forward.run
+        undoings.append(forward.remove)
     return undoings
 
 
@@ -53,7 +55,7 @@ class SparseForward:
         )
         self.attention: ModelAttention | None = attention
 
-    def __call__(self, *arguments: Any, **keywords: Any) -> Any:
+    def run(self, /, *arguments: Any, **keywords: Any) -> Any:
         forward = self.own_forward or functools.partial(self.class_forward, self.layer)
         if self.attention is None:
             return forward(*arguments, **keywords)
@@ -66,7 +68,7 @@ class SparseForward:
 
     def remove(self) -> None:
         self.attention = None  # enough, if a later hook has wrapped this one
-        if vars(self.layer).get("forward") is self:
+        if self.layer.forward == self.run:
             del self.layer.forward
             if self.own_forward:
                 self.layer.forward = self.own_forward

@@ -5,6 +5,8 @@
 #include "core/dtype.h"
 #include "cuda/host/stack.h"
 
+static const selection_kernels sm90_kernels;
+
 static thin_status copy(const kernel_job *job, const thin_tensor *from, const thin_tensor *to) {
   const int64_t *shape = to->shape;
   const cuda_grid grid =
@@ -23,7 +25,8 @@ static thin_status pool(const kernel_job *job, const pooling *what) {
 static thin_status stream_keys(const kernel_job *job, const selection_problem *s, const char *name,
                                int operands, int64_t blocks) {
   const int size = padded_head_size(&s->attention);
-  const entry_name entry = name_entry(s->attention.q.dtype, "sm80_selection_%s_%d", name, size);
+  const entry_name entry = name_entry(s->attention.q.dtype, "sm%d_selection_%s_%d",
+                                      job->config == &sm90_kernels ? 90 : 80, name, size);
   const cuda_grid grid = {entry.text, blocks, 2 * STREAM_QUERIES,
                           .shared_bytes = STREAM_BYTES(size, operands)};
   return cuda_launch(job, &grid, s);
@@ -47,10 +50,21 @@ static thin_status fill(const kernel_job *job, const selection_problem *s) {
                      (int64_t)p->batch * p->heads * divide_up(p->lengths[BY_ROW], STREAM_QUERIES));
 }
 
-static const selection_kernels kernels = {pool, attend_samples, run_step, fill, cuda_can_map_stack, copy};
+static const char *sm90_refuses(const kernel_job *job) {
+  const selection_problem *s = job->problem;
+  return s->attention.size > 128 ? "it takes head sizes up to 128" : NULL;
+}
 
-const kernel sm80_selection[] = {
+/* Only the instructions of their products differ. */
+static const selection_kernels sm80_kernels = {pool, attend_samples,     run_step,
+                                               fill, cuda_can_map_stack, copy},
+                               sm90_kernels = {pool, attend_samples,     run_step,
+                                               fill, cuda_can_map_stack, copy};
+
+const kernel gpu_selection[] = {
+    {"sm90_wgmma_selection", TARGET_SM90, DTYPES_16_BIT, sm90_refuses, .workspace = selection_workspace,
+     .launch = launch_selection, .config = &sm90_kernels},
     {"sm80_mma_selection", TARGET_SM80, DTYPES_16_BIT, .workspace = selection_workspace,
-     .launch = launch_selection, .config = &kernels},
+     .launch = launch_selection, .config = &sm80_kernels},
     {0},
 };
