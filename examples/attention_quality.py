@@ -53,8 +53,10 @@ def check_heads(title: str, model: Any, inputs: torch.Tensor, **options: Any) ->
 
     def check(module: Any, q: Any, k: Any, v: Any, *rest: Any, **settings: Any) -> Any:
         o, stats = thinmat.auto_attention(q, k, v, error, return_stats=True, **options)
-        wide = (each.float().repeat_interleave(q.shape[1] // each.shape[1], 1) for each in (q, k, v))
-        exact = torch.nn.functional.scaled_dot_product_attention(*wide, is_causal="causal" in options)
+        keys, values = (each.float().repeat_interleave(q.shape[1] // k.shape[1], 1) for each in (k, v))
+        exact = torch.nn.functional.scaled_dot_product_attention(
+            q.float(), keys, values, is_causal="causal" in options
+        )
         true = (o - exact).norm(dim=(2, 3)) / exact.norm(dim=(2, 3))
         heads.append(torch.stack([stats.kept, true / error]).flatten(1))
         return transformers.AttentionInterface()["sdpa"](module, q, k, v, *rest, **settings)

@@ -112,7 +112,8 @@ def main() -> None:
             show("A denoising step", race(denoising_steps(), rounds=3, repeats=1))
             return
         for heads, key_heads, tokens, size, causal in SHAPES:
-            calls = single_calls(*operands(heads, key_heads, tokens, size), causal)
+            q, k, v = operands(heads, key_heads, tokens, size)
+            calls = single_calls(q, k, v, causal)
             times = race({name: captured(call) for name, call in calls.items()}, rounds=5, repeats=4)
             show(f"{heads} heads on {key_heads}, {tokens} tokens, size {size}{', causal' * causal}", times)
 
