@@ -1,11 +1,12 @@
-/* The 8-bit forms of a linear case. Their operands are numbers that 8 bits hold exactly, so that the dense
- * product and the check see the very same ones. */
+/* The quantised forms of a linear case. 8-bit operands are numbers that 8 bits hold exactly, so that the
+ * dense product and the check see the very same ones. */
 #include "quantize/eight_bit.h"
 #include "linear.h"
 
 #define MODES(X)                                                  \
   X(fp8, "-fp8", THIN_F8_E4M3, X_16_BIT)                          \
   X(int8, "-int8", THIN_I8, X_16_BIT)                             \
+  X(int4, "-int4", THIN_I4, X_16_BIT)                             \
   X(fp8_dynamic, "-fp8-dynamic", THIN_F8_E4M3, X_ROUNDED_IN_CALL) \
   X(int8_dynamic, "-int8-dynamic", THIN_I8, X_ROUNDED_IN_CALL)    \
   X(fp8_fp8, "-fp8-fp8", THIN_F8_E4M3, X_8_BIT) X(int8_int8, "-int8-int8", THIN_I8, X_8_BIT)

@@ -10,7 +10,7 @@ typedef struct {
   bench *run;
   linear_format format;
   thin_tensor x, y, weight;
-  thin_tensor values, scale, x_values, x_scale; /* the same in 8 bits */
+  thin_tensor values, scale, x_values, x_scale; /* the same, quantised */
   thin_packed packed;                           /* the first of the copies */
   size_t copy_bytes;
   int64_t copies;
@@ -49,22 +49,30 @@ static thin_status prune(const linear_case *c, double density) {
   return thin_prune(c->run->context, &c->weight, &c->weight, &options, &call);
 }
 
+static thin_status make_weight(linear_case *c, const bench_case *shape) {
+  const thin_dtype value_dtype = c->format.value_dtype;
+  if (value_dtype == THIN_I4)
+    return case_int4_weight(c->run, shape->out, shape->in, &c->weight, &c->values, &c->scale);
+  TRY(case_grid_matrix(c->run, shape->out, shape->in, value_dtype, &c->weight));
+  TRY(prune(c, shape->density));
+  return value_dtype ? case_quantize(c->run, &c->weight, value_dtype, &c->values, &c->scale) : THIN_OK;
+}
+
 static thin_status make_operands(linear_case *c, const bench_case *shape) {
   bench *run = c->run;
   thin_dtype value_dtype = c->format.value_dtype;
   bool quantizes_x = c->format.x != X_16_BIT;
-  TRY(case_grid_matrix(run, shape->out, shape->in, value_dtype, &c->weight));
+  TRY(make_weight(c, shape));
   TRY(case_grid_matrix(run, shape->tokens, shape->in, quantizes_x ? value_dtype : 0, &c->x));
   c->y = thin_matrix(NULL, run->dtype, shape->tokens, shape->out);
   TRY(case_allocate(run, (size_t)(shape->tokens * shape->out * dtype_bytes(run->dtype)), &c->y.data));
-  TRY(prune(c, shape->density));
-  if (value_dtype) TRY(case_quantize(run, &c->weight, value_dtype, &c->values, &c->scale));
   if (c->format.x == X_8_BIT) TRY(case_quantize(run, &c->x, value_dtype, &c->x_values, &c->x_scale));
 
   c->packed = (thin_packed){.size = sizeof c->packed,
                             .pattern = c->format.pattern,
                             .dtype = run->dtype,
-                            .quantizes_x = quantizes_x};
+                            .quantizes_x = quantizes_x,
+                            .group_size = value_dtype == THIN_I4 ? INT4_GROUP_SIZE : 0};
   TRY(pack(c, &c->packed));
   c->copy_bytes = (size_t)round_up((int64_t)c->packed.bytes, COPY_ALIGNMENT);
   c->copies = cold_copies(run, c->copy_bytes);
@@ -105,6 +113,7 @@ static thin_status make_dense_fp8(linear_case *c, contender *dense) {
 }
 
 static const char *operation_of(linear_format format) {
+  if (format.value_dtype == THIN_I4) return "linear_w4";
   if (format.value_dtype) return format.x == X_16_BIT ? "linear_w8" : "linear_w8a8";
   return format.pattern == THIN_2_4 ? "linear" : "block_matmul";
 }

@@ -1,11 +1,11 @@
-/* The formats of a linear case (linear.c, eight_bit.c). */
+/* The formats of a linear case (linear.c, eight_bit.c, int4.c). */
 #pragma once
 
 #include "bench.h"
 
 typedef struct {
   thin_pattern pattern;
-  thin_dtype value_dtype; /* of an 8-bit weight */
+  thin_dtype value_dtype; /* of a quantised weight */
   enum { X_16_BIT, X_ROUNDED_IN_CALL, X_8_BIT } x;
 } linear_format;
 
@@ -24,3 +24,9 @@ thin_status case_grid_matrix(bench *run, int64_t rows, int64_t columns, thin_dty
 
 thin_status case_quantize(bench *run, const thin_tensor *matrix, thin_dtype value_dtype, thin_tensor *values,
                           thin_tensor *scale);
+
+enum { INT4_GROUP_SIZE = 128 };
+
+/* A random 2:4 weight, and the int4 values and the scales that stand for exactly that. */
+thin_status case_int4_weight(bench *run, int64_t rows, int64_t columns, thin_tensor *weight,
+                             thin_tensor *values, thin_tensor *scale);

@@ -34,7 +34,8 @@ static const char usage[] =
     "  --help, --version\n\n"
     "A shape or a suite of linear layers takes a suffix for 8-bit weights: -fp8 or -int8 with a 16-bit x,\n"
     "-fp8-dynamic or -int8-dynamic with an x that the call rounds, and -fp8-fp8 or -int8-int8 with an 8-bit "
-    "x.\n\n"
+    "x.\n"
+    "-int4 gives it int4 weights in groups of 128.\n\n"
     "suites:";
 
 typedef struct {

@@ -233,7 +233,7 @@ thin_status add_suite(case_list *list, const char *name) {
       one->suite = name;
       if (linear == &linear_operation) continue;
       if (one->operation != &linear_operation)
-        return FAIL(THIN_INVALID, "suite '%s' has no 8-bit form", suites[at].name);
+        return FAIL(THIN_INVALID, "suite '%s' has no quantised form", suites[at].name);
       one->operation = linear;
     }
     return THIN_OK;

@@ -28,6 +28,7 @@ extern "C" {
 #define THIN_VERSION "0.1.0"
 #define THIN_MAX_RANK 4
 #define THIN_MAX_SIZE (INT64_C(1) << 30)
+#define THIN_WHOLE_ROW (-1) /* as a group_size */
 
 /* The version of the library that is loaded, which may be newer than THIN_VERSION. */
 THIN_API const char *thin_version(void);
@@ -56,6 +57,7 @@ typedef enum thin_dtype {
   THIN_I64 = 6,
   THIN_I8 = 7,
   THIN_F8_E4M3 = 8, /* PyTorch's float8_e4m3fn: up to 448, with NaN and without infinities */
+  THIN_I4 = 9,      /* -8 to 7: the values of a packed weight, and never the type of a tensor */
 } thin_dtype;
 
 /* A view of memory on the context's device. `data` is aligned to one element. Strides count elements and may
@@ -192,7 +194,7 @@ typedef struct thin_sweep_options {
   thin_dtype dtype;     /* each kept value is rounded to this type's finite values. Default: no rounding. */
   double sparsity;      /* this and the next two are as for thin_prune */
   int32_t kept, group;
-  const thin_tensor *scale; /* [out], fp32, positive: a row is rounded to its scale times those values */
+  const thin_tensor *scale; /* [out], fp32, not zero: a row is rounded to its scale times those values */
 } thin_sweep_options;
 
 /* SparseGPT's sweep (Frantar and Alistarh, 2023) over up to THIN_MAX_SWEEP_COLUMNS adjacent columns of a
@@ -224,8 +226,9 @@ typedef struct thin_packed {
   size_t bytes;
   int64_t blocks; /* set by packing: how many are kept, for a block pattern */
 
-  thin_dtype value_dtype; /* set by packing: THIN_I8 or THIN_F8_E4M3 for an 8-bit weight, or else zero */
+  thin_dtype value_dtype; /* set by packing: THIN_I8, THIN_F8_E4M3 or THIN_I4, or else zero */
   int32_t quantizes_x;    /* set by you, for an 8-bit weight: see thin_pack_quantized */
+  int64_t group_size;     /* set by you, for an int4 weight: likewise */
 } thin_packed;
 
 /* Packs a dense weight that has `packed->pattern`. -0.0 counts as zero and NaN does not. A weight without the
@@ -237,8 +240,9 @@ typedef struct thin_packed {
 THIN_API thin_status thin_pack(const thin_context *context, const thin_tensor *weight, thin_packed *packed,
                                const thin_call *call);
 
-/* Writes the dense weight, zeros included. For an 8-bit weight, that is its values times their scales,
- * rounded to `packed->dtype`; a `weight` of `packed->value_dtype` receives the values alone. */
+/* Writes the dense weight, zeros included. For a quantised weight, that is its values times their scales,
+ * rounded to `packed->dtype`; a `weight` of the type that thin_pack_quantized took receives the values alone.
+ */
 THIN_API thin_status thin_unpack(const thin_context *context, const thin_packed *packed,
                                  const thin_tensor *weight, const thin_call *call);
 
@@ -252,14 +256,15 @@ typedef struct thin_stored {
   thin_tensor values; /* [out, 2 * ceil(in / 4)]: two for each group, in column order */
   thin_tensor mask;   /* [out, ceil(in / 8)], THIN_U8: a bit for each column, lowest first, two set a group */
   int64_t rows;       /* blocks only: `out` of the dense weight */
-  thin_tensor scale;  /* 8-bit values only: [out], THIN_F32 */
+  thin_tensor scale;  /* quantised values only: as for thin_pack_quantized */
 } thin_stored;
 
 /* Writes the stored form into the tensors that `stored` names. */
 THIN_API thin_status thin_export(const thin_context *context, const thin_packed *packed,
                                  const thin_stored *stored, const thin_call *call);
 
-/* As thin_pack, or as thin_pack_quantized for 8-bit values, from the stored form, which is validated. */
+/* As thin_pack, or as thin_pack_quantized for quantised values, from the stored form, which is validated.
+ * int4 `values` are [out, ceil(in / 4)], THIN_U8: a group's two in a byte, the first in the low bits. */
 THIN_API thin_status thin_import(const thin_context *context, const thin_stored *stored, thin_packed *packed,
                                  const thin_call *call);
 
@@ -312,7 +317,7 @@ THIN_API thin_status thin_gated_linear(const thin_context *context, const thin_t
                                        const thin_tensor *y, const thin_linear_options *options,
                                        const thin_call *call);
 
-/* ---- 8-bit 2:4 weights ----
+/* ---- 8-bit and int4 2:4 weights ----
  *
  * An 8-bit matrix is `values`, THIN_I8 or THIN_F8_E4M3, and `scale` [rows], THIN_F32. It stands for
  * values[row, column] * scale[row]. */
@@ -334,7 +339,12 @@ THIN_API thin_status thin_quantize(const thin_context *context, const thin_tenso
  * that type with `x_scale`, and a GPU needs no workspace for one whose rows are as thin_linear says, and a
  * multiple of 16 long. int8 sums are exact, which limits `in` to 262,140. fp8 needs Hopper or the CPU. On
  * Hopper, both calls then read the values to choose `form`, so keep the descriptor that the last one filled
- * in (docs/eight-bit.md). */
+ * in (docs/eight-bit.md).
+ *
+ * For an int4 weight, set `group_size` to 32, 64, 128 or THIN_WHOLE_ROW, and leave `quantizes_x` zero.
+ * `values` is then THIN_I8, from -8 to 7. `scale` is [out, ceil(in / group_size)] or [out, 1], of the type
+ * `dtype`, in which eight times any scale is finite. A GPU rounds each value times its scale to that type, as
+ * thin_unpack does, before it multiplies. The CPU does not. */
 THIN_API thin_status thin_pack_quantized(const thin_context *context, const thin_tensor *values,
                                          const thin_tensor *scale, thin_packed *packed,
                                          const thin_call *call);

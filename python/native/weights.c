@@ -2,8 +2,8 @@
 #include "binding.h"
 
 static thin_packed take_packed(python_call *call) {
-  int64_t fields[8];
-  const thin_tensor bytes = take_described_bytes(call, "weight", fields, 8);
+  int64_t fields[9];
+  const thin_tensor bytes = take_described_bytes(call, "weight", fields, 9);
   return (thin_packed){sizeof(thin_packed),
                        (thin_pattern)fields[0],
                        (thin_dtype)fields[1],
@@ -14,7 +14,8 @@ static thin_packed take_packed(python_call *call) {
                        (size_t)bytes.shape[0],
                        fields[5],
                        (thin_dtype)fields[6],
-                       .quantizes_x = (int32_t)fields[7]};
+                       .quantizes_x = (int32_t)fields[7],
+                       .group_size = fields[8]};
 }
 
 /* From (values, mask, (rows, columns), scale or None). */
@@ -136,15 +137,7 @@ OPERATION(size_square) {
   return Py_BuildValue("LL", (long long)packed.bytes, (long long)packed.form);
 }
 
-PyMethodDef weight_methods[] = {METHOD(pack),
-                                METHOD(quantize),
-                                METHOD(pack_quantized),
-                                METHOD(unpack),
-                                METHOD(import_stored),
-                                METHOD(export_stored),
-                                METHOD(linear),
-                                METHOD(fused_linear),
-                                METHOD(prune_and_pack),
-                                METHOD(decay_pruned),
-                                METHOD(size_square),
-                                {0}};
+PyMethodDef weight_methods[] = {METHOD(pack),         METHOD(quantize),      METHOD(pack_quantized),
+                                METHOD(unpack),       METHOD(import_stored), METHOD(export_stored),
+                                METHOD(linear),       METHOD(fused_linear),  METHOD(prune_and_pack),
+                                METHOD(decay_pruned), METHOD(size_square),   {0}};

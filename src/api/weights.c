@@ -61,10 +61,9 @@ thin_status thin_pack_quantized(const thin_context *context, const thin_tensor *
   thin_packed own;
   TRY(read_descriptor(context, packed, "packed", &own));
   TRY(check_tensor(values, "values", 2, DTYPES_8_BIT));
-  TRY(check_vector(scale, "scale", THIN_F32, values->shape[0]));
   const weight_format *format = format_of(own.pattern);
   if (!format || !format->pack_quantized)
-    return FAIL(THIN_UNSUPPORTED, "an 8-bit weight must have the 2:4 pattern");
+    return FAIL(THIN_UNSUPPORTED, "a quantised weight must have the 2:4 pattern");
   TRY(format->pack_quantized(context, values, scale, &own, call));
   WRITE_STRUCT(packed, &own);
   return THIN_OK;

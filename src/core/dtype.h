@@ -15,7 +15,7 @@ enum {
   DTYPES_INDEX = DTYPE_BIT(THIN_I32) | DTYPE_BIT(THIN_I64),
 };
 
-/* Zero for a value that is no type. */
+/* Zero for a value that is no tensor's type. */
 int dtype_bytes(thin_dtype dtype);
 const char *dtype_name(thin_dtype dtype);
 

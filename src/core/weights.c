@@ -37,6 +37,7 @@ thin_status check_storage(const thin_packed *packed, size_t needed) {
 
 thin_status check_unquantized(const thin_packed *packed, const thin_stored *stored) {
   if (packed->quantizes_x) return FAIL(THIN_INVALID, "quantizes_x needs an 8-bit weight");
+  if (packed->group_size) return FAIL(THIN_INVALID, "group_size needs an int4 2:4 weight");
   if (!stored || !stored->scale.data) return THIN_OK;
   return FAIL(THIN_INVALID, "a scale goes with 8-bit values, and these are %s",
               dtype_name(stored->values.dtype));

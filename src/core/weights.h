@@ -33,7 +33,7 @@ thin_status check_sparsity(double sparsity);
 thin_status check_form(const thin_packed *packed, int64_t form);
 thin_status check_storage(const thin_packed *packed, size_t needed);
 
-/* That the fields for 8-bit weights are unset. `stored` may be null. */
+/* That the fields for quantised weights are unset. `stored` may be null. */
 thin_status check_unquantized(const thin_packed *packed, const thin_stored *stored);
 
 /* That a checked view lies outside the packed bytes, and for a destination, that it can be written. */

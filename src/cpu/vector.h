@@ -111,6 +111,15 @@ ALWAYS_INLINE vec vec_pick(vec four, uvec index) {
 }
 #endif
 
+/* The low four bits of each lane, less 8. */
+ALWAYS_INLINE vec vec_from_nibbles(uvec words) {
+#if defined(VECTOR_AVX512)
+  return _mm512_permutexvar_ps((__m512i)words, (vec){-8, -7, -6, -5, -4, -3, -2, -1, 0, 1, 2, 3, 4, 5, 6, 7});
+#else
+  return __builtin_convertvector((ivec)(words & 15) - 8, vec);
+#endif
+}
+
 /* LANES adjacent elements, from element `at` of an array of one of DTYPES_FLOAT. */
 ALWAYS_INLINE vec vec_load_as(const void *data, thin_dtype dtype, int64_t at) {
   if (dtype == THIN_F32) return vec_load((const float *)data + at);

@@ -12,10 +12,9 @@ static const kernel *const files[] = {prune_sm80_sweeps, prune_plain_sweeps, NUL
 const kernel_table prune_sweep_table = {"sparsegpt_sweep", files};
 
 static const number_grid grids[] = {
-    [THIN_F16] = {10, 0x1p-24F, 65504},
-    [THIN_BF16] = {7, 0x1p-133F, 0x1.FEp127F},
-    [THIN_F8_E4M3] = {3, 0x1p-9F, 448},
-    [THIN_I8] = {7, 1, 127},
+    [THIN_F16] = {10, 0x1p-24F, 65504},      [THIN_BF16] = {7, 0x1p-133F, 0x1.FEp127F},
+    [THIN_F8_E4M3] = {3, 0x1p-9F, 448},      [THIN_I8] = {7, 1, 127},
+    [THIN_I4] = {3, 1, 7, .extra_below = 1},
 };
 
 static thin_status describe_rounding(const thin_sweep_options *settings, sweep_problem *problem) {

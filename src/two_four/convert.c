@@ -17,6 +17,17 @@ static thin_status report_fault(const conversion *job, uint64_t first_fault) {
   int fault = (int)(first_fault % FAULT_KINDS);
   int64_t number = (int64_t)(first_fault / FAULT_KINDS), groups = groups_to_validate(job);
   int64_t row = number / groups, first = number % groups * 4, last = smaller(first + 3, job->columns - 1);
+  if (fault == FAULT_BAD_SCALE && job->group_size) {
+    return FAIL(THIN_INVALID,
+                "an int4 weight must be finite: at row %" PRId64 ", column %" PRId64
+                ", eight times the scale is Inf or NaN in %s",
+                row, first, dtype_name(job->scale_dtype));
+  }
+  if (fault == FAULT_NOT_INT4) {
+    return FAIL(THIN_INVALID,
+                "int4 values run from -8 to 7: row %" PRId64 ", columns %" PRId64 "-%" PRId64 " hold another",
+                row, first, last);
+  }
   if (fault == FAULT_BAD_SCALE) {
     return FAIL(THIN_INVALID, "an 8-bit weight must be finite: row %" PRId64 " has a scale of Inf or NaN",
                 row);

@@ -10,7 +10,7 @@
 DECLARE_VECTOR_KERNELS(two_four_gemv);
 DECLARE_VECTOR_KERNELS(two_four_gemm);
 
-/* Each form of slab has GPU kernels of its own. The CPU's serve all three tables. */
+/* Each form of slab has GPU kernels of its own. The CPU's serve all the tables. */
 #define LINEAR_TABLE(suffix)                                                                \
   extern const kernel two_four_sm90_linear##suffix[], two_four_decode##suffix[],            \
       two_four_sm80_linear##suffix[];                                                       \
@@ -23,6 +23,7 @@ DECLARE_VECTOR_KERNELS(two_four_gemm);
 LINEAR_TABLE();
 LINEAR_TABLE(_w8);
 LINEAR_TABLE(_w8a8);
+LINEAR_TABLE(_w4);
 
 static void add_part(linear_problem *p, const thin_packed *weight, const thin_tensor *bias) {
   if (weight->rows == 0) return;
@@ -46,9 +47,11 @@ static thin_status multiply(const thin_context *context, linear_problem *p, cons
   p->form = two_four_form(weight);
   p->value_dtype = two_four_value_dtype(weight);
   p->quantizes_x = weight->quantizes_x;
+  p->group_size = weight->group_size;
   if (settings->x_scale) p->x_scale = *settings->x_scale;
   const linear_problem *work = tensor_is_empty(y) ? NULL : p;
   if (p->quantizes_x) return dispatch(&two_four_linear_w8a8_table, context, p->value_dtype, work, call);
+  if (p->group_size) return dispatch(&two_four_linear_w4_table, context, p->dtype, work, call);
   return dispatch(weight->value_dtype ? &two_four_linear_w8_table : &two_four_linear_table, context, p->dtype,
                   work, call);
 }
@@ -77,10 +80,11 @@ static thin_status read_part(const thin_context *context, const thin_linear_part
                 own->columns, first->columns);
   }
   if (own->dtype == first->dtype && own->value_dtype == first->value_dtype &&
-      own->quantizes_x == first->quantizes_x) {
+      own->quantizes_x == first->quantizes_x && own->group_size == first->group_size) {
     return THIN_OK;
   }
-  return FAIL(THIN_INVALID, "weight %zu differs from the first in dtype, value_dtype or quantizes_x", at);
+  return FAIL(THIN_INVALID,
+              "weight %zu differs from the first in dtype, value_dtype, quantizes_x or group_size", at);
 }
 
 static thin_status multiply_parts(const thin_context *context, const thin_tensor *x,

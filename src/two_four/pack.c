@@ -14,6 +14,15 @@ static bool is_one_of(thin_dtype dtype, unsigned dtypes) {
   return dtype_bytes(dtype) != 0 && dtypes & DTYPE_BIT(dtype);
 }
 
+static bool is_group_size(int64_t size) {
+  return size == 32 || size == 64 || size == 128 || size == THIN_WHOLE_ROW;
+}
+
+/* The type of the values in a dense tensor. */
+static thin_dtype element_dtype(const thin_packed *packed) {
+  return packed->group_size ? THIN_I8 : two_four_value_dtype(packed);
+}
+
 static size_t scales_offset(const thin_packed *packed) {
   return (size_t)units_bytes(two_four_form(packed), packed->rows, packed->columns,
                              dtype_bytes(two_four_value_dtype(packed)));
@@ -25,6 +34,12 @@ static bool can_lean(const thin_context *context, const thin_packed *packed) {
 
 /* Fills in the form and the bytes from the rest. */
 static thin_packed with_form(const thin_context *context, thin_packed made) {
+  if (made.group_size) {
+    made.form = context->cuda ? FORM_W4_SLABS : FORM_PANELS;
+    made.bytes = (size_t)int4_bytes(two_four_form(&made), made.rows, made.columns, made.group_size,
+                                    dtype_bytes(made.dtype));
+    return made;
+  }
   packed_form slabs = made.quantizes_x ? FORM_W8A8_SLABS : FORM_W8_SLABS;
   packed_form form = made.value_dtype ? slabs : FORM_SLABS;
   made.form = (context->cuda ? form : FORM_PANELS) | (can_lean(context, &made) ? made.form & FORM_LEANS : 0);
@@ -41,16 +56,23 @@ thin_packed two_four_describe(const thin_context *context, thin_dtype dtype, int
 }
 
 float *two_four_scales(const thin_packed *packed) {
-  return packed->value_dtype && packed->data ? (float *)((char *)packed->data + scales_offset(packed)) : NULL;
+  if (!is_one_of(packed->value_dtype, DTYPES_8_BIT) || !packed->data) return NULL;
+  return (float *)((char *)packed->data + scales_offset(packed));
 }
 
 static bool is_size(int64_t size) { return size >= 0 && size <= THIN_MAX_SIZE; }
+
+static bool has_known_values(const thin_packed *weight) {
+  if (weight->group_size)
+    return weight->value_dtype == THIN_I4 && is_group_size(weight->group_size) && !weight->quantizes_x;
+  return !(weight->value_dtype || weight->quantizes_x) || is_one_of(weight->value_dtype, DTYPES_8_BIT);
+}
 
 thin_status two_four_check_packed(const thin_context *context, const thin_packed *packed,
                                   thin_packed *weight) {
   *weight = *packed;
   if (!is_size(weight->rows) || !is_size(weight->columns) || !is_one_of(weight->dtype, DTYPES_FLOAT) ||
-      ((weight->value_dtype || weight->quantizes_x) && !is_one_of(weight->value_dtype, DTYPES_8_BIT))) {
+      !has_known_values(weight)) {
     return FAIL_UNFILLED();
   }
   thin_packed expected = with_form(context, *weight);
@@ -68,12 +90,13 @@ static weight_view dense_view(const thin_tensor *dense) {
                        .column_stride = dense->strides[1]};
 }
 
-/* `scale` counts only for 8-bit values. */
+/* `scale` counts only for quantised values. */
 static weight_view scaled_view(const thin_tensor *values, const thin_tensor *scale) {
   weight_view view = dense_view(values);
-  if (!is_one_of(values->dtype, DTYPES_8_BIT)) return view;
+  if (is_one_of(values->dtype, DTYPES_FLOAT)) return view;
   view.scale = scale->data;
   view.scale_stride = scale->strides[0];
+  view.scale_column_stride = scale->rank == 2 ? scale->strides[1] : 0;
   return view;
 }
 
@@ -102,8 +125,10 @@ static thin_status convert(const thin_context *context, const thin_packed *shape
                     .columns = shape->columns,
                     .padded_rows = shape->rows,
                     .chunks_along = larger(divide_up(shape->columns, CHUNK_COLUMNS), to.scale != NULL),
-                    .dtype = two_four_value_dtype(shape),
-                    .element_bytes = dtype_bytes(two_four_value_dtype(shape))};
+                    .dtype = element_dtype(shape),
+                    .element_bytes = dtype_bytes(element_dtype(shape)),
+                    .group_size = shape->group_size,
+                    .scale_dtype = shape->dtype};
   if (to.form == FORM_PANELS) {
     job.padded_rows = round_up(job.rows, PANEL_ROWS);
     job.chunks_along = blocks_along(job.columns) * (BLOCK_COLUMNS / CHUNK_COLUMNS);
@@ -121,15 +146,20 @@ static thin_status check_device_takes(const thin_context *context, const thin_te
   return FAIL(THIN_UNSUPPORTED, "%s is fp32, and a GPU takes 2:4 weights in fp16 or bf16", name);
 }
 
-/* The descriptor of an 8-bit weight, with the choices that the caller made in `given`. */
+/* The descriptor of a quantised weight, with the choices that the caller made in `given`. */
 static thin_status describe_quantized(const thin_context *context, const thin_tensor *values, int64_t columns,
                                       const thin_packed *given, thin_packed *made) {
   if (!is_one_of(given->dtype, DTYPES_FLOAT)) {
-    return FAIL(THIN_INVALID, "the dtype of an 8-bit weight's x and y is %s; expected fp32, fp16 or bf16",
+    return FAIL(THIN_INVALID, "the dtype of a quantised weight's x and y is %s; expected fp32, fp16 or bf16",
                 dtype_name(given->dtype));
   }
   if (given->quantizes_x != 0 && given->quantizes_x != 1)
     return FAIL(THIN_INVALID, "quantizes_x is %d; expected 0 or 1", given->quantizes_x);
+  if (given->group_size && !is_group_size(given->group_size)) {
+    return FAIL(THIN_INVALID, "group_size is %" PRId64 "; expected 32, 64, 128, or -1 for the whole row",
+                given->group_size);
+  }
+  if (given->group_size && given->quantizes_x) return FAIL(THIN_INVALID, "quantizes_x needs an 8-bit weight");
   if (context->cuda && given->dtype == THIN_F32) {
     return FAIL(THIN_UNSUPPORTED, "x and y would be fp32, and a GPU takes them in fp16 or bf16");
   }
@@ -144,17 +174,25 @@ static thin_status describe_quantized(const thin_context *context, const thin_te
                 context->description);
   }
   *made = two_four_describe(context, given->dtype, values->shape[0], columns);
-  made->value_dtype = values->dtype;
+  made->value_dtype = given->group_size ? THIN_I4 : values->dtype;
+  made->group_size = given->group_size;
   made->quantizes_x = given->quantizes_x;
   *made = with_form(context, *made);
   return THIN_OK;
 }
 
+static thin_status check_scale(const thin_tensor *scale, const thin_packed *shape) {
+  if (!shape->group_size) return check_vector(scale, "scale", THIN_F32, shape->rows);
+  return check_matrix(scale, "scale", shape->dtype, shape->rows,
+                      scales_along(shape->columns, shape->group_size));
+}
+
 static thin_status check_stored(const thin_stored *stored, const thin_packed *shape) {
-  TRY(check_matrix(&stored->values, "values", two_four_value_dtype(shape), shape->rows,
-                   2 * divide_up(shape->columns, 4)));
-  TRY(shape->value_dtype ? check_vector(&stored->scale, "scale", THIN_F32, shape->rows)
-                         : check_unquantized(shape, stored));
+  const int64_t groups = divide_up(shape->columns, 4);
+  TRY(shape->group_size
+          ? check_matrix(&stored->values, "values", THIN_U8, shape->rows, groups)
+          : check_matrix(&stored->values, "values", two_four_value_dtype(shape), shape->rows, 2 * groups));
+  TRY(shape->value_dtype ? check_scale(&stored->scale, shape) : check_unquantized(shape, stored));
   return check_matrix(&stored->mask, "mask", THIN_U8, shape->rows, divide_up(shape->columns, 8));
 }
 
@@ -180,7 +218,7 @@ static thin_status pack_from(const thin_context *context, weight_view from, thin
     TRY(dispatch(&two_four_convert_table, context, job.dtype, &job, call));
   }
   TRY(made->data ? convert(context, made, from, packed_view(made), call)
-                 : dispatch(&two_four_convert_table, context, two_four_value_dtype(made), NULL, call));
+                 : dispatch(&two_four_convert_table, context, element_dtype(made), NULL, call));
   if (leans) made->form |= FORM_LEANS;
   return THIN_OK;
 }
@@ -206,7 +244,9 @@ static thin_status pack(const thin_context *context, const thin_tensor *weight, 
 static thin_status pack_quantized(const thin_context *context, const thin_tensor *values,
                                   const thin_tensor *scale, thin_packed *packed, const thin_call *call) {
   thin_packed made;
+  if (packed->group_size) TRY(check_tensor(values, "values", 2, DTYPE_BIT(THIN_I8)));
   TRY(describe_quantized(context, values, values->shape[1], packed, &made));
+  TRY(check_scale(scale, &made));
   TRY(two_four_adopt_storage(packed, &made));
   if (made.data) {
     TRY(check_outside_weight(values, "values", &made));
@@ -218,11 +258,12 @@ static thin_status pack_quantized(const thin_context *context, const thin_tensor
 
 static thin_status import_stored(const thin_context *context, const thin_stored *from, thin_packed *packed,
                                  const thin_call *call) {
-  TRY(check_tensor(&from->values, "values", 2, DTYPES_FLOAT | DTYPES_8_BIT));
+  TRY(check_tensor(&from->values, "values", 2,
+                   packed->group_size ? DTYPE_BIT(THIN_U8) : DTYPES_FLOAT | DTYPES_8_BIT));
   if (!is_size(from->columns))
     return FAIL(THIN_INVALID, "columns is %" PRId64 "; expected 0 to 2^30", from->columns);
   thin_packed made = two_four_describe(context, from->values.dtype, from->values.shape[0], from->columns);
-  TRY(is_one_of(from->values.dtype, DTYPES_8_BIT)
+  TRY(!is_one_of(from->values.dtype, DTYPES_FLOAT)
           ? describe_quantized(context, &from->values, from->columns, packed, &made)
           : check_device_takes(context, &from->values, "values"));
   TRY(check_stored(from, &made));
@@ -240,7 +281,7 @@ static thin_status unpack(const thin_context *context, const thin_packed *packed
                           const thin_call *call) {
   thin_packed from;
   TRY(two_four_check_packed(context, packed, &from));
-  TRY(check_tensor(weight, "weight", 2, DTYPE_BIT(from.dtype) | DTYPE_BIT(two_four_value_dtype(&from))));
+  TRY(check_tensor(weight, "weight", 2, DTYPE_BIT(from.dtype) | DTYPE_BIT(element_dtype(&from))));
   TRY(check_matrix(weight, "weight", weight->dtype, from.rows, from.columns));
   TRY(check_destination(weight, "weight", &from));
   return convert(context, &from, packed_view(&from), dense_view(weight), call);

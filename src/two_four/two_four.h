@@ -13,6 +13,9 @@ extern const kernel_table two_four_convert_table, two_four_linear_table, two_fou
 /* For 8-bit weights. A W8 kernel is listed by the type of x, and a W8A8 kernel by that of the values. */
 extern const kernel_table two_four_linear_w8_table, two_four_linear_w8a8_table;
 
+/* For int4 weights, by the type of x. */
+extern const kernel_table two_four_linear_w4_table;
+
 thin_status two_four_linear(const thin_context *context, const thin_tensor *x, const thin_packed *weight,
                             const thin_tensor *y, const thin_linear_options *options, const thin_call *call);
 
@@ -56,9 +59,10 @@ typedef struct {
   int64_t tokens, rows, columns; /* the rows of all parts */
   packed_form form;
 
-  /* For 8-bit weights. For others, `value_dtype` is `dtype` and the rest is zero. */
+  /* For quantised weights. For others, `value_dtype` is `dtype` and the rest is zero. */
   thin_dtype value_dtype;
   bool quantizes_x, leans;
+  int64_t group_size;  /* of int4 */
   thin_tensor x_scale; /* when x is 8-bit */
 } linear_problem;
 

@@ -5,6 +5,7 @@
 
 #include "draws.h"
 #include "eight_bit_cases.h"
+#include "int4_cases.h"
 #include "planned_call.h"
 #include "reference/device_memory.h"
 #include "weights.h"
@@ -61,6 +62,20 @@ layer eight_bit_layer(linear_case shape, thin_dtype value_dtype, thin_dtype dtyp
   return made;
 }
 
+layer int4_layer(linear_case shape, thin_dtype dtype, int64_t group_size) {
+  layer made = {.shape = shape,
+                .weight = random_int4_values(shape.rows, shape.columns, PLAIN),
+                .scale = random_int4_scales(dtype, shape.rows, shape.columns, group_size, PLAIN),
+                .x = make_matrix(dtype, shape.tokens, shape.columns, shape.x_layout),
+                .bias = make_vector(dtype, shape.rows, shape.y_layout),
+                .y = make_matrix(dtype, shape.tokens, shape.rows, shape.y_layout)};
+  fill_normal(&made.x, 1);
+  fill_normal(&made.bias, 1);
+  draw_broadcast(&made.x, 2);
+  made.packed = pack_int4(&made.weight, &made.scale, group_size);
+  return made;
+}
+
 thin_status call_layer(const layer *l, const thin_call *call) {
   thin_linear_options options = {sizeof options, l->shape.has_bias ? &l->bias.view : NULL,
                                  l->shape.activation,
@@ -89,12 +104,24 @@ static double *dequantised(const test_tensor *values, const test_tensor *scale) 
   return numbers;
 }
 
+/* A GPU rounds an int4 value times its scale. */
+static double *exact_weight(const layer *l) {
+  if (!l->packed.group_size)
+    return l->packed.value_dtype ? dequantised(&l->weight, &l->scale) : as_doubles(&l->weight);
+  double *numbers = host_memory((size_t)l->weight.count * sizeof *numbers);
+  for (int64_t at = 0; at < l->weight.count; at++) {
+    numbers[at] = int4_element(&l->weight, &l->scale, l->packed.group_size, at);
+    if (on_gpu()) numbers[at] = rounded_to(l->packed.dtype, (float)numbers[at]);
+  }
+  return numbers;
+}
+
 typedef struct {
   double *weight, *x, *bias;
 } exact_operands;
 
 static exact_operands as_multiplied(const layer *l) {
-  exact_operands made = {l->packed.value_dtype ? dequantised(&l->weight, &l->scale) : as_doubles(&l->weight),
+  exact_operands made = {exact_weight(l),
                          l->mode == READY_X ? dequantised(&l->x, &l->x_scale) : as_doubles(&l->x),
                          as_doubles(&l->bias)};
   for (int64_t token = 0; l->mode == ROUNDED_X && token < l->shape.tokens; token++) {

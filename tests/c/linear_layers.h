@@ -16,7 +16,7 @@ typedef enum { WIDE_X, ROUNDED_X, READY_X } x_mode;
 typedef struct {
   linear_case shape;
   x_mode mode;
-  test_tensor weight, scale, x, x_scale, bias, y; /* only 8-bit layers have scales */
+  test_tensor weight, scale, x, x_scale, bias, y; /* only quantised layers have scales */
   thin_packed packed;
 } layer;
 
@@ -27,6 +27,9 @@ layer layer_of(linear_case shape, const test_tensor *weight, thin_pattern patter
 
 /* The same around random 8-bit values. */
 layer eight_bit_layer(linear_case shape, thin_dtype value_dtype, thin_dtype dtype, x_mode mode);
+
+/* And around random int4 values. */
+layer int4_layer(linear_case shape, thin_dtype dtype, int64_t group_size);
 
 thin_status call_layer(const layer *l, const thin_call *call);
 

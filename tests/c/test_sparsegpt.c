@@ -17,7 +17,7 @@ static double half_step(thin_dtype dtype, double value, bool *is_exact) {
   frexp(value, &exponent);
   double step = fmax(ldexp(1, exponent - bits), dtype == THIN_F16 ? 0x1p-24 : 0x1p-133);
   if (dtype == THIN_F8_E4M3) step = fmax(step, 0x1p-9);
-  if (dtype == THIN_I8) step = 1;
+  if (dtype == THIN_I8 || dtype == THIN_I4) step = 1;
   *is_exact = fabs(value / step - round(value / step)) < 1e-3;
   return step / 2;
 }
@@ -25,6 +25,7 @@ static double half_step(thin_dtype dtype, double value, bool *is_exact) {
 static void check_kept_value(const sweep_case *c, double scale, double wanted, double got, double slack) {
   bool is_exact = true;
   double largest = scale * (c->options.dtype == THIN_I8 ? 127 : c->options.dtype == THIN_F8_E4M3 ? 448 : 1e4);
+  if (c->options.dtype == THIN_I4) largest = scale * (wanted < 0 ? 8 : 7);
   CHECK(fabs(got) <= largest + slack);
   wanted = fmax(-largest, fmin(wanted, largest));
   double allowed = c->options.dtype ? scale * half_step(c->options.dtype, got / scale, &is_exact) : 0;
@@ -94,6 +95,7 @@ static int check_sweeps(const char *name) {
       {5, 128, SWEEP(.pattern = THIN_2_4, .dtype = THIN_F8_E4M3), 0.004F},
       {2, 40, SWEEP(.pattern = THIN_2_4, .dtype = THIN_F8_E4M3), 100},
       {5, 64, SWEEP(.pattern = THIN_2_4, .dtype = THIN_I8), 0.012F},
+      {5, 64, SWEEP(.pattern = THIN_2_4, .dtype = THIN_I4), 0.12F},
       {9, 100, SWEEP(.pattern = THIN_UNSTRUCTURED, .sparsity = 0.6), 0},
   };
   for (int at = 0; at < (int)COUNT_OF(cases); at++) {

@@ -3,13 +3,15 @@
 
 #include "draws.h"
 #include "eight_bit_cases.h"
+#include "int4_cases.h"
 #include "linear_layers.h"
 #include "planned_call.h"
 #include "weights.h"
 
 typedef struct {
-  thin_dtype value_dtype, dtype; /* the first is zero unless the weights are 8-bit */
+  thin_dtype value_dtype, dtype; /* the first is zero unless the weights are quantised */
   x_mode mode;
+  int64_t group_size;
 } layer_kind;
 
 typedef struct {
@@ -28,7 +30,9 @@ static product make_product(linear_case shape, const int64_t *rows, size_t count
     linear_case own = shape;
     own.rows = rows[at];
     own.has_bias ^= at == 1;
-    if (kind.value_dtype) {
+    if (kind.group_size) {
+      made.parts[at] = int4_layer(own, kind.dtype, kind.group_size);
+    } else if (kind.value_dtype) {
       made.parts[at] = eight_bit_layer(own, kind.value_dtype, kind.dtype, kind.mode);
     } else {
       const test_tensor weight = random_two_four(kind.dtype, own.rows, own.columns, PLAIN);
@@ -90,9 +94,10 @@ static bool check_product(product p, const char *kernel) {
 }
 
 PROPERTY_TEST(linear_parts_property, 12) {
-  layer_kind kind = {one_in(3) ? 0 : value_dtypes[one_in(2)], draw_tested_dtype(), WIDE_X};
+  layer_kind kind = {one_in(3) ? 0 : value_dtypes[one_in(2)], draw_tested_dtype(), .mode = WIDE_X};
   if (kind.value_dtype && has_products_of(kind.value_dtype))
     kind.mode = (x_mode)draw_between(WIDE_X, READY_X);
+  if (one_in(4)) kind = (layer_kind){THIN_I4, kind.dtype, WIDE_X, group_sizes[draw_between(0, 3)]};
   linear_case shape = draw_linear_case();
   const bool is_gated = one_in(2);
   const size_t count = is_gated ? 2 : (size_t)draw_between(1, THIN_MAX_PARTS);
@@ -114,37 +119,44 @@ static int check_seams(const char *kernel, layer_kind kind) {
 }
 
 static int check_16_bit_seams(const char *kernel) {
-  return check_seams(kernel, (layer_kind){0, THIN_BF16, WIDE_X});
+  return check_seams(kernel, (layer_kind){0, THIN_BF16, .mode = WIDE_X});
 }
 
 static int check_w8_seams(const char *kernel) {
-  return check_seams(kernel, (layer_kind){THIN_F8_E4M3, THIN_F16, WIDE_X});
+  return check_seams(kernel, (layer_kind){THIN_F8_E4M3, THIN_F16, .mode = WIDE_X});
 }
 
 static int check_w8a8_seams(const char *kernel) {
-  return check_seams(kernel,
-                     (layer_kind){is_for_fp8_alone(kernel) ? THIN_F8_E4M3 : THIN_I8, THIN_BF16, ROUNDED_X});
+  return check_seams(
+      kernel, (layer_kind){is_for_fp8_alone(kernel) ? THIN_F8_E4M3 : THIN_I8, THIN_BF16, .mode = ROUNDED_X});
+}
+
+static int check_w4_seams(const char *kernel) {
+  return check_seams(kernel, (layer_kind){THIN_I4, THIN_BF16, WIDE_X, 64});
 }
 
 TEST(linear_kernels_with_parts, ANYWHERE) {
   for_each_kernel("linear", check_16_bit_seams);
   for_each_kernel("linear_w8", check_w8_seams);
   for_each_kernel("linear_w8a8", check_w8a8_seams);
+  for_each_kernel("linear_w4", check_w4_seams);
 }
 
 /* Only some tiles can hold gate and up, and one of them must suit any number of tokens. */
 TEST(linear_gated_at_many_tokens, ANYWHERE) {
   const int64_t rows = on_real_gpu() ? 1100 : 72;
   const linear_case shape = {0, 64, on_real_gpu() ? 1500 : 210, PLAIN, PLAIN, false, THIN_GELU};
-  const layer_kind kinds[] = {
-      {0, THIN_F16, WIDE_X}, {THIN_I8, THIN_F16, WIDE_X}, {THIN_I8, THIN_F16, READY_X}};
+  const layer_kind kinds[] = {{0, THIN_F16, .mode = WIDE_X},
+                              {THIN_I8, THIN_F16, .mode = WIDE_X},
+                              {THIN_I8, THIN_F16, .mode = READY_X},
+                              {THIN_I4, THIN_F16, WIDE_X, 128}};
   for (size_t at = 0; at < COUNT_OF(kinds); at++)
     CHECK(check_product(make_product(shape, (int64_t[]){rows, rows}, 2, true, kinds[at]), NULL));
 }
 
 TEST(linear_parts_refuse_bad_arguments_and_write_nothing, ANYWHERE) {
   const linear_case shape = {0, 32, 4, PLAIN, PLAIN, true, THIN_IDENTITY};
-  const layer_kind kind = {0, THIN_F16, WIDE_X};
+  const layer_kind kind = {0, THIN_F16, .mode = WIDE_X};
   const product good = make_product(shape, (int64_t[]){64, 64, 8}, 3, false, kind);
   const test_tensor narrow = random_two_four(THIN_F16, 64, 16, PLAIN),
                     other = random_two_four(THIN_BF16, 64, 32, PLAIN);
@@ -161,6 +173,10 @@ TEST(linear_parts_refuse_bad_arguments_and_write_nothing, ANYWHERE) {
   REFUSED_WITH(p.parts[2].bias.view.data = p.y.view.data, THIN_INVALID, "y overlaps bias");
   REFUSED_WITH(p.parts[2].packed.data = NULL, THIN_INVALID, "has no data");
   REFUSED_WITH((p.is_gated = true, p.parts[1] = p.parts[2]), THIN_INVALID, "gate has 64 rows, and up has 8");
+  const linear_case same = good.parts[0].shape;
+  REFUSED_WITH((p.parts[0].packed = int4_layer(same, THIN_F16, 32).packed,
+                p.parts[1].packed = int4_layer(same, THIN_F16, 64).packed),
+               THIN_INVALID, "weight 1 differs from the first");
   const layer *first = &good.parts[0];
   const thin_linear_part part = {&first->packed, NULL}, empty = {0};
   const thin_tensor *x = &first->x.view, *y = &first->y.view;

@@ -70,9 +70,10 @@ static void damage(trial *t, const thin_tensor *tensor) {
 
 /* ---- Stored weights ---- */
 
-static void fill_two_four(trial *t, thin_stored *stored, thin_dtype dtype, int64_t rows, int64_t columns) {
+static void fill_two_four(trial *t, thin_stored *stored, thin_dtype dtype, int64_t rows, int64_t columns,
+                          int64_t group_size) {
   static const uint8_t pairs[] = {3, 5, 6, 9, 10, 12};
-  const int64_t groups = divide_up(columns, 4), kept = perhaps_off(t, 2 * groups);
+  const int64_t groups = divide_up(columns, 4), kept = perhaps_off(t, group_size ? groups : 2 * groups);
   stored->values = ZEROS(dtype, rows, kept);
   const int64_t mask_rows = perhaps_off(t, rows), mask_columns = perhaps_off(t, divide_up(groups, 2));
   stored->mask = ZEROS(THIN_U8, mask_rows, mask_columns);
@@ -82,7 +83,8 @@ static void fill_two_four(trial *t, thin_stored *stored, thin_dtype dtype, int64
   }
   if (dtype_bytes(dtype) > 1) return;
   const int64_t scales = perhaps_off(t, rows);
-  stored->scale = ZEROS(THIN_F32, scales);
+  const int64_t in_row = perhaps_off(t, group_size > 0 ? divide_up(columns, group_size) : 1);
+  stored->scale = group_size ? ZEROS(THIN_F32, scales, in_row) : ZEROS(THIN_F32, scales);
   damage(t, &stored->scale);
 }
 
@@ -109,6 +111,10 @@ static void use_weight(trial *t, const thin_packed *packed, const thin_stored *s
   again.mask.data = allocate(t, bytes_of(&stored->mask));
   if (stored->scale.rank) again.scale.data = allocate(t, bytes_of(&stored->scale));
   REQUIRE(thin_export(t->context, packed, &again, NULL) == THIN_OK);
+  if (packed->group_size) {
+    REQUIRE(memcmp(again.values.data, stored->values.data, bytes_of(&stored->values)) == 0);
+    REQUIRE(memcmp(again.scale.data, stored->scale.data, bytes_of(&stored->scale)) == 0);
+  }
   for (size_t at = 0; at < bytes_of(&stored->mask); at++) {
     const uint8_t given = ((uint8_t *)stored->mask.data)[at];
     REQUIRE(((uint8_t *)again.mask.data)[at] == (packed->pattern == THIN_2_4 ? given : given != 0));
@@ -116,16 +122,19 @@ static void use_weight(trial *t, const thin_packed *packed, const thin_stored *s
 }
 
 static bool try_weight(trial *t) {
-  static const thin_dtype dtypes[] = {THIN_F16, THIN_BF16, THIN_F32, THIN_I8, THIN_F8_E4M3, THIN_I32};
+  static const thin_dtype dtypes[] = {THIN_F16,     THIN_BF16, THIN_F32, THIN_I8,
+                                      THIN_F8_E4M3, THIN_I32,  THIN_U8,  THIN_U8};
   const int block = (int[]){0, 0, 16, 32}[draw(t) % 4];
   const thin_dtype dtype = dtypes[draw(t) % COUNT_OF(dtypes)];
   const int64_t rows = draw(t) % 70, columns = draw(t) % 70;
+  const int64_t group_size = dtype == THIN_U8 ? (int64_t[]){32, 64, 128, THIN_WHOLE_ROW}[draw(t) % 4] : 0;
   thin_stored stored = {.size = sizeof stored, .columns = perhaps_wrong(t, columns)};
   block ? fill_blocks(t, &stored, dtype, rows, columns, block)
-        : fill_two_four(t, &stored, dtype, rows, columns);
+        : fill_two_four(t, &stored, dtype, rows, columns, group_size);
   damage(t, &stored.mask);
   damage(t, &stored.values);
   thin_packed packed = {.size = sizeof packed, .dtype = THIN_F32, .quantizes_x = stored.scale.rank & draw(t)};
+  packed.group_size = perhaps_wrong(t, group_size);
   packed.pattern = (thin_pattern)perhaps_wrong(t, block ? block : THIN_2_4);
   if (thin_import(t->context, &stored, &packed, NULL) != THIN_OK) return false;
   packed.data = allocate(t, packed.bytes);

@@ -24,6 +24,7 @@ DTYPE_CODES = {
     torch.int64: 6,
     torch.int8: 7,
     torch.float8_e4m3fn: 8,
+    torch.int4: 9,
 }
 FLOAT_DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 

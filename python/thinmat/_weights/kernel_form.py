@@ -68,11 +68,10 @@ def blank_parts(descriptor: Descriptor, device: torch.device | str | int | None)
     """Uninitialised."""
     kind, shape = descriptor.format, (descriptor.rows, descriptor.columns)
     values_shape, mask_shape = kind.stored_shapes(*shape, descriptor.blocks)
-    values = torch.empty(
-        values_shape, dtype=kind.rounding.dtype if kind.rounding else descriptor.dtype, device=device
-    )
+    values = torch.empty(values_shape, dtype=kind.stored_dtype(descriptor.dtype), device=device)
     mask = values.new_empty(mask_shape, dtype=torch.uint8)
-    scale = values.new_empty(shape[0], dtype=torch.float32) if kind.rounding else None
+    scale_shape, scale_dtype = kind.stored_scale(*shape, descriptor.dtype)
+    scale = values.new_empty(scale_shape, dtype=scale_dtype) if kind.rounding else None
     return Parts(kind, values, mask, shape, descriptor.dtype, scale, bool(descriptor.quantizes_x))
 
 

@@ -10,9 +10,9 @@ from thinmat._backend.checks import check_float_tensor, check_weight, holding_it
 from thinmat._backend.private import hide_from_compiler, make_wrapper_subclass, without_torch_function
 from thinmat._backend.runtime import FLOAT_DTYPES
 from thinmat._weights import kernel_form
-from thinmat._weights.formats import ROUNDINGS, TWO_FOUR, Blocks, Descriptor, Parts, find_format
+from thinmat._weights.formats import EIGHT_BIT, ROUNDINGS, TWO_FOUR, Blocks, Descriptor, Parts, find_format
 from thinmat._weights.masks import mask_of_bsr
-from thinmat._weights.quantize import values_and_scale
+from thinmat._weights.quantize import group_size_of, int4_values_and_scale, values_and_scale
 from thinmat._weights.stored import format_of_stored, read_stored, write_stored
 
 aten = torch.ops.aten
@@ -59,7 +59,7 @@ class PackedWeight(Tensor):
 
     @property
     def value_dtype(self) -> torch.dtype:
-        """torch.float8_e4m3fn or torch.int8 for an 8-bit weight, and otherwise `dtype`."""
+        """torch.float8_e4m3fn, torch.int8 or torch.int4 for a quantised weight, and otherwise `dtype`."""
         rounding = self._descriptor.format.rounding
         return rounding.dtype if rounding else self.dtype
 
@@ -67,6 +67,11 @@ class PackedWeight(Tensor):
     def quantizes_x(self) -> bool:
         """Whether `linear` rounds x to `value_dtype`."""
         return bool(self._descriptor.quantizes_x)
+
+    @property
+    def group_size(self) -> int | None:
+        """How many columns of an int4 weight share a scale, or -1 for all. None for other weights."""
+        return self._descriptor.group_size or None
 
     def _format(self) -> str:
         return self._descriptor.format.label(self.quantizes_x)
@@ -87,7 +92,7 @@ class PackedWeight(Tensor):
         return self._descriptor.rows * self._descriptor.columns
 
     def unpack(self) -> Tensor:
-        """The dense weight, zeros included. 8-bit values are multiplied by their scales."""
+        """The dense weight, zeros included. Quantised values are multiplied by their scales."""
         weight: Tensor = torch.ops.thinmat.unpack(self._data, self._descriptor)
         return weight
 
@@ -178,6 +183,7 @@ def pack(
     scale: Tensor | None = None,
     quantize_x: bool = False,
     x_dtype: torch.dtype | None = None,
+    group_size: int | None = None,
 ) -> PackedWeight:
     """Packs an [out, in] weight that already has the pattern. The result takes no gradient.
 
@@ -188,14 +194,21 @@ def pack(
     row. `scale`, one number or one a row, replaces the scales that would fit each row's largest value; a
     weight that is 8-bit already needs it. With `quantize_x`, `linear` also rounds each token to that type.
     `x_dtype` is the type that `linear` takes and gives: by default the weight's, or else bfloat16.
+
+    With torch.int4, each `group_size` columns of a row share a scale: 32, 64, 128 (the default), or -1 for
+    all. `scale` is then [out, groups], and is kept in `x_dtype`. Values that are int4 already come as int8.
     """
-    check_weight(weight, tuple(ROUNDINGS))
-    is_quantized = weight.dtype in ROUNDINGS
-    dtype = dtype or (weight.dtype if is_quantized else None)
-    kind = find_format(pattern, dtype, quantize_x)
+    check_weight(weight, EIGHT_BIT)
+    is_quantized = weight.dtype in EIGHT_BIT
+    dtype, usual = dtype or (weight.dtype if is_quantized else None), torch.bfloat16
+    if dtype == torch.int4 and scale is not None:
+        check_float_tensor(scale, "scale")
+        group_size = group_size_of(scale, weight.shape[1]) if group_size is None else group_size
+        usual = torch.float16 if scale.dtype == torch.float16 else usual
+    kind = find_format(pattern, dtype, quantize_x, group_size)
     if dtype is None and (scale is not None or x_dtype is not None):
-        raise ValueError("scale and x_dtype need an 8-bit weight; give dtype")
-    x_dtype = x_dtype or (torch.bfloat16 if is_quantized else weight.dtype)
+        raise ValueError("scale and x_dtype need an 8-bit weight or an int4 one; give dtype")
+    x_dtype = x_dtype or (usual if is_quantized else weight.dtype)
     if x_dtype not in FLOAT_DTYPES:
         raise TypeError(f"x_dtype is {x_dtype!r}; expected float16, bfloat16 or float32")
     if weight.is_cuda and not kind.has_kernels(weight.device, x_dtype):
@@ -203,16 +216,20 @@ def pack(
             "weight is torch.float32, and a GPU needs float16 or bfloat16; call .half() or .bfloat16()"
         )
     weight = holding_its_values(weight, "weight")
-    operands = (weight,) if dtype is None else values_and_scale(weight, dtype, scale)
+    operands: tuple[Tensor, ...] = (weight,)
+    if kind.group_size:
+        operands = int4_values_and_scale(weight, kind.group_size, scale, x_dtype)
+    elif dtype is not None:
+        operands = values_and_scale(weight, dtype, scale)
     return PackedWeight(
         *kernel_form.from_dense(kind.describe(x_dtype, quantizes_x=int(bool(quantize_x))), *operands)
     )
 
 
 def pack_like(weight: Tensor, model: PackedWeight) -> PackedWeight:
-    """In the pattern of `model`, and its 8-bit format if it has one."""
+    """In the pattern of `model`, and its quantised format if it has one."""
     dtype = model.value_dtype if model.value_dtype in ROUNDINGS else None
-    return pack(weight, model.pattern, dtype=dtype, quantize_x=model.quantizes_x)
+    return pack(weight, model.pattern, dtype=dtype, quantize_x=model.quantizes_x, group_size=model.group_size)
 
 
 def zeros(
@@ -233,7 +250,7 @@ def _zeroed(blank: Parts) -> PackedWeight:
 
 def restore_weight(stored: Mapping[str, Tensor], is_parameter: bool) -> Tensor:
     """Users' pickles name this function, so its arguments can never change."""
-    if "scale" in stored and stored["values"].dtype == torch.uint8:
+    if "mode" in stored and stored["values"].dtype == torch.uint8:
         stored = {**stored, "values": stored["values"].view(torch.float8_e4m3fn)}
     return maybe_parameter(PackedWeight.from_stored(stored), is_parameter)
 
@@ -247,12 +264,12 @@ def picklable(stored: dict[str, Tensor]) -> dict[str, Tensor]:
 
 
 def fits_in(source: PackedWeight, target: PackedWeight) -> bool:
-    """Whether two weights of one shape have the same pattern, number of blocks and 8-bit format."""
+    """Whether two weights of one shape have the same pattern, number of blocks and quantised format."""
     return source._format() == target._format() and source._descriptor.blocks == target._descriptor.blocks
 
 
 def from_parts(parts: Parts) -> PackedWeight:
-    check_float_tensor(parts.values, "the weight", () if parts.scale is None else tuple(ROUNDINGS))
+    check_float_tensor(parts.values, "the weight", () if parts.scale is None else (*EIGHT_BIT, torch.uint8))
     if parts.dtype not in FLOAT_DTYPES:
         raise TypeError(f"the weight is {parts.dtype}; expected float16, bfloat16 or float32")
     parts = parts.to(parts.values.device, None)
@@ -301,7 +318,7 @@ def _copy(target: Tensor, source: Tensor, non_blocking: bool = False) -> Tensor:
     if not fits_in(source, target):
         raise ValueError(
             "copy_ keeps the memory, so both weights need the same pattern and number of blocks, "
-            "and the same 8-bit format"
+            "and the same 8-bit format or int4 groups"
         )
     kernel_form.overwrite(target._data, target._descriptor, source._parts().to(target.device, target.dtype))
     return target

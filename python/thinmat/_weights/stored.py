@@ -6,14 +6,15 @@ import torch
 from torch import Tensor
 
 from thinmat._backend.runtime import DTYPE_CODES, FLOAT_DTYPES
-from thinmat._weights.formats import FORMATS, Format, Parts
+from thinmat._weights.formats import FORMATS, Format, Parts, find_format
 
-# Version 2 is for 8-bit values. Other weights keep version 1, which more releases can read.
+# Version 2 is for 8-bit values, and 3 for int4. Other weights keep version 1, which more releases can read.
 KEYS_OF_VERSION = {
     1: ("values", "mask", "shape", "version"),
     2: ("values", "mask", "shape", "version", "scale", "mode"),
+    3: ("values", "mask", "shape", "version", "scale", "group_size"),
 }
-STORED_KEYS = KEYS_OF_VERSION[2]
+STORED_KEYS = (*KEYS_OF_VERSION[2], "group_size")
 
 _MODES = {(DTYPE_CODES[dtype], int(flag)): (dtype, flag) for dtype in FLOAT_DTYPES for flag in (False, True)}
 
@@ -24,7 +25,9 @@ def write_stored(parts: Parts) -> dict[str, Tensor]:
 
     stored = {"values": parts.values, "mask": parts.mask, "shape": numbers(*parts.shape)}
     stored["version"] = numbers(parts.format.version)
-    if parts.scale is not None:
+    if parts.scale is not None and parts.format.group_size:
+        stored |= {"scale": parts.scale, "group_size": numbers(parts.format.group_size)}
+    elif parts.scale is not None:
         stored |= {"scale": parts.scale, "mode": numbers(DTYPE_CODES[parts.dtype], int(parts.quantizes_x))}
     return stored
 
@@ -41,9 +44,9 @@ def read_stored(stored: Mapping[str, Tensor]) -> Parts:
     """Checks everything but the contents of the values, the mask and the scale."""
     version = stored.get("version")
     number = version.tolist() if isinstance(version, Tensor) else [1]
-    if number not in ([1], [2]):
+    if number not in ([1], [2], [3]):
         raise ValueError(
-            f"the stored weight has version {number}, and this release reads [1] and [2]; upgrade thinmat"
+            f"the stored weight has version {number}, and this release reads [1] to [3]; upgrade thinmat"
         )
     if missing := [key for key in KEYS_OF_VERSION[number[0]] if not isinstance(stored.get(key), Tensor)]:
         raise ValueError(f"the stored weight lacks the tensors {missing}")
@@ -51,7 +54,7 @@ def read_stored(stored: Mapping[str, Tensor]) -> Parts:
     if shape.dtype != torch.int64 or shape.shape != (2,) or min(shape.tolist()) < 0:
         raise ValueError("the stored shape must be two int64 sizes")
     rows, columns = shape.tolist()
-    kind = format_of_stored(values, number[0])
+    kind = _int4_format(stored) if number == [3] else format_of_stored(values, number[0])
     expected = kind.stored_shapes(rows, columns, len(values) if values.dim() else 0)
     if (values.shape, mask.shape) != expected or mask.dtype != torch.uint8:
         raise ValueError(
@@ -62,16 +65,31 @@ def read_stored(stored: Mapping[str, Tensor]) -> Parts:
     if not kind.rounding:
         return Parts(kind, values, mask, (rows, columns), values.dtype)
 
-    scale, mode = stored["scale"], _MODES.get(tuple(stored["mode"].flatten()[:3].tolist()))
-    if scale.dtype != torch.float32 or scale.shape != (rows,):
-        raise ValueError(f"the stored scale is {scale.dtype} {list(scale.shape)}; expected float32 [{rows}]")
-    if mode is None:
+    scale = stored["scale"]
+    sizes, dtype = kind.stored_scale(
+        rows, columns, scale.dtype if scale.dtype in FLOAT_DTYPES else torch.bfloat16
+    )
+    if (scale.shape, scale.dtype) != (sizes, dtype):
+        wanted = f"{str(dtype).removeprefix('torch.')} {list(sizes)}"
+        raise ValueError(f"the stored scale is {scale.dtype} {list(scale.shape)}; expected {wanted}")
+    if kind.group_size:
+        return Parts(kind, values, mask, (rows, columns), dtype, scale)
+    if (mode := _MODES.get(tuple(stored["mode"].flatten()[:3].tolist()))) is None:
         raise ValueError("the stored mode must be a type from 1 to 3, and then 0 or 1")
     return Parts(kind, values, mask, (rows, columns), mode[0], scale, mode[1])
 
 
+def _int4_format(stored: Mapping[str, Tensor]) -> Format:
+    values, size = stored["values"], stored["group_size"]
+    if size.dtype != torch.int64 or size.shape != (1,):
+        raise ValueError("the stored group_size must be one int64")
+    if values.dtype != torch.uint8:
+        raise ValueError(f"version 3 holds int4 values in uint8; got {values.dtype}")
+    return find_format("2:4", torch.int4, group_size=int(size))
+
+
 def format_of_stored(values: Tensor, version: int = 1) -> Format:
-    """The stored form does not name its format, so each format of that version is asked."""
+    """Versions 1 and 2 do not name their format, so each format of that version is asked."""
     for each in FORMATS:
         if each.version == version and each.holds(values):
             return each

@@ -45,6 +45,7 @@ typedef struct {
 typedef struct {
   int mantissa_bits;
   float least_step, largest; /* zero for no rounding */
+  float extra_below;         /* how much further than -largest it reaches */
 } number_grid;
 
 typedef struct {

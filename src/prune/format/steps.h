@@ -113,7 +113,8 @@ HOST_DEVICE void mask_piece(const mask_problem *p, int64_t row, int64_t piece) {
 HOST_DEVICE float on_grid(const number_grid *grid, float value) {
   float binade = bits_to_float(float_to_bits(value) & 0x7F800000);
   float step = fmaxf(binade / (float)(1 << grid->mantissa_bits), grid->least_step);
-  return fabsf(value) > grid->largest ? copysignf(grid->largest, value) : rintf(value / step) * step;
+  const float end = grid->largest + (value < 0 ? grid->extra_below : 0);
+  return fabsf(value) > end ? copysignf(end, value) : rintf(value / step) * step;
 }
 
 /* What becomes of a value when the sweep reaches it. */

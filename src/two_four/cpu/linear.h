@@ -14,7 +14,8 @@ typedef struct {
   float *x;
   int64_t width; /* tokens in a tile */
   int64_t tiles;
-  int64_t blocks; /* along a panel */
+  int64_t blocks;              /* along a panel */
+  int64_t scales, scale_shift; /* int4: how many a row has, and the logarithm of the blocks that share one */
 
   /* The weights take turns. A gate's results go to fp32, and up's are then multiplied by them. */
   linear_part part;
@@ -25,8 +26,14 @@ typedef struct {
 
 static inline tiled_problem tile_problem(const kernel_job *job, int64_t width) {
   const linear_problem *p = job->problem;
-  return (tiled_problem){
+  tiled_problem made = {
       .problem = p, .width = width, .tiles = divide_up(p->tokens, width), .blocks = blocks_along(p->columns)};
+  if (p->group_size) {
+    made.scales = scales_along(p->columns, p->group_size);
+    made.scale_shift =
+        p->group_size == THIN_WHOLE_ROW ? 30 : __builtin_ctzll((uint64_t)p->group_size / BLOCK_COLUMNS);
+  }
+  return made;
 }
 
 /* Where a tile's share of one block of columns starts. Each kernel orders the floats inside in its own way.
@@ -63,6 +70,15 @@ static inline vec load_x(const linear_problem *p, int64_t token, int64_t column)
 ALWAYS_INLINE vec load_values(const char *values, thin_dtype dtype, int64_t at) {
   if (dtype == THIN_I8) return vec_load_i8(values + at);
   return dtype == THIN_F8_E4M3 ? vec_load_e4m3(values + at) : vec_load_as(values, dtype, at);
+}
+
+/* The scales of LANES rows of an int4 weight, for one block. `row` starts a vector of a panel. */
+ALWAYS_INLINE vec load_int4_scales(const tiled_problem *job, int64_t row, int64_t block) {
+  const linear_problem *p = job->problem;
+  if (p->columns == 0) return vec_splat(0);
+  const int64_t number = row / PANEL_ROWS * job->scales + (block >> job->scale_shift);
+  return vec_load_as(job->part.weight + job->panels * job->blocks * INT4_BLOCK_BYTES, p->dtype,
+                     number * PANEL_ROWS + row % PANEL_ROWS);
 }
 
 /* Products of int8 numbers add up exactly in fp32 over this many blocks. Their accumulators then move to

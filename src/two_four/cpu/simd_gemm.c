@@ -54,6 +54,22 @@ static const wide_block *widen_blocks(const char *from, thin_dtype dtype, int64_
   }
 }
 
+static const wide_block *widen_int4_blocks(const tiled_problem *job, int64_t panel, int64_t first,
+                                           int64_t count, wide_block *scratch) {
+  const char *from = job->part.weight + (panel * job->blocks + first) * INT4_BLOCK_BYTES;
+  for (int64_t block = 0; block < count; block++, from += INT4_BLOCK_BYTES) {
+    memcpy(scratch[block].metadata, from, BLOCK_METADATA_BYTES);
+    for (int64_t row = 0; row < PANEL_ROWS; row += LANES) {
+      const vec scales = load_int4_scales(job, panel * PANEL_ROWS + row, first + block);
+      UNROLL for (int slot = 0; slot < BLOCK_SLOTS; slot++) {
+        const uvec words = (uvec)vec_load(from + (1L + slot / 8) * BLOCK_METADATA_BYTES + 4 * row);
+        vec_store(scratch[block].values[slot] + row, vec_from_nibbles(words >> slot % 8 * 4) * scales);
+      }
+    }
+  }
+  return scratch;
+}
+
 /* Adds a slice's products to TILE_ROWS rows of accumulators, and meanwhile fetches a share of the weights at
  * `next`.
  */
@@ -97,7 +113,8 @@ static void add_as_integers(vec (*totals)[VECTORS], vec (*part)[VECTORS]) {
 
 static void multiply_band(const tiled_problem *job, int64_t tile, int64_t first_panel, int64_t panels) {
   const linear_problem *p = job->problem;
-  const int64_t stride = block_bytes(dtype_bytes(p->value_dtype)), panel_bytes = job->blocks * stride;
+  const int64_t stride = p->group_size ? INT4_BLOCK_BYTES : block_bytes(dtype_bytes(p->value_dtype)),
+                panel_bytes = job->blocks * stride;
   const bool is_exact = is_exact_product(p);
   vec acc[BAND_PANELS * PANEL_ROWS][VECTORS]; /* int32 ones, if they are exact */
   memset(acc, 0, (size_t)panels * PANEL_ROWS * sizeof acc[0]);
@@ -107,7 +124,9 @@ static void multiply_band(const tiled_problem *job, int64_t tile, int64_t first_
     const char *slice = job->part.weight + first_panel * panel_bytes + block * stride;
     for (int64_t panel = 0; panel < panels; panel++) {
       wide_block scratch[SLICE_BLOCKS];
-      const wide_block *blocks = widen_blocks(slice + panel * panel_bytes, p->value_dtype, count, scratch);
+      const wide_block *blocks =
+          p->group_size ? widen_int4_blocks(job, first_panel + panel, block, count, scratch)
+                        : widen_blocks(slice + panel * panel_bytes, p->value_dtype, count, scratch);
       const char *next = panel + 1 < panels ? slice + (panel + 1) * panel_bytes : slice + count * stride;
       for (int row = 0; row < PANEL_ROWS; row += TILE_ROWS) {
         vec(*totals)[VECTORS] = &acc[panel * PANEL_ROWS + row], part[TILE_ROWS][VECTORS];

@@ -7,6 +7,7 @@ enum {
   MAX_VECTORS = 4,                  /* vectors of rows at a time; several hide latency */
   BAND_ROWS = MAX_VECTORS * LANES,
   PREFETCH_BLOCKS = 2,
+  INT4_PREFETCH_BYTES = 4 * INT4_BLOCK_BYTES,
 };
 
 static tiled_problem tile_for_gemv(const kernel_job *job) {
@@ -90,11 +91,69 @@ ALWAYS_INLINE void multiply_vectors(const tiled_problem *job, int64_t first_row,
   }
 }
 
+/* The same for int4. The sums of the blocks that share a scale are multiplied by it together. */
+ALWAYS_INLINE void multiply_int4_vectors(const tiled_problem *job, int64_t first_row, int64_t tile, int width,
+                                         int vectors) {
+  const char *blocks[MAX_VECTORS];
+  int64_t rows[MAX_VECTORS];
+  UNROLL for (int64_t vector = 0; vector < vectors; vector++) {
+    rows[vector] = smaller(first_row + vector * LANES, job->panels * PANEL_ROWS - LANES);
+    blocks[vector] = job->part.weight + rows[vector] / PANEL_ROWS * job->blocks * INT4_BLOCK_BYTES +
+                     rows[vector] % PANEL_ROWS * 4;
+  }
+  vec totals[MAX_WIDTH];
+  memset(totals, 0, (size_t)vectors * width * sizeof(vec));
+
+  const float *x = x_block(job, tile, 0);
+  for (int64_t first = 0, end; first < job->blocks; first = end) {
+    end = smaller(first + (INT64_C(1) << job->scale_shift), job->blocks);
+    vec acc[MAX_VECTORS][MAX_WIDTH];
+    UNROLL for (int at = 0; at < vectors * width; at++) acc[at / width][at % width] = vec_splat(0);
+    for (int64_t half = 2 * first; half < 2 * end; half++) {
+      uvec metadata[MAX_VECTORS], values[MAX_VECTORS];
+      UNROLL for (int vector = 0; vector < vectors; vector++) {
+        const char *block = blocks[vector] + (half >> 1) * INT4_BLOCK_BYTES;
+        const char *words = block + (1 + (half & 1)) * BLOCK_METADATA_BYTES;
+        __builtin_prefetch(block + INT4_PREFETCH_BYTES);
+        __builtin_prefetch(words + INT4_PREFETCH_BYTES);
+        metadata[vector] = (uvec)vec_load(block + 2 * (half & 1)); /* the low halves count */
+        values[vector] = (uvec)vec_load(words);
+      }
+      for (int group = 0; group < 4; group++, x += 4L * width) {
+        UNROLL for (int at = 0; at < 2 * vectors; at++) {
+          const int vector = at % vectors;
+          const vec weights = vec_from_nibbles(values[vector]);
+          UNROLL for (int64_t token = 0; token < width; token++) {
+            acc[vector][token] = vec_fma(weights, vec_pick(vec_load_four(x + 4 * token), metadata[vector]),
+                                         acc[vector][token]);
+          }
+          values[vector] >>= 4;
+          metadata[vector] >>= 2;
+        }
+      }
+    }
+    UNROLL for (int vector = 0; vector < vectors; vector++) {
+      const vec scales = load_int4_scales(job, rows[vector], first);
+      UNROLL for (int token = 0; token < width; token++) {
+        totals[vector * width + token] = vec_fma(acc[vector][token], scales, totals[vector * width + token]);
+      }
+    }
+  }
+  for (int64_t at = 0; at < (int64_t)vectors * width; at++)
+    finish_rows(job, tile * width + at % width, first_row + at / width * LANES, totals[at]);
+}
+
 ALWAYS_INLINE void multiply_band(const tiled_problem *job, int64_t band, thin_dtype dtype, int width) {
   int vectors = MAX_WIDTH / width < MAX_VECTORS ? MAX_WIDTH / width : MAX_VECTORS;
   int64_t end = smaller((band + 1) * BAND_ROWS, job->part.rows);
   for (int64_t row = band * BAND_ROWS; row < end; row += (int64_t)vectors * LANES) {
-    for (int64_t tile = 0; tile < job->tiles; tile++) multiply_vectors(job, row, tile, dtype, width, vectors);
+    for (int64_t tile = 0; tile < job->tiles; tile++) {
+      if (dtype == THIN_I4) {
+        multiply_int4_vectors(job, row, tile, width, vectors);
+      } else {
+        multiply_vectors(job, row, tile, dtype, width, vectors);
+      }
+    }
   }
 }
 
@@ -116,6 +175,7 @@ static void multiply(int64_t begin, int64_t end, void *argument) {
   const tiled_problem *job = argument;
   for (int64_t band = begin; band < end; band++) {
     switch (job->problem->value_dtype) {
+      case THIN_I4: multiply_band_as(job, band, THIN_I4); break;
       case THIN_I8: multiply_band_as(job, band, THIN_I8); break;
       case THIN_F8_E4M3: multiply_band_as(job, band, THIN_F8_E4M3); break;
       case THIN_F16: multiply_band_as(job, band, THIN_F16); break;

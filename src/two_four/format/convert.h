@@ -6,7 +6,7 @@
 #pragma once
 
 #include "quantize/eight_bit.h"
-#include "two_four/format/form.h"
+#include "two_four/format/int4.h"
 
 enum { CHUNK_GROUPS = 4, CHUNK_COLUMNS = 4 * CHUNK_GROUPS, CHUNK_VALUES = 2 * CHUNK_GROUPS };
 
@@ -20,18 +20,20 @@ typedef struct {
   int64_t row_stride, column_stride;
   uint8_t *mask;
   int64_t mask_row_stride, mask_column_stride;
-  float *scale; /* with 8-bit values */
-  int64_t scale_stride;
+  void *scale; /* with quantised values, unless they are int4 and packed */
+  int64_t scale_stride, scale_column_stride;
 } weight_view;
 
 typedef struct {
   weight_view from, to;
   int64_t rows, columns;
   int64_t padded_rows, chunks_along; /* the extent of `to`, padding included */
-  thin_dtype dtype;                  /* of the values */
+  thin_dtype dtype;                  /* of the values; int4 ones travel as int8 */
   int element_bytes;
-  bool *leans;         /* on the host. If it is not null, the job only finds this out (leaning.h). */
-  uint64_t *first_bad; /* GPU: receives the lowest encoded_fault */
+  int64_t group_size;     /* not zero for int4 */
+  thin_dtype scale_dtype; /* likewise */
+  bool *leans;            /* on the host. If it is not null, the job only finds this out (leaning.h). */
+  uint64_t *first_bad;    /* GPU: receives the lowest encoded_fault */
 } conversion;
 
 typedef struct {
@@ -40,7 +42,14 @@ typedef struct {
 } chunk;
 
 /* What is wrong with a group. The first five values count its non-zeros, or its mask's bits. */
-enum { FAULT_VALUE_IN_PADDING = 5, FAULT_BITS_IN_PADDING, FAULT_NAN_VALUE, FAULT_BAD_SCALE, FAULT_KINDS };
+enum {
+  FAULT_VALUE_IN_PADDING = 5,
+  FAULT_BITS_IN_PADDING,
+  FAULT_NAN_VALUE,
+  FAULT_BAD_SCALE,
+  FAULT_NOT_INT4,
+  FAULT_KINDS
+};
 
 #define NO_FAULT UINT64_MAX
 
@@ -84,6 +93,10 @@ HOST_DEVICE uint32_t dense_element(const conversion *job, int64_t row, int64_t c
 }
 
 HOST_DEVICE uint32_t stored_value(const conversion *job, int64_t row, int64_t value) {
+  if (job->group_size) {
+    const int64_t at = row * job->from.row_stride + value / 2 * job->from.column_stride;
+    return byte_of_int4(load_bits(job->from.data, at, 1) >> value % 2 * 4);
+  }
   return load_bits(job->from.data, row * job->from.row_stride + value * job->from.column_stride,
                    job->element_bytes);
 }
@@ -94,8 +107,27 @@ HOST_DEVICE uint32_t stored_mask(const weight_view *from, int64_t row, int64_t g
          15;
 }
 
-HOST_DEVICE float scale_of(const conversion *job, int64_t row) {
-  return job->from.scale[row * job->from.scale_stride];
+HOST_DEVICE int4_weight int4_of(const conversion *job, const weight_view *view) {
+  const int4_weight weight = {(char *)view->data, view->form, job->rows, job->columns, job->group_size};
+  return weight;
+}
+
+HOST_DEVICE int scale_bytes(const conversion *job) { return job->scale_dtype == THIN_F32 ? 4 : 2; }
+
+/* Where a view keeps the scale of an int4 element. */
+HOST_DEVICE void *int4_scale(const conversion *job, const weight_view *view, int64_t row, int64_t column) {
+  if (view->layout == LAYOUT_PACKED) {
+    const int4_weight weight = int4_of(job, view);
+    return weight.data + int4_scale_place(&weight, scale_bytes(job), row, column) * scale_bytes(job);
+  }
+  const int64_t at =
+      row * view->scale_stride + scale_number(column, job->group_size) * view->scale_column_stride;
+  return (char *)view->scale + at * scale_bytes(job);
+}
+
+HOST_DEVICE float scale_of(const conversion *job, int64_t row, int64_t column) {
+  if (job->group_size) return load_float(int4_scale(job, &job->from, row, column), job->scale_dtype, 0);
+  return ((const float *)job->from.scale)[row * job->from.scale_stride];
 }
 
 /* Where a kernel form keeps a chunk. */
@@ -167,7 +199,19 @@ HOST_DEVICE uint32_t keep_largest_two(const conversion *job, int64_t row, int64_
   return nibble_of_mask(mask);
 }
 
+HOST_DEVICE chunk read_packed_int4(const conversion *job, int64_t row, int64_t index) {
+  const int4_weight from = int4_of(job, &job->from);
+  chunk kept = {{0}, *int4_metadata(&from, row, index * CHUNK_COLUMNS)};
+  const int64_t column = index / 2 * 32;
+  UNROLL for (int at = 0; at < CHUNK_VALUES; at++) {
+    const int64_t place = int4_value_place(&from, row, column, index % 2 * CHUNK_VALUES + at);
+    kept.values[at] = byte_of_int4(load_bits(from.data, place / 2, 1) >> place % 2 * 4 ^ 8);
+  }
+  return kept;
+}
+
 HOST_DEVICE chunk read_chunk(const conversion *job, int64_t row, int64_t index) {
+  if (job->from.layout == LAYOUT_PACKED && job->group_size) return read_packed_int4(job, row, index);
   chunk kept = {{0}, 0};
   if (job->from.layout == LAYOUT_PACKED) {
     chunk_place place = place_of(job, &job->from, row, index);
@@ -196,6 +240,8 @@ HOST_DEVICE chunk read_chunk(const conversion *job, int64_t row, int64_t index) 
 }
 
 HOST_DEVICE void write_dense(const conversion *job, int64_t row, int64_t index, const chunk *kept) {
+  const bool is_scaled = job->to.dtype != job->dtype;
+  const float scale = is_scaled ? scale_of(job, row, index * CHUNK_COLUMNS) : 1;
   UNROLL for (int at = 0; at < CHUNK_COLUMNS; at++) {
     int64_t column = index * CHUNK_COLUMNS + at;
     int first = at / 4 * 2;
@@ -203,9 +249,8 @@ HOST_DEVICE void write_dense(const conversion *job, int64_t row, int64_t index, 
     if (position_in(kept, first + 1) == (uint32_t)at % 4) bits = kept->values[first + 1];
     if (column >= job->columns) continue;
     int64_t to = row * job->to.row_stride + column * job->to.column_stride;
-    if (job->to.dtype != job->dtype) {
-      store_float(job->to.data, job->to.dtype, to,
-                  byte_to_float((uint8_t)bits, job->dtype) * scale_of(job, row));
+    if (is_scaled) {
+      store_float(job->to.data, job->to.dtype, to, byte_to_float((uint8_t)bits, job->dtype) * scale);
     } else {
       store_bits(job->to.data, to, job->element_bytes, bits);
     }
@@ -218,8 +263,13 @@ HOST_DEVICE void write_stored(const conversion *job, int64_t row, int64_t index,
   UNROLL for (int at = 0; at < CHUNK_VALUES; at++) {
     int64_t value = index * CHUNK_VALUES + at;
     if (value / 2 * 4 >= job->columns) continue;
-    store_bits(to->data, row * to->row_stride + value * to->column_stride, job->element_bytes,
-               kept->values[at]);
+    if (!job->group_size) {
+      store_bits(to->data, row * to->row_stride + value * to->column_stride, job->element_bytes,
+                 kept->values[at]);
+    } else if (at % 2 == 0) {
+      store_bits(to->data, row * to->row_stride + value / 2 * to->column_stride, 1,
+                 int4_of_byte(kept->values[at]) | int4_of_byte(kept->values[at + 1]) << 4);
+    }
     mask |= 1U << ((uint32_t)at / 2 * 4 + position_in(kept, at));
   }
   for (int64_t byte = 2 * index; byte < 2 * index + 2 && 8 * byte < job->columns; byte++, mask >>= 8) {
@@ -227,10 +277,48 @@ HOST_DEVICE void write_stored(const conversion *job, int64_t row, int64_t index,
   }
 }
 
+/* In a slab, two chunks share their bytes, so this writes both. */
+HOST_DEVICE void write_packed_int4(const conversion *job, int64_t row, int64_t index) {
+  const int4_weight to = int4_of(job, &job->to);
+  const int64_t column = index * CHUNK_COLUMNS;
+  for (int64_t half = 0; half < 2; half++) {
+    const chunk kept = read_chunk(job, row, index + half);
+    *int4_metadata(&to, row, column + half * CHUNK_COLUMNS) = (uint16_t)kept.nibbles;
+    UNROLL for (int at = 0; at < CHUNK_VALUES; at++) {
+      const int64_t place = int4_value_place(&to, row, column, half * CHUNK_VALUES + at);
+      const uint32_t bits = int4_of_byte(kept.values[at]) ^ 8;
+      store_bits(to.data, place / 2, 1, place % 2 ? load_bits(to.data, place / 2, 1) | bits << 4 : bits);
+    }
+  }
+}
+
+/* Copies the scale that starts with this chunk, if one does. Those of padding are zero. */
+HOST_DEVICE void convert_scale(const conversion *job, int64_t row, int64_t index) {
+  const int64_t column = index * CHUNK_COLUMNS;
+  if (!job->group_size) {
+    if (job->to.scale && index == 0 && row < job->rows)
+      ((float *)job->to.scale)[row * job->to.scale_stride] = scale_of(job, row, 0);
+    return;
+  }
+  const int4_weight to = int4_of(job, &job->to);
+  if (job->to.layout == LAYOUT_PACKED
+          ? !int4_scale_starts(&to, column)
+          : !job->to.scale || !starts_scale(column, job->columns, job->group_size)) {
+    return;
+  }
+  const bool exists =
+      row < job->rows && scale_number(column, job->group_size) < scales_along(job->columns, job->group_size);
+  store_bits(int4_scale(job, &job->to, row, column), 0, scale_bytes(job),
+             exists ? load_bits(int4_scale(job, &job->from, row, column), 0, scale_bytes(job)) : 0);
+}
+
 HOST_DEVICE void convert_chunk(const conversion *job, int64_t row, int64_t index) {
+  convert_scale(job, row, index);
+  if (job->to.layout == LAYOUT_PACKED && job->group_size) {
+    if (index % 2 == 0) write_packed_int4(job, row, index);
+    return;
+  }
   chunk kept = read_chunk(job, row, index);
-  if (job->to.scale && index == 0 && row < job->rows)
-    job->to.scale[row * job->to.scale_stride] = scale_of(job, row);
   if (job->to.layout == LAYOUT_DENSE) {
     write_dense(job, row, index, &kept);
   } else if (job->to.layout == LAYOUT_STORED) {
@@ -245,20 +333,28 @@ HOST_DEVICE void convert_chunk(const conversion *job, int64_t row, int64_t index
   }
 }
 
-/* Groups are validated in pairs, since a mask byte holds two. The first also answers for the row's scale. */
+/* Groups are validated in pairs, since a mask byte holds two. A group answers for a scale that starts with
+ * it. */
 HOST_DEVICE int64_t groups_to_validate(const conversion *job) {
   return larger(1, 2 * divide_up(job->columns, 8));
 }
 
+HOST_DEVICE bool starts_bad_scale(const conversion *job, int64_t row, int64_t column) {
+  if (!job->group_size)
+    return column == 0 && job->from.scale && magnitude_bits(scale_of(job, row, 0)) >= 0x7F800000;
+  return starts_scale(column, job->columns, job->group_size) &&
+         !is_good_int4_scale(scale_of(job, row, column), job->scale_dtype);
+}
+
 /* Negative for a good group. */
 HOST_DEVICE int fault_of_group(const conversion *job, int64_t row, int64_t group) {
-  if (group == 0 && job->from.scale && magnitude_bits(scale_of(job, row)) >= 0x7F800000)
-    return FAULT_BAD_SCALE;
+  if (starts_bad_scale(job, row, 4 * group)) return FAULT_BAD_SCALE;
   if (job->columns == 0) return -1;
   if (job->from.layout == LAYOUT_DENSE) {
     int count = 0;
     UNROLL for (int at = 0; at < 4; at++) {
-      uint32_t size = magnitude_of(job, dense_element(job, row, 4 * group + at));
+      uint32_t bits = dense_element(job, row, 4 * group + at), size = magnitude_of(job, bits);
+      if (job->group_size && bits != byte_of_int4(bits)) return FAULT_NOT_INT4;
       if (job->dtype == THIN_F8_E4M3 && size == E4M3_NAN) return FAULT_NAN_VALUE;
       count += size != 0;
     }

@@ -1,12 +1,13 @@
 /* The kernel forms of a 2:4 weight. They take nine bits a weight with 16-bit values and five with 8-bit
  * ones, and pad to whole units with zeros at indices 0 and 1. An 8-bit weight's fp32 scales, one for each
- * row, follow its last unit.
+ * row, follow its last unit. int4 values take three bits a weight, and their scales up to half a bit more.
  *
  * A group is four dense columns. Its metadata is a nibble: the 2-bit indices of its two kept values, the
  * first in the low bits. */
 #pragma once
 
 #include "core/common.h"
+#include "thinmat.h"
 
 enum { PADDING_NIBBLE = 0x4 };
 
@@ -16,6 +17,7 @@ typedef enum {
   FORM_PANELS = 0x2402,
   FORM_W8_SLABS = 0x2405,
   FORM_W8A8_SLABS = 0x2404,
+  FORM_W4_SLABS = 0x2406,
 } packed_form;
 
 /* Added to FORM_W8A8_SLABS for an fp8 weight with a row that leans to one sign (leaning.h). The bytes are the
@@ -53,10 +55,49 @@ enum {
  * metadata. A W8 slab is widened in registers to meet a 16-bit x. It has the columns and metadata of a
  * 16-bit slab, but each thread's 16 values lie together, in the order of its fragments, and an int8 value is
  * recoded by to_sign_and_magnitude. */
-#define METADATA_WORDS_OF(form) ((form) == FORM_W8A8_SLABS ? 2 : 1)
+#define METADATA_WORDS_OF(form) ((form) == FORM_W8A8_SLABS || (form) == FORM_W4_SLABS ? 2 : 1)
 #define SLAB_COLUMNS_OF(form) (SLAB_COLUMNS * METADATA_WORDS_OF(form))
-#define VALUE_BYTES_OF(form) (SLAB_VALUE_BYTES / ((form) == FORM_W8_SLABS ? 2 : 1))
-#define SLAB_BYTES_OF(form) (VALUE_BYTES_OF(form) + 4 * QUARTER_METADATA_BYTES * METADATA_WORDS_OF(form))
+#define VALUE_BYTES_OF(form) (SLAB_VALUE_BYTES / ((form) == FORM_W8_SLABS || (form) == FORM_W4_SLABS ? 2 : 1))
+#define SLAB_BYTES_OF(form)                            \
+  ((form) == FORM_W4_SLABS ? 4 * W4_MOST_QUARTER_BYTES \
+                           : VALUE_BYTES_OF(form) + 4 * QUARTER_METADATA_BYTES * METADATA_WORDS_OF(form))
+
+/* A W4 slab holds int4 values for 128 columns, with their scales. Its size depends on how many those are, so
+ * SLAB_BYTES_OF is only the most that it takes. Its quarters lie one after another, each of:
+ *
+ *   values     [32 lanes][4 words]   A word is the fragment for 32 columns. Register i's two values, plus 8,
+ * are the nibbles at bit 8 * (i % 2) + 4 * (i / 2) of its halves. metadata   [32 lanes][2 words]   Each as in
+ * a 16-bit slab. scales     [1, 2 or 4][8 words]  Word g is for rows g and g + 8. A row's only scale is in
+ * every slab. */
+enum {
+  W4_COLUMNS = 2 * SLAB_COLUMNS,
+  W4_METADATA_AT = 512,
+  W4_SCALES_AT = W4_METADATA_AT + 2 * QUARTER_METADATA_BYTES,
+  W4_SCALE_BYTES = 32,
+  W4_MOST_QUARTER_BYTES = W4_SCALES_AT + 4 * W4_SCALE_BYTES,
+};
+
+HOST_DEVICE int64_t w4_scale_columns(int64_t group_size) {
+  return group_size == THIN_WHOLE_ROW ? (int64_t)W4_COLUMNS : group_size;
+}
+
+HOST_DEVICE int64_t w4_quarter_bytes(int64_t group_size) {
+  return W4_SCALES_AT + W4_COLUMNS / w4_scale_columns(group_size) * W4_SCALE_BYTES;
+}
+
+/* An int4 row's scales: how many there are, which one a column has, and whether it is the first to have it.
+ */
+HOST_DEVICE int64_t scales_along(int64_t columns, int64_t group_size) {
+  return group_size == THIN_WHOLE_ROW ? 1 : divide_up(columns, group_size);
+}
+
+HOST_DEVICE int64_t scale_number(int64_t column, int64_t group_size) {
+  return group_size == THIN_WHOLE_ROW ? 0 : column / group_size;
+}
+
+HOST_DEVICE bool starts_scale(int64_t column, int64_t columns, int64_t group_size) {
+  return group_size == THIN_WHOLE_ROW ? column == 0 : column < columns && column % group_size == 0;
+}
 
 /* At least one, so that kernels need no case for a weight without columns. W8 slabs are so small that a stage
  * may take two, so their number is even. */
@@ -83,7 +124,23 @@ HOST_DEVICE int64_t block_bytes(int64_t element_bytes) {
   return BLOCK_METADATA_BYTES + element_bytes * BLOCK_SLOTS * PANEL_ROWS;
 }
 
-/* The bytes of all units, which is where the scales start. */
+/* With int4 values, two more words for each row follow the metadata, with the slots plus 8 from the low bits
+ * up. The scales follow the last panel, as [panel][scale][row]. */
+enum { INT4_BLOCK_BYTES = 3 * BLOCK_METADATA_BYTES };
+
+HOST_DEVICE int64_t int4_panels_bytes(int64_t rows, int64_t columns) {
+  return divide_up(rows, PANEL_ROWS) * blocks_along(columns) * INT4_BLOCK_BYTES;
+}
+
+HOST_DEVICE int64_t int4_bytes(packed_form form, int64_t rows, int64_t columns, int64_t group_size,
+                               int64_t scale_bytes) {
+  if (form == FORM_W4_SLABS)
+    return divide_up(rows, SLAB_ROWS) * steps_along(form, columns) * 4 * w4_quarter_bytes(group_size);
+  return int4_panels_bytes(rows, columns) +
+         round_up(rows, PANEL_ROWS) * scales_along(columns, group_size) * scale_bytes;
+}
+
+/* The bytes of all units, which is where an 8-bit weight's scales start. */
 HOST_DEVICE int64_t units_bytes(packed_form form, int64_t rows, int64_t columns, int64_t element_bytes) {
   if (form == FORM_PANELS) {
     return divide_up(rows, PANEL_ROWS) * blocks_along(columns) * block_bytes(element_bytes);

@@ -11,9 +11,14 @@ template <packed_form SLAB_FORM>
 struct slab_format {
   static constexpr packed_form FORM = SLAB_FORM;
   static constexpr bool WIDENS = FORM == FORM_W8_SLABS, ROUNDS_X = FORM == FORM_W8A8_SLABS, PROMOTES = false;
+  static constexpr bool IS_INT4 = FORM == FORM_W4_SLABS, IS_NARROW = WIDENS || IS_INT4;
+  static constexpr int X_TILES = X_TILES_OF(FORM);
   static constexpr int BYTES = SLAB_BYTES_OF(FORM), VALUE_BYTES = VALUE_BYTES_OF(FORM);
   static constexpr int METADATA_WORDS = METADATA_WORDS_OF(FORM);
   using metadata = packet<uint32_t, METADATA_WORDS>;  // one thread's
+
+  // BYTES is a slab's room in shared memory, which a W4 slab may not fill.
+  static DEVICE int packed_bytes(const linear_params &p) { return IS_INT4 ? 4 * p.quarter_bytes : BYTES; }
 };
 
 // x, y and the products are of the 16-bit type T.
@@ -47,6 +52,42 @@ struct wide_format : slab_format<FORM> {
   }
 };
 
+// A lane's share of a quarter of a W4 slab.
+struct int4_operands {
+  packet<uint32_t, 4> values;
+  packet<uint32_t, 2> metadata;
+  uint32_t scales[4];
+
+  DEVICE void load(const linear_params &p, shared_address quarter) {
+    const int lane = thread_index() % WARP;
+    values = load_shared<packet<uint32_t, 4>>(quarter + 16 * lane);
+    metadata = load_shared<packet<uint32_t, 2>>(quarter + W4_METADATA_AT + 8 * lane);
+    UNROLL for (int at = 0; at < 4; at++) {
+      scales[at] = load_shared<uint32_t>(quarter + lane / 4 * 4 + p.scales_at[at]);
+    }
+  }
+
+  // The fragment for the 32 columns number `at`. Only the product with the scale rounds.
+  template <class T>
+  DEVICE void widen(const linear_params &p, int at, uint32_t (&to)[4]) const {
+    UNROLL for (int own = 0; own < 4; own++) {
+      const uint32_t placed = (values.at[at] >> (own % 2 * 8 + own / 2 * 4) & p.widen.keep) | p.widen.set;
+      const uint32_t scale = byte_permute(scales[at], 0, own % 2 ? 0x3232 : 0x1010);
+      to[own] = fma_pair<T>(fma_pair<T>(placed, p.widen.times, p.widen.plus), scale, 0);
+    }
+  }
+
+  // Adds that fragment's product with 8 tokens.
+  template <class T>
+  DEVICE void multiply(float (&acc)[4], int at, const uint32_t (&fragment)[4], const uint32_t (&x)[4]) const {
+    if (at % 2 == 0) {
+      mma_sparse<T, 0>(acc, fragment, x, metadata.at[at / 2]);
+    } else {
+      mma_sparse<T, 1>(acc, fragment, x, metadata.at[at / 2]);
+    }
+  }
+};
+
 // Both operands are int8, and Acc is int32_t; or both are fp8, and Acc is float.
 template <class Acc>
 struct byte_format : slab_format<FORM_W8A8_SLABS> {
@@ -71,6 +112,8 @@ using f16 = wide_format<::f16, FORM_SLABS>;
 using bf16 = wide_format<::bf16, FORM_SLABS>;
 using w8_f16 = wide_format<::f16, FORM_W8_SLABS>;
 using w8_bf16 = wide_format<::bf16, FORM_W8_SLABS>;
+using w4_f16 = wide_format<::f16, FORM_W4_SLABS>;
+using w4_bf16 = wide_format<::bf16, FORM_W4_SLABS>;
 using w8a8_int8 = byte_format<int32_t>;
 using w8a8_e4m3 = byte_format<float>;
 using promoted_w8a8_e4m3 = promoted_format;

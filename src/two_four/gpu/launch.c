@@ -20,6 +20,19 @@ static widening widening_for(thin_dtype value_dtype, thin_dtype dtype) {
                     .unit = is_fp8 ? 1 : 32};
 }
 
+/* A nibble goes into the last bits of a power of two whose last bit counts one. */
+static void describe_int4(const linear_problem *p, linear_params *params) {
+  uint16_t (*encode)(float) = p->dtype == THIN_BF16 ? float_to_bf16 : float_to_f16;
+  const float power = p->dtype == THIN_BF16 ? 128 : 1024;
+  params->widen = (widening){.keep = in_both_halves(15),
+                             .set = in_both_halves(encode(power)),
+                             .times = in_both_halves(encode(1)),
+                             .plus = in_both_halves(encode(-power - 8))};
+  params->quarter_bytes = (int)w4_quarter_bytes(p->group_size);
+  for (int at = 0; at < 4; at++)
+    params->scales_at[at] = W4_SCALES_AT + 32 * at / (int)w4_scale_columns(p->group_size) * W4_SCALE_BYTES;
+}
+
 static void describe_parts(const linear_problem *p, linear_params *params) {
   for (int at = 0, first_row = 0; at < THIN_MAX_PARTS; at++) {
     const linear_part *part = &p->parts[at];
@@ -66,6 +79,7 @@ thin_status gpu_linear_prepare(const kernel_job *job, linear_params *params, thi
                             .x_scale_stride = p.x_scale.strides[0]};
   describe_parts(&p, params);
   if (p.form == FORM_W8_SLABS) params->widen = widening_for(p.value_dtype, p.dtype);
+  if (p.form == FORM_W4_SLABS) describe_int4(&p, params);
   return THIN_OK;
 }
 
@@ -74,7 +88,8 @@ COST_TERMS two_four_memory_efficiency = 0.938;
 
 double gpu_linear_memory_cost(const kernel_job *job) {
   const linear_problem *p = job->problem;
-  double weight = (double)units_bytes(p->form, p->rows, p->columns, 0);
+  double weight = (double)(p->group_size ? int4_bytes(p->form, p->rows, p->columns, p->group_size, 2)
+                                         : units_bytes(p->form, p->rows, p->columns, 0));
   return (weight + (double)p->tokens * (double)(2 * p->y.shape[1] + (p->quantizes_x ? 1 : 2) * p->columns)) /
          (two_four_memory_efficiency * job->context->cuda->bytes_per_us);
 }

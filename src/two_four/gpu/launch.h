@@ -10,11 +10,17 @@
 #include "two_four/two_four.h"
 
 /* The types that select a kernel, for each form of slab. */
-enum { W16_DTYPES = DTYPES_16_BIT, W8_DTYPES = DTYPES_16_BIT, W8A8_DTYPES = DTYPES_8_BIT };
+enum {
+  W16_DTYPES = DTYPES_16_BIT,
+  W8_DTYPES = DTYPES_16_BIT,
+  W8A8_DTYPES = DTYPES_8_BIT,
+  W4_DTYPES = DTYPES_16_BIT
+};
 
 /* The instance of a kernel that serves the problem's number format (formats.cuh). */
 static inline entry_name gpu_linear_entry(const char *stem, const linear_problem *p) {
   if (p->quantizes_x) return name_entry(p->value_dtype, "%s_w8a8", stem);
+  if (p->form == FORM_W4_SLABS) return name_entry(p->dtype, "%s_w4", stem);
   return name_entry(p->dtype, "%s%s", stem, p->form == FORM_W8_SLABS ? "_w8" : "");
 }
 

@@ -9,7 +9,9 @@
 
 /* How a pair of W8 values becomes a pair of 16-bit numbers, without a branch on either type. Each half of a
  * word takes a byte with its sign extended, and the word becomes (word * shift & keep | set) * times + plus,
- * the last two in 16-bit arithmetic. That is exactly the two values over `unit`. */
+ * the last two in 16-bit arithmetic. That is exactly the two values over `unit`.
+ *
+ * A pair of W4 values needs no shift, and its unit is one. */
 typedef struct {
   uint32_t shift, keep, set, times, plus;
   float unit;
@@ -41,9 +43,14 @@ typedef struct {
   const float *x_scale;
   int64_t x_scale_stride;
   widening widen;
+
+  /* For int4 weights: the bytes of a quarter, and where in it the scales for each 32 columns are. */
+  int quarter_bytes, scales_at[4];
 } linear_params;
 
-enum { X_STEP_BYTES = 2 * SLAB_COLUMNS }; /* one token's share of a step */
+/* One token's share of a step is a tile of this many bytes, or two of them for a W4 slab. */
+enum { X_STEP_BYTES = 2 * SLAB_COLUMNS };
+#define X_TILES_OF(form) ((form) == FORM_W4_SLABS ? 2 : 1)
 
 /* Partial sums pass through shared memory as [token][row]. The padding spreads a fragment over all banks. */
 HOST_DEVICE int partial_bytes(int rows, int tokens) { return tokens * (rows + 4) * (int)sizeof(float); }
@@ -55,7 +62,8 @@ HOST_DEVICE int partial_bytes(int rows, int tokens) { return tokens * (rows + 4)
 /* ---- sm_80 tiles: X(rows, tokens, tokens for each warp, stages). A warp has one slab's rows. ---- */
 #define SM80_TILES(X) X(64, 64, 16, 6) X(128, 128, 64, 3)
 #define SM80_8_BIT_TILES(X) X(128, 64, 32, 4)
+#define SM80_W4_TILES(X) X(128, 64, 32, 3)
 
 HOST_DEVICE int stage_bytes(packed_form form, int rows, int tokens) {
-  return rows / SLAB_ROWS * SLAB_BYTES_OF(form) + tokens * X_STEP_BYTES;
+  return rows / SLAB_ROWS * SLAB_BYTES_OF(form) + tokens * X_TILES_OF(form) * X_STEP_BYTES;
 }

@@ -23,7 +23,7 @@ struct part_row {
   // The first slab along K.
   template <class F>
   DEVICE const char *slab(const linear_params &p) const {
-    return part.weight + int64_t(clamped() / SLAB_ROWS) * p.steps * F::BYTES;
+    return part.weight + int64_t(clamped() / SLAB_ROWS) * p.steps * F::packed_bytes(p);
   }
   DEVICE int quarter() const { return row % SLAB_ROWS / 16; }
 

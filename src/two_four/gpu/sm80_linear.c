@@ -55,8 +55,10 @@ static thin_status launch(const kernel_job *job) {
    .config = &(const sm80_config){"sm80_two_four_linear_" #rows "x" #tokens, rows, tokens, __VA_ARGS__}},
 #define W16_ROW(...) ROW(W16, __VA_ARGS__)
 #define W8_ROW(...) ROW(W8, __VA_ARGS__)
+#define W4_ROW(...) ROW(W4, __VA_ARGS__)
 #define W8A8_ROW(...) ROW(W8A8, __VA_ARGS__)
 
 const kernel two_four_sm80_linear[] = {SM80_TILES(W16_ROW){0}};
 const kernel two_four_sm80_linear_w8[] = {SM80_8_BIT_TILES(W8_ROW){0}};
 const kernel two_four_sm80_linear_w8a8[] = {SM80_8_BIT_TILES(W8A8_ROW){0}};
+const kernel two_four_sm80_linear_w4[] = {SM80_W4_TILES(W4_ROW){0}};

@@ -10,8 +10,8 @@
 //
 // Warps: all alike. They copy a stage together, STAGES - 1 steps ahead, and each multiplies its own part.
 //
-// Shared memory is [STAGES] of: x [TOKENS][128 bytes], swizzled, and then the slabs as they lie in global
-// memory. The epilogue overwrites it with the accumulators, [TOKENS][ROWS + 4].
+// Shared memory is [STAGES] of: x [X_TILES][TOKENS][128 bytes], swizzled, and then the slabs as they lie in
+// global memory. The epilogue overwrites it with the accumulators, [TOKENS][ROWS + 4].
 #include "cuda/parts/scheduler.cuh"
 #include "two_four/gpu/epilogue.cuh"
 
@@ -34,25 +34,27 @@ struct sm80_linear_kernel {
     return shared_base() + stage * stage_bytes(F::FORM, ROWS, TOKENS);
   }
   static DEVICE shared_address slab_of(int stage, int slab) {
-    return x_of(stage) + TOKENS * X_STEP_BYTES + slab * F::BYTES;
+    return x_of(stage) + F::X_TILES * TOKENS * X_STEP_BYTES + slab * F::BYTES;
   }
 
   DEVICE void fetch(int step, int stage) const {
     if (step < p.steps) {
       UNROLL for (int slab = 0; slab < SLABS; slab++) {
         const part_row first = locate<ROWS>(p, first_row + slab * SLAB_ROWS);
-        const char *from = first.slab<F>(p) + int64_t(step) * F::BYTES;
+        const char *from = first.slab<F>(p) + int64_t(step) * F::packed_bytes(p);
         UNROLL for (int pass = 0; pass * THREADS * 16 < F::BYTES; pass++) {
           int byte = (pass * THREADS + thread_index()) * 16;
-          if (byte < F::BYTES) cp_async(slab_of(stage, slab) + byte, from + byte);
+          if (byte < F::packed_bytes(p)) cp_async(slab_of(stage, slab) + byte, from + byte);
         }
       }
-      int piece = thread_index() % 8, column = step * SLAB_COLUMNS + 8 * piece;
-      UNROLL for (int pass = 0; pass < TOKENS * 8 / THREADS; pass++) {
-        int token = (pass * THREADS + thread_index()) / 8;
-        bool real = first_token + token < p.tokens && column < p.x_columns;
-        cp_async(x_of(stage) + swizzled(token, piece),
-                 real ? p.x + (first_token + token) * p.x_token_stride + column : p.x, real);
+      UNROLL for (int tile = 0; tile < F::X_TILES; tile++) {
+        int piece = thread_index() % 8, column = (step * F::X_TILES + tile) * SLAB_COLUMNS + 8 * piece;
+        UNROLL for (int pass = 0; pass < TOKENS * 8 / THREADS; pass++) {
+          int token = (pass * THREADS + thread_index()) / 8;
+          bool real = first_token + token < p.tokens && column < p.x_columns;
+          cp_async(x_of(stage) + tile * TOKENS * X_STEP_BYTES + swizzled(token, piece),
+                   real ? p.x + (first_token + token) * p.x_token_stride + column : p.x, real);
+        }
       }
     }
     cp_async_commit();
@@ -75,6 +77,26 @@ struct sm80_linear_kernel {
       ldmatrix(x, x_of(stage) + swizzled(warp_token + 8 * octet + lane % 8, 4 * HALF + lane / 8));
       UNROLL for (int quarter = 0; quarter < 4; quarter++) {
         warp_product<F, HALF>(acc[quarter][octet], values[quarter], x, metadata[quarter]);
+      }
+    }
+  }
+
+  DEVICE void multiply_int4(tile_acc &acc, int stage) const {
+    int4_operands own[4];
+    UNROLL for (int quarter = 0; quarter < 4; quarter++) {
+      own[quarter].load(p, slab_of(stage, warp_slab) + quarter * p.quarter_bytes);
+    }
+    UNROLL for (int at = 0; at < 4; at++) {
+      uint32_t values[4][4];
+      UNROLL for (int quarter = 0; quarter < 4; quarter++) own[quarter].widen<typename F::number>(
+          p, at, values[quarter]);
+      UNROLL for (int octet = 0; octet < OCTETS; octet++) {
+        uint32_t x[4];
+        ldmatrix(x, x_of(stage) + at / 2 * TOKENS * X_STEP_BYTES +
+                        swizzled(warp_token + 8 * octet + lane % 8, at % 2 * 4 + lane / 8));
+        UNROLL for (int quarter = 0; quarter < 4; quarter++) {
+          own[quarter].multiply<typename F::number>(acc[quarter][octet], at, values[quarter], x);
+        }
       }
     }
   }
@@ -109,12 +131,16 @@ struct sm80_linear_kernel {
       cp_async_wait<STAGES - 2>();
       sync_block();
       fetch(step + STAGES - 1, freed);
-      typename F::metadata metadata[4];
-      UNROLL for (int quarter = 0; quarter < 4; quarter++) {
-        metadata[quarter] = load_metadata<F>(slab_of(stage, warp_slab), quarter * WARP + lane);
+      if constexpr (F::IS_INT4) {
+        multiply_int4(acc, stage);
+      } else {
+        typename F::metadata metadata[4];
+        UNROLL for (int quarter = 0; quarter < 4; quarter++) {
+          metadata[quarter] = load_metadata<F>(slab_of(stage, warp_slab), quarter * WARP + lane);
+        }
+        multiply<0>(acc, stage, metadata);
+        multiply<1>(acc, stage, metadata);
       }
-      multiply<0>(acc, stage, metadata);
-      multiply<1>(acc, stage, metadata);
       freed = stage;
       stage = stage + 1 == STAGES ? 0 : stage + 1;
     }
@@ -134,3 +160,6 @@ SM80_TILES(BOTH_TYPES)
   SM80_LINEAR_KERNEL(w8_f16, __VA_ARGS__) \
   SM80_LINEAR_KERNEL(w8_bf16, __VA_ARGS__) SM80_LINEAR_KERNEL(w8a8_int8, __VA_ARGS__)
 SM80_8_BIT_TILES(EIGHT_BIT)
+
+#define INT4(...) SM80_LINEAR_KERNEL(w4_f16, __VA_ARGS__) SM80_LINEAR_KERNEL(w4_bf16, __VA_ARGS__)
+SM80_W4_TILES(INT4)

@@ -1,4 +1,4 @@
-/* Launching the few-token GPU kernels: decode.cuh for 16-bit weights, and stream.cuh for 8-bit ones. */
+/* Launching the few-token GPU kernels: decode.cuh for 16-bit weights, and stream.cuh for quantised ones. */
 #include "two_four/gpu/launch.h"
 #include "two_four/gpu/decode/stream_params.h"
 
@@ -57,9 +57,11 @@ static double stream_cost(const kernel_job *job) {
   double bounds[] = {
       gpu_linear_memory_cost(job),
       (double)blocks_per_sm * steps *
-          (stream_row * config->rows + stream_token * (double)smaller(p->tokens, config->tokens)),
+          (stream_row * config->rows +
+           stream_token * X_TILES_OF(p->form) * (double)smaller(p->tokens, config->tokens)),
       /* One warp's pace: its trips to memory, and its widening. */
-      waves * steps / config->warps * (stream_latency / config->depth + stream_widening_row * config->rows),
+      waves * steps / config->warps *
+          (stream_latency / config->depth + stream_widening_row * X_TILES_OF(p->form) * config->rows),
   };
   return (config->dependent ? stream_dependent_launch : stream_launch) + stream_wave * waves +
          longest_of(bounds, COUNT_OF(bounds));
@@ -106,3 +108,4 @@ const kernel two_four_decode[] = {SM90_DECODE_TILES(SM90_ROW) SM80_DECODE_TILES(
 const kernel two_four_decode_w8[] = {SM90_W8_STREAM_TILES(SM90_W8_ROW) SM80_W8_STREAM_TILES(SM80_W8_ROW){0}};
 const kernel two_four_decode_w8a8[] = {SM90_W8A8_STREAM_TILES(SM90_W8A8_ROW)
                                            SM80_W8A8_STREAM_TILES(SM80_W8A8_ROW){0}};
+const kernel two_four_decode_w4[] = {SM90_W4_STREAM_TILES(SM90_W8_ROW) SM80_W4_STREAM_TILES(SM80_W8_ROW){0}};

@@ -1,4 +1,4 @@
-/* What the few-token kernels for 8-bit weights share with their launch code. */
+/* What the few-token kernels for quantised weights share with their launch code. */
 #pragma once
 
 #include "two_four/gpu/params.h"
@@ -8,9 +8,12 @@
 #define SM90_W8_STREAM_TILES(X) X(16, 8, 16, 4) X(32, 8, 16, 2) X(64, 8, 8, 4)
 #define SM80_W8A8_STREAM_TILES(X) X(16, 16, 8, 3)
 #define SM90_W8A8_STREAM_TILES(X) X(16, 8, 8, 4)
+#define SM80_W4_STREAM_TILES(X) X(32, 16, 8, 2)
+#define SM90_W4_STREAM_TILES(X) X(16, 8, 8, 4) X(32, 8, 8, 3) X(64, 8, 8, 2)
 
-enum { STREAM_X_PITCH = X_STEP_BYTES + 16 }; /* the padding spreads the tokens over all banks */
+/* The padding spreads the tokens over all banks. */
+#define STREAM_X_PITCH(form) (X_TILES_OF(form) * X_STEP_BYTES + 16)
 
 HOST_DEVICE int stream_stage_bytes(packed_form form, int rows, int tokens) {
-  return rows * SLAB_BYTES_OF(form) / SLAB_ROWS + tokens * STREAM_X_PITCH;
+  return rows * SLAB_BYTES_OF(form) / SLAB_ROWS + tokens * STREAM_X_PITCH(form);
 }

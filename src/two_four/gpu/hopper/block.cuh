@@ -12,6 +12,7 @@ struct sm90_block {
   static constexpr int ROWS = ROWS_, TOKENS = TOKENS_, SLABS = ROWS / SLAB_ROWS;
   static constexpr int CONSUMERS = SM90_CONSUMERS(ROWS), OWN_SLABS = SLABS / CONSUMERS;
   static constexpr int DEPTH = SM90_DEPTH(F::FORM, ROWS, TOKENS);
+  static constexpr int X_TILES = DEPTH * F::X_TILES;    // in a stage
   static constexpr int STRIP_BYTES = DEPTH * F::BYTES;  // 64 rows of a stage
   static constexpr int WEIGHT_BYTES = SLABS * STRIP_BYTES, X_BYTES = TOKENS * X_STEP_BYTES;
   using tile_acc = typename F::acc_type[OWN_SLABS][TOKENS / 2];
@@ -23,7 +24,7 @@ struct sm90_block {
   const int peers = params.schedule.row_peers * params.schedule.token_peers;
   const int store_buffer_bytes = params.store_tokens * RESULT_BYTES;
   const shared_address x_stages = shared_base();
-  const shared_address store_buffers = x_stages + params.stages * DEPTH * X_BYTES;
+  const shared_address store_buffers = x_stages + params.stages * X_TILES * X_BYTES;
   const shared_address weight_stages = store_buffers + CONSUMERS * store_buffer_bytes;
   const shared_address barriers = weight_stages + params.stages * WEIGHT_BYTES;
   const int warp = uniform_warp_index(), warpgroup = warp / 4, thread = thread_index() % WARPGROUP;

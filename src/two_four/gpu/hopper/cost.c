@@ -1,5 +1,5 @@
 /* The cost model of Hopper's kernel, in microseconds unless a name says otherwise. A step is one slab along
- * K. */
+ * K, or half of a W4 slab, which takes about as many instructions to widen as a W8 slab. */
 #include "two_four/gpu/hopper/config.h"
 
 /* Starting the kernel, with single blocks or with peers. */
@@ -7,7 +7,7 @@ COST_TERMS wgmma_launch = 1.34, wgmma_peer_launch = 1.78;
 /* One SM's pace in a step: the least, each byte that it takes in, and the products of each slab and output.
  */
 COST_TERMS wgmma_least_step = 0.134, wgmma_stage_byte = 8e-6, wgmma_slab = 0.0172, wgmma_output = 12e-6;
-/* Widening 8-bit values: each stage, and in a step each row and token of the tile. */
+/* Widening values: each stage, and in a step each row and token of the tile. */
 COST_TERMS widening_stage = 0.0795, widening_row = 793e-6, widening_token = 547e-6;
 /* Each byte of weights that one SM draws from device memory, which neighbouring tokens' tiles share. */
 COST_TERMS wgmma_memory_byte = 13.4e-6;
@@ -45,10 +45,11 @@ static double product_cost(const kernel_job *job, double x_factor) {
   const linear_problem *p = job->problem;
   const sm90_config *config = job->config;
   if (p->leans && !config->promotes) return INFINITY;
-  const int depth = depth_of(job);
+  const int halves = X_TILES_OF(p->form), depth = halves * depth_of(job);
   const int64_t tiles = row_tiles(job) * token_tiles(job);
-  const double steps = (double)(depth * divide_up(gpu_linear_steps(p), (int64_t)depth * config->splits)) *
-                       (config->promotes ? promoted_factor : 1);
+  const double steps =
+      (double)(depth * divide_up(halves * gpu_linear_steps(p), (int64_t)depth * config->splits)) *
+      (config->promotes ? promoted_factor : 1);
   const double waves = (double)divide_up(tiles, slots_for(job));
   const double full_waves = (double)(tiles * cluster_of(config)) / job->context->cuda->sm_count;
   /* Large products run at the card's power limit, so idle SMs in the last wave give some time back. */
@@ -56,9 +57,10 @@ static double product_cost(const kernel_job *job, double x_factor) {
       waves > 1 ? (1 - powered_idle_share) * waves + powered_idle_share * full_waves : full_waves;
 
   const double tokens = (double)smaller(config->tokens, p->tokens), area = config->rows * config->tokens;
-  const double weight_bytes = stage_bytes(p->form, config->rows, 0), x_bytes = tokens * X_STEP_BYTES;
+  const double weight_bytes = (double)stage_bytes(p->form, config->rows, 0) / halves,
+               x_bytes = tokens * X_STEP_BYTES;
   const double l2_weights = weight_bytes / config->token_peers, l2_x = x_factor * x_bytes / config->row_peers;
-  const bool widens = p->form == FORM_W8_SLABS;
+  const bool widens = p->form == FORM_W8_SLABS || p->form == FORM_W4_SLABS;
   const double least_step =
       widens ? widening_stage / depth + widening_row * config->rows + widening_token * config->tokens
              : wgmma_least_step;

@@ -113,7 +113,8 @@ struct sm90_epilogue {
   // For a 16-bit x.
   template <class Multiply>
   DEVICE void finish_wide(const work_tile &tile, Multiply multiply) {
-    constexpr bool HAS_ROOM = !F::WIDENS || OWN_SLABS * TOKENS < 320;  // for the terms, during the products
+    constexpr bool HAS_ROOM =
+        !F::IS_NARROW || OWN_SLABS * TOKENS < 320;  // for the terms, during the products
     row_terms<F> terms[OWN_SLABS];
     const auto load_terms = [&] {
       UNROLL for (int slab = 0; slab < OWN_SLABS; slab++) {

@@ -18,7 +18,7 @@
 //   two more, in large tiles        idle; they complete the warpgroup that gives up its registers
 //
 // Shared memory, with what must be aligned to 1024 bytes first:
-//   x               [stages][DEPTH][TOKENS][128 bytes], swizzled
+//   x               [stages][X_TILES][TOKENS][128 bytes], swizzled
 //   store buffers   [CONSUMERS][store_tokens][128 bytes], swizzled
 //   weights         [stages][ROWS / 64][DEPTH] slabs, as they lie in global memory
 //   mbarriers       [stages] {full, empty}

@@ -74,6 +74,7 @@ static thin_status launch(const kernel_job *job) {
 #define W16_KIND "wgmma", "", W16_DTYPES, false
 #define W8_KIND "wgmma", "", W8_DTYPES, false
 #define W8A8_KIND "wgmma", "", W8A8_DTYPES, false
+#define W4_KIND "wgmma", "", W4_DTYPES, false
 #define FP8_KIND "wgmma", "", DTYPE_BIT(THIN_F8_E4M3), false
 #define PROMOTED_KIND "promoted", "_promoted", DTYPE_BIT(THIN_F8_E4M3), true
 
@@ -130,6 +131,19 @@ const kernel two_four_sm90_linear_w8[] = {
     ALONE(192, 128) PAIR(192, 128)  SPLIT(192, 128, 2)
     ALONE(256, 64)
     ALONE(256, 176) PAIR(256, 176)
+    {0},
+};
+
+#undef KIND
+#define KIND W4_KIND
+const kernel two_four_sm90_linear_w4[] = {
+    ALONE(128, 32)                  SPLIT(128, 32, 2)   SPLIT(128, 32, 3)   SPLIT(128, 32, 4)
+    ALONE(128, 64)                  SPLIT(128, 64, 2)   SPLIT(128, 64, 3)
+    ALONE(128, 128)                 SPLIT(128, 128, 2)
+    ALONE(192, 16)                  SPLIT(192, 16, 2)   SPLIT(192, 16, 3)   SPLIT(192, 16, 4)
+    ALONE(192, 128) PAIR(192, 128)  SPLIT(192, 128, 2)
+    ALONE(256, 64)
+    ALONE(256, 128) PAIR(256, 128)
     {0},
 };
 

@@ -11,7 +11,7 @@ struct sm90_mainloop {
   using F = typename Block::format;
   using tile_acc = typename Block::tile_acc;
   static constexpr int TOKENS = Block::TOKENS, SLABS = Block::SLABS, OWN_SLABS = Block::OWN_SLABS;
-  static constexpr int DEPTH = Block::DEPTH, STRIP_BYTES = Block::STRIP_BYTES,
+  static constexpr int DEPTH = Block::DEPTH, X_TILES = Block::X_TILES, STRIP_BYTES = Block::STRIP_BYTES,
                        WEIGHT_BYTES = Block::WEIGHT_BYTES;
 
   // What a consumer takes from a stage. A wgmma reads its metadata while it runs, and ptxas lets a loop's
@@ -19,8 +19,9 @@ struct sm90_mainloop {
   struct step_operands {
     uint64_t a, b;  // descriptors of this warpgroup's first strip, and of x
     typename F::metadata metadata[DEPTH][OWN_SLABS];
-    packet<uint32_t, 4> narrow[DEPTH][OWN_SLABS];  // this and the next are only for W8
-    uint32_t values[2 * DEPTH][OWN_SLABS][4];
+    packet<uint32_t, 4> narrow[DEPTH][OWN_SLABS];  // only for W8
+    int4_operands int4[OWN_SLABS];                 // for W4, in place of the last two
+    uint32_t values[2 * X_TILES][OWN_SLABS][4];    // what either is widened to
   };
 
   const Block &block;
@@ -39,12 +40,15 @@ struct sm90_mainloop {
     if (block.peers > 1) sync_cluster_relaxed();
   }
 
-  DEVICE shared_address x_stage() const { return block.x_stages + stages.stage * DEPTH * Block::X_BYTES; }
+  DEVICE shared_address x_stage() const { return block.x_stages + stages.stage * X_TILES * Block::X_BYTES; }
   DEVICE shared_address weight_stage() const { return block.weight_stages + stages.stage * WEIGHT_BYTES; }
 
   // ---- The producers ----
 
   static constexpr uint16_t BOTH_PEERS = 0b11;
+
+  // What a strip's copy moves, which is less than its room if it is W4.
+  DEVICE int strip_bytes() const { return DEPTH * F::packed_bytes(p); }
 
   // Calls copy(destination, source, barrier) for COUNT slabs of each step, from `first` on.
   template <int COUNT, class Copy>
@@ -52,13 +56,14 @@ struct sm90_mainloop {
     const char *from[COUNT];
     UNROLL for (int at = 0; at < COUNT; at++) {
       const part_row row = locate<Block::ROWS>(p, tile.row + (first + at) * SLAB_ROWS);
-      from[at] = row.slab<F>(p) + int64_t(tile.first_step) * STRIP_BYTES;
+      from[at] = row.slab<F>(p) + int64_t(tile.first_step) * strip_bytes();
     }
     KEEP_ROLLED for (int step = 0; step < tile.steps; step++, stages.advance()) {
-      const shared_address to = weight_stage() + first * STRIP_BYTES, full = stages.acquire(WEIGHT_BYTES);
+      const shared_address to = weight_stage() + first * STRIP_BYTES,
+                           full = stages.acquire(SLABS * strip_bytes());
       UNROLL for (int at = 0; at < COUNT; at++) {
         copy(to + at * STRIP_BYTES, from[at], full);
-        from[at] += STRIP_BYTES;
+        from[at] += strip_bytes();
       }
     }
   }
@@ -69,22 +74,22 @@ struct sm90_mainloop {
       if (plan.token_peers > 1) {
         return for_each_strip<SLABS / 2>(tile, block_index() % 2 * (SLABS / 2),
                                          [&](shared_address to, const char *from, shared_address full) {
-                                           tma_stream_multicast(to, from, STRIP_BYTES, full, BOTH_PEERS);
+                                           tma_stream_multicast(to, from, strip_bytes(), full, BOTH_PEERS);
                                          });
       }
     }
-    for_each_strip<SLABS>(tile, 0, [](shared_address to, const char *from, shared_address full) {
-      tma_stream_bytes(to, from, STRIP_BYTES, full);
+    for_each_strip<SLABS>(tile, 0, [&](shared_address to, const char *from, shared_address full) {
+      tma_stream_bytes(to, from, strip_bytes(), full);
     });
   }
 
-  // Calls copy(destination, column, barrier) for each slab's columns, which must bring the tile's tokens.
+  // Calls copy(destination, column, barrier) for each tile of x, which must bring the tile's tokens.
   template <class Copy>
   DEVICE void for_each_x_step(const work_tile &tile, Copy copy) {
-    int column = tile.first_step * DEPTH * SLAB_COLUMNS;
+    int column = tile.first_step * X_TILES * SLAB_COLUMNS;
     KEEP_ROLLED for (int step = 0; step < tile.steps; step++, stages.advance()) {
-      const shared_address full = stages.acquire(DEPTH * tile.tokens * X_STEP_BYTES);
-      UNROLL for (int at = 0; at < DEPTH; at++, column += SLAB_COLUMNS) {
+      const shared_address full = stages.acquire(X_TILES * tile.tokens * X_STEP_BYTES);
+      UNROLL for (int at = 0; at < X_TILES; at++, column += SLAB_COLUMNS) {
         copy(x_stage() + at * Block::X_BYTES, column, full);
       }
     }
@@ -134,27 +139,32 @@ struct sm90_mainloop {
 
   DEVICE void fetch(step_operands &step) const {
     step.a = in_stage(first_a, WEIGHT_BYTES);
-    step.b = in_stage(first_b, DEPTH * Block::X_BYTES);
+    step.b = in_stage(first_b, X_TILES * Block::X_BYTES);
     UNROLL for (int at = 0; at < DEPTH * OWN_SLABS; at++) {
       const shared_address slab = own_strips + stages.stage * WEIGHT_BYTES + at * F::BYTES;
-      step.metadata[at % DEPTH][at / DEPTH] = load_metadata<F>(slab, block.thread);
+      if constexpr (F::IS_INT4) {
+        step.int4[at].load(p, slab + block.warp % 4 * p.quarter_bytes);
+      } else {
+        step.metadata[at % DEPTH][at / DEPTH] = load_metadata<F>(slab, block.thread);
+      }
       if constexpr (F::WIDENS)
         step.narrow[at % DEPTH][at / DEPTH] = load_shared<packet<uint32_t, 4>>(slab + 16 * block.thread);
     }
   }
 
-  // A wgmma covers half of a slab's columns. This issues the step's halves from FIRST up to END.
+  // A wgmma covers half of a tile of x. This issues the step's halves from FIRST up to END.
   template <int FIRST, int END, bool OVERWRITES>
   static DEVICE void issue(tile_acc &acc, const step_operands &step) {
     constexpr int DEEP = FIRST / 2, HALF = FIRST % 2;
     const uint64_t b = advance_descriptor(step.b, DEEP * Block::X_BYTES + HALF * X_STEP_BYTES / 2);
     UNROLL for (int slab = 0; slab < OWN_SLABS; slab++) {
-      const uint32_t &metadata = step.metadata[DEEP][slab].at[HALF % F::METADATA_WORDS];
+      const uint32_t &metadata = F::IS_INT4 ? step.int4[slab].metadata.at[DEEP]
+                                            : step.metadata[DEEP % DEPTH][slab].at[HALF % F::METADATA_WORDS];
       const uint64_t a =
           advance_descriptor(step.a, slab * STRIP_BYTES + DEEP * F::BYTES + HALF * 2 * CORE_BYTES);
       if constexpr (F::ROUNDS_X) {
         wgmma_sparse_8_bit<OVERWRITES>(acc[slab], a, b, metadata);
-      } else if constexpr (F::WIDENS) {
+      } else if constexpr (F::IS_NARROW) {
         wgmma_sparse_rs<typename F::number, HALF, OVERWRITES>(acc[slab], step.values[FIRST][slab], b,
                                                               metadata);
       } else {
@@ -166,11 +176,16 @@ struct sm90_mainloop {
 
   template <int FIRST, int END, bool OVERWRITES>
   DEVICE void start_batch(tile_acc &acc, step_operands &step) const {
-    if constexpr (F::WIDENS) {
+    if constexpr (F::IS_NARROW) {
       UNROLL for (int half = FIRST; half < END; half++) {
         UNROLL for (int slab = 0; slab < OWN_SLABS; slab++) {
-          const uint32_t *narrow = step.narrow[half / 2][slab].at + half % 2 * 2;
-          F::widen_half(p, narrow[0], narrow[1], step.values[half][slab]);
+          if constexpr (F::IS_INT4) {
+            const int4_operands &own = step.int4[slab];
+            own.widen<typename F::number>(p, half, step.values[half][slab]);
+          } else {
+            const uint32_t *narrow = step.narrow[half / 2][slab].at + half % 2 * 2;
+            F::widen_half(p, narrow[0], narrow[1], step.values[half][slab]);
+          }
         }
         pin_registers(step.values[half]);
       }
@@ -181,7 +196,7 @@ struct sm90_mainloop {
   }
 
   // Starts a step's products and waits for the previous step's, whose stage is then free.
-  template <bool IS_FIRST, int HALVES = 2 * DEPTH>
+  template <bool IS_FIRST, int HALVES = 2 * X_TILES>
   DEVICE void multiply_step(tile_acc &acc, step_operands &step) {
     const int previous = stages.stage;
     if constexpr (!IS_FIRST) stages.advance();
@@ -194,12 +209,15 @@ struct sm90_mainloop {
     }
   }
 
-  // Two slabs of W8 leave registers for only one step's values, so there the halves take turns instead.
+  // These tiles leave registers for only one step's widened values, so its two ends take turns instead.
+  static constexpr bool IS_CRAMPED =
+      F::IS_NARROW && (OWN_SLABS > 1 || (F::IS_INT4 && Block::CONSUMERS == 3 && TOKENS >= 128));
+
   template <bool IS_FIRST>
   DEVICE void multiply_halves(tile_acc &acc, step_operands &first, step_operands &second) {
-    multiply_step<IS_FIRST, 1>(acc, first);
+    multiply_step<IS_FIRST, X_TILES>(acc, first);
     fetch(second);
-    start_batch<1, 2, false>(acc, second);
+    start_batch<X_TILES, 2 * X_TILES, false>(acc, second);
     wgmma_wait<1>();
   }
 
@@ -226,7 +244,7 @@ struct sm90_mainloop {
   DEVICE void multiply(tile_acc &acc, const work_tile &tile) {
     if constexpr (F::PROMOTES) return multiply_promoting(acc, tile);
     step_operands even, odd;
-    if constexpr (F::WIDENS && OWN_SLABS > 1) {
+    if constexpr (IS_CRAMPED) {
       multiply_halves<true>(acc, even, odd);
       KEEP_ROLLED for (int left = tile.steps - 1; left > 0; left--) multiply_halves<false>(acc, even, odd);
     } else {

@@ -16,6 +16,8 @@
 #define SM90_W8A8_TILES(X) \
   X(64, 32) X(64, 64) X(128, 16) X(128, 64) X(128, 96) X(128, 128) X(128, 256) X(192, 16) X(192, 128) \
   X(256, 16) X(256, 64) X(256, 128)
+#define SM90_W4_TILES(X) \
+  X(128, 32) X(128, 64) X(128, 128) X(192, 16) X(192, 128) X(256, 64) X(256, 128)
 #define SM90_FP8_TILES(X) X(256, 176) /* ptxas cannot turn so many int32 sums to fp32 in place */
 #define SM90_PROMOTED_TILES(X) X(64, 16) X(128, 64) X(128, 128) X(256, 64)
 // clang-format on
