@@ -77,6 +77,8 @@ def _shard(
     if layer.weight.pattern != "2:4":
         raise ValueError(f"the weight is {layer.weight.pattern}, and only a 2:4 one can be sharded")
     size, unit = layer.weight.shape[axis], mesh.size() * (8 if axis else 1)  # a mask byte has 8 columns
+    if axis and (layer.weight.group_size or 0) > 0:
+        unit = mesh.size() * layer.weight._descriptor.group_size
     if size % unit:
         side = "inputs" if axis else "outputs"
         raise ValueError(f"the layer has {size} {side}, and {mesh.size()} ranks need a multiple of {unit}")
@@ -138,7 +140,7 @@ class _ShardedLinear(SparseLinear):
         for key, placement in (
             ("values", Shard(self.axis)),
             ("mask", Shard(self.axis)),
-            ("scale", _per_row(self.axis)),
+            ("scale", Shard(self.axis) if (self.weight.group_size or 0) > 0 else _per_row(self.axis)),
         ):
             if (name := f"{prefix}weight_{key}") in destination:
                 destination[name] = DTensor.from_local(destination[name], self.mesh, [placement])

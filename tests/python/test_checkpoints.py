@@ -66,6 +66,7 @@ def saved(tmp_path):
         ("gpt2", torch.float16, "2:4", {}),
         ("qwen2", torch.bfloat16, "2:4", {"dtype": torch.float8_e4m3fn}),
         ("opt", torch.float16, "2:4", {"dtype": torch.int8}),
+        ("gpt2", torch.bfloat16, "2:4", {"dtype": torch.int4, "group_size": 32}),
         ("mistral", torch.bfloat16, "block16", {"sparsity": 0.5}),
         ("mixtral", torch.bfloat16, "2:4", {}),
     ],
@@ -314,7 +315,6 @@ def test_older_compressed_tensors_names(tmp_path, capsys):
         ("compressed", lambda values: values[1:], "values for"),
         ("weight_scale", lambda scale: scale.repeat(1, 2), "one for each row"),
         ("weight_zero_point", lambda _: torch.ones(20, 1), "would not be zero"),
-        ("weight_packed", lambda _: torch.ones(1), "marlin-24"),
     ],
 )
 def test_bad_compressed_tensors_files(foreign, capsys, part, change, words):
@@ -325,7 +325,7 @@ def test_bad_compressed_tensors_files(foreign, capsys, part, change, words):
     assert words in message
 
 
-@pytest.mark.parametrize("setting", [{"format": "marlin-24"}, {"quant_method": "gptq"}])
+@pytest.mark.parametrize("setting", [{"format": "nvfp4-pack-quantized"}, {"quant_method": "gptq"}])
 def test_other_formats_are_refused_by_name(foreign, capsys, setting):
     change_config(foreign, lambda config: config["quantization_config"].update(setting))
     assert next(iter(setting.values())) in refusal(capsys, "inspect", foreign)

@@ -165,7 +165,7 @@ def test_state_dict(device, source, way):
             lambda state: state["0.weight_mask"][3, 1].fill_(0x37),
             "0.weight: .*row 3, columns 8-11 hold 3 mask bits",
         ),
-        (lambda state: state["0.weight_version"].fill_(3), r"0.weight: .*version \[3\].*upgrade"),
+        (lambda state: state["0.weight_version"].fill_(4), r"0.weight: .*version \[4\].*upgrade"),
         (lambda state: state.pop("0.weight_shape"), r"0.weight: .*lacks the tensors \['shape'\]"),
         (lambda state: state["0.weight_shape"].fill_(2**40), r"0.weight: .*needs values"),
         (lambda state: state.update({"0.weight_values": state["0.weight_values"][:9]}), r"got \[9, 16\]"),

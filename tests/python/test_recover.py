@@ -59,7 +59,13 @@ def formats(model):
 
 @pytest.mark.parametrize(
     "settings",
-    [{}, {"dtype": torch.float8_e4m3fn}, {"dtype": torch.int8, "quantize_x": True}, {"pattern": "block16"}],
+    [
+        {},
+        {"dtype": torch.float8_e4m3fn},
+        {"dtype": torch.int8, "quantize_x": True},
+        {"dtype": torch.int4, "group_size": 32},
+        {"pattern": "block16"},
+    ],
     ids=str,
 )
 def test_a_packed_model_gets_closer_and_keeps_its_format(settings, device):

@@ -103,6 +103,7 @@ def test_two_ranks(tmp_path):
     good = {saved(tmp_path / kind, pruned(kind)): 4e-3 for kind in MODELS}
     good[mixed(tmp_path / "mixed")] = 4e-3
     good[saved(tmp_path / "half_byte", pruned(intermediate_size=24), dtype=INT8)] = 4e-3
+    good[saved(tmp_path / "inside_a_group", dtype=torch.int4)] = 4e-3
     good[saved(tmp_path / "rounds_x", dtype=FP8, quantize_x=True)] = 0.08
     folders = {"good": good, "uneven": saved(tmp_path / "uneven", pruned(intermediate_size=20))}
     torch.multiprocessing.start_processes(as_rank, (folders, tmp_path / "store"), 2, start_method="fork")
@@ -110,7 +111,14 @@ def test_two_ranks(tmp_path):
 
 @pytest.mark.parametrize(
     ("dtype", "quantize_x", "limit"),
-    [(None, False, 4e-3), (FP8, False, 4e-3), (INT8, False, 4e-3), (FP8, True, 0.08), (INT8, True, 0.03)],
+    [
+        (None, False, 4e-3),
+        (FP8, False, 4e-3),
+        (INT8, False, 4e-3),
+        (FP8, True, 0.08),
+        (INT8, True, 0.03),
+        (torch.int4, False, 4e-3),
+    ],
 )
 def test_types_stay_packed(folder, dtype, quantize_x, limit):
     served, kernels = check(saved(folder, dtype=dtype, quantize_x=quantize_x), limit)

@@ -58,5 +58,5 @@ def trying_a_peer(name: str) -> Iterator[None]:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
             yield
-    except (AttributeError, RuntimeError, ValueError) as error:
+    except (AssertionError, AttributeError, ImportError, RuntimeError, ValueError) as error:
         print(f"{name} cannot run this case:", *str(error).splitlines()[:1], file=sys.stderr)

@@ -13,7 +13,7 @@ from thinmat._bench.case import Case, Contest, trying_a_peer
 from thinmat._bench.linear import cusparselt_calls
 from thinmat._bench.timing import Calls
 from thinmat._reference import FP8_SUM_LOOSENESS, product_error
-from thinmat._weights.formats import ROUNDINGS
+from thinmat._weights.formats import EIGHT_BIT, ROUNDINGS
 from thinmat._weights.quantize import quantize
 
 FP8 = torch.float8_e4m3fn
@@ -86,7 +86,7 @@ def prepare(dtype: torch.dtype, quantize_x: bool, is_x_ready: bool, case: Case) 
 
 OPERATIONS = {
     f"linear_{name}{suffix}": partial(prepare, dtype, quantize_x, is_x_ready)
-    for dtype, name in ((each.dtype, each.name) for each in ROUNDINGS.values())
+    for dtype, name in ((each, ROUNDINGS[each].name) for each in EIGHT_BIT)
     for suffix, quantize_x, is_x_ready in (
         ("", False, False),
         ("_dynamic", True, False),

@@ -15,6 +15,7 @@ from thinmat._backend.runtime import FLOAT_DTYPES, record_kernels
 from thinmat._bench import program, speed
 from thinmat._bench.case import cold_copies
 from thinmat._bench.eight_bit import looseness_of
+from thinmat._bench.int4 import as_multiplied
 from thinmat._bench.timing import now, side_by_side
 from thinmat._compress.prune.calibration import weight_of
 from thinmat._compress.prune.journal import Journal
@@ -31,16 +32,21 @@ from thinmat._nn.kinds import is_linear
 from thinmat._nn.sparse import SparseLinear
 from thinmat._ops.linear import linear
 from thinmat._reference import product_error
-from thinmat._weights.formats import ROUNDINGS, name_of
+from thinmat._weights.formats import EIGHT_BIT, name_of
 from thinmat._weights.packed import PackedWeight
 from thinmat._weights.quantize import quantize
 
 
 def build_models(
-    source: Source, is_random: bool, asked: torch.dtype | None, device: torch.device, quantize_x: bool = False
+    source: Source,
+    is_random: bool,
+    asked: torch.dtype | None,
+    device: torch.device,
+    quantize_x: bool = False,
+    group_size: int | None = None,
 ) -> tuple[Any, Any]:
     """The dense model and the packed one. They hold the same weights, so each checks the other."""
-    if quantize_x and asked not in ROUNDINGS:
+    if quantize_x and asked not in EIGHT_BIT:
         raise ValueError("--quantize-x needs --dtype fp8 or int8")
     dtype = asked if asked in FLOAT_DTYPES else source.working_dtype(device)
     if device.type == "cuda" and dtype == torch.float32:
@@ -51,7 +57,7 @@ def build_models(
         if not is_random:
             tell("this model is dense, so a copy is pruned to 2:4 by magnitude for timing")
         prune_model(sparse, method="magnitude")
-    pack_as(sparse, asked, quantize_x)
+    pack_as(sparse, asked, quantize_x, group_size)
     shared = {id(layer.weight): layer.weight for layer in packed_layers(sparse).values()}
     dense = copy.deepcopy(sparse, shared)
     densify(dense)
@@ -59,12 +65,11 @@ def build_models(
 
 
 def _error_of(y: torch.Tensor, x: torch.Tensor, packed: PackedWeight) -> float:
-    weight = packed.to(torch.float32)  # so that 8-bit values times their scales are not rounded again
-    assert isinstance(weight, PackedWeight)
+    weight = as_multiplied(packed)
     if not packed.quantizes_x:
-        return product_error(y, x, weight.unpack())
+        return product_error(y, x, weight)
     values, scale = quantize(x, packed.value_dtype)
-    return product_error(y, values.float() * scale[:, None], weight.unpack(), looseness_of(packed))
+    return product_error(y, values.float() * scale[:, None], weight, looseness_of(packed))
 
 
 def _time_layer(layer: SparseLinear, cache_bytes: int, milliseconds: float) -> list[dict[str, Any]]:

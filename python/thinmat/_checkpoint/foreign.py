@@ -1,4 +1,4 @@
-"""Reading the sparse and 8-bit checkpoints of compressed-tensors."""
+"""Reading the sparse and quantised checkpoints of compressed-tensors."""
 
 import math
 from collections.abc import Mapping
@@ -7,10 +7,12 @@ from typing import Any
 import torch
 from torch import nn
 
+from thinmat._checkpoint import foreign_int4
 from thinmat._checkpoint.packed import METHOD
 from thinmat._checkpoint.shards import Shards
 from thinmat._models.foreign import quantized_layers
-from thinmat._weights.formats import ROUNDINGS
+from thinmat._weights.formats import EIGHT_BIT, WHOLE_ROW
+from thinmat._weights.quantize import group_size_of, times_scales
 
 CONFIG_KEYS = ("quantization_config", "compression_config")
 METHODS = ("compressed-tensors", "compressed_tensors", "sparseml")
@@ -21,12 +23,13 @@ FORMATS = (
     "float-quantized",
     "int-quantized",
     "naive-quantized",
+    *foreign_int4.FORMATS,
 )
 SPARSE_PARTS = ("compressed", "bitmask", "shape", "row_offsets")
 # Activations stay in 16 bits, so their scales are not needed.
 UNUSED = ("input_scale", "input_zero_point", "output_scale", "output_zero_point", "k_scale", "v_scale")
 
-# A weight's 8-bit values, and its rows' scales.
+# A weight's values and scales: one for each row if it is 8-bit, and a matrix of them if it is int4.
 Rounded = tuple[torch.Tensor, torch.Tensor]
 
 
@@ -39,8 +42,15 @@ def check_settings(settings: Mapping[str, Any]) -> None:
     if settings.get("transform_config"):
         raise ValueError("config.json has a transform_config, whose rotations thinmat cannot apply")
     for group in (settings.get("config_groups") or {}).values():
-        if isinstance(group, dict) and (bits := (group.get("weights") or {}).get("num_bits", 8)) != 8:
-            raise ValueError(f"config.json has {bits}-bit weights, and thinmat reads only 8-bit ones")
+        if not isinstance(group, dict) or not (weights := group.get("weights")):
+            continue
+        if (stored_as := group.get("format") or settings.get("format")) in foreign_int4.FORMATS:
+            foreign_int4.check_scheme(weights)
+        elif (bits := weights.get("num_bits", 8)) != 8:
+            raise ValueError(
+                f"config.json has {bits}-bit weights in the format {stored_as}, "
+                "in which thinmat reads only 8-bit ones"
+            )
 
 
 def check_none_left(model: nn.Module, method: str | None) -> None:
@@ -89,18 +99,26 @@ def _scale_of(shards: Shards, name: str, rows: int) -> torch.Tensor:
     if not (scale.isfinite() & (scale > 0)).all():
         raise shards.fault(f"{name}_scale", "scales must be positive and finite")
     if f"{name}_zero_point" in shards and shards[f"{name}_zero_point"].float().any():
-        raise shards.fault(f"{name}_zero_point", "with a zero point, a pruned weight would not be zero")
+        raise shards.fault(f"{name}_zero_point", foreign_int4.HAS_ZERO_POINTS)
     return scale.flatten().expand(rows).contiguous()
 
 
 def read_dense(shards: Shards, dtype: torch.dtype) -> tuple[dict[str, torch.Tensor], dict[str, Rounded]]:
-    """A dense state dict, whose 8-bit weights become `dtype`, and those weights' own values and scales."""
+    """A dense state dict, and its quantised weights' own values and scales.
+
+    8-bit weights become `dtype`, and int4 ones the type of their scales.
+    """
     state: dict[str, torch.Tensor] = {}
     roundings: dict[str, Rounded] = {}
     for key in shards.file_of:
         stem, _, part = key.rpartition(".")
-        if part in ("weight_packed", "meta"):
-            raise shards.fault(key, "this is a 4-bit format such as marlin-24, which thinmat does not read")
+        if part == "weight_packed":
+            values, scale = roundings[f"{stem}.weight"] = foreign_int4.read(shards, stem)
+            size = group_size_of(scale, values.shape[1]) or WHOLE_ROW
+            state[f"{stem}.weight"] = times_scales(values, scale, size).contiguous()
+            continue
+        if part in foreign_int4.COMPANIONS and f"{stem}.weight_packed" in shards:
+            continue
         if part == "compressed":
             # Older files name the tensor, and newer ones the layer.
             name = stem if stem.endswith((".weight", ".bias")) else f"{stem}.weight"
@@ -109,7 +127,7 @@ def read_dense(shards: Shards, dtype: torch.dtype) -> tuple[dict[str, torch.Tens
             continue
         else:
             name, tensor = key, shards[key]
-        if name.endswith(".weight") and tensor.dtype in ROUNDINGS:
+        if name.endswith(".weight") and tensor.dtype in EIGHT_BIT:
             scale = _scale_of(shards, name, len(tensor))
             roundings[name] = tensor, scale
             tensor = (tensor.float() * scale[:, None]).to(dtype)

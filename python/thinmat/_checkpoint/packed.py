@@ -111,7 +111,8 @@ def _read(vacancy: Vacancy, shards: Shards) -> PackedWeight:
             stored["values"] = stored["values"].to(like.device)
         weight = PackedWeight.from_stored(stored).to(like.dtype)
     except (TypeError, ValueError) as error:
-        part = next((part for part in ("version", "mask", "scale", "shape") if part in str(error)), "values")
+        named = (part for part in ("version", "mask", "scale", "shape", "group_size") if part in str(error))
+        part = next(named, "values")
         raise shards.fault(f"{name}_{part}", error) from None
     if list(weight.shape) != (expected := [vacancy.out_features, vacancy.in_features]):
         raise shards.fault(f"{name}_shape", f"it is {list(weight.shape)}; expected {expected}")

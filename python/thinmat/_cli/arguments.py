@@ -4,12 +4,12 @@ import argparse
 import importlib
 import importlib.util
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from thinmat._cli.flags import add_device, at_least
 from thinmat._compress.prune.solver import METHODS
-from thinmat._weights.formats import DTYPES
+from thinmat._weights.formats import DTYPES, GROUP_SIZES, ROUNDINGS
 
 MEASURES = ("layers", "prefill", "decode", "generate", "pruning")
 MODEL_HELP = "a folder, or a name on the Hugging Face hub"
@@ -63,11 +63,20 @@ def _add_command(commands: Any, name: str, summary: str) -> Any:
     return parser
 
 
-def _add_output(parser: argparse.ArgumentParser, *, converts: bool = True) -> None:
+def _add_group_size(parser: Any) -> None:
+    parser.add_argument(
+        "--group-size",
+        type=int,
+        choices=GROUP_SIZES,
+        help="for int4, how many columns share a scale, or -1 for a whole row; default: 128",
+    )
+
+
+def _add_output(parser: argparse.ArgumentParser, dtypes: Iterable[str] = DTYPES) -> None:
     parser.add_argument("--out", required=True, metavar="FOLDER", help="where the model is saved")
     parser.add_argument("--force", action="store_true", help="replace a model that is already there")
-    if converts:
-        parser.add_argument("--dtype", choices=DTYPES, help="the saved weights' type; default: the model's")
+    parser.add_argument("--dtype", choices=list(dtypes), help="the saved weights' type; default: the model's")
+    _add_group_size(parser)
 
 
 def _add_text_options(parser: argparse.ArgumentParser) -> None:
@@ -131,7 +140,7 @@ def add_model_commands(commands: Any) -> None:
 
     recover = _add_command(commands, "recover", "win a pruned model's quality back from the dense one")
     add_device(recover)
-    _add_output(recover, converts=False)
+    _add_output(recover, [each.name for each in ROUNDINGS.values()])
     recover.add_argument("--teacher", required=True, metavar="MODEL", help="the dense model")
     recover.add_argument(
         "--text", "--data", metavar="DATA", help=f"{TEXT_HELP}; default: a language model writes its own"
@@ -174,6 +183,7 @@ def add_bench_arguments(parser: argparse.ArgumentParser) -> None:
     group.add_argument(
         "--random", action="store_true", help="use random weights; MODEL may be a config file alone"
     )
+    _add_group_size(group)
     group.add_argument(
         "--measure",
         action="append",

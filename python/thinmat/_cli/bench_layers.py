@@ -69,6 +69,8 @@ def _select(options: argparse.Namespace) -> tuple[torch.device, dict[str, Any]]:
         raise ValueError(
             "--quantize-x is for a MODEL; a suite or a shape takes a suffix, such as -fp8-dynamic"
         )
+    if options.group_size:
+        raise ValueError("--group-size is for a MODEL; an int4 suite or shape has groups of 128")
     name = options.device or ("cuda" if torch.cuda.is_available() and options.dtype != "fp32" else "cpu")
     is_whole_report = options.report is not None and not options.suite and not options.shape
     suites = ["report-cpu" if name == "cpu" else "report-gpu"] if is_whole_report else options.suite

@@ -64,7 +64,7 @@ def run(options: argparse.Namespace) -> int:
     if not source.is_causal and (unfit := set(options.measure) & set(MEASURES[2:])):
         raise ValueError(f"--measure {unfit.pop()} is for causal language models, and this is another kind")
     dense, sparse = build_models(
-        source, options.random, DTYPES.get(options.dtype), device, options.quantize_x
+        source, options.random, DTYPES.get(options.dtype), device, options.quantize_x, options.group_size
     )
     batch = speed.prompt_of(dense) if source.is_causal else example_batch(dense)
     results: dict[str, Any] = {

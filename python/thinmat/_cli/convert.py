@@ -17,7 +17,7 @@ from thinmat._models.report import summary
 from thinmat._models.sparsify import pack_as
 from thinmat._models.survey import packed_layers
 from thinmat._nn.sparse import frozen
-from thinmat._weights.formats import DTYPES, ROUNDINGS
+from thinmat._weights.formats import DTYPES, EIGHT_BIT, ROUNDINGS, check_group_size
 from thinmat._weights.packed import from_parts
 
 
@@ -42,7 +42,7 @@ def save(model: Any, source: Source, destination: Destination, dtype: torch.dtyp
 
 def _quantize_x(model: Any) -> None:
     """The values and scales stay as they are."""
-    layers = [each for each in packed_layers(model).values() if each.weight.value_dtype in ROUNDINGS]
+    layers = [each for each in packed_layers(model).values() if each.weight.value_dtype in EIGHT_BIT]
     if not layers:
         raise ValueError("--quantize-x needs 8-bit weights; add --dtype fp8 or --dtype int8")
     for layer in layers:
@@ -51,13 +51,14 @@ def _quantize_x(model: Any) -> None:
 
 def run(options: argparse.Namespace) -> int:
     source, dtype = Source(options.model), DTYPES.get(options.dtype)
+    check_group_size(dtype, options.group_size)
     if dtype in ROUNDINGS and options.to == "dense":
         raise ValueError(f"--dtype {options.dtype} is only for packed weights")
     if options.quantize_x and options.to == "dense":
         raise ValueError("--quantize-x is only for packed weights")
     with open_output(options, source) as destination:
         model = source.load(dtype if dtype in FLOAT_DTYPES else None)
-        report = pack_as(model, dtype)
+        report = pack_as(model, dtype, group_size=options.group_size)
         if options.to == "dense":
             densify(model)
             layers = (

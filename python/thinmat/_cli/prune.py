@@ -49,7 +49,7 @@ def _recipe(options: argparse.Namespace, source: Source) -> tuple[Recipe, str | 
     )
     # Magnitude changes no weight that it keeps, so each can stay in its own type.
     dtype = DTYPES.get(options.dtype, None if method == "magnitude" else source.dtype)
-    return Recipe(pattern, method, dtype), advice
+    return Recipe(pattern, method, dtype, options.group_size), advice
 
 
 def _digest(batches: Sequence[Batch]) -> str:

@@ -26,6 +26,9 @@ from thinmat._compress.recover.world import World, shape_of
 from thinmat._compress.sampling import context_of
 from thinmat._compress.text import CHARACTERS_PER_TOKEN, LEAST_CHARACTERS, choose_sizes, read_windows
 from thinmat._integrations.source import Source
+from thinmat._models.sparsify import pack_as
+from thinmat._models.survey import packed_layers
+from thinmat._weights.formats import DTYPES, check_group_size
 
 STEPS = 1000  # with no budget
 MOST_PASSES = 6  # over a user's text, before a language model adds its own
@@ -152,6 +155,7 @@ def distil(
 def run(options: argparse.Namespace) -> int:
     source, teacher = Source(options.model), Source(options.teacher)
     check(options, teacher, options.text)
+    check_group_size(dtype := DTYPES.get(options.dtype), options.group_size)
     with contextlib.ExitStack() as stack:
         device, rank, _ = stack.enter_context(common.processes(options))
         output = open_output(options, source, teacher.root, *teacher.files, options.text, options.eval)
@@ -160,6 +164,10 @@ def run(options: argparse.Namespace) -> int:
         sizes = sizes._replace(samples=0, held_out=0 if options.no_compare else sizes.held_out)
         held_out = read_data(teacher, options.text, options.field, sizes, device, options.eval).held_out
         model = source.load(None)
+        if dtype:
+            pack_as(model, dtype, group_size=options.group_size)
+            if not any(layer.weight.value_dtype == dtype for layer in packed_layers(model).values()):
+                raise ValueError(f"--dtype {options.dtype} needs 2:4 layers, and '{options.model}' has none")
         budget = {"seconds": options.time, "tokens": options.tokens and math.ceil(options.tokens)}
         recovery = distil(model, teacher, options, device, destination, text=options.text, **budget)
         if destination is None:

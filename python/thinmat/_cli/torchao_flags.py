@@ -35,10 +35,11 @@ def translate(options: argparse.Namespace) -> None:
         raise ValueError(f"--sparsity-level is {options.sparsity_level}; expected from 0 up to 1")
     if options.save and options.csv is None:
         options.csv = f"{'_'.join(options.suite) or 'default'}_{options.dtype or 'default'}_thinmat.csv"
-    if DTYPES.get(options.dtype) in ROUNDINGS:  # as in torchao, both sides of the product
+    if DTYPES.get(options.dtype) in ROUNDINGS:
         if is_blocks or not (options.suite or options.shape):
-            raise ValueError("an 8-bit --dtype needs a MODEL, or a 2:4 suite or shape")
-        suffix, options.dtype = f"-{options.dtype}" * 2, None
+            raise ValueError("an int4 or 8-bit --dtype needs a MODEL, or a 2:4 suite or shape")
+        sides = 1 if options.dtype == "int4" else 2  # as in torchao, 8 bits are for both sides of the product
+        suffix, options.dtype = f"-{options.dtype}" * sides, None
         options.suite = [name + suffix for names in options.suite for name in names.split(",")]
         options.shape = [shape + suffix for shape in options.shape]
 

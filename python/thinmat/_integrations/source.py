@@ -77,7 +77,7 @@ class Source:
         """The type of most of the weights, which a config does not always say truly."""
         counts: Counter[torch.dtype] = Counter()
         for key, tensor in self._shards.items():
-            if tensor.dtype in FLOAT_DTYPES and not key.endswith("_scale"):
+            if tensor.dtype in FLOAT_DTYPES and not key.endswith(("_scale", ".scale_packed")):
                 counts[tensor.dtype] += tensor.numel()
         declared = getattr(torch, str(self._settings.get("dtype") or self._settings.get("torch_dtype")), None)
         return (
@@ -137,7 +137,7 @@ class Source:
         return self._architecture.routes(model, stored, weights_of(model))
 
     def load(self, dtype: torch.dtype | None) -> Any:
-        """On the CPU. Only layers that the files hold packed, or in 8 bits, come back packed.
+        """On the CPU. Only layers that the files hold packed, or quantised, come back packed.
 
         With no `dtype`, each weight has its stored type, so the model can be saved, but perhaps not run.
         """
@@ -162,7 +162,7 @@ class Source:
                 (key, each.names) for key, each in routes.items() if not each.is_converted
             ):
                 if key in roundings:
-                    _pack_rounded(model, name, *roundings[key], usual)
+                    _pack_rounded(model, name, *roundings[key], dtype or stored[key].dtype)
                 elif dtype is None and stored[key].dtype in set(FLOAT_DTYPES) - {usual}:
                     _restore_type(model, name, key, stored)
         return model
@@ -208,7 +208,8 @@ def _pack_rounded(
     name = name.removesuffix(".weight")
     if isinstance(layer := model.get_submodule(name), torch.nn.Linear):
         with contextlib.suppress(ValueError), swapping(model) as swap:
-            swap(SparseLinear.from_packed(pack(values, scale=scale, x_dtype=dtype), layer.bias).eval(), name)
+            weight = pack(values, dtype=torch.int4 if scale.dim() == 2 else None, scale=scale, x_dtype=dtype)
+            swap(SparseLinear.from_packed(weight, layer.bias).eval(), name)
 
 
 def _restore_type(model: Any, name: str, key: str, stored: Mapping[str, torch.Tensor]) -> None:

@@ -15,7 +15,7 @@ from thinmat._models.swap import swapping
 from thinmat._nn.kinds import dense_weight_of
 from thinmat._nn.sparse import SparseLinear, frozen
 from thinmat._weights.break_even import below_break_even, best_block_pattern
-from thinmat._weights.formats import PATTERNS, ROUNDINGS, find_format
+from thinmat._weights.formats import PATTERNS, ROUNDINGS, check_group_size, find_format
 from thinmat._weights.packed import pack
 
 
@@ -25,6 +25,7 @@ def sparsify(
     pattern: str | None = None,
     dtype: torch.dtype | None = None,
     quantize_x: bool = False,
+    group_size: int | None = None,
     skip: Iterable[str] = (),
     include: Iterable[str] = (),
 ) -> Report:
@@ -37,9 +38,9 @@ def sparsify(
     By default it tries 2:4, and then the block size that should be fastest, and a layer with too few empty
     blocks to beat dense stays dense. With a block `pattern`, it is packed all the same, and the report warns.
 
-    `dtype` and `quantize_x` round 2:4 weights to 8 bits, as in `pack`, even those that are packed already.
+    `dtype`, `quantize_x` and `group_size` quantise 2:4 weights as in `pack`, even those that are packed.
     """
-    find_format("2:4" if pattern is None else pattern, dtype, quantize_x)
+    find_format("2:4" if pattern is None else pattern, dtype, quantize_x, group_size)
     if isinstance(model, nn.Module) and dense_weight_of(model) is not None:
         raise TypeError("a single layer cannot be swapped in place; use SparseLinear.from_dense")
     skip, include = ([each] if isinstance(each, str) else list(each) for each in (skip, include))
@@ -53,7 +54,9 @@ def sparsify(
             why_not = obstacle = site.reason(*NOT_PACKABLE)
             if not obstacle:
                 layer, why_not = (
-                    _rounded_layer(layer, dtype, quantize_x) if dtype else _packed_layer(layer, pattern)
+                    _rounded_layer(layer, dtype, quantize_x, group_size)
+                    if dtype
+                    else _packed_layer(layer, pattern)
                 )
             if site.name:
                 swap(layer, *site.names)
@@ -80,16 +83,25 @@ def _packed_layer(module: nn.Module, pattern: str | None) -> tuple[nn.Module, st
     return (module, warning) if warning else (layer, None)
 
 
-def _rounded_layer(module: nn.Module, dtype: torch.dtype, quantize_x: bool) -> tuple[nn.Module, str | None]:
+def _rounded_layer(
+    module: nn.Module, dtype: torch.dtype, quantize_x: bool, group_size: int | None
+) -> tuple[nn.Module, str | None]:
     try:
         if not isinstance(module, SparseLinear):
-            return SparseLinear.from_dense(module, dtype=dtype, quantize_x=quantize_x), None
+            return SparseLinear.from_dense(
+                module, dtype=dtype, quantize_x=quantize_x, group_size=group_size
+            ), None
         weight = module.weight
-        if (weight.value_dtype, weight.quantizes_x) == (dtype, quantize_x):
+        if (weight.value_dtype, weight.quantizes_x) == (dtype, quantize_x) and group_size in (
+            None,
+            weight.group_size,
+        ):
             return module, None
         if type(module) is not SparseLinear or weight._format() != "2:4":
-            return module, "only a plain 2:4 layer that is not 8-bit yet can be rounded"
-        module.weight = frozen(pack(weight.unpack(), dtype=dtype, quantize_x=quantize_x))
+            return module, "only a plain 2:4 layer that is not quantised yet can be rounded"
+        module.weight = frozen(
+            pack(weight.unpack(), dtype=dtype, quantize_x=quantize_x, group_size=group_size)
+        )
     except (TypeError, ValueError) as error:
         return module, str(error)
     return module, None
@@ -111,12 +123,20 @@ def pack_layers(model: Any, pruned: Report) -> Report:
     return replace(report_on(model, layers.values()), method=pruned.method, calibration=pruned.calibration)
 
 
-def pack_as(model: Any, dtype: torch.dtype | None, quantize_x: bool = False) -> Report:
-    """Packs each layer that has a pattern. A `dtype` also replaces the type of those that are 8-bit."""
+def pack_as(
+    model: Any, dtype: torch.dtype | None, quantize_x: bool = False, group_size: int | None = None
+) -> Report:
+    """Packs each layer that has a pattern. A `dtype` also replaces the type of those that are quantised."""
+    check_group_size(dtype, group_size)
     for layer in packed_layers(model).values():
         weight = layer.weight
         is_other = weight.value_dtype != dtype or (quantize_x and not weight.quantizes_x)
+        is_other |= group_size not in (None, weight.group_size)
         if dtype and weight.value_dtype in ROUNDINGS and is_other:
             layer.weight = frozen(pack(weight.unpack()))
     report = sparsify(model)
-    return sparsify(model, dtype=dtype, quantize_x=quantize_x) if dtype in ROUNDINGS else report
+    return (
+        sparsify(model, dtype=dtype, quantize_x=quantize_x, group_size=group_size)
+        if dtype in ROUNDINGS
+        else report
+    )

@@ -100,7 +100,8 @@ def _start(layer: Any, family: str, is_fixed: bool) -> None:
     pattern = rounding = None
     if is_packed(layer):
         pattern, scale = layer.weight.pattern, layer.weight.stored().get("scale")
-        rounding = None if scale is None else (layer.weight.value_dtype, scale, layer.weight.quantizes_x)
+        if scale is not None:
+            rounding = layer.weight.value_dtype, scale, layer.weight.quantizes_x, layer.weight.group_size
         unpack_layer(layer, requires_grad=True)
     if not isinstance(layer, TrainingLinear):
         origin, transposed = origin_of(layer), is_transposed(layer)

@@ -77,18 +77,19 @@ class SparseLinear(nn.Module):
         *,
         dtype: torch.dtype | None = None,
         quantize_x: bool = False,
+        group_size: int | None = None,
         activation: str | None = None,
     ) -> "SparseLinear":
         """Packs an nn.Linear or Conv1D whose weight already has the pattern, and shares its bias.
 
-        `dtype` and `quantize_x` are as for `thinmat.pack`.
+        `dtype`, `quantize_x` and `group_size` are as for `thinmat.pack`.
         """
         weight = dense_weight_of(module)
         if weight is None:
             raise TypeError(f"module is a {type(module).__name__}; expected an nn.Linear or a Conv1D")
         if reason := stale_weight(module):
             raise ValueError(f"cannot pack this layer: {reason}")
-        packed = pack(weight, pattern, dtype=dtype, quantize_x=quantize_x)
+        packed = pack(weight, pattern, dtype=dtype, quantize_x=quantize_x, group_size=group_size)
         layer = cls.from_packed(packed, getattr(module, "bias", None), activation=activation)
         layer.origin = origin_of(module)
         return layer.train(module.training)

@@ -24,6 +24,7 @@ from thinmat._ops.masked import (
 from thinmat._ops.transposable import add_pruned, compute_dtype, product, prune_operand
 from thinmat._weights.formats import PATTERNS, ROUNDINGS
 from thinmat._weights.packed import PackedWeight, pack
+from thinmat._weights.quantize import in_groups, int4_scales
 
 SPARSE_CHOICES = ("weight", "activations", None)
 PRUNED_KEY = "weight_pruned"  # in a checkpoint: the values that a moving mask now hides
@@ -77,9 +78,8 @@ class TrainingLinear(MaskedLinear):
     """
 
     origin: Origin = origin_of(None)  # the layer that `densify` gives back
-    _rounding: tuple[torch.dtype, torch.Tensor, bool] | None = (
-        None  # the type, scales and quantize_x that it had
-    )
+    # The type, scales, quantize_x and group_size that it had.
+    _rounding: tuple[torch.dtype, torch.Tensor, bool, int | None] | None = None
     _paused: str | None = None  # what `sparse` was before `train_dense`
     _trained_in: torch.dtype | None = None
     _family = ""  # the layers of one model share it, and so their compiled code
@@ -219,9 +219,20 @@ class TrainingLinear(MaskedLinear):
 
 
 def _rounded(
-    weight: torch.Tensor, x_dtype: torch.dtype, dtype: torch.dtype, scale: torch.Tensor, quantize_x: bool
+    weight: torch.Tensor,
+    x_dtype: torch.dtype,
+    dtype: torch.dtype,
+    scale: torch.Tensor,
+    quantize_x: bool,
+    group_size: int | None = None,
 ) -> PackedWeight:
-    """A row keeps its scale unless it has outgrown it, so values that did not train come back exactly."""
+    """A scale stays unless its weights have outgrown it, so values that did not train come back exactly."""
+    if group_size:
+        scale = scale.to(weight.device)
+        steps = in_groups(weight, group_size) / scale[..., None].float()
+        has_outgrown = ((steps < -8.5) | (steps > 7.5)).any(-1)
+        scale = torch.where(has_outgrown, int4_scales(weight.float(), group_size), scale)
+        return pack(weight, dtype=dtype, scale=scale, x_dtype=x_dtype, group_size=group_size)
     scale, needed = scale.to(weight.device), weight.abs().amax(1).float() / ROUNDINGS[dtype].limits[1]
     scale = torch.where(needed > 1.01 * scale, needed, scale)
     return pack(weight, dtype=dtype, scale=scale, quantize_x=quantize_x, x_dtype=x_dtype)

@@ -10,7 +10,7 @@ from thinmat._backend import _native
 from thinmat._backend.checks import check_float_tensor
 from thinmat._backend.runtime import DTYPE_CODES, define_operation, is_plain_call, run
 from thinmat._ops.activations import activation_code
-from thinmat._weights.formats import ROUNDINGS, TWO_FOUR, Descriptor
+from thinmat._weights.formats import EIGHT_BIT, ROUNDINGS, TWO_FOUR, Descriptor
 from thinmat._weights.kernel_form import packed_view
 from thinmat._weights.quantize import quantize as quantize_rows
 
@@ -18,7 +18,7 @@ MAX_PARTS = 3  # THIN_MAX_PARTS
 JOINED_ROWS = 64  # each joined weight but the last has a multiple of this many
 
 _FIELDS = len(Descriptor._fields)
-_VALUE_DTYPES = {DTYPE_CODES[dtype]: dtype for dtype in ROUNDINGS}
+_VALUE_DTYPES = {DTYPE_CODES[dtype]: dtype for dtype in EIGHT_BIT}
 
 
 def quantize(x: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
@@ -28,8 +28,8 @@ def quantize(x: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
     it is ordinary PyTorch code, which the compiler can fuse into whatever produced x.
     """
     check_float_tensor(x, "x")
-    if dtype not in ROUNDINGS:
-        raise ValueError(f"dtype is {dtype!r}; expected {' or '.join(map(str, ROUNDINGS))}")
+    if dtype not in EIGHT_BIT:
+        raise ValueError(f"dtype is {dtype!r}; expected {' or '.join(map(str, EIGHT_BIT))}")
     if x.dim() == 0:
         raise ValueError("x is []; expected at least one dimension")
     if is_plain_call(x := x.detach()):
@@ -64,7 +64,8 @@ def can_fuse(descriptors: Sequence[Sequence[int]], is_gated: bool) -> bool:
 
 
 def _kind(weight: Descriptor) -> tuple[int, ...]:
-    return weight.pattern, weight.dtype_code, weight.columns, weight.value_dtype_code, weight.quantizes_x
+    values = weight.value_dtype_code, weight.quantizes_x, weight.group_size
+    return weight.pattern, weight.dtype_code, weight.columns, *values
 
 
 def product_of_fields(
@@ -100,7 +101,7 @@ def allocate_result(
     """Checks the operands against a weight."""
     shape, dtype, device = list(x.shape), descriptor.dtype, data.device
     if x.dtype != dtype and not is_rounded:
-        hint = "; an 8-bit x needs x_scale" if x.dtype in ROUNDINGS else ""
+        hint = "; an 8-bit x needs x_scale" if x.dtype in EIGHT_BIT else ""
         raise TypeError(f"x is {x.dtype}, and the weight is {dtype}{hint}")
     if bias is not None and bias.dtype != dtype:
         raise TypeError(f"bias is {bias.dtype}, and the weight is {dtype}")

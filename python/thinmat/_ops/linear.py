@@ -73,7 +73,7 @@ def linear_of_fields(
     if autocast:
         descriptor = named(descriptor)
         if autocast == torch.bfloat16 and descriptor.dtype == torch.float16:  # whose range is narrower
-            if not descriptor.value_dtype_code:
+            if not descriptor.value_dtype_code or descriptor.group_size:  # its bytes hold fp16 numbers
                 wide = torch.ops.thinmat.scaled_linear.default(cast(x, autocast), data, descriptor, kernel)
                 activation_code(activation)
                 return cast(activate(wide if bias is None else wide + bias, activation), autocast)

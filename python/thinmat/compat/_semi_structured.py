@@ -12,7 +12,7 @@ from thinmat._backend.runtime import DTYPE_CODES, note_kernel
 from thinmat._nn.training import common_dtype
 from thinmat._ops.linear import linear, linear_of_fields
 from thinmat._ops.transposable import Operand, product
-from thinmat._weights.formats import ROUNDINGS, Descriptor
+from thinmat._weights.formats import EIGHT_BIT, Descriptor
 from thinmat._weights.packed import PackedWeight, maybe_parameter, pack, picklable, restore_weight
 
 
@@ -56,7 +56,7 @@ class SparseSemiStructuredTensor(PackedWeight):
 
 def to_sparse_semi_structured(original_tensor: Tensor, alg_id: int = 0) -> SparseSemiStructuredTensor:
     """Packs a weight that is already 2:4. Any other raises ValueError, naming the first bad group."""
-    is_8_bit = getattr(original_tensor, "dtype", None) in ROUNDINGS
+    is_8_bit = getattr(original_tensor, "dtype", None) in EIGHT_BIT
     return as_semi_structured(pack(original_tensor, scale=torch.ones(()) if is_8_bit else None))
 
 
@@ -163,7 +163,7 @@ def _linear(input: Any, weight: Any, bias: Tensor | None = None) -> Tensor:
             "this product needs the transpose of the weight, which is not 2:4; "
             "use S @ B or A @ S.t(), or call .to_dense()"
         )
-    if isinstance(sparse, PackedWeight) and sparse.value_dtype in ROUNDINGS:
+    if isinstance(sparse, PackedWeight) and sparse.value_dtype in EIGHT_BIT:
         return _linear_of_8_bits(input, weight, bias)
     if isinstance(sparse, Sparsified):
         operand = sparse.operand
@@ -186,7 +186,7 @@ def _linear_of_8_bits(input: Any, weight: Any, bias: Tensor | None) -> Tensor:
     if not input.is_floating_point():  # no kernel gives int32, and fp64 holds every such sum
         note_kernel("dense")
         return F.linear(input.double(), weight.unpack().double(), _cast(bias, torch.float64)).int()
-    x = input.to(weight.dtype) if input.dtype in ROUNDINGS else input
+    x = input.to(weight.dtype) if input.dtype in EIGHT_BIT else input
     descriptor = weight._descriptor._replace(
         dtype_code=DTYPE_CODES.get(x.dtype, 0)
     )  # the same bytes serve any x

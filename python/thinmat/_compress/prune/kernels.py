@@ -7,6 +7,8 @@ from thinmat._backend.checks import holding_its_values
 from thinmat._backend.runtime import DTYPE_CODES, run
 from thinmat._compress.prune.pattern import N_M, UNSTRUCTURED, Pattern
 from thinmat._ops.prune import prune_packable
+from thinmat._weights.formats import WHOLE_ROW, Rounding
+from thinmat._weights.quantize import int4_scales
 
 SWEEP_COLUMNS = 128
 
@@ -29,6 +31,27 @@ def keep_largest(weight: torch.Tensor, pattern: Pattern, norms: torch.Tensor | N
     return torch.where(pruned != 0, weight, 0) if weight.requires_grad else pruned
 
 
+def _sweep_columns(
+    weight: torch.Tensor,
+    factor: torch.Tensor,
+    columns: slice,
+    pattern: Pattern,
+    dtype: torch.dtype,
+    scale: torch.Tensor | None,
+) -> None:
+    """Sweeps up to SWEEP_COLUMNS, and passes their errors on to all that follow."""
+    part = weight[:, columns]
+    errors = part.new_empty(part.shape)
+    run(
+        _native.sparsegpt_sweep,
+        weight.device,
+        *_operands(part, errors, pattern, scale),
+        factor[columns, columns],
+        DTYPE_CODES[dtype],
+    )
+    weight[:, columns.stop :].addmm_(errors, factor[columns, columns.stop :], alpha=-1)
+
+
 def sweep(
     weight: torch.Tensor,
     factor: torch.Tensor,
@@ -39,14 +62,24 @@ def sweep(
     """SparseGPT over a whole fp32 weight, in place. Kept values become `scale` times values of `dtype`."""
     width = SWEEP_COLUMNS - SWEEP_COLUMNS % (pattern.group or 1)
     for first in range(0, weight.shape[1], width):
-        stop = first + width
-        part = weight[:, first:stop]
-        errors = part.new_empty(part.shape)
-        run(
-            _native.sparsegpt_sweep,
-            weight.device,
-            *_operands(part, errors, pattern, scale),
-            factor[first:stop, first:stop],
-            DTYPE_CODES[dtype],
-        )
-        weight[:, stop:].addmm_(errors, factor[first:stop, stop:], alpha=-1)
+        _sweep_columns(weight, factor, slice(first, first + width), pattern, dtype, scale)
+
+
+def sweep_to_int4(
+    weight: torch.Tensor, factor: torch.Tensor, pattern: Pattern, rounding: Rounding, scale_dtype: torch.dtype
+) -> torch.Tensor:
+    """The same for int4. A group's scale is chosen when the sweep reaches it. Gives them all, in fp32."""
+
+    def scale_for(part: torch.Tensor) -> torch.Tensor:
+        scale = int4_scales(part, WHOLE_ROW, rounding.sweep_peak)[:, 0].to(scale_dtype).float()
+        return torch.where(scale == 0, torch.finfo(scale_dtype).tiny, scale)
+
+    if rounding.group_size == WHOLE_ROW:
+        sweep(weight, factor, pattern, rounding.dtype, scale := scale_for(weight))
+        return scale[:, None]
+    scales = []
+    for first in range(0, weight.shape[1], rounding.group_size):
+        columns = slice(first, first + rounding.group_size)
+        scales.append(scale_for(weight[:, columns]))
+        _sweep_columns(weight, factor, columns, pattern, rounding.dtype, scales[-1])
+    return torch.stack(scales, 1)

@@ -44,6 +44,7 @@ def prune(
     inputs: torch.Tensor | None = None,
     sparsity: float | None = None,
     dtype: torch.dtype | None = None,
+    group_size: int | None = None,
 ) -> torch.Tensor:
     """Returns a dense copy of an [out, in] weight, with zeros wherever the pattern allows no more values.
 
@@ -53,11 +54,11 @@ def prune(
     "magnitude" keeps the largest; ties keep the earlier column, and gradients reach the non-zeros. "wanda",
     "sparsegpt" and "refit", from fastest to best, need the layer's `inputs` [..., in] and give no gradient.
 
-    `dtype` also rounds what is kept. With float8_e4m3fn or int8 the last two methods make up for that, and
-    the result has scales, so it is a PackedWeight.
+    `dtype` also rounds what is kept. With float8_e4m3fn, int8 or int4 the last two methods make up for that,
+    and the result has scales, so it is a PackedWeight. `group_size` is as for `pack`.
     """
     check_weight(weight)
-    recipe, scale = Recipe(parse_pattern(pattern, sparsity), method, dtype), None
+    recipe, scale = Recipe(parse_pattern(pattern, sparsity), method, dtype, group_size), None
     if method == "magnitude":
         if inputs is not None:
             raise ValueError(
@@ -75,4 +76,8 @@ def prune(
             raise ValueError(f"cannot prune this layer: {error}") from None
         if solver.note:
             warnings.warn(f"this layer was pruned, but {solver.note}", stacklevel=2)
-    return pack(pruned, dtype=dtype, scale=scale) if recipe.rounding else rounded(pruned, recipe)
+    return (
+        pack(pruned, dtype=dtype, scale=scale, group_size=group_size)
+        if recipe.rounding
+        else rounded(pruned, recipe)
+    )

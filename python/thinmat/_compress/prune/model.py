@@ -158,7 +158,7 @@ class Pruning:
             is_packed = packs and self.recipe.pattern.has_kernel
             return SparseLinear.from_dense(layer, self.recipe.pattern.name) if is_packed else None
         scale = None if outcome.scale is None else outcome.scale.to(weight.device)
-        packed = pack(weight, dtype=self.recipe.dtype, scale=scale)
+        packed = pack(weight, dtype=self.recipe.dtype, scale=scale, group_size=self.recipe.group_size)
         return SparseLinear.from_packed(packed, getattr(layer, "bias", None)).train(layer.training)
 
     def _with_notes(self, report: LayerReport) -> LayerReport:
@@ -176,6 +176,7 @@ def prune_model(
     calibration: Iterable[Batch] | None = None,
     sparsity: float | None = None,
     dtype: torch.dtype | None = None,
+    group_size: int | None = None,
     skip: Iterable[str] = (),
     include: Iterable[str] = (),
     keep_dense: float = 0.0,
@@ -193,12 +194,13 @@ def prune_model(
 
     Layers whose full name matches one of the `skip` patterns, such as "*.down_proj", are left alone. So are
     heads, routers, embeddings and adapters, unless `include` names them, and the most sensitive layers, up to
-    the share `keep_dense` of the weights. An 8-bit `dtype` needs scales, so its layers become SparseLinear.
+    the share `keep_dense` of the weights. An 8-bit or int4 `dtype` needs scales, so its layers become
+    SparseLinear. `group_size` is as for `pack`.
     """
     parsed = parse_pattern(pattern, sparsity)
     writer = language_model_in(model) if calibration is None and isinstance(model, nn.Module) else None
     has_data = calibration is not None or writer is not None
-    recipe = Recipe(parsed, best_method(parsed, has_data) if method is None else method, dtype)
+    recipe = Recipe(parsed, best_method(parsed, has_data) if method is None else method, dtype, group_size)
     pruning = Pruning(model, recipe, skip, keep_dense, include)
     if method == "magnitude" and calibration is not None:
         raise ValueError("method 'magnitude' takes no calibration; leave out `method` for the best one")

@@ -5,11 +5,11 @@ from dataclasses import dataclass
 import torch
 
 from thinmat._backend.runtime import FLOAT_DTYPES
-from thinmat._compress.prune.kernels import keep_largest, sweep
+from thinmat._compress.prune.kernels import keep_largest, sweep, sweep_to_int4
 from thinmat._compress.prune.pattern import Pattern
 from thinmat._compress.prune.refit import refit
 from thinmat._compress.prune.statistics import Statistics
-from thinmat._weights.formats import ROUNDINGS, Rounding
+from thinmat._weights.formats import ROUNDINGS, Rounding, check_group_size, find_format
 
 METHODS = ("magnitude", "wanda", "sparsegpt", "refit")
 
@@ -22,6 +22,7 @@ class Recipe:
     pattern: Pattern
     method: str
     dtype: torch.dtype | None = None  # what the kept weights are rounded to; by default, their own type
+    group_size: int | None = None
 
     def __post_init__(self) -> None:
         if self.method not in METHODS:
@@ -32,14 +33,19 @@ class Recipe:
             )
         if self.dtype is not None and self.dtype not in (*FLOAT_DTYPES, *ROUNDINGS):
             raise TypeError(
-                f"dtype is {self.dtype}; expected float8_e4m3fn, int8, float16, bfloat16 or float32"
+                f"dtype is {self.dtype}; expected float8_e4m3fn, int8, int4, float16, bfloat16 or float32"
             )
+        check_group_size(self.dtype, self.group_size)
         if self.rounding and self.pattern.name != "2:4":
-            raise ValueError(f"8-bit weights must be 2:4, and the pattern is {self.pattern.name}")
+            raise ValueError(f"int4 and 8-bit weights must be 2:4, and the pattern is {self.pattern.name}")
 
     @property
     def rounding(self) -> Rounding | None:
-        return ROUNDINGS.get(self.dtype)  # type: ignore[arg-type]
+        return (
+            find_format("2:4", self.dtype, False, self.group_size).rounding
+            if self.dtype in ROUNDINGS
+            else None
+        )
 
     @property
     def needs_hessian(self) -> bool:
@@ -96,7 +102,7 @@ class Solver:
     def prune(
         self, weight: torch.Tensor, pull: torch.Tensor | None = None
     ) -> tuple[torch.Tensor, torch.Tensor | None]:
-        """The pruned weight, and its rows' scales if it was rounded to 8 bits here.
+        """The pruned weight, and its scales if it was quantised here.
 
         `pull`, for the refit, is e.T @ x / tokens, where e is what the layer's output should gain.
         """
@@ -112,10 +118,13 @@ class Solver:
             result = refit(result.masked_fill_(self.is_idle, 0), self.hessian, recipe.pattern)
         result.masked_fill_(self.is_idle, 0)
         dtype, scale = recipe.dtype or weight.dtype, None
-        if recipe.rounding:
+        if recipe.rounding and recipe.rounding.group_size:
+            scale = sweep_to_int4(result, self.factor, recipe.pattern, recipe.rounding, weight.dtype)
+        elif recipe.rounding:
             scale = result.abs().amax(1).clamp(min=2.0**-100) / recipe.rounding.sweep_peak
-        if recipe.method == "sparsegpt" or recipe.rounding:
             sweep(result, self.factor, recipe.pattern, dtype, scale)
+        elif recipe.method == "sparsegpt":
+            sweep(result, self.factor, recipe.pattern, dtype)
         result = result.to(weight.dtype)
         if not result.isfinite().all():
             raise ValueError(f"its pruned weight overflows {weight.dtype}")

@@ -20,8 +20,9 @@ from thinmat._nn.kinds import dense_weight_of
 from thinmat._nn.masks import groups_of_four
 from thinmat._nn.sparse import SparseLinear, frozen
 from thinmat._ops.activations import activate
-from thinmat._weights.formats import ROUNDINGS
+from thinmat._weights.formats import Rounding
 from thinmat._weights.packed import pack_like
+from thinmat._weights.quantize import int4_scales, int4_steps, times_scales
 
 MOST_DENSITY = 0.95  # a dense layer with more non-zeros than this was not pruned
 
@@ -33,13 +34,16 @@ class Target(NamedTuple):
     shape: tuple[int, ...]
     size: float  # root mean square
     is_two_four: bool = False
-    rounding: torch.dtype | None = None
+    rounding: Rounding | None = None
 
 
-def rounded(values: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+def rounded(values: torch.Tensor, rounding: Rounding) -> torch.Tensor:
     """In fp32, what `pack` keeps of each row. Its own kernel can be neither traced nor given a stack."""
-    values = values.float()
-    scale = values.abs().amax(-1, keepdim=True).clamp(min=1e-30) / ROUNDINGS[dtype].limits[1]
+    values, dtype = values.float(), rounding.dtype
+    if size := rounding.group_size:
+        scale = int4_scales(values, size)
+        return times_scales(int4_steps(values, scale, size).round().clamp(*rounding.limits), scale, size)
+    scale = values.abs().amax(-1, keepdim=True).clamp(min=1e-30) / rounding.limits[1]
     steps = values / scale
     return (steps.to(dtype).float() if dtype.is_floating_point else steps.round()) * scale
 
@@ -53,7 +57,7 @@ class Unpacked(nn.Linear):
         self.activation, self.x_rounding = None, None
         if isinstance(layer, SparseLinear):
             self.activation = layer.activation
-            self.x_rounding = layer.weight.value_dtype if layer.weight.quantizes_x else None
+            self.x_rounding = layer.weight._descriptor.format.rounding if layer.weight.quantizes_x else None
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         if self.x_rounding:
@@ -89,7 +93,7 @@ def find_targets(model: nn.Module, teacher: nn.Module, device: torch.device) -> 
             is_two_four = layer.weight.pattern == "2:4"
         else:  # a sparser pattern, such as 1:4, passes for 2:4 too
             is_two_four = density > 0.45 and bool((groups_of_four(weight != 0).sum(-1) <= 2).all())
-        rounding = layer.weight.value_dtype if is_packed and layer.weight.value_dtype in ROUNDINGS else None
+        rounding = layer.weight._descriptor.format.rounding if is_packed else None
         name = f"{site.name}.weight".lstrip(".")
         targets.append(Target(name, tuple(weight.shape), _size_of(weight), is_two_four, rounding))
     if not targets:

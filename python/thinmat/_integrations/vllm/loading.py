@@ -95,10 +95,11 @@ def _share(whole: Parts | Tensor, rows: slice, columns: slice) -> Parts | Tensor
     kind, width = whole.format, columns.stop - columns.start
     share = kind.cut(whole, 0, rows.start, rows.stop, 1)
     if share and width < whole.shape[1]:
-        if width % 4:  # every rank refuses, so that none waits for another
+        unit = 32 if kind.group_size > 0 else 4
+        if width % unit:  # every rank refuses, so that none waits for another
             raise ValueError(
-                f"each rank would get {width} of its {whole.shape[1]} columns, and a {kind.pattern} weight "
-                "needs a multiple of 4; use another tensor-parallel size"
+                f"each rank would get {width} of its {whole.shape[1]} columns, and a {kind.label(False)} "
+                f"weight needs a multiple of {unit}; use another tensor-parallel size"
             )
         share = kind.cut(share, 1, columns.start, columns.stop, 1)
     if not share:
