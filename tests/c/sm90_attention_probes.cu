@@ -1,4 +1,6 @@
 #include "cuda/ptx/all.cuh"
+#include "cuda/ptx/atomic_or.cuh"
+#include "cuda/ptx/mbarrier_count.cuh"
 #include "probes.h"
 
 // Warp 0 hands its least word to warp 1 without waiting, and every thread takes a work id from the last word.
@@ -58,4 +60,29 @@ KERNEL(probe_wgmma_chained, probe_params, 128, 1) {
     wgmma_rs<f16, true>(acc, held[0], swizzled_descriptor(b));
     finish(acc);
   }
+}
+
+// The first warp's wait ends only if the second arrives for three, and it must then see that warp's word.
+KERNEL(probe_arrive_many, probe_params, 64, 1) {
+  const shared_address barrier = shared_base(), word = barrier + 8;
+  if (thread_index() == 0) mbarrier_init(barrier, 4);
+  fence_mbarrier_init();
+  sync_block();
+  if (thread_index() == WARP) {
+    store_shared(word, load_global(params.in));
+    mbarrier_arrive_many(barrier, 3);
+  } else if (thread_index() == 0) {
+    mbarrier_arrive(barrier);
+    mbarrier_wait(barrier, 0);
+    store_global(params.out, load_shared<uint32_t>(word));
+  }
+}
+
+KERNEL(probe_or_shared, probe_params, 128, 1) {
+  const uint32_t given = load_global(params.in + thread_index());
+  store_shared(shared_base() + 4 * thread_index(), 0);
+  sync_block();
+  atomic_or_shared(shared_base() + 4 * (given % 8), 1U << given / 8 % 32);
+  sync_block();
+  store_global(params.out + thread_index(), load_shared<uint32_t>(shared_base() + 4 * thread_index()));
 }

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "attention/gpu/sm90_scheduler.cuh"
+#include "cuda/ptx/mbarrier_count.cuh"
 
 // One thread of its warp.
 template <class Plan>
@@ -62,9 +63,9 @@ struct sm90_loader {
       tma_load_bytes(Plan::statistics(step.stage()), statistics_at(&params.common, batch, head, token),
                      STATISTICS_BYTES, full);
     }
-    UNROLL for (int warp = 0; warp < Plan::CONSUMER_WARPS; warp++) {
-      if (orders[warp / 4].word != step.word) mbarrier_arrive(empty);
-    }
+    int skipping = 0;
+    UNROLL for (const order &each : orders) skipping += each.word != step.word;
+    if (skipping) mbarrier_arrive_many(empty, 4 * skipping * Plan::releasing_lanes(WHICH));
   }
 
   template <int WHICH>
@@ -143,7 +144,7 @@ struct sm90_consumer {
   }
 
   DEVICE void release(order step, int which) const {
-    if (lane == 0) mbarrier_arrive(Plan::empty(step.stage(), which));
+    if (lane == 0 || Plan::releasing_lanes(which) == WARP) mbarrier_arrive(Plan::empty(step.stage(), which));
   }
 
   // Columns 16k to 16k + 15 of a tile.

@@ -92,10 +92,13 @@ struct sm90_plan {
   }
   static DEVICE shared_address empty(int stage, int which) { return full(0, which) + 16 * (LOADS + stage); }
 
+  // Threads read the statistics with ordinary loads, so each releases those itself, as racecheck needs.
+  static DEVICE int releasing_lanes(int which) { return STATISTICS_BYTES && which == 0 ? WARP : 1; }
+
   static DEVICE void start() {
     const int at = thread_index();
     if (at < 2 * LOADS) mbarrier_init(full(at / 2, at % 2), 1);
-    if (at < 2 * STAGES) mbarrier_init(empty(at / 2, at % 2), CONSUMER_WARPS);
+    if (at < 2 * STAGES) mbarrier_init(empty(at / 2, at % 2), CONSUMER_WARPS * releasing_lanes(at % 2));
     if (at < ROUNDS) pipeline{rounds().full(at), 1}.init(CONSUMERS, CONSUMER_WARPS + LOADERS);
     if (at < CONSUMERS) pipeline{owned().full(at), 1}.init(1, 4);
     fence_mbarrier_init();
