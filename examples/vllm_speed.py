@@ -46,7 +46,10 @@ def register_random_weights(packing: dict[str, Any]) -> None:
             super().load_weights(model, model_config)
             for layer in model.modules():
                 if hasattr(layer, "weight_values"):
-                    dense = layer.weight.new_empty(layer.output_size, layer.input_size).uniform_(-1e-3, 1e-3)
+                    # Drawn in bf16, the values would lean to one sign, which selects slower kernels.
+                    shape = layer.output_size, layer.input_size
+                    dense = torch.empty(shape, dtype=torch.float32, device=layer.weight.device)
+                    dense = dense.uniform_(-1e-3, 1e-3).bfloat16()
                     for key, tensor in thinmat.pack(thinmat.prune(dense, "2:4"), **packing).stored().items():
                         parameter = layer.get_parameter(f"weight_{key}")
                         parameter.weight_loader(parameter, tensor)

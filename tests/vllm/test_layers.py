@@ -170,7 +170,7 @@ def test_convert_makes_layers_round_x(folder, capsys):
     assert "needs 8-bit weights" in capsys.readouterr().err
 
 
-def test_compiled_once_with_its_fusions(folder, monkeypatch):
+def test_compiled_once_with_swiglu_fused(folder, monkeypatch):
     calls, product = [], fused._product
     monkeypatch.setattr(fused, "_product", lambda *given: calls.append(given) or product(*given))
     saved(folder, pruned(num_hidden_layers=1), dtype=FP8, quantize_x=True)
@@ -178,7 +178,7 @@ def test_compiled_once_with_its_fusions(folder, monkeypatch):
     served.logits(IDS[:5])
     calls.clear()
     assert error_of(served.logits(IDS), folder) < 0.08
-    assert [x.dtype for x, *_ in calls] == [FP8] * 2  # those that follow a norm
+    assert len(calls) == 4
     assert [call[5:7] for call in calls if len(call[2]) == 2] == [("silu", True)]
 
 

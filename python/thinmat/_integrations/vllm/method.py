@@ -6,14 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from vllm.config import get_current_vllm_config
-from vllm.model_executor.layers.linear import LinearMethodBase, RowParallelLinear
+from vllm.model_executor.layers.linear import LinearMethodBase
 
 from thinmat._backend.inductor import offer_graph_pass
 from thinmat._integrations.vllm.census import Census
 from thinmat._integrations.vllm.loading import Loader
 from thinmat._integrations.vllm.swiglu import SwigluPass
-from thinmat._ops.fused import can_fuse, product_of_fields
-from thinmat._ops.linear import linear_of_fields
+from thinmat._ops.fused import can_fuse
 from thinmat._weights.formats import Parts
 from thinmat._weights.packed import PackedWeight, from_parts
 
@@ -55,23 +54,22 @@ class ThinmatLinearMethod(LinearMethodBase):
         biases: Any = [None] * len(self.rows) if bias is None else bias.split(self.rows)
         matrices = [getattr(layer, f"matrix_{at}") for at in range(len(self.rows))]
         if self.is_pair:
-            return product_of_fields(x, matrices, self.descriptors, biases)
+            return _product(x, matrices, self.descriptors, biases)
         results = [
-            _product(layer, x, data, descriptor, own_bias)
-            for data, descriptor, own_bias in zip(matrices, self.descriptors, biases, strict=True)
+            _product(x, [data], [descriptor], [own]) if descriptor else nn.functional.linear(x, data, own)
+            for data, descriptor, own in zip(matrices, self.descriptors, biases, strict=True)
         ]
         return results[0] if len(results) == 1 else torch.cat(results, -1)
 
 
-def _product(layer: Any, x: Tensor, data: Tensor, descriptor: tuple[int, ...], bias: Tensor | None) -> Tensor:
-    if not descriptor:
-        return nn.functional.linear(x, data, bias)
-    if isinstance(layer, RowParallelLinear) and torch.compiler.is_compiling():
-        # Its x comes from attention or from a product, so the compiler has nothing to fuse a rounding into.
-        # Our own kernel for that overlaps the product's start.
-        y: Tensor = torch.ops.thinmat.linear.default(x, data, bias, [*descriptor], None, None)
-        return y
-    return linear_of_fields(x, data, descriptor, bias, None)
+def _product(x: Tensor, data: list[Tensor], descriptors: list[Any], biases: list[Tensor | None]) -> Tensor:
+    """The operation rounds x itself, where the compiler could fuse that into a norm.
+
+    That is faster: the product fetches its weights while our kernel rounds, but must wait for the compiler's.
+    """
+    fields = [field for each in descriptors for field in each]
+    y: Tensor = torch.ops.thinmat.fused_linear.default(x, None, data, [*biases], fields, None, False, None)
+    return y
 
 
 def _kind(piece: Parts | Tensor) -> object:
