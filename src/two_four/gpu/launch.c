@@ -84,7 +84,7 @@ thin_status gpu_linear_prepare(const kernel_job *job, linear_params *params, thi
 }
 
 /* The share of the peak bandwidth that the kernels reach. */
-COST_TERMS two_four_memory_efficiency = 0.938;
+COST_TERMS two_four_memory_efficiency = 0.951;
 
 double gpu_linear_memory_cost(const kernel_job *job) {
   const linear_problem *p = job->problem;
@@ -92,4 +92,11 @@ double gpu_linear_memory_cost(const kernel_job *job) {
                                          : units_bytes(p->form, p->rows, p->columns, 0));
   return (weight + (double)p->tokens * (double)(2 * p->y.shape[1] + (p->quantizes_x ? 1 : 2) * p->columns)) /
          (two_four_memory_efficiency * job->context->cuda->bytes_per_us);
+}
+
+/* Each byte, for an SM whose neighbours are busy too. */
+COST_TERMS crowded_byte = 24.2e-6;
+
+double gpu_linear_crowding_cost(double waves, double bytes, int64_t readers) {
+  return crowded_byte * bytes * fmin(2 * waves, 1) / (double)readers;
 }

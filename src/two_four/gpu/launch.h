@@ -41,6 +41,10 @@ static inline int64_t gpu_linear_steps(const linear_problem *p) { return steps_a
 /* Microseconds to move every operand through device memory once. */
 double gpu_linear_memory_cost(const kernel_job *job);
 
+/* Microseconds for the busiest SM to draw its `bytes` of weights, which `readers` blocks share. An SM gets
+ * about half the rate once the blocks, which are `waves` times the SMs, leave few of its neighbours idle. */
+double gpu_linear_crowding_cost(double waves, double bytes, int64_t readers);
+
 /* The time of work that has several bounds. It is a little above the longest, since they never overlap fully.
  */
 static inline double longest_of(const double *times, size_t count) {

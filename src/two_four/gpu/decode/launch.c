@@ -24,12 +24,21 @@ static const char *refuses(const kernel_job *job) {
 /* The cost models of the two kernels, in microseconds. */
 
 /* Starting the kernel with and without dependent launch, and each wave of blocks. */
-COST_TERMS decode_dependent_launch = 0.528, decode_launch = 2.2, decode_wave = 0.953,
-           stream_dependent_launch = 0.946, stream_launch = 3, stream_wave = 0.912;
+COST_TERMS decode_dependent_launch = 0.336, decode_launch = 2.2, decode_wave = 1,
+           stream_dependent_launch = 0.909, stream_launch = 3, stream_wave = 0.971;
 /* An SM's loads in one step, for each row and each token. */
-COST_TERMS decode_row = 0.000716, decode_token = 0.00523, stream_row = 0.000868, stream_token = 0.00215;
+COST_TERMS decode_row = 0.00071, decode_token = 0.0065, stream_row = 0.000814, stream_token = 0.00224;
 /* One warp's pace: a trip to memory, and widening a row's 8-bit values in one step. */
-COST_TERMS decode_latency = 0.845, stream_latency = 1.48, stream_widening_row = 0.00539;
+COST_TERMS decode_latency = 0.948, stream_latency = 1.43, stream_widening_row = 0.0056;
+
+static double crowding_cost(const kernel_job *job) {
+  const linear_problem *p = job->problem;
+  const decode_config *config = job->config;
+  const int64_t blocks = block_count(job), sms = job->context->cuda->sm_count;
+  const double bytes = (double)gpu_linear_steps(p) * SLAB_BYTES_OF(p->form) * config->rows / SLAB_ROWS;
+  return gpu_linear_crowding_cost((double)blocks / (double)sms, (double)divide_up(blocks, sms) * bytes,
+                                  divide_up(p->tokens, config->tokens));
+}
 
 static double decode_cost(const kernel_job *job) {
   const linear_problem *p = job->problem;
@@ -39,6 +48,7 @@ static double decode_cost(const kernel_job *job) {
   double waves = (double)divide_up(blocks_per_sm, config->warps > 8 || config->rows > 32 ? 1 : 2);
   double bounds[] = {
       gpu_linear_memory_cost(job),
+      crowding_cost(job),
       /* An SM's loads: those of x are the slow ones, at 16 bytes a token. */
       (double)(blocks_per_sm * steps) *
           (decode_row * config->rows + decode_token * (double)smaller(p->tokens, config->tokens)),
@@ -56,6 +66,7 @@ static double stream_cost(const kernel_job *job) {
   double steps = (double)gpu_linear_steps(p), waves = (double)divide_up(blocks_per_sm, 2);
   double bounds[] = {
       gpu_linear_memory_cost(job),
+      crowding_cost(job),
       (double)blocks_per_sm * steps *
           (stream_row * config->rows +
            stream_token * X_TILES_OF(p->form) * (double)smaller(p->tokens, config->tokens)),

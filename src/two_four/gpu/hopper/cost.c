@@ -3,30 +3,28 @@
 #include "two_four/gpu/hopper/config.h"
 
 /* Starting the kernel, with single blocks or with peers. */
-COST_TERMS wgmma_launch = 1.34, wgmma_peer_launch = 1.78;
+COST_TERMS wgmma_launch = 1.28, wgmma_peer_launch = 1.81;
 /* One SM's pace in a step: the least, each byte that it takes in, and the products of each slab and output.
  */
-COST_TERMS wgmma_least_step = 0.134, wgmma_stage_byte = 8e-6, wgmma_slab = 0.0172, wgmma_output = 12e-6;
+COST_TERMS wgmma_least_step = 0.137, wgmma_stage_byte = 7.62e-6, wgmma_slab = 0.0199, wgmma_output = 11.1e-6;
 /* Widening values: each stage, and in a step each row and token of the tile. */
-COST_TERMS widening_stage = 0.0795, widening_row = 793e-6, widening_token = 547e-6;
-/* Each byte of weights that one SM draws from device memory, which neighbouring tokens' tiles share. */
-COST_TERMS wgmma_memory_byte = 13.4e-6;
+COST_TERMS widening_stage = 0.0511, widening_row = 884e-6, widening_token = 552e-6;
 /* Each byte of weights and of x from L2, and how many times that x takes if its rows straddle cache lines, or
  * also sectors. The SM itself is slowed by a share of that. */
-COST_TERMS l2_weight_byte = 16.1e-6, l2_x_byte = 10.4e-6, straddled_line_factor = 1.45,
-           straddled_sector_factor = 2.52, straddled_sm_share = 0.103;
+COST_TERMS l2_weight_byte = 15.8e-6, l2_x_byte = 10.4e-6, straddled_line_factor = 1.43,
+           straddled_sector_factor = 2.53, straddled_sm_share = 0.103;
 /* At the power limit: each output of a step, each byte from L2 and into a stage, the share of the time in
  * device memory that adds to them, and the share of idle SMs' time that the others win back. */
-COST_TERMS powered_output = 7.77e-6, powered_l2_byte = 1.46e-6, powered_stage_byte = 0.886e-6,
-           powered_memory_share = 0.567, powered_idle_share = 0.156;
+COST_TERMS powered_output = 10.7e-6, powered_l2_byte = 1.22e-6, powered_stage_byte = 0.462e-6,
+           powered_memory_share = 0.306, powered_idle_share = 0.233;
 /* The epilogue: each output, and more where a consumer has two slabs. With split-K, also the reduction's
  * fixed part, its outputs, and their scales. */
-COST_TERMS two_slab_output = 5.98e-6, epilogue_output = 65.8e-6, reduction_start = 0.834,
-           reduction_output = 134e-6, reduction_scale = 54.6e-6;
+COST_TERMS two_slab_output = 5.39e-6, epilogue_output = 71e-6, reduction_start = 0.905,
+           reduction_output = 137e-6, reduction_scale = 64.5e-6;
 /* How many times as long a step takes if its sums are promoted. */
 COST_TERMS promoted_factor = 1.2;
 /* Copying x to rows that start on cache lines: the launch, and each byte. */
-COST_TERMS realign_launch = 0.873, realign_byte = 0.763e-6;
+COST_TERMS realign_launch = 0.847, realign_byte = 0.756e-6;
 
 static int64_t x_row_bytes(const linear_problem *p) { return p->columns * dtype_bytes(p->x.dtype); }
 
@@ -70,7 +68,8 @@ static double product_cost(const kernel_job *job, double x_factor) {
       waves * steps * least_step,
       waves * steps * wgmma_stage_byte * (weight_bytes + x_bytes * (1 + straddled_sm_share * (x_factor - 1))),
       waves * steps * (wgmma_output * area + (widens ? 0 : wgmma_slab * config->rows / SLAB_ROWS)),
-      waves * steps * wgmma_memory_byte * weight_bytes / (double)(token_tiles(job) * config->token_peers),
+      gpu_linear_crowding_cost(full_waves, waves * steps * weight_bytes,
+                               token_tiles(job) * config->token_peers),
       full_waves * steps * (l2_weight_byte * l2_weights + l2_x_byte * l2_x),
       powered_waves * steps *
               (powered_output * area + powered_l2_byte * (l2_weights + l2_x) +

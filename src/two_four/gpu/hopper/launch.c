@@ -99,12 +99,13 @@ static thin_status launch(const kernel_job *job) {
 // clang-format off
 #define KIND W16_KIND
 const kernel two_four_sm90_linear[] = {
-    ALONE(64, 16)                   SPLIT(64, 16, 3)    SPLIT(64, 16, 4)
+                                    SPLIT(64, 16, 2)    SPLIT(64, 16, 4)
     ALONE(64, 64)                   SPLIT(64, 64, 2)    SPLIT(64, 64, 3)
-    ALONE(128, 16)                  SPLIT(128, 16, 2)
-    ALONE(128, 32)                  SPLIT(128, 32, 3)   SPLIT(128, 32, 4)
-    ALONE(128, 96)
+    ALONE(128, 16)                  SPLIT(128, 16, 2)   SPLIT(128, 16, 4)
+    ALONE(128, 32)                  SPLIT(128, 32, 2)   SPLIT(128, 32, 3)   SPLIT(128, 32, 4)
+    ALONE(128, 64)                  SPLIT(128, 64, 2)   SPLIT(128, 64, 4)
     ALONE(128, 128) TWINS(128, 128) SPLIT(128, 128, 2)  SPLIT(128, 128, 3)
+    ALONE(128, 208)                 SPLIT(128, 208, 2)
     ALONE(128, 256) PAIR(128, 256)
                                     SPLIT(192, 16, 2)   SPLIT(192, 16, 4)
     ALONE(192, 64)                  SPLIT(192, 64, 2)   SPLIT(192, 64, 4)
@@ -112,8 +113,8 @@ const kernel two_four_sm90_linear[] = {
                     PAIR(192, 192)
     ALONE(256, 64)
     ALONE(256, 128) PAIR(256, 128)  SPLIT(256, 128, 4)
-                    PAIR(256, 160)
     ALONE(256, 176) PAIR(256, 176)
+                    PAIR(256, 192)
     {0},
 };
 
