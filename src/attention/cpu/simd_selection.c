@@ -13,7 +13,7 @@ typedef float *scratch;
 STEP int team_lane(void) { return 0; }
 STEP float team_sum(float value) { return value; }
 STEP float team_max(float value) { return value; }
-#define team_read(value, lane) (value)
+STEP float team_read(float value, int lane) { return (void)lane, value; }
 STEP void team_sync(void) {}
 STEP float get(const float *from, int at) { return from[at]; }
 STEP void put(scratch to, int at, float value) { to[at] = value; }

@@ -127,12 +127,11 @@ typedef struct {
   uint32_t pairs[MY_COLUMNS / 2];
 } slice_part;
 
-/* Of TEAM rows, `pitch` pairs apart. What lies past `rows`, or past `pairs` in a row, is zeros. */
-STEP void load_parts(slice_part *parts, const uint32_t *from, int pitch, int rows, int pairs) {
-  UNROLL for (int row = 0; row < TEAM; row++) {
-    for (int at = 0; at < MY_COLUMNS / 2; at++)
-      parts[row].pairs[at] = row < (at < pairs ? rows : 0) ? from[(uint32_t)(row * pitch + at)] : 0;
-  }
+/* Zeros after `count` pairs. */
+STEP slice_part load_part(const uint32_t *pairs, int64_t start, int count) {
+  slice_part part;
+  for (int at = 0; at < MY_COLUMNS / 2; at++) part.pairs[at] = at < count ? pairs[start + at] : 0;
+  return part;
 }
 
 STEP float element_of(const slice_part *part, int at) {
@@ -153,9 +152,8 @@ STEP void measure_probe(const selection_problem *s, int plane, int probe, int sl
   const float *ranks = ranks_of(s, plane, query / s->attention.layout.block);
   const block_weight *weights = s->weights + ((int64_t)plane * s->probes + probe) * block_columns(s);
   const int pitch = s->attention.size / 2, pair = (slice * SLICE + team_lane() * MY_COLUMNS) / 2;
-  const uint32_t *partials =
-      (const uint32_t *)s->partials.data + token_offset(&s->partials, plane, 0, probe) / 2;
-  const int64_t means = token_offset(&s->mean_v, place.batch, place.head / s->attention.group, 0) / 2;
+  const int64_t partials = token_offset(&s->partials, plane, 0, probe) / 2 + pair,
+                means = token_offset(&s->mean_v, place.batch, place.head / s->attention.group, 0) / 2 + pair;
   float peak = -3e38F;
   FOR_MY(column, seen) peak = fmaxf(peak, weights[column].exact);
   peak = team_max(peak);
@@ -164,11 +162,13 @@ STEP void measure_probe(const selection_problem *s, int plane, int probe, int sl
 
   float exact[MY_COLUMNS] = {0}, sparse[MY_COLUMNS] = {0}, exact_total = 0, sparse_total = 0;
   for (int first = 0; first < seen; first += TEAM) {
-    slice_part partial[TEAM], mean[TEAM] = {0};
-    const int start = first * pitch + pair;
-    load_parts(partial, partials + start, pitch, seen - first, pitch - pair);
-    if (s->is_filled)
-      load_parts(mean, (const uint32_t *)s->mean_v.data + means + start, pitch, seen - first, pitch - pair);
+    slice_part partial[TEAM], mean[TEAM];
+    UNROLL for (int step = 0; step < TEAM; step++) {
+      const int count = first + step < seen ? pitch - pair : 0;
+      partial[step] = load_part((const uint32_t *)s->partials.data, partials + (first + step) * pitch, count);
+      mean[step] = load_part((const uint32_t *)s->mean_v.data, means + (first + step) * pitch,
+                             s->is_filled ? count : 0);
+    }
     /* Each member weighs one of these blocks. */
     const int mine = first + team_lane();
     const bool is_seen = mine < seen && weights[mine].exact != -INFINITY;
@@ -178,7 +178,7 @@ STEP void measure_probe(const selection_problem *s, int plane, int probe, int sl
     exact_total += my_full;
     sparse_total += my_fill;
     UNROLL for (int step = 0; step < TEAM; step++) {
-      const int level = team_read(my_level, step);
+      const int level = (int)team_read((float)my_level, step);
       const float full = team_read(my_full, step), fill = team_read(my_fill, step);
       float sums[MY_COLUMNS];
       const float weight = team_lane() == 0 ? get(gains, weight_slot(level)) : 0;
@@ -205,7 +205,7 @@ STEP void measure_probe(const selection_problem *s, int plane, int probe, int sl
   const int item = probe * slices_of(s) + slice;
   square = team_sum(square);
   if (team_lane() == 0) squares_of(s, plane, LEVELS)[item] = square;
-  for (int level = 0; level < LEVELS; level++) {
+  UNROLL for (int level = 0; level < LEVELS; level++) {
     sparse_total += get(gains, weight_slot(level));
     const float factor = sparse_total < 1e-30F ? 0 : 1 / sparse_total;
     square = 0;

@@ -51,7 +51,7 @@ STEP float team_max(float value) {
       fmaxf(value, shuffle(value, team_lane() ^ distance));
   return value;
 }
-#define team_read shuffle
+STEP float team_read(float value, int lane) { return shuffle(value, lane); }
 STEP void team_sync() { sync_warp(); }
 STEP float get(scratch from, int at) { return load_shared<float>(from + 4 * at); }
 STEP void put(scratch to, int at, float value) { store_shared(to + 4 * at, value); }
