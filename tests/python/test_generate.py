@@ -113,6 +113,24 @@ def test_refusals(settings, words):
         thinmat.generate(tiny_model(), tokens(1, 4), max_new_tokens=2, **settings)
 
 
+@pytest.mark.parametrize("kind", ["PromptTuningConfig", "PrefixTuningConfig"])
+def test_a_learned_prompt_is_refused(kind):
+    peft = pytest.importorskip("peft")
+    model = peft.get_peft_model(
+        tiny_model(), getattr(peft, kind)(task_type="CAUSAL_LM", num_virtual_tokens=2)
+    )
+    with pytest.raises(ValueError, match="learned prompt"):
+        thinmat.generate(model, tokens(1, 4), max_new_tokens=2)
+
+
+def test_autocast():
+    model = tiny_model(initializer_range=0.1)
+    settings = {"return_dict_in_generate": True, "output_logits": True, "sequence_bias": [[[5], 99.0]]}
+    with torch.autocast("cpu", torch.bfloat16):
+        results = both(model, **padded(), **settings, max_new_tokens=4)
+    assert distance(*(torch.stack(each.logits) for each in results)) < 0.03
+
+
 @torch.no_grad()
 def test_one_compilation_serves_every_block_and_the_benchmark_checks_it(monkeypatch):
     graphs, sparse = [], tiny_model(initializer_range=0.1, hidden_size=128)

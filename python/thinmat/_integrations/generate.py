@@ -28,6 +28,8 @@ def generate(model: Any, inputs: Tensor | None = None, *, streamer: Any = None, 
     for name in ("assistant_model", "synced_gpus", "token_healing", "custom_generate", *_CACHES):
         if (given := settings.pop(name, None)) is not None and given is not False:
             raise _refusal(f"the argument {name}")
+    if getattr(getattr(model, "active_peft_config", None), "is_prompt_learning", False):
+        raise _refusal("a learned prompt")  # peft adds it in transformers' own loop
     if settings.get("cache_implementation") == "paged":
         raise _refusal("a paged cache")
     if (tokenizer := settings.pop("tokenizer", None)) is not None:
