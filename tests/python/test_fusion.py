@@ -1,7 +1,10 @@
 """Modules whose packed layers run as one product."""
 
+import abc
 import copy
+import functools
 import gc
+import inspect
 import io
 import threading
 import weakref
@@ -134,6 +137,64 @@ class Inherits(Attention):
         return a * scale + self._Inherits__last + len(super().extra_repr())
 
 
+class ReadsLocals(Layers):
+    """2"""
+
+    def forward(self, x):
+        gate = self.a(x)
+        y = F.silu(gate) * self.b(x)
+        return y + locals()["gate"]
+
+
+class KeepsAGlobal(Layers):
+    """2"""
+
+    def forward(self, x):
+        global last_gate
+        last_gate = self.a(x)
+        y = F.silu(last_gate) * self.b(x)
+        return y + globals()["last_gate"]
+
+
+class AsksForItsClass(Rebinds):
+    """5"""
+
+    def forward(self, x):
+        return self.a(x) + self.b(x) + super(self.__class__, self).forward(x)
+
+
+def naming_arguments(function):
+    @functools.wraps(function)
+    def wrapper(*args):
+        return function(**inspect.signature(function).bind(*args).arguments) if args else unset
+
+    if not function:
+        unset = None  # its cell stays empty
+    return wrapper
+
+
+class Decorated(Layers):
+    """1"""
+
+    @naming_arguments
+    @torch.no_grad()
+    def forward(self, x):
+        return self.a(x) + self.b(x)
+
+
+class Registry(abc.ABCMeta):
+    def __init__(cls, name, *rest):
+        assert name not in vars(Registry), "it is registered already"
+        setattr(Registry, name, cls)
+
+
+class Registered(Layers, metaclass=Registry):
+    """2"""
+
+    def forward(self, x):
+        return self.a(x) + self.b(x)
+
+
 def pair(kind, device="cpu"):
     """The packed module, and the dense one in fp64."""
     dense = kind().eval().half()
@@ -149,7 +210,7 @@ def products_of(sparse, dense, tokens=3, run=None):
     return len(kernels)
 
 
-@pytest.mark.parametrize("kind", [*Layers.__subclasses__(), Inherits])
+@pytest.mark.parametrize("kind", [*Layers.__subclasses__(), Inherits, AsksForItsClass])
 @pytest.mark.parametrize("tokens", [1, 3])
 def test_what_is_traced(kind, tokens, device):
     sparse, dense = pair(kind, device)
@@ -220,6 +281,72 @@ def test_gradients():
     got = torch.autograd.grad(sparse(x).square().sum(), (x, sparse.a.bias))
     expected = torch.autograd.grad(dense(x.double()).square().sum(), (x, dense.a.bias))
     assert max(map(distance, got, expected)) < 1e-5
+
+
+def test_a_forward_that_enables_gradients():
+    class Forces(Gated):
+        def forward(self, x):
+            with torch.enable_grad():
+                x = x.requires_grad_()
+                y = self.act(self.a(x)) * self.b(x)
+                return torch.autograd.grad((y + x).sum(), x)[0]
+
+    (sparse, dense), x = pair(Forces), torch.randn(3, 64)
+    with torch.no_grad():
+        assert distance(sparse(x), dense(x.double())) < 1e-5
+
+
+@pytest.mark.parametrize("form", [{}, {"dtype": torch.int8, "quantize_x": True}])
+@pytest.mark.parametrize("strict", [False, True])
+def test_a_program_exported_without_gradients_has_them(form, strict):
+    (sparse, _), x = pair(Gated), torch.randn(3, 64)
+    thinmat.sparsify(sparse, **form)
+    with torch.no_grad():
+        program = torch.export.export(sparse, (x,), strict=strict).module()
+    x.requires_grad_()
+    assert distance(*(torch.autograd.grad(each(x).sum(), x)[0] for each in (program, sparse))) < 1e-5
+
+
+def test_an_activation_of_the_user_s_own_is_called():
+    class Counting(nn.SiLU):
+        calls = 0
+
+        def forward(self, x):
+            self.calls += 1
+            return super().forward(x)
+
+    sparse, dense = pair(Gated)
+    sparse.act, dense.act = Counting(), nn.SiLU()
+    thinmat.sparsify(sparse)
+    assert (products_of(sparse, dense), sparse.act.calls) == (2, 1)
+
+
+def test_an_activation_s_hooks_are_not_copied():
+    (sparse, dense), lock = pair(Gated), threading.Lock()
+    with sparse.act.register_forward_hook(functools.partial(print, lock)):
+        thinmat.sparsify(sparse)
+    assert products_of(sparse, dense) == 2
+
+
+def test_a_copy_keeps_a_class_that_was_made_from_the_fused_one():
+    sparse, dense = modules = pair(Gated)
+    for each in modules:
+
+        class Negated(type(each)):
+            def forward(self, x):
+                return -super().forward(x)
+
+        each.__class__ = Negated
+    assert products_of(copy.deepcopy(sparse), dense) == 2
+
+
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this PyTorch has no TorchScript")
+@pytest.mark.filterwarnings("ignore")
+def test_a_scripted_child():
+    sparse, dense = pair(Gated)
+    sparse.norm = torch.jit.script(sparse.norm)
+    thinmat.sparsify(sparse)
+    assert products_of(sparse, dense) == 2
 
 
 def test_copies_are_fused_and_apart_and_nothing_is_left_behind():

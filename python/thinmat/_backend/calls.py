@@ -1,8 +1,12 @@
 """How PyTorch calls modules and compiled functions, by its private names."""
 
 import contextlib
+from typing import Any
 
 import torch
+
+_compiler: Any = torch.compiler
+_HAS_FLAG = hasattr(_compiler, "_is_exporting_flag")
 
 
 def calls_only_forward(module: torch.nn.Module) -> bool:
@@ -18,9 +22,12 @@ def forward_hooks(module: torch.nn.Module) -> list[object]:
     return [hook for kind in kinds if kind for hook in kind.values()]
 
 
-def is_jit_tracing() -> bool:
-    """TorchScript's tracer cannot record a fused product, whose biases are a list of optional tensors."""
-    return not torch.compiler.is_compiling() and torch._C._is_tracing()
+def is_exporting() -> bool:
+    """By torch.export or TorchScript's tracer, whose programs may be asked for gradients later."""
+    if not torch.compiler.is_compiling():
+        return torch._C._is_tracing()
+    # Where PyTorch still has the flag, its public function may be true under torch.compile too.
+    return _compiler._is_exporting_flag if _HAS_FLAG else _compiler.is_exporting()  # type: ignore[no-any-return]
 
 
 def recompiling(times: int) -> contextlib.AbstractContextManager[object]:

@@ -33,7 +33,8 @@ def has_hooks(module: torch.nn.Module) -> bool:
 
 def own_parameter(module: torch.nn.Module, name: str) -> torch.nn.Parameter | None:
     """None if the module computes that attribute, as under a parametrization."""
-    return module._parameters.get(name)
+    held = module._parameters  # a ScriptModule's has no `get`
+    return held[name] if name in held else None  # noqa: SIM401
 
 
 def move_own_tensors(module: torch.nn.Module, move: Callable[[torch.Tensor], torch.Tensor]) -> None:

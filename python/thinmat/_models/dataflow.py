@@ -7,7 +7,7 @@ results.
 """
 
 import ast
-import copy
+import functools
 import inspect
 from collections import Counter
 from collections.abc import Mapping
@@ -26,6 +26,8 @@ from thinmat._ops.fused import MAX_PARTS, can_fuse
 _READERS = {"view", "reshape", "unflatten", "flatten", "transpose", "permute", "squeeze", "unsqueeze"}
 _READERS |= {"contiguous", "clone", "to", "float", "type_as", "size", "split", "chunk"}
 _FUNCTIONS = F.relu, torch.relu, F.gelu, F.silu
+# Other classes may keep state, or depend on more than a trial shows.
+_ACTIVATION_MODULES = "torch.nn.modules.activation", "transformers.activations"
 _INERT = ast.Attribute, ast.Subscript, ast.Slice, ast.Tuple, ast.List, ast.Starred, ast.UnaryOp, ast.Constant
 
 
@@ -62,22 +64,20 @@ class _Value:
 
 
 def activation_of(function: Any, **keywords: Any) -> str | None:
-    """The activation of a kernel that it computes. A module is tried on a copy, in both modes."""
-    if isinstance(function, nn.Module):
+    """The activation of a kernel that it computes, by a trial."""
+    if type(function).__module__ in _ACTIVATION_MODULES and vars(function):
         if any(True for _ in (*function.parameters(), *function.buffers(), *function.children())):
             return None
-        trials = [copy.deepcopy(function).train(mode).forward for mode in (False, True)]
-    elif any(function is each for each in _FUNCTIONS):
-        trials = [function]
-    else:
+        function = functools.partial(type(function).forward, function)
+    elif not any(function is each for each in _FUNCTIONS):
         return None
     sizes = torch.logspace(-3, 5, 64, dtype=torch.float64, device="cpu")  # far enough to meet any clipping
     x = torch.cat([-sizes, sizes]).view(2, 4, 16)
     try:
         with torch.random.fork_rng([]):
-            results = [each(x.clone(), **keywords) for each in trials]
+            y = function(x.clone(), **keywords)
         for name, known in ACTIVATIONS.items():
-            if name and all(y.shape == x.shape and y.allclose(known(x), 1e-8, 1e-8) for y in results):
+            if name and y.shape == x.shape and y.allclose(known(x), 1e-8, 1e-8):
                 return name
     except Exception:  # it is the model's own code, and it wanted something else than an activation does
         return None
@@ -89,8 +89,7 @@ def fusions_in(module: nn.Module, function: ast.FunctionDef, scope: Mapping[str,
     nodes = list(ast.walk(function))
     parameters = [each.arg for each in (*function.args.posonlyargs, *function.args.args)]
     stored = {each.id for each in nodes if isinstance(each, ast.Name) and not isinstance(each.ctx, ast.Load)}
-    has_closures = any(isinstance(each, ast.Lambda | ast.FunctionDef | ast.Nonlocal) for each in nodes[1:])
-    if parameters[:1] != ["self"] or "self" in stored or has_closures:
+    if parameters[:1] != ["self"] or "self" in stored or any(map(_is_opaque, nodes[1:])):
         return ()
     local = stored | {each.arg for each in nodes if isinstance(each, ast.arg)}
     loads = Counter(
@@ -106,6 +105,16 @@ def fusions_in(module: nn.Module, function: ast.FunctionDef, scope: Mapping[str,
                 blocks += [statement.body, getattr(statement, "orelse", [])]
         found += trace.fusions()
     return tuple(found)
+
+
+def _is_opaque(node: ast.AST) -> bool:
+    """Whether it lets other code at the function's variables, or would tell a subclass from its class."""
+    match node:
+        case ast.Call(ast.Name("super"), [ast.Call() | ast.Attribute(_, "__class__"), _]):
+            return True
+        case ast.Name("locals" | "vars" | "eval" | "exec"):
+            return True
+    return isinstance(node, ast.Lambda | ast.FunctionDef | ast.Nonlocal | ast.Global)
 
 
 def _attribute_of_self(node: ast.expr) -> str | None:
@@ -274,7 +283,7 @@ class _Trace:
         if not first.opens or places[-1] - places[0] >= len(places):
             return None
         layers: list[Any] = [self.module._modules[name] for name in names]
-        if any(each.activation or each.outer_dtype for each in layers):
+        if any(each.activation or each.outer_dtype or not each._fields() for each in layers):
             return None
         if not can_fuse([each.weight._descriptor for each in layers], is_gated):
             return None

@@ -5,6 +5,7 @@ the module or its layers. Each call looks at the layers that are there then, and
 calling them would do anything but multiply.
 """
 
+import abc
 import functools
 import inspect
 import types
@@ -14,7 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from thinmat._backend.autocast import autocast_dtype
-from thinmat._backend.calls import calls_only_forward, is_jit_tracing
+from thinmat._backend.calls import calls_only_forward, is_exporting
 from thinmat._models.dataflow import Fusion, fusions_in
 from thinmat._models.rewriting import rewritten, source_of
 from thinmat._nn.kinds import is_patched
@@ -58,14 +59,20 @@ class _Fused:
         y = fused_of_fields(x, *operands, activation, True)
         return [] if y is None else [y]
 
-    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
-        """Pickles and copies name the original class, and are traced again."""
-        return restore_module, (self._thinmat_base,), self.__getstate__()  # type: ignore[attr-defined]
+    def __reduce_ex__(self: Any, protocol: Any) -> Any:
+        """Pickles and copies name the original class, and are traced again. A further subclass is kept."""
+        if original_class(self) is type(self):
+            return object.__reduce_ex__(self, protocol)
+        return restore_module, (self._thinmat_base,), self.__getstate__()
 
     def __setstate__(self: Any, state: dict[str, Any]) -> None:
-        self.__class__ = self._thinmat_base
-        self.__setstate__(state)
+        base, self.__class__ = self._thinmat_base, original_class(self)
+        base.__setstate__(self, state)
         fuse(self)
+
+
+def original_class(module: nn.Module) -> Any:
+    return vars(type(module)).get("_thinmat_base", type(module))
 
 
 def restore_module(kind: Any) -> nn.Module:
@@ -78,7 +85,7 @@ def _operands(
     parent: Any, layers: tuple[str, ...], others: tuple[str, ...], x: Any
 ) -> tuple[list[Tensor], list[Any], list[Any]] | None:
     """The layers' data, descriptors and biases."""
-    if not isinstance(x, Tensor) or is_jit_tracing():
+    if not isinstance(x, Tensor) or torch.is_grad_enabled() or is_exporting():
         return None
     for name in others:
         if isinstance(other := getattr(parent, name), nn.Module) and not calls_only_forward(other):
@@ -145,6 +152,8 @@ def _takes_a_subclass(module: nn.Module, base: type) -> bool:
     # FSDP and parametrizations make subclasses too, and expect theirs to be the outermost.
     if hasattr(base, "_thinmat_base") or "parametrizations" in module._modules:
         return False
+    if type(base) not in (type, abc.ABCMeta):  # it may keep a registry, as may `__init_subclass__`
+        return False
     special = {"__reduce__", "__reduce_ex__", "__init_subclass__"}
     return not any(special & vars(each).keys() for each in base.__mro__[:-1])
 
@@ -165,8 +174,9 @@ def _class_for(module: nn.Module, base: Any) -> Any:
 
 def fuse(module: nn.Module) -> None:
     """Gives one module the class that suits its children now, which may be its original one again."""
-    base = vars(type(module)).get("_thinmat_base", type(module))
-    kind = base if is_patched(module) else _class_for(module, base)
+    base = original_class(module)
+    if (kind := _class_for(module, base)) is not base and is_patched(module):
+        kind = base
     if kind is not type(module):
         if not is_patched(module):
             rebind_forward(module, kind)

@@ -31,7 +31,7 @@ def read_layers(model: nn.Module) -> dict[nn.Module, str]:
     found: dict[nn.Module, str] = {}
     for module in model.modules():
         # `swapping` turns off the fused paths of PyTorch's encoder, which are its only readers.
-        forward = type(module).forward
+        forward: Any = getattr(type(module), "forward", None)  # the class of a ScriptModule has none
         if forward in (nn.TransformerEncoder.forward, nn.TransformerEncoderLayer.forward):
             continue
         if not is_linear(module) and _holds_linear(module):

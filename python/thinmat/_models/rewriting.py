@@ -96,13 +96,20 @@ def _parsed(text: str, at: ast.AST) -> Any:
     return statement
 
 
+def _holds(cell: types.CellType, value: object) -> bool:
+    try:
+        return cell.cell_contents is value
+    except ValueError:  # it is empty
+        return False
+
+
 def rewritten(function: Any, fusions: Sequence[Fusion]) -> Any:
     """Its decorators are copied too. None if one holds the function in an unusual way."""
     if not inspect.isfunction(function):
         return None
     code, cells = function.__code__, function.__closure__
     if inner := getattr(function, "__wrapped__", None):
-        holders = [each.cell_contents is inner for each in cells or ()]
+        holders = [_holds(each, inner) for each in cells or ()]
         if not any(holders) or not (new := rewritten(inner, fusions)):
             return None
         cells = tuple(
@@ -118,4 +125,5 @@ def rewritten(function: Any, fusions: Sequence[Fusion]) -> Any:
         code = changed
     copy = types.FunctionType(code, function.__globals__, function.__name__, function.__defaults__, cells)
     copy.__kwdefaults__ = function.__kwdefaults__
+    functools.update_wrapper(copy, function)  # a decorator may read its signature or its attributes
     return copy

@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import nn
 
+from thinmat._models.fusion import original_class
 from thinmat._nn.kinds import is_linear
 
 # Why a matrix stays dense. The first four are linear layers, which a user may name all the same.
@@ -94,8 +95,8 @@ def _is_router(path: Path) -> bool:
 
 
 def _is_block(owner: nn.Module, step: str) -> bool:
-    kind = type(owner._modules[step])
-    has_twin = (type(each) is kind for name, each in owner._modules.items() if name != step)
+    kind = original_class(owner._modules[step])
+    has_twin = (original_class(each) is kind for name, each in owner._modules.items() if name != step)
     return (
         step.isdigit() and kind is not nn.ModuleDict and (isinstance(owner, nn.ModuleList) or any(has_twin))
     )

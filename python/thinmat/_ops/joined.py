@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from thinmat._backend.autocast import autocast_dtype, cast
-from thinmat._backend.calls import is_jit_tracing
+from thinmat._backend.calls import is_exporting
 from thinmat._ops.fused import can_fuse, named, product_of_fields
 from thinmat._ops.linear import check_operands, linear, needs_gradient
 from thinmat._weights.packed import PackedWeight
@@ -77,7 +77,7 @@ def _fused(
 ) -> Tensor | None:
     for weight, bias in zip(weights, biases, strict=True):
         check_operands(x, weight, bias, x_scale)
-    if needs_gradient(x, *weights, *biases) or is_jit_tracing():
+    if needs_gradient(x, *weights, *biases) or is_exporting():
         return None
     data, descriptors = [each._data for each in weights], [each._descriptor for each in weights]
     return fused_of_fields(x, data, descriptors, biases, activation, is_gated, x_scale, kernel)

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from thinmat._backend import _native
 from thinmat._backend.autocast import autocast_dtype, cast, without_autocast
+from thinmat._backend.calls import is_exporting
 from thinmat._backend.runtime import DTYPE_CODES, define_operation, is_plain_call, note_kernel, run
 from thinmat._ops.activations import activate, activation_backward, activation_code
 from thinmat._ops.fused import allocate_result, named, product_of_fields
@@ -83,7 +84,11 @@ def linear_of_fields(
         y = _linear(x, data, bias, descriptor, activation, kernel)
     elif weight is not None and torch.is_grad_enabled() and weight.requires_grad:
         raise RuntimeError("a packed weight is frozen and gets no gradient; call requires_grad_(False) on it")
-    elif torch.compiler.is_compiling() and named(descriptor).quantizes_x and not needs_gradient(x, bias):
+    elif (
+        torch.compiler.is_compiling()
+        and named(descriptor).quantizes_x
+        and not (needs_gradient(x, bias) or is_exporting())
+    ):
         # The compiler can then fuse the rounding of x.
         y = product_of_fields(x, [data], [descriptor], [bias], activation, kernel=kernel)
     else:
