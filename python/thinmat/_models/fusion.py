@@ -71,7 +71,7 @@ class _Fused:
         fuse(self)
 
 
-def original_class(module: nn.Module) -> Any:
+def original_class(module: object) -> Any:
     return vars(type(module)).get("_thinmat_base", type(module))
 
 
