@@ -18,7 +18,7 @@ from reference import two_four
 from thinmat.compat import torchao
 from thinmat.distributed import ColwiseParallel, RowwiseParallel, prepare_for_ddp
 
-FORMATS = [{}, {"dtype": torch.float8_e4m3fn}, {"dtype": torch.int8}]
+FORMATS = [{}, {"dtype": torch.float8_e4m3fn}, {"dtype": torch.int8}, {"dtype": torch.int4, "group_size": -1}]
 
 
 def make_model(seed, form, hidden=48):
@@ -63,11 +63,11 @@ def check_tensor_parallel(rank, mesh, form, by_tokens):
     assert_same_gradients(shared, alone)
 
 
-def check_checkpoint(mesh, form, folder):
+def check_checkpoint(mesh, form, folder, hidden=48):
     """It holds the whole weights, so it also loads where there is no sharding."""
-    alone = make_model(0, form)
+    alone = make_model(0, form, hidden)
     checkpoint.save(sharded(copy.deepcopy(alone), mesh).state_dict(), checkpoint_id=folder)
-    for model in (make_model(1, form), sharded(make_model(2, form), mesh)):
+    for model in (make_model(1, form, hidden), sharded(make_model(2, form, hidden), mesh)):
         checkpoint.load(state := model.state_dict(), checkpoint_id=folder)
         model.load_state_dict(state)
         torch.testing.assert_close(whole(model(x := torch.randn(3, 20))), alone(x))
@@ -116,6 +116,7 @@ def worker(rank, folder):
             check_tensor_parallel(rank, mesh, form, by_tokens)
         check_checkpoint(mesh, form, folder / str(number))
         check_ddp(rank, form)
+    check_checkpoint(mesh, {"dtype": torch.int4, "group_size": 32}, folder / "groups", hidden=128)
     check_ddp(rank, {"dtype": torch.int8, "quantize_x": True})
     check_ddp_with_torchaos_layers(rank)
     check_refusals(mesh)

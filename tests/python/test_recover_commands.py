@@ -130,3 +130,11 @@ def test_bad_flags_are_refused_before_any_work(dense, tmp_path, capsys):
     assert "--plot" in refusal(capsys, *arguments, "--plot", tmp_path / "missing/curve.png")
     assert "no pruned layer" in refusal(capsys, *arguments)
     assert not (tmp_path / "out").exists()
+
+
+def test_recovery_can_round_first(dense, tmp_path, capsys):
+    flags = "--teacher", dense, "--device", "cpu", "--tokens", "1k", "--no-compare", "--dtype", "int4"
+    command(capsys, "recover", pruned(capsys, dense), "--out", tmp_path / "out", *flags, "--group-size", 32)
+    model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "out")
+    assert model.model.layers[0].mlp.up_proj.weight.group_size == 32
+    assert "needs 2:4 layers" in refusal(capsys, "recover", dense, "--out", tmp_path / "no", *flags)
