@@ -111,13 +111,10 @@ ALWAYS_INLINE vec vec_pick(vec four, uvec index) {
 }
 #endif
 
-/* The low four bits of each lane, less 8. */
-ALWAYS_INLINE vec vec_from_nibbles(uvec words) {
-#if defined(VECTOR_AVX512)
-  return _mm512_permutexvar_ps((__m512i)words, (vec){-8, -7, -6, -5, -4, -3, -2, -1, 0, 1, 2, 3, 4, 5, 6, 7});
-#else
-  return __builtin_convertvector((ivec)(words & 15) - 8, vec);
-#endif
+/* Nibble 0 to 3 of each lane, less 8. It stays in place, in a float in which its last bit counts one. */
+ALWAYS_INLINE vec vec_from_nibble(uvec words, int nibble) {
+  const float power = (float)(1 << (23 - 4 * nibble));
+  return (vec)((words & 15U << 4 * nibble) | float_to_bits(power)) - (power + 8);
 }
 
 /* LANES adjacent elements, from element `at` of an array of one of DTYPES_FLOAT. */

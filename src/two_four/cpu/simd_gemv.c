@@ -6,8 +6,7 @@ enum {
   MAX_WIDTH = VECTOR_REGISTERS / 2, /* accumulators take half of the registers */
   MAX_VECTORS = 4,                  /* vectors of rows at a time; several hide latency */
   BAND_ROWS = MAX_VECTORS * LANES,
-  PREFETCH_BLOCKS = 2,
-  INT4_PREFETCH_BYTES = 4 * INT4_BLOCK_BYTES,
+  PREFETCH_BYTES = 2304,
 };
 
 static tiled_problem tile_for_gemv(const kernel_job *job) {
@@ -59,8 +58,8 @@ ALWAYS_INLINE void multiply_vectors(const tiled_problem *job, int64_t first_row,
     for (int64_t slot = 0; slot < BLOCK_SLOTS; slot += 2, x += 4L * width) {
       UNROLL for (int vector = 0; vector < vectors; vector++) {
         const char *values = blocks[vector] + BLOCK_METADATA_BYTES + slot * PANEL_ROWS * element_bytes;
-        __builtin_prefetch(values + PREFETCH_BLOCKS * stride);
-        if (dtype == THIN_F32) __builtin_prefetch(values + PREFETCH_BLOCKS * stride + 64);
+        __builtin_prefetch(values + PREFETCH_BYTES);
+        if (dtype == THIN_F32) __builtin_prefetch(values + PREFETCH_BYTES + 64);
         UNROLL for (int64_t kept = 0; kept < 2; kept++) {
           vec weights = load_values(values, dtype, kept * PANEL_ROWS + lanes[vector]);
           UNROLL for (int64_t token = 0; token < width; token++) {
@@ -73,7 +72,7 @@ ALWAYS_INLINE void multiply_vectors(const tiled_problem *job, int64_t first_row,
     }
     UNROLL for (int vector = 0; vector < vectors; vector++) {
       blocks[vector] += stride;
-      __builtin_prefetch(blocks[vector] + PREFETCH_BLOCKS * stride);
+      __builtin_prefetch(blocks[vector] + PREFETCH_BYTES);
     }
     if (is_exact && (job->blocks - 1 - block) % EXACT_BLOCKS == 0) {
       UNROLL for (int at = 0; at < vectors * width; at++) {
@@ -114,21 +113,21 @@ ALWAYS_INLINE void multiply_int4_vectors(const tiled_problem *job, int64_t first
       UNROLL for (int vector = 0; vector < vectors; vector++) {
         const char *block = blocks[vector] + (half >> 1) * INT4_BLOCK_BYTES;
         const char *words = block + (1 + (half & 1)) * BLOCK_METADATA_BYTES;
-        __builtin_prefetch(block + INT4_PREFETCH_BYTES);
-        __builtin_prefetch(words + INT4_PREFETCH_BYTES);
+        __builtin_prefetch(block + PREFETCH_BYTES);
+        __builtin_prefetch(words + PREFETCH_BYTES);
         metadata[vector] = (uvec)vec_load(block + 2 * (half & 1)); /* the low halves count */
         values[vector] = (uvec)vec_load(words);
       }
-      for (int group = 0; group < 4; group++, x += 4L * width) {
-        UNROLL for (int at = 0; at < 2 * vectors; at++) {
-          const int vector = at % vectors;
-          const vec weights = vec_from_nibbles(values[vector]);
+      for (int turn = 0; turn < 2; turn++, x += 8L * width) {
+        UNROLL for (int at = 0; at < 4 * vectors; at++) {
+          const int vector = at % vectors, slot = at / vectors;
+          const vec weights = vec_from_nibble(values[vector], slot);
           UNROLL for (int64_t token = 0; token < width; token++) {
-            acc[vector][token] = vec_fma(weights, vec_pick(vec_load_four(x + 4 * token), metadata[vector]),
-                                         acc[vector][token]);
+            const vec inputs = vec_pick(vec_load_four(x + 4 * (slot / 2 * width + token)), metadata[vector]);
+            acc[vector][token] = vec_fma(weights, inputs, acc[vector][token]);
           }
-          values[vector] >>= 4;
           metadata[vector] >>= 2;
+          if (slot == 3) values[vector] >>= 16;
         }
       }
     }
