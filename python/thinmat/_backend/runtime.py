@@ -14,6 +14,8 @@ from torch.compiler import is_compiling
 
 from thinmat._backend import _native
 
+INT4: torch.dtype = torch.int4  # type: ignore[attr-defined]  # PyTorch's stubs lack it
+
 # The values of the enums in thinmat.h.
 DTYPE_CODES = {
     torch.float32: 1,
@@ -24,7 +26,7 @@ DTYPE_CODES = {
     torch.int64: 6,
     torch.int8: 7,
     torch.float8_e4m3fn: 8,
-    torch.int4: 9,
+    INT4: 9,
 }
 FLOAT_DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 

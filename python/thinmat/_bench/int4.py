@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import thinmat
+from thinmat._backend.runtime import INT4
 from thinmat._bench.case import Case, Contest, trying_a_peer
 from thinmat._bench.timing import Calls
 from thinmat._reference import product_error
@@ -41,7 +42,7 @@ def _humming_calls(case: Case, x: Tensor, weight: Tensor) -> Calls:
 
 def prepare(case: Case) -> Contest:
     x, weight = case.randn(case.tokens, case.inputs), thinmat.prune(case.randn(case.out, case.inputs))
-    packed, multiply = thinmat.pack(weight, dtype=torch.int4), partial(thinmat.linear, x, kernel=case.kernel)
+    packed, multiply = thinmat.pack(weight, dtype=INT4), partial(thinmat.linear, x, kernel=case.kernel)
     with thinmat.record_kernels() as kernels:
         y = multiply(packed)
     contest = Contest(

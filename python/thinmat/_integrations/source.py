@@ -13,7 +13,7 @@ import torch
 import transformers
 
 from thinmat._backend.devices import working_dtype
-from thinmat._backend.runtime import FLOAT_DTYPES
+from thinmat._backend.runtime import FLOAT_DTYPES, INT4
 from thinmat._checkpoint import files, foreign, packed
 from thinmat._checkpoint.rewrite import Rewrite, Route, weights_of
 from thinmat._checkpoint.shards import Shards, files_in, read_json, write_json, write_shards
@@ -208,7 +208,7 @@ def _pack_rounded(
     name = name.removesuffix(".weight")
     if isinstance(layer := model.get_submodule(name), torch.nn.Linear):
         with contextlib.suppress(ValueError), swapping(model) as swap:
-            weight = pack(values, dtype=torch.int4 if scale.dim() == 2 else None, scale=scale, x_dtype=dtype)
+            weight = pack(values, dtype=INT4 if scale.dim() == 2 else None, scale=scale, x_dtype=dtype)
             swap(SparseLinear.from_packed(weight, layer.bias).eval(), name)
 
 

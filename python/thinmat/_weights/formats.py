@@ -12,7 +12,7 @@ from typing import ClassVar, NamedTuple
 import torch
 from torch import Tensor
 
-from thinmat._backend.runtime import DTYPE_CODES
+from thinmat._backend.runtime import DTYPE_CODES, INT4
 from thinmat._weights.masks import BLOCK_SIZES
 
 # The `form` of a weight that no kernel takes, such as 2:4 in fp32 on a GPU. Its bytes are then the stored
@@ -221,7 +221,7 @@ class TwoFourInt4(TwoFour):
         if self.group_size != WHOLE_ROW:
             if (size := math.gcd(first, self.group_size)) not in GROUP_SIZES:
                 raise ValueError("a slice of an int4 weight's columns must start at a multiple of 32")
-            kind = find_format(self.pattern, torch.int4, group_size=size)
+            kind = find_format(self.pattern, INT4, group_size=size)
             scale = scale.repeat_interleave(self.group_size // size, 1)[:, first // size : -(-last // size)]
         apart = torch.stack([parts.values & 15, parts.values >> 4], dim=2).flatten(1)
         cut = _columns_of(parts._replace(values=apart), first, last)
@@ -249,10 +249,7 @@ FORMATS: list[Format] = [
     TWO_FOUR,
     TwoFour("2:4", 1, Rounding("fp8", torch.float8_e4m3fn, (-448, 448), 224.0), version=2),
     TwoFour("2:4", 1, Rounding("int8", torch.int8, (-128, 127), 112.0), version=2),
-    *(
-        TwoFourInt4("2:4", 1, Rounding("int4", torch.int4, (-8, 7), 8.0, size), version=3)
-        for size in GROUP_SIZES
-    ),
+    *(TwoFourInt4("2:4", 1, Rounding("int4", INT4, (-8, 7), 8.0, size), version=3) for size in GROUP_SIZES),
     *(Blocks(f"block{size}", size) for size in BLOCK_SIZES),
 ]
 
@@ -285,7 +282,7 @@ def find_format(
 
 
 def check_group_size(dtype: torch.dtype | None, group_size: int | None) -> None:
-    if group_size is not None and dtype != torch.int4:
+    if group_size is not None and dtype != INT4:
         raise ValueError("a group size is only for the dtype int4")
     if group_size not in (None, *GROUP_SIZES):
         raise ValueError(f"group_size is {group_size!r}; expected 32, 64, 128, or -1 for whole rows")

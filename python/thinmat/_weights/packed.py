@@ -8,7 +8,7 @@ from torch import Tensor
 
 from thinmat._backend.checks import check_float_tensor, check_weight, holding_its_values
 from thinmat._backend.private import hide_from_compiler, make_wrapper_subclass, without_torch_function
-from thinmat._backend.runtime import FLOAT_DTYPES
+from thinmat._backend.runtime import FLOAT_DTYPES, INT4
 from thinmat._weights import kernel_form
 from thinmat._weights.formats import EIGHT_BIT, ROUNDINGS, TWO_FOUR, Blocks, Descriptor, Parts, find_format
 from thinmat._weights.masks import mask_of_bsr
@@ -201,7 +201,7 @@ def pack(
     check_weight(weight, EIGHT_BIT)
     is_quantized = weight.dtype in EIGHT_BIT
     dtype, usual = dtype or (weight.dtype if is_quantized else None), torch.bfloat16
-    if dtype == torch.int4 and scale is not None:
+    if dtype == INT4 and scale is not None:
         check_float_tensor(scale, "scale")
         group_size = group_size_of(scale, weight.shape[1]) if group_size is None else group_size
         usual = torch.float16 if scale.dtype == torch.float16 else usual

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from thinmat._backend import _native
 from thinmat._backend.checks import check_float_tensor, holding_its_values
-from thinmat._backend.runtime import run
+from thinmat._backend.runtime import INT4, run
 from thinmat._weights.formats import GROUP_SIZES, ROUNDINGS, WHOLE_ROW, scales_along
 
 
@@ -52,7 +52,7 @@ def in_groups(matrix: Tensor, group_size: int) -> Tensor:
         scales_along(columns, group_size),
         max(columns, 1) if group_size == WHOLE_ROW else group_size,
     )
-    return F.pad(matrix, (0, groups * size - columns)).unflatten(-1, (groups, size))
+    return F.pad(matrix, (0, groups * size - columns)).reshape(*matrix.shape[:-1], groups, size)
 
 
 def int4_scales(matrix: Tensor, group_size: int, peak: float = 8.0) -> Tensor:
@@ -84,7 +84,7 @@ def int4_values_and_scale(
 ) -> tuple[Tensor, Tensor]:
     """The values are in int8, and the scales in `x_dtype`."""
     if weight.dtype == torch.float8_e4m3fn:
-        raise TypeError(f"weight is {weight.dtype}, and dtype is {torch.int4}")
+        raise TypeError(f"weight is {weight.dtype}, and dtype is {INT4}")
     if scale is None:
         if weight.dtype == torch.int8:
             raise ValueError("weight holds int4 values already, so it needs its scale")

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-from thinmat._backend.runtime import DTYPE_CODES, FLOAT_DTYPES
+from thinmat._backend.runtime import DTYPE_CODES, FLOAT_DTYPES, INT4
 from thinmat._weights.formats import FORMATS, Format, Parts, find_format
 
 # Version 2 is for 8-bit values, and 3 for int4. Other weights keep version 1, which more releases can read.
@@ -85,7 +85,7 @@ def _int4_format(stored: Mapping[str, Tensor]) -> Format:
         raise ValueError("the stored group_size must be one int64")
     if values.dtype != torch.uint8:
         raise ValueError(f"version 3 holds int4 values in uint8; got {values.dtype}")
-    return find_format("2:4", torch.int4, group_size=int(size))
+    return find_format("2:4", INT4, group_size=int(size))
 
 
 def format_of_stored(values: Tensor, version: int = 1) -> Format:
