@@ -290,7 +290,8 @@ typedef struct thin_linear_options {
  * not spread as it would through a dense zero.
  *
  * The CPU may need a workspace. A GPU needs none when the rows of x are contiguous, 16-byte aligned, a
- * non-zero multiple of 8 long, and in rising order. */
+ * non-zero multiple of 8 long, and in rising order. Its plan may still ask for one if they are not a multiple
+ * of 128 bytes apart. The call is then faster with it, and gives the same bits without. */
 THIN_API thin_status thin_linear(const thin_context *context, const thin_tensor *x, const thin_packed *weight,
                                  const thin_tensor *y, const thin_linear_options *options,
                                  const thin_call *call);

@@ -1,6 +1,4 @@
 #include "cuda/ptx/all.cuh"
-#include "cuda/ptx/atomic_or.cuh"
-#include "cuda/ptx/mbarrier_count.cuh"
 #include "probes.h"
 
 // Warp 0 hands its least word to warp 1 without waiting, and every thread takes a work id from the last word.

@@ -3,7 +3,6 @@
 #pragma once
 
 #include "attention/gpu/sm90_scheduler.cuh"
-#include "cuda/ptx/mbarrier_count.cuh"
 
 // One thread of its warp.
 template <class Plan>

@@ -13,7 +13,6 @@
 #pragma once
 
 #include "attention/gpu/sm90_plan.cuh"
-#include "cuda/ptx/atomic_or.cuh"
 
 // Packs a list of ways to put the consumers in teams that share a tile. Digit c of a way is the first member
 // of consumer c's team, its captain. The result has two bits for each digit but a way's first, which is 0.

@@ -34,3 +34,7 @@ DEVICE void mbarrier_wait(shared_address barrier, int parity) {
       "r"(parity)
       : "memory");
 }
+
+DEVICE void mbarrier_arrive_many(shared_address barrier, int count) {
+  asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0], %1;" ::"r"(barrier), "r"(count) : "memory");
+}

@@ -85,3 +85,7 @@ DEVICE int atomic_increment(int *counter) { return atomicAdd(counter, 1); }
 DEVICE void atomic_increment_shared(shared_address counter) {
   atomicAdd((unsigned *)__cvta_shared_to_generic(counter), 1U);
 }
+
+DEVICE void atomic_or_shared(shared_address word, uint32_t bits) {
+  atomicOr((unsigned *)__cvta_shared_to_generic(word), bits);
+}

@@ -9,6 +9,8 @@ COST_TERMS wgmma_launch = 1.28, wgmma_peer_launch = 1.81;
 COST_TERMS wgmma_least_step = 0.137, wgmma_stage_byte = 7.62e-6, wgmma_slab = 0.0199, wgmma_output = 11.1e-6;
 /* Widening values: each stage, and in a step each row and token of the tile. */
 COST_TERMS widening_stage = 0.0511, widening_row = 884e-6, widening_token = 552e-6;
+/* How many times as long a step takes if a consumer widens two slabs, and so waits in the middle. */
+COST_TERMS two_slab_widening_factor = 1.1;
 /* Each byte of weights and of x from L2, and how many times that x takes if its rows straddle cache lines, or
  * also sectors. The SM itself is slowed by a share of that. */
 COST_TERMS l2_weight_byte = 15.8e-6, l2_x_byte = 10.4e-6, straddled_line_factor = 1.43,
@@ -81,8 +83,9 @@ static double product_cost(const kernel_job *job, double x_factor) {
     epilogue +=
         reduction_start + (reduction_output + (p->quantizes_x ? reduction_scale : 0)) * config->rows * tokens;
   }
-  return (peers_of(config) > 1 ? wgmma_peer_launch : wgmma_launch) + longest_of(bounds, COUNT_OF(bounds)) +
-         waves * epilogue;
+  const double steps_cost =
+      longest_of(bounds, COUNT_OF(bounds)) * (widens && config->rows == 256 ? two_slab_widening_factor : 1);
+  return (peers_of(config) > 1 ? wgmma_peer_launch : wgmma_launch) + steps_cost + waves * epilogue;
 }
 
 static double realigned_cost(const kernel_job *job) {

@@ -11,3 +11,7 @@ inline void mbarrier_arrive_remote(shared_address barrier) { sim::mbarrier_arriv
 inline void mbarrier_arrive_expect_tx(shared_address barrier, int bytes) {
   sim::mbarrier_arrive(barrier, bytes);
 }
+
+inline void mbarrier_arrive_many(shared_address barrier, int count) {
+  while (count-- > 0) mbarrier_arrive(barrier);
+}

@@ -61,3 +61,7 @@ inline int atomic_increment(int *counter) {
 inline void atomic_increment_shared(shared_address counter) {
   store_shared(counter, load_shared<uint32_t>(counter) + 1);
 }
+
+inline void atomic_or_shared(shared_address word, uint32_t bits) {
+  store_shared(word, load_shared<uint32_t>(word) | bits);
+}
