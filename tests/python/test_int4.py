@@ -147,14 +147,14 @@ def test_version_3_still_opens_and_is_checked():
 
 @pytest.mark.parametrize(("method", "size"), [("sparsegpt", 32), ("refit", 128), ("refit", -1)])
 def test_rounding_in_the_sweep_beats_rounding_after_it(device, method, size):
-    weight = torch.randn(48, 200, device=device).half()
+    """The weight is 2:4 already, since the error of pruning would drown that of rounding."""
+    weight = thinmat.prune(torch.randn(48, 200, device=device).half())
     x = (torch.randn(2000, 200, device=device) @ torch.randn(200, 200, device=device).div(14).triu()).half()
-    pruned = thinmat.prune(weight, method=method, inputs=x)
     during = thinmat.prune(weight, method=method, inputs=x, dtype=torch.int4, group_size=size)
-    after = thinmat.pack(pruned, dtype=torch.int4, group_size=size)
+    after = thinmat.pack(weight, dtype=torch.int4, group_size=size)
     errors = [(x.float() @ (each.unpack() - weight).float().T).norm() for each in (during, after)]
     assert during.group_size == size
-    assert errors[0] < errors[1]
+    assert errors[0] < 0.95 * errors[1]
 
 
 def test_training_and_freezing_keep_what_did_not_change():
