@@ -192,9 +192,11 @@ struct sm90_consumer {
     pin_registers(probs);
     wgmma_fence();
     UNROLL for (int k = 0; k < TILE / 16; k++) {
-      if (k > 0 && k == FIRST_BATCH) {
-        wgmma_commit();
-        wgmma_fence();
+      if constexpr (FIRST_BATCH > 0) {
+        if (k == FIRST_BATCH) {
+          wgmma_commit();
+          wgmma_fence();
+        }
       }
       UNROLL for (int first = 0; first < SIZE; first += WIDTH) {
         wgmma_rs<T, true>(*(float(*)[WIDTH / 2])(acc + first / 2), probs[k],
