@@ -77,8 +77,9 @@ TEST(linear_kernels_on_a_full_gpu, ON_REAL_GPU) {
   check_kernels_agree(&l, "linear", "");
 }
 
-/* Rows of 1,032 columns straddle cache lines. A copy of x pays, but a call must not depend on having room. */
-SM90_TEST(linear_copies_straddling_rows_only_into_a_workspace_that_it_is_given, ON_GPU) {
+/* Rows of 1,032 columns straddle cache lines. A copy of x pays once there are two waves of tiles, which the
+ * simulator reaches with few SMs. But a call must not depend on having room for it. */
+SM90_TEST(linear_kernels_copy_straddling_rows_only_if_given_a_workspace, ON_GPU) {
   const char *kernel = "sm90_wgmma_64x64";
   layer l = make_layer(
       (linear_case){on_real_gpu() ? 16384 : 512, 1032, 128, TIGHT, TIGHT, false, THIN_IDENTITY}, THIN_F16);

@@ -98,7 +98,7 @@ def test_only_linear_suites_have_8_bit_forms():
         ("decode-int8-int8", "linear_int8_int8")
     ] * 4
     for flag, words in (
-        ("--suite=training-fp8", "no 8-bit form"),
+        ("--suite=training-fp8", "no quantised form"),
         ("--shape=8x8x8-fp4-fp8", "OUTxINxTOKENS"),
     ):
         with pytest.raises(ValueError, match=words):

@@ -15,6 +15,7 @@ import thinmat
 from thinmat._compress.recover import feeds, losses, run, step
 from thinmat._compress.recover.copies import rounded
 from thinmat._compress.recover.optimizer import two_largest
+from thinmat._weights.formats import ROUNDINGS
 from tiny_models import tiny_model, tokens, transformers
 
 SIZES = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 64}
@@ -386,7 +387,7 @@ def test_training_sees_the_mask_and_the_rounding_that_packing_gives(dtype):
     weight = torch.randn(8, 30)
     pruned = weight * two_largest(weight.abs())
     assert torch.equal(pruned, thinmat.prune(weight, "2:4"))
-    torch.testing.assert_close(rounded(pruned, dtype), thinmat.pack(pruned, dtype=dtype).unpack())
+    torch.testing.assert_close(rounded(pruned, ROUNDINGS[dtype]), thinmat.pack(pruned, dtype=dtype).unpack())
 
 
 def test_passages_are_framed_varied_and_apart_from_the_held_out_text():
