@@ -4,7 +4,7 @@
     python examples/sparsify_model.py sentence-transformers/all-MiniLM-L6-v2 --batch 64 --tokens 128
 
 This shows that packing changes no answers, so it prunes in the quickest way, by magnitude. For a model that
-you mean to use, leave `method` out: see docs/pruning.md.
+you mean to use, leave `method` out: see docs/guides/pruning.md.
 """
 
 import argparse

@@ -246,9 +246,10 @@ THIN_API thin_status thin_pack(const thin_context *context, const thin_tensor *w
 THIN_API thin_status thin_unpack(const thin_context *context, const thin_packed *packed,
                                  const thin_tensor *weight, const thin_call *call);
 
-/* The stored form: the same on every device and in every release (docs/formats.md). The comments below are
- * for 2:4. For a block pattern, `mask` is [block rows, block columns], THIN_U8, with 1 for a kept block, and
- * `values` is [kept blocks, block, block], in the mask's row-major order, with zeros past the weight's edge.
+/* The stored form: the same on every device and in every release (docs/reference/formats.md). The comments
+ * below are for 2:4. For a block pattern, `mask` is [block rows, block columns], THIN_U8, with 1 for a kept
+ * block, and `values` is [kept blocks, block, block], in the mask's row-major order, with zeros past the
+ * weight's edge.
  */
 typedef struct thin_stored {
   size_t size;
@@ -340,7 +341,7 @@ THIN_API thin_status thin_quantize(const thin_context *context, const thin_tenso
  * that type with `x_scale`, and a GPU needs no workspace for one whose rows are as thin_linear says, and a
  * multiple of 16 long. int8 sums are exact, which limits `in` to 262,140. fp8 needs Hopper or the CPU. On
  * Hopper, both calls then read the values to choose `form`, so keep the descriptor that the last one filled
- * in (docs/eight-bit.md).
+ * in (docs/reference/eight-bit.md).
  *
  * For an int4 weight, set `group_size` to 32, 64, 128 or THIN_WHOLE_ROW, and leave `quantizes_x` zero.
  * `values` is then THIN_I8, from -8 to 7. `scale` is [out, ceil(in / group_size)] or [out, 1], of the type

@@ -1,4 +1,4 @@
-"""Packed layers on several processes: tensor parallelism and DDP (docs/distributed.md)."""
+"""Packed layers on several processes: tensor parallelism and DDP (docs/guides/distributed.md)."""
 
 import io
 from typing import Any

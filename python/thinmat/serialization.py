@@ -1,4 +1,4 @@
-"""The names that pickles hold (docs/formats.md). Programs have no need to call them."""
+"""The names that pickles hold (docs/reference/formats.md). Programs have no need to call them."""
 
 import importlib
 import sys

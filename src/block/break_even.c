@@ -1,5 +1,5 @@
-/* Whether a block weight beats the dense product (docs/block-sparsity.md). Kernels' estimates only rank
- * thinmat's own kernels, so this holds what is known about the dense libraries. */
+/* Whether a block weight beats the dense product (docs/reference/block-sparsity.md). Kernels' estimates only
+ * rank thinmat's own kernels, so this holds what is known about the dense libraries. */
 #include <math.h>
 
 #include "block/block.h"

@@ -19,7 +19,7 @@ static thin_stored view_of(const stored_tensors *s, int64_t columns) {
   return (thin_stored){sizeof(thin_stored), columns, s->values.view, s->mask.view, .scale = s->scale.view};
 }
 
-/* Reads the stored form as docs/formats.md describes it. */
+/* Reads the stored form as docs/reference/formats.md describes it. */
 static int stored_element(const stored_tensors *s, int64_t row, int64_t column) {
   const unsigned mask = *byte_at(&s->mask, row * s->mask.view.shape[1] + column / 8) >> (column & 4) & 15;
   if (!(mask >> column % 4 & 1)) return 0;

@@ -83,7 +83,7 @@ static thin_status import_weight(const stored_weight *from, thin_packed *packed)
   return PACK_WITH(thin_import, packed, &from->stored);
 }
 
-/* Decodes the stored form as docs/formats.md describes it. */
+/* Decodes the stored form as docs/reference/formats.md describes it. */
 static void check_stored_form(thin_dtype dtype, int64_t rows, int64_t columns, arrangement layout) {
   test_tensor weight = random_two_four(dtype, rows, columns, PLAIN);
   thin_packed packed = pack(&weight, THIN_2_4), imported;

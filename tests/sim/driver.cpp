@@ -1,5 +1,5 @@
-// The simulator's face: a libcuda.so.1 with the entries that the library uses. docs/simulator.md lists its
-// settings.
+// The simulator's face: a libcuda.so.1 with the entries that the library uses. docs/internals/simulator.md
+// lists its settings.
 #include <dlfcn.h>
 
 #include <cstdio>

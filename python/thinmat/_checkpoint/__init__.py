@@ -1,1 +1,1 @@
-"""Reading and writing a model's folder (docs/formats.md)."""
+"""Reading and writing a model's folder (docs/reference/formats.md)."""

@@ -1,4 +1,4 @@
-"""Packed layers in a checkpoint, whichever library saves and loads the rest (docs/formats.md)."""
+"""Packed layers in a checkpoint, whichever library saves and loads the rest (docs/reference/formats.md)."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any

@@ -1,4 +1,4 @@
-"""accelerate's placing and offloading of packed layers (docs/distributed.md)."""
+"""accelerate's placing and offloading of packed layers (docs/guides/distributed.md)."""
 
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any

@@ -1,4 +1,4 @@
-"""peft's adapters on packed layers (docs/training.md)."""
+"""peft's adapters on packed layers (docs/guides/fine-tuning.md)."""
 
 from collections.abc import Callable
 from typing import Any

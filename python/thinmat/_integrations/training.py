@@ -1,4 +1,4 @@
-"""Sparse training in transformers and diffusers: Trainer, and saving midway (docs/training.md)."""
+"""Sparse training in transformers and diffusers: Trainer, and saving midway (docs/guides/fine-tuning.md)."""
 
 from collections.abc import Callable
 from typing import Any

@@ -33,7 +33,7 @@ def sparsify(
 
     Each dense weight is freed as soon as it is packed. The report says why any layer was left as it was.
     Heads, routers, embeddings, adapters and layers of zeros are, unless `include` names them as `skip` would.
-    Packed layers that read the same input then run as one product (docs/two-four.md).
+    Packed layers that read the same input then run as one product (docs/guides/running.md).
 
     By default it tries 2:4, and then the block size that should be fastest, and a layer with too few empty
     blocks to beat dense stays dense. With a block `pattern`, it is packed all the same, and the report warns.

@@ -97,7 +97,7 @@ class Format:
     pattern: str
     code: int  # of thin_pattern
     rounding: Rounding | None = None
-    version: int = 1  # of its stored form (docs/formats.md)
+    version: int = 1  # of its stored form (docs/reference/formats.md)
     gpu_dtypes: ClassVar[tuple[torch.dtype, ...]] = (torch.float16, torch.bfloat16)
 
     def describe(self, dtype: torch.dtype, rows: int = 0, columns: int = 0, **fields: int) -> Descriptor:

@@ -97,7 +97,7 @@ class PackedWeight(Tensor):
         return weight
 
     def stored(self) -> dict[str, Tensor]:
-        """Plain tensors that every later release can read (docs/formats.md)."""
+        """Plain tensors that every later release can read (docs/reference/formats.md)."""
         return write_stored(self._parts())
 
     def _parts(self) -> Parts:

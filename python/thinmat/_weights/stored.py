@@ -1,4 +1,4 @@
-"""The stored form as a dict of plain tensors (docs/formats.md)."""
+"""The stored form as a dict of plain tensors (docs/reference/formats.md)."""
 
 from collections.abc import Mapping
 

@@ -1,1 +1,1 @@
-"""diffusers: checkpoints (docs/formats.md)."""
+"""diffusers: checkpoints (docs/reference/formats.md)."""

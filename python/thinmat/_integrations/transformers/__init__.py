@@ -1,1 +1,1 @@
-"""transformers: checkpoints (docs/formats.md) and attention."""
+"""transformers: checkpoints (docs/reference/formats.md) and attention."""

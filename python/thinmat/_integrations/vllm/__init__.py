@@ -1,4 +1,4 @@
-"""The plug-in with which vLLM loads and runs a checkpoint (docs/serving.md)."""
+"""The plug-in with which vLLM loads and runs a checkpoint (docs/guides/serving.md)."""
 
 import logging
 import re

@@ -1,4 +1,4 @@
-"""The public products of activation sparsity. docs/activation-sparsity.md describes what they share."""
+"""The public products of activation sparsity (docs/guides/activation-sparsity.md)."""
 
 from torch import Tensor
 
