@@ -203,14 +203,9 @@ static const struct {
 
 /* Names that stand for several suites. */
 static const struct {
-  const char *name, *members[20];
+  const char *name, *members[4];
 } groups[] = {
     {"default-gpu", {"decode", "batch", "prefill"}},
-    {"report-gpu",
-     {"decode", "batch", "prefill", "awkward", "bert-large", "vit-mlp", "decode-fp8", "decode-int8",
-      "prefill-fp8", "prefill-fp8-fp8", "prefill-int8-int8", "training", "training-sizes", "training-inputs",
-      "gather", "block", "block-tensors", "attention"}},
-    {"report-cpu", {"cpu", "cpu-int8", "gather-cpu", "block-cpu", "attention-cpu"}},
 };
 
 const char *suite_name(size_t index) {

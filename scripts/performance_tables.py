@@ -10,12 +10,12 @@ import sys
 from fnmatch import fnmatchcase
 from pathlib import Path
 
-from thinmat._bench import report
+from thinmat._bench import tables
 from thinmat._bench.output import Row
 
 ROOT = Path(__file__).parent.parent
 PAGE = ROOT / "docs/performance.md"
-TABLES = {"suites": report.table_of_suites, "cases": report.table_of_cases}
+TABLES = {"suites": tables.table_of_suites, "cases": tables.table_of_cases}
 
 
 def _value(text: str) -> object:

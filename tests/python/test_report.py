@@ -5,7 +5,7 @@ import json
 
 import pytest
 
-from thinmat._bench import layers, report
+from thinmat._bench import layers, output, program, report, tables, whole_model
 from thinmat._cli import main, make_parser, torchao_flags
 
 pytest.importorskip("matplotlib")
@@ -39,6 +39,7 @@ def test_report_resumes_where_it_stopped(tmp_path, monkeypatch):
     assert sorted(path.name for path in tmp_path.iterdir()) == [
         "results.csv",
         "results.json",
+        "shape.csv",
         "summary.md",
         "tokens.png",
     ]
@@ -47,24 +48,67 @@ def test_report_resumes_where_it_stopped(tmp_path, monkeypatch):
 
 def test_a_wrong_result_is_shown_and_measured_again(tmp_path):
     assert bench(tmp_path, SHAPES[0]) == 0
-    stored = json.loads((tmp_path / "results.json").read_text())
-    stored["rows"][0]["error"] = None
-    (tmp_path / "results.json").write_text(json.dumps(stored))
+    (row,) = report.read_rows(tmp_path)
+    (tmp_path / "shape.csv").write_text(output.as_csv(list(row), [row | {"error": None}]))
     assert bench(tmp_path, SHAPES[1]) == 0
     assert "**wrong**" in (tmp_path / "summary.md").read_text()
     assert bench(tmp_path, SHAPES[0]) == 0
     assert "wrong" not in (tmp_path / "summary.md").read_text()
 
 
-def test_losses_are_bold():
-    rows = [{"error": 0.5, "speedup": ratio} for ratio in (0.8, 1.6)]
-    assert report.table_of_cases(rows).splitlines()[2:] == ["| **0.80** |", "| 1.60 |"]
+def test_a_report_takes_in_a_suite_that_was_measured_alone(tmp_path, capsys):
+    assert main(["bench", "--device=cpu", "--time-ms=1", SHAPES[0], f"--csv={tmp_path}/shape.csv"]) == 0
+    (alone,) = report.read_rows(tmp_path)
+    assert bench(tmp_path, SHAPES[1], "--dtype=bf16") == 2
+    assert "measured with dtype fp32, not bf16" in capsys.readouterr().err
+    assert bench(tmp_path, *SHAPES[:2]) == 0
+    assert (report.read_rows(tmp_path)[0], tokens_in(tmp_path)) == (alone, ["1", "4"])
+
+
+def test_a_report_resumes_from_its_json_alone(tmp_path):
+    assert bench(tmp_path, SHAPES[0]) == 0
+    (tmp_path / "shape.csv").unlink()
+    assert bench(tmp_path, SHAPES[1]) == 0
+    assert tokens_in(tmp_path) == ["1", "4"]
+
+
+def test_the_whole_model_suite(tmp_path, monkeypatch):
+    pytest.importorskip("transformers")
+    small = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 1, "vocab_size": 64}
+    (tmp_path / "small.json").write_text(json.dumps(json.loads(whole_model.CONFIG.read_text()) | small))
+    monkeypatch.setattr(whole_model, "CONFIG", tmp_path / "small.json")
+    assert bench(tmp_path / "report", "--suite=whole-model") == 0
+    rows = report.read_rows(tmp_path / "report")
+    assert [row["operation"] for row in rows] == list(whole_model.OPERATIONS)
+    assert all(row["dtype"] == "fp32" and row["speedup"] > 0 for row in rows)
+
+
+def test_every_suite_of_a_report_exists():
+    suites = {suite for each in report.SUITES.values() for suite in each} - {whole_model.SUITE}
+    cases = program.listing(["--device=cpu", f"--suite={','.join(suites)}"])["cases"]
+    assert {case["suite"] for case in cases} == suites
+
+
+def test_losses_are_bold_and_attention_has_its_own_headings():
+    rows = [{"operation": "attention", "out": 8, "error": 0.5, "speedup": ratio} for ratio in (0.8, 1.6)]
+    lines = tables.table_of_cases(rows, without=["operation"]).splitlines()
+    assert lines[:1] + lines[2:] == ["| Queries | Speed-up over dense |", "| 8 | **0.80** |", "| 8 | 1.60 |"]
+
+
+def test_each_contender_is_compared_with_the_dense_time_of_its_own_run():
+    case = {"operation": "linear_fp8_fp8", "tokens": 16, "peer_us": None}
+    rows = [case | {"dense_us": us, "sparse_us": 1, "dense_fp8_us": 4} for us in (2, 8)]
+    assert tables.contenders_by_tokens(rows) == {
+        "thinmat 2:4, fp8 weights and inputs": {16: pytest.approx(4)},
+        "Dense, fp8 weights and inputs": {16: pytest.approx(1)},
+    }
 
 
 @pytest.mark.parametrize(
     ("name", "text", "words"),
     [
         ("summary.md", "my notes", "holds other files"),
+        ("budget.csv", "rent,food\n1,2\n", "not the result of"),
         ("results.json", "[1]", "not the result of"),
         ("results.json", '{"thinmat": ', "not the result of"),
     ],

@@ -1,5 +1,6 @@
 """The table, and the CSV and JSON files."""
 
+import contextlib
 import csv
 import io
 import json
@@ -93,6 +94,22 @@ def as_csv(columns: Sequence[str], rows: Sequence[Row]) -> str:
         [columns, *([as_text(row[key]) for key in columns] for row in rows)]
     )
     return text.getvalue()
+
+
+def _parsed(text: str) -> Any:
+    for kind in (int, float):
+        with contextlib.suppress(ValueError):
+            return kind(text)
+    return text or None
+
+
+def read_csv(file: Path) -> list[Row]:
+    """The rows that as_csv wrote."""
+    with contextlib.suppress(csv.Error, TypeError, ValueError):
+        lines = csv.DictReader(file.read_text(encoding="utf-8").splitlines())
+        if {"suite", "operation", "error", "speedup"} <= set(lines.fieldnames or ()):
+            return [{column: _parsed(text) for column, text in row.items()} for row in lines]
+    raise ValueError(f"'{file}' is not the result of thinmat bench")
 
 
 def as_json(header: Row, columns: Sequence[str], rows: Sequence[Row]) -> str:

@@ -1,7 +1,6 @@
-"""Speed-up against tokens, and against sparsity, with a panel for each operation."""
+"""Pictures of the speed-up over dense. Each function gives None if it has nothing to show."""
 
 import math
-from collections import defaultdict
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -11,12 +10,12 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
 
 from thinmat._bench.output import Row
+from thinmat._bench.tables import CONTENDERS, Speedups, contenders_by_tokens, mean_speedups
 
 MOST_ACROSS = 3
 LEAST_POINTS = 3
-
-# Each line's speed-up by place on the axis.
-Lines = dict[str, dict[float, float]]
+# A rival has the colour of our format that it competes with.
+COLOURS = {"linear": "C0", "linear_fp8": "C2", "linear_fp8_fp8": "C1", "linear_int4": "C4"}
 
 
 class Axis(NamedTuple):
@@ -30,63 +29,78 @@ def _shape(row: Row) -> str:
     return f"{row['out']} x {row['in']}"
 
 
-AXES = {
-    "tokens.png": Axis(
-        "tokens", True, lambda row: row["tokens"], lambda row: f"{_shape(row)}, {row['density']:.0%} kept"
-    ),
-    "sparsity.png": Axis(
-        "sparsity, %",
-        False,
-        lambda row: 100 * (1 - row["density"]),
-        lambda row: f"{_shape(row)}, {row['tokens']} token{'s' * (row['tokens'] != 1)}",
-    ),
-}
+TOKENS = Axis(
+    "Tokens in a call",
+    True,
+    lambda row: row["tokens"],
+    lambda row: f"{_shape(row)}, {row['density']:.0%} kept",
+)
+SPARSITY = Axis(
+    "Sparsity, %",
+    False,
+    lambda row: 100 * (1 - row["density"]),
+    lambda row: f"{_shape(row)}, {row['tokens']} token{'s' * (row['tokens'] != 1)}",
+)
 
 
-def _panels(rows: Sequence[Row], axis: Axis) -> dict[str, Lines]:
-    panels: dict[str, Lines] = defaultdict(lambda: defaultdict(dict))
-    for row in rows:
-        if row["speedup"]:
-            panels[row["operation"]][axis.line(row)][axis.place(row)] = row["speedup"]
-    long_enough = {
-        operation: {name: points for name, points in lines.items() if len(points) >= LEAST_POINTS}
-        for operation, lines in panels.items()
-    }
-    return {operation: lines for operation, lines in long_enough.items() if lines}
-
-
-def _draw_panel(panel: Axes, operation: str, lines: Lines, axis: Axis) -> None:
+def _draw(panel: Axes, lines: Speedups, axis: Axis, style: Callable[[str], str] = lambda _: "-") -> None:
     for name, points in lines.items():
-        panel.plot(*zip(*sorted(points.items()), strict=True), marker="o", markersize=3, label=name)
+        panel.plot(*zip(*sorted(points.items()), strict=True), f"{style(name)}o", markersize=3, label=name)
     ratios = [ratio for points in lines.values() for ratio in points.values()]
-    low, high = 0.8 * min(*ratios, 1), 1.25 * max(*ratios, 1)
-    panel.axhspan(low, 1, color="red", alpha=0.08)
-    panel.axhline(1, color="black", linewidth=1, label="dense")
-    panel.set(title=operation, xlabel=axis.title, ylabel="speed-up", yscale="log", ylim=(low, high))
-    plain = FuncFormatter(lambda value, _: f"{value:g}")
+    low, high = 0.9 * min(*ratios, 1), 1.1 * max(*ratios, 1)
+    panel.axhspan(low, 1, color="red", alpha=0.06)
+    panel.axhline(1, color="black", linewidth=1)
+    panel.set(xlabel=axis.title, ylabel="Speed-up over dense", yscale="log", ylim=(low, high))
     panel.yaxis.set_major_locator(LogLocator(2, (1, 1.25, 1.5) if high / low < 8 else (1,)))
-    panel.yaxis.set_major_formatter(plain)
+    panel.yaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}x"))
     panel.yaxis.set_minor_formatter(NullFormatter())
     if axis.is_logarithmic:
         panel.set_xscale("log", base=4)
-        panel.xaxis.set_major_formatter(plain)
+        panel.xaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:,g}"))
     panel.grid(alpha=0.25)
-    panel.legend(fontsize=7, ncols=2, loc="upper center", bbox_to_anchor=(0.5, -0.17), frameon=False)
 
 
-def draw(rows: Sequence[Row], header: Row, folder: Path) -> list[str]:
-    """Gives the names of the files. A plot with nothing to show is left out."""
-    drawn = []
-    for name, axis in AXES.items():
-        if not (panels := _panels(rows, axis)):
-            continue
-        across, down = min(len(panels), MOST_ACROSS), math.ceil(len(panels) / MOST_ACROSS)
-        figure = Figure(figsize=(max(4.6 * across, 6.5), 4.6 * down), layout="constrained")
-        figure.suptitle(f"{header['device']}, {header['dtype']}", fontsize=10)
-        for place, (operation, lines) in enumerate(panels.items(), 1):
-            _draw_panel(figure.add_subplot(down, across, place), operation, lines, axis)
-        temporary = folder / f".{name}"
-        figure.savefig(temporary, dpi=100, metadata={"Software": None})
-        temporary.replace(folder / name)
-        drawn.append(name)
-    return drawn
+def _setting(row: Row) -> str:
+    return f"{row['device'].split(' (')[0]}; dense is {row['dtype']}"
+
+
+def formats_picture(rows: Sequence[Row]) -> Figure | None:
+    """Our formats in solid lines, beside cuSPARSELt and dense quantisation."""
+
+    def style(name: str) -> str:
+        contender = CONTENDERS[name]
+        dashes = "-" if contender.is_ours else ":" if name.startswith("cuSPARSELt") else "--"
+        return COLOURS[contender.operation] + dashes
+
+    if not (lines := contenders_by_tokens([row for row in rows if row["operation"] in COLOURS])):
+        return None
+    figure = Figure(figsize=(9.5, 4.6), layout="constrained")
+    _draw(panel := figure.add_subplot(), lines, TOKENS, style)
+    panel.set_title(f"Qwen3-14B's linear layers on {_setting(rows[0])}", fontsize=10)
+    panel.legend(loc="center left", bbox_to_anchor=(1.01, 0.5), frameon=False, handlelength=3.5)
+    return figure
+
+
+def picture_along(axis: Axis, rows: Sequence[Row], across: int = MOST_ACROSS) -> Figure | None:
+    """A panel for each operation, and a line for each shape that was measured along the axis."""
+    panels = {}
+    for operation in dict.fromkeys(row["operation"] for row in rows):
+        own = (row for row in rows if row["operation"] == operation and row["speedup"])
+        lines = mean_speedups((axis.line(row), axis.place(row), row["speedup"]) for row in own)
+        if long_enough := {name: points for name, points in lines.items() if len(points) >= LEAST_POINTS}:
+            panels[operation] = long_enough
+    if not panels:
+        return None
+    across, down = min(len(panels), across), math.ceil(len(panels) / across)
+    figure = Figure(figsize=(max(4.6 * across, 6.5), 4.2 * down), layout="constrained")
+    figure.suptitle(_setting(rows[0]), fontsize=10)
+    for place, (operation, lines) in enumerate(panels.items(), 1):
+        _draw(panel := figure.add_subplot(down, across, place, title=operation), lines, axis)
+        panel.legend(fontsize=7, ncols=2, loc="upper center", bbox_to_anchor=(0.5, -0.17), frameon=False)
+    return figure
+
+
+def save(figure: Figure, path: Path) -> None:
+    temporary = path.with_name(f".{path.name}")
+    figure.savefig(temporary, dpi=100, metadata={"Software": None})
+    temporary.replace(path)

@@ -1,37 +1,50 @@
-"""The folder that `thinmat bench --report` fills: the rows so far, a summary and plots."""
+"""The folder that `thinmat bench --report` fills: a CSV file for each suite, a summary and pictures."""
 
 import importlib.util
 import json
-import statistics
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from thinmat._bench import output
+from thinmat._bench import output, tables, whole_model
 from thinmat._bench.output import Row
+
+# One model's layers in each format. The picture of formats is drawn from these.
+FORMAT_SUITES = [f"qwen3-14b{suffix}" for suffix in ("", "-fp8", "-fp8-fp8", "-int8-int8", "-int4")]
+
+# What docs/performance.md shows, by the type of device.
+SUITES = {
+    "cuda": [
+        *FORMAT_SUITES,
+        *("gemma2-9b", "phi3-mini", "neox-20b", "random"),
+        *("training", "training-sizes"),
+        "gather",
+        *("block", "block-random", "block-tensors"),
+        *("attention-models", "attention"),
+        whole_model.SUITE,
+    ],
+    "cpu": ["cpu", "cpu-int8", "cpu-int4", "gather-cpu", "block-cpu", "attention-cpu"],
+}
 
 # Rows may share a folder only if these agree.
 _SETTINGS = ("thinmat", "device", "dtype", "dense", "threads")
 _CASE = ("suite", "operation", "out", "in", "tokens", "density")
-
-# (column, heading, format)
-_TABLE = [
-    ("operation", "Operation", ""),
-    ("out", "Out", "d"),
-    ("in", "In", "d"),
-    ("tokens", "Tokens", "d"),
-    ("density", "Density", ".2g"),
-    ("sparse_us", "µs", ".1f"),
-    ("dense_us", "Dense µs", ".1f"),
-    ("speedup", "x dense", ".2f"),
-    ("peer", "Peer", ""),
-    ("peer_speedup", "x peer", ".2f"),
-    ("limit_share", "Of the limit", ".0%"),
-]
+_ALL_SUITES = "results"  # the stem of the two files that hold every row
 
 
 def _case_of(row: Row) -> tuple[Any, ...]:
-    return tuple(row[key] for key in _CASE)
+    return tuple(row.get(key) for key in _CASE)
+
+
+def read_rows(folder: Path) -> list[Row]:
+    """The rows of every suite's file. What --csv wrote for one suite serves as well, under its name."""
+    rows = []
+    for file in sorted(folder.glob("[!.]*.csv")):
+        if file.stem != _ALL_SUITES:
+            rows += (own := output.read_csv(file))
+            if {row["suite"] for row in own} != {file.stem}:
+                raise ValueError(f"'{file}' does not hold the suite that it is named for")
+    return rows
 
 
 class ReportFolder:
@@ -41,31 +54,35 @@ class ReportFolder:
         if importlib.util.find_spec("matplotlib") is None:
             raise RuntimeError("--report draws with matplotlib; pip install matplotlib")
         self.path, self.header, self.columns = Path(path), header, columns
-        self.rows = {_case_of(row): row for row in self._earlier_rows()}
+        self._json = self.path / f"{_ALL_SUITES}.json"
+        self.rows = {_case_of(row): dict.fromkeys(columns) | row for row in self._earlier_rows()}
         try:
             self.path.mkdir(parents=True, exist_ok=True)
         except OSError as error:
             raise OSError(f"cannot write '{path}': {error.strerror}") from None
-        output.write(str(self.path / "results.json"), None)
+        output.write(str(self._json), None)
 
     def _earlier_rows(self) -> list[Row]:
-        file = self.path / "results.json"
-        if not file.exists():
-            if self.path.is_dir() and any(self.path.glob("[!.]*")):
-                raise ValueError(f"'{self.path}' holds other files; name a new or empty folder")
-            return []
+        rows, whole = read_rows(self.path), self._read_json()
+        if not rows and not whole and any(self.path.glob("[!.]*")):
+            raise ValueError(f"'{self.path}' holds other files; name a new or empty folder")
+        for earlier in (whole, *rows):
+            for key in _SETTINGS:
+                if earlier.get(key, self.header[key]) != self.header[key]:
+                    raise ValueError(
+                        f"'{self.path}' was measured with {key} {earlier[key]}, not {self.header[key]}; "
+                        "name another folder"
+                    )
+        return rows or whole.get("rows", [])
+
+    def _read_json(self) -> dict[str, Any]:
+        if not self._json.exists():
+            return {}
         try:
-            earlier = json.loads(file.read_text(encoding="utf-8"))
-            changed = [key for key in _SETTINGS if earlier[key] != self.header[key]]
-            rows = [dict.fromkeys(self.columns) | row for row in earlier["rows"]]
+            whole = json.loads(self._json.read_text(encoding="utf-8"))
+            return {key: whole[key] for key in _SETTINGS} | {"rows": list(map(dict, whole["rows"]))}
         except (KeyError, TypeError, ValueError):
-            raise ValueError(f"'{file}' is not the result of thinmat bench; name another folder") from None
-        for key in changed:
-            raise ValueError(
-                f"'{file}' was measured with {key} {earlier[key]}, not {self.header[key]}; "
-                "name another folder"
-            )
-        return rows
+            raise ValueError(f"'{self._json}' is not the result of thinmat bench") from None
 
     def has(self, case: Row) -> bool:
         """A wrong result is measured again."""
@@ -75,67 +92,38 @@ class ReportFolder:
     def add(self, row: Row) -> None:
         self.rows[_case_of(row)] = row
         rows = list(self.rows.values())
-        output.write(str(self.path / "results.json"), output.as_json(self.header, self.columns, rows))
-        output.write(str(self.path / "results.csv"), output.as_csv(self.columns, rows))
+        output.write(str(self._json), output.as_json(self.header, self.columns, rows))
+        for stem, own in (output.by_suite(rows) | {_ALL_SUITES: rows}).items():
+            output.write(str(self.path / f"{stem}.csv"), output.as_csv(self.columns, own))
 
     def summarise(self) -> None:
         from thinmat._bench import plots
 
         rows = list(self.rows.values())
-        pictures = plots.draw([row for row in rows if output.is_right(row)], self.header, self.path)
-        output.write(str(self.path / "summary.md"), "\n".join(_summary(self.header, rows, pictures)))
-
-
-def _cell(row: Row, column: str, spec: str) -> str:
-    if row.get(column) is None:
-        return ""
-    if column.endswith("speedup") and not output.is_right(row):
-        return "**wrong**"
-    is_loss = column.endswith("speedup") and row[column] < 1
-    return f"**{row[column]:{spec}}**" if is_loss else format(row[column], spec)
-
-
-def markdown_table(headings: Sequence[str], lines: Sequence[Sequence[str]]) -> str:
-    cells = [headings, ["---"] * len(headings), *lines]
-    return "".join(f"| {' | '.join(line)} |\n" for line in cells)
-
-
-def table_of_cases(rows: Sequence[Row]) -> str:
-    """Leaves out the columns that are empty. Losses are bold."""
-    shown = [column for column in _TABLE if any(row.get(column[0]) is not None for row in rows)]
-    lines = [[_cell(row, key, spec) for key, _, spec in shown] for row in rows]
-    return markdown_table([heading for _, heading, _ in shown], lines)
-
-
-def table_of_suites(rows: Sequence[Row]) -> str:
-    def mean_and_worst(suite: Sequence[Row], column: str) -> list[str]:
-        ratios = [row[column] for row in suite if row.get(column) and output.is_right(row)]
-        return [f"{statistics.geometric_mean(ratios):.2f}", f"{min(ratios):.2f}"] if ratios else ["", ""]
-
-    lines = [
-        [
-            f"`{name}`",
-            str(len(suite)),
-            *mean_and_worst(suite, "speedup"),
-            *mean_and_worst(suite, "peer_speedup"),
-        ]
-        for name, suite in output.by_suite(rows).items()
-    ]
-    return markdown_table(["Suite", "Cases", "x dense", "Worst", "x peer", "Worst"], lines)
+        layers = [row for row in rows if output.is_right(row) and row["suite"] != whole_model.SUITE]
+        formats = [row for row in layers if row["suite"] in FORMAT_SUITES]
+        drawn = {
+            "formats.png": plots.formats_picture(formats),
+            "tokens.png": plots.picture_along(plots.TOKENS, layers),
+            "sparsity.png": plots.picture_along(plots.SPARSITY, layers),
+        }
+        pictures = {name: figure for name, figure in drawn.items() if figure}
+        for name, figure in pictures.items():
+            plots.save(figure, self.path / name)
+        output.write(str(self.path / "summary.md"), "\n".join(_summary(self.header, rows, list(pictures))))
 
 
 def _summary(header: Row, rows: Sequence[Row], pictures: Sequence[str]) -> Iterator[str]:
     wrong = sum(not output.is_right(row) for row in rows)
     yield f"# thinmat {header['thinmat']} on {header['device']}\n"
     yield (
-        f"{header['dtype']}, beside {header['dense']}. "
-        "Times are medians, and a suite's figure is its geometric mean.\n"
-        "The peer is the fastest other library, or a plain copy. The limit is the hardware's.\n"
-        + (f"**{wrong} results were wrong.**" if wrong else "Every result was checked against fp64.")
+        f"{header['dtype']}, beside {header['dense']}. Times are medians, and means are geometric.\n"
+        "The peer is the fastest other library, or a plain copy.\n"
+        + (f"**{wrong} results were wrong.**" if wrong else "Every result was checked.")
         + " Losses are bold.\n"
     )
-    yield table_of_suites(rows)
+    yield tables.table_of_suites(rows)
     yield from (f"![{picture.removesuffix('.png')}]({picture})\n" for picture in pictures)
     for name, suite in output.by_suite(rows).items():
         yield f"## `{name}`\n"
-        yield table_of_cases(suite)
+        yield tables.table_of_cases(suite)

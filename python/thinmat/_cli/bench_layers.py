@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from thinmat._bench import output, program, report
+from thinmat._bench import output, program, report, whole_model
 from thinmat._bench.layers import OWN_COLUMNS, run_case
 from thinmat._cli import torchao_flags
 from thinmat._cli.flags import add_device, at_least, choose_device
@@ -25,7 +25,10 @@ LAYER_FLAGS = (
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "--suite", action="append", default=[], help="as for thinmat-bench, whose --help lists them"
+        "--suite",
+        action="append",
+        default=[],
+        help=f"one that thinmat-bench --help lists, or {whole_model.SUITE}",
     )
     parser.add_argument("--shape", action="append", default=[], metavar="OUTxINxTOKENS", help="one layer")
     parser.add_argument(
@@ -72,10 +75,12 @@ def _select(options: argparse.Namespace) -> tuple[torch.device, dict[str, Any]]:
     if options.group_size:
         raise ValueError("--group-size is for a MODEL; an int4 suite or shape has groups of 128")
     name = options.device or ("cuda" if torch.cuda.is_available() and options.dtype != "fp32" else "cpu")
-    is_whole_report = options.report is not None and not options.suite and not options.shape
-    suites = ["report-cpu" if name == "cpu" else "report-gpu"] if is_whole_report else options.suite
-    flags = [f"--suite={suite}" for suite in suites] + [f"--shape={shape}" for shape in options.shape]
-    flags += [
+    suites = [suite for names in options.suite for suite in names.split(",")]
+    if options.report is not None and not suites and not options.shape:
+        suites = report.SUITES["cpu" if name == "cpu" else "cuda"]
+    layers = [f"--suite={suite}" for suite in suites if suite != whole_model.SUITE]
+    layers += [f"--shape={shape}" for shape in options.shape]
+    flags = [
         f"--device={name}",
         f"--threads={torch.get_num_threads() if options.threads is None else options.threads}",
     ]
@@ -84,7 +89,9 @@ def _select(options: argparse.Namespace) -> tuple[torch.device, dict[str, Any]]:
         for flag, value in (("dtype", options.dtype), ("time-ms", options.time_ms))
         if value is not None
     ]
-    listing = program.listing(flags)
+    listing = program.listing(layers + flags)
+    if whole_model.SUITE in suites:  # with no layers named, the listing has the default ones
+        listing["cases"] = (listing["cases"] if layers else []) + whole_model.CASES
     torch.set_num_threads(listing["threads"])
     return choose_device(name), listing
 
@@ -99,6 +106,15 @@ def _introduce(header: output.Row, device: torch.device) -> str:
         "the last three times are wall clock: thinmat, dense, and PyTorch's own sparse layer\n\n"
         f"{output.heading()}"
     )
+
+
+def _measure(
+    case: output.Row, header: output.Row, device: torch.device, options: argparse.Namespace
+) -> output.Row:
+    if case["suite"] != whole_model.SUITE:
+        return run_case(case, header, device, options.kernel, not options.no_peers, options.time_ms)
+    case = case | {key: header[key] for key in ("dtype", "device")}
+    return case | whole_model.run_case(case, device)
 
 
 def run(options: argparse.Namespace) -> int:
@@ -122,7 +138,7 @@ def run(options: argparse.Namespace) -> int:
     rows: list[output.Row] = []
     try:
         for each in cases:  # each line is the progress: a bar's thread would disturb the timing
-            rows.append(run_case(each, header, device, options.kernel, not options.no_peers, options.time_ms))
+            rows.append(dict.fromkeys(columns) | _measure(each, header, device, options))
             print(output.line(rows[-1]), file=out, flush=True)
             if folder:
                 folder.add(rows[-1])
