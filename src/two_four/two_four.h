@@ -64,6 +64,11 @@ typedef struct {
   bool quantizes_x, leans;
   int64_t group_size;  /* of int4 */
   thin_tensor x_scale; /* when x is 8-bit */
+
+  /* For a grouped product, whose parts are the first expert's. For others, all are zero. */
+  int64_t experts;
+  int64_t expert_bytes, expert_bias_stride; /* from one expert's weight, or bias, to the next */
+  thin_tensor offsets;
 } linear_problem;
 
 /* For a linear job: the workspace that with_rounded_x takes, and a copy of its problem whose x is 8-bit if

@@ -23,6 +23,7 @@ struct work_tile {
   int tokens;             // those that exist. A token peer past the edge has none, and only helps to load.
   int first_step, steps;  // along K
   int split;
+  int expert = 0;  // whose weight it is, in a stack
 };
 
 // Clusters are persistent, and take the tiles in turn. Every warp of a block must be shown the same tiles in
@@ -35,6 +36,9 @@ struct banded_scheduler {
   const int split = plan.splits > 1 ? rank : 0;
   const int first_step = all_steps * split / plan.splits;
   const int steps = all_steps * (split + 1) / plan.splits - first_step;
+
+  // Every thread of the block calls this first.
+  DEVICE void start() const {}
 
   template <class Visit>
   DEVICE void for_each_tile(Visit visit) const {
