@@ -6,7 +6,9 @@
 #include "two_four/gpu/hopper/block.cuh"
 #include "two_four/gpu/parts.cuh"
 
-template <class Block>
+// Slabs are usually packed weights. HAS_FRESH_SLABS says that the previous kernel writes them, as it does
+// with pruned inputs.
+template <class Block, bool HAS_FRESH_SLABS = false>
 struct sm90_mainloop {
   using F = typename Block::format;
   using tile_acc = typename Block::tile_acc;
@@ -70,7 +72,7 @@ struct sm90_mainloop {
 
   // Packed weights never change, so these loads start while the previous kernel is still writing x.
   DEVICE void load_weights(const work_tile &tile) {
-    if constexpr (SLABS % 2 == 0) {
+    if constexpr (SLABS % 2 == 0 && !HAS_FRESH_SLABS) {
       if (plan.token_peers > 1) {
         return for_each_strip<SLABS / 2>(tile, block_index() % 2 * (SLABS / 2),
                                          [&](shared_address to, const char *from, shared_address full) {
@@ -79,7 +81,11 @@ struct sm90_mainloop {
       }
     }
     for_each_strip<SLABS>(tile, 0, [&](shared_address to, const char *from, shared_address full) {
-      tma_stream_bytes(to, from, strip_bytes(), full);
+      if constexpr (HAS_FRESH_SLABS) {
+        tma_load_bytes(to, from, strip_bytes(), full);  // they will be read again, so L2 should keep them
+      } else {
+        tma_stream_bytes(to, from, strip_bytes(), full);
+      }
     });
   }
 
@@ -116,6 +122,7 @@ struct sm90_mainloop {
   template <class Scheduler>
   DEVICE void produce(int producer, const Scheduler &scheduler) {
     if (producer == 0) {
+      if constexpr (HAS_FRESH_SLABS) wait_for_previous_kernel();
       scheduler.for_each_tile([&](const work_tile &tile) { load_weights(tile); });
       if (block.peers > 1) stages.wait_for_releases();
     } else {
