@@ -63,10 +63,11 @@ using four_acc = packet<typename F::acc_type, 4>;
 
 // Applies to four rows' complete sums the scales and bias that row_terms left for later, which is W8A8's.
 template <class F, int ROWS>
-DEVICE packet<float, 4> with_last_terms(const linear_params &p, int token, int row, const four_acc<F> &acc) {
+DEVICE packet<float, 4> with_last_terms(const linear_params &p, int token, int row, int expert,
+                                        const four_acc<F> &acc) {
   if constexpr (F::ROUNDS_X) {
     packet<float, 4> values;
-    const part_row first = locate<ROWS>(p, row);
+    const part_row first = locate<ROWS>(p, row, expert);
     float x_scale = load_global(p.x_scale + token * p.x_scale_stride);
     UNROLL for (int at = 0; at < 4; at++) {
       values.at[at] =
@@ -98,12 +99,12 @@ DEVICE void store_four(const linear_params &p, int token, int row, const packet<
 // is called for BATCH items between stores.
 template <class F, int ROWS, int BATCH = 1, class Total>
 DEVICE void finish_partials(const linear_params &p, int first_token, int first_row, int tokens, int worker,
-                            int workers, Total total) {
+                            int workers, Total total, int expert = 0) {
   constexpr unsigned TURN = TURN_ROWS<ROWS>;
   // An item's place in the tile, as token * ROWS + row. Items skip up's turns.
   const auto place_of = [&](unsigned item) { return 4 * item + (p.is_gated ? 4 * item / TURN * TURN : 0); };
   const auto finished = [&](int token, int row) {
-    return with_last_terms<F, ROWS>(p, first_token + token, first_row + row,
+    return with_last_terms<F, ROWS>(p, first_token + token, first_row + row, expert,
                                     total(partial_offset<ROWS>(token, row)));
   };
   const int items = tokens * ROWS / 4 >> p.is_gated;

@@ -41,7 +41,9 @@ static void describe_parts(const linear_problem *p, linear_params *params) {
                                       part->bias.data,
                                       part->bias.strides[0],
                                       part->rows ? first_row : INT32_MAX,
-                                      (int)part->rows};
+                                      (int)part->rows,
+                                      p->expert_bytes,
+                                      p->expert_bias_stride};
     params->has_bias |= part->bias.data != NULL;
     first_row += (int)part->rows;
   }

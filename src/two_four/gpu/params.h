@@ -23,7 +23,8 @@ typedef struct {
   const float *scale; /* if it is 8-bit */
   const uint16_t *bias;
   int64_t bias_stride;
-  int first_row, rows; /* a part that is not there starts past every row */
+  int first_row, rows;                      /* a part that is not there starts past every row */
+  int64_t expert_bytes, expert_bias_stride; /* in a stack, from one expert to the next */
 } part_params;
 
 typedef struct {

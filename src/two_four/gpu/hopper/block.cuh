@@ -6,9 +6,10 @@
 #include "two_four/gpu/formats.cuh"
 #include "two_four/gpu/hopper/params.h"
 
-template <class F, int ROWS_, int TOKENS_>
+template <class F, int ROWS_, int TOKENS_, bool IS_GROUPED_ = false>
 struct sm90_block {
   using format = F;
+  static constexpr bool IS_GROUPED = IS_GROUPED_;  // so a short tile is followed by another expert's tokens
   static constexpr int ROWS = ROWS_, TOKENS = TOKENS_, SLABS = ROWS / SLAB_ROWS;
   static constexpr int CONSUMERS = SM90_CONSUMERS(ROWS), OWN_SLABS = SLABS / CONSUMERS;
   static constexpr int DEPTH = SM90_DEPTH(F::FORM, ROWS, TOKENS);

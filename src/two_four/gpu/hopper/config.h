@@ -36,6 +36,11 @@ static inline int64_t token_tiles(const kernel_job *job) {
   return divide_up(p->tokens, (int64_t)config->tokens * config->token_peers);
 }
 
+/* Fills in the parameters, and lowers `shared_bytes` from what the kernel may take to what it needs. `x` is
+ * as for gpu_linear_prepare. */
+thin_status sm90_linear_prepare(const kernel_job *job, sm90_params *params, int *shared_bytes,
+                                thin_tensor *x);
+
 /* The estimated microseconds, and the bytes of a copy of x whose rows start on cache lines, if one pays. */
 double sm90_linear_cost(const kernel_job *job);
 size_t sm90_realigned_x_bytes(const kernel_job *job);

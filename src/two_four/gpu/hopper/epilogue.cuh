@@ -41,6 +41,17 @@ struct sm90_epilogue {
     }
   }
 
+  // For a tile that ends inside y, where TMA cannot clip it.
+  DEVICE void copy_pieces(int token, int count, int first_row) const {
+    using piece = packet<uint32_t, 4>;
+    const int row = first_row + thread % 8 * 8;
+    if (row >= p.y_columns) return;
+    KEEP_ROLLED for (int at = thread / 8; at < count; at += WARPGROUP / 8) {
+      store_global((piece *)(p.y + (token + at) * p.y_token_stride + row),
+                   load_shared<piece>(store_buffer + swizzled(at, thread % 8)));
+    }
+  }
+
   // Transposes a slab's results into the store buffer, in as many rounds as that takes. The last round leaves
   // during the next tile's products.
   DEVICE void store_slab(const float (&acc)[TOKENS / 2], int column, const work_tile &tile) const {
@@ -63,6 +74,8 @@ struct sm90_epilogue {
       sync_warpgroup();
       if (!p.y_is_aligned) {
         copy_store_buffer(tile.token + first, int(smaller(params.store_tokens, tile.tokens - first)), column);
+      } else if (Block::IS_GROUPED && tile.tokens < TOKENS && tile.tokens - first < params.store_tokens) {
+        copy_pieces(tile.token + first, tile.tokens - first, column);
       } else if (thread == 0) {
         const bool is_whole = first + params.store_tokens <= TOKENS;
         tma_store(is_whole ? &params.y_map : &params.y_rest_map, tile.token + first, column, store_buffer);
@@ -97,8 +110,30 @@ struct sm90_epilogue {
 
   DEVICE int slab_row(int slab) const { return (block.warpgroup * OWN_SLABS + slab) * SLAB_ROWS; }
 
+  // With a slab each, up's consumer hands its results to gate's. Its store buffer must hold them in fp32.
+  DEVICE void store_gated_by_two(float (&results)[TOKENS / 2], const work_tile &tile) const {
+    const bool is_up = block.warpgroup == 1;
+    const shared_address handed = block.store_buffers + block.store_buffer_bytes + 4 * thread;
+    if (is_up) {
+      sync_warpgroup();  // the buffer may have held scales
+      UNROLL for (int at = 0; at < TOKENS / 2; at++) store_shared(handed + 4 * WARPGROUP * at, results[at]);
+    } else {
+      activate(results, p.activation);
+    }
+    sync_threads(ALL_CONSUMERS_BARRIER, 2 * WARPGROUP);
+    if (!is_up) {
+      UNROLL for (int at = 0; at < TOKENS / 2; at++) results[at] *=
+          load_shared<float>(handed + 4 * WARPGROUP * at);
+    }
+    sync_threads(ALL_CONSUMERS_BARRIER, 2 * WARPGROUP);
+    if (!is_up) store_slab(results, y_column_of<ROWS>(p, tile.row), tile);
+  }
+
   // A consumer with two slabs has gate and up in the same threads.
   DEVICE void store_tile(tile_results &results, const work_tile &tile) const {
+    if constexpr (Block::IS_GROUPED && ROWS == 2 * SLAB_ROWS) {
+      if (p.is_gated) return store_gated_by_two(results[0], tile);
+    }
     const bool is_gated = OWN_SLABS == 2 && p.is_gated;
     UNROLL for (int slab = 0; slab < OWN_SLABS; slab++) {
       activate(results[slab], p.activation);
@@ -118,7 +153,7 @@ struct sm90_epilogue {
     row_terms<F> terms[OWN_SLABS];
     const auto load_terms = [&] {
       UNROLL for (int slab = 0; slab < OWN_SLABS; slab++) {
-        const part_row first = locate<ROWS>(p, tile.row + slab_row(slab)) + block.warp % 4 * 16;
+        const part_row first = locate<ROWS>(p, tile.row + slab_row(slab), tile.expert) + block.warp % 4 * 16;
         terms[slab].load_scales(first);
         if (p.has_bias && tile.split == 0) terms[slab].load_bias(first);
       }
@@ -146,7 +181,8 @@ struct sm90_epilogue {
       token_scales.at[at] =
           load_global(p.x_scale + smaller(tile.token + 2 * thread + at, p.tokens - 1) * p.x_scale_stride);
     }
-    const part_row own = locate<ROWS>(p, tile.row + slab_row(0) + thread % (OWN_SLABS * SLAB_ROWS));
+    const part_row own =
+        locate<ROWS>(p, tile.row + slab_row(0) + thread % (OWN_SLABS * SLAB_ROWS), tile.expert);
     const float row_scale = own.scale();
     const uint16_t bias = own.bias();
     tile_acc acc = {};

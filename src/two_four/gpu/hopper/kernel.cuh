@@ -28,15 +28,15 @@
 #include "two_four/gpu/hopper/epilogue.cuh"
 #include "two_four/gpu/hopper/mainloop.cuh"
 
-template <class Block, class Scheduler, class Mainloop, class Epilogue>
-DEVICE void run_sm90_linear(const sm90_params &params) {
+template <class Block, class Mainloop, class Epilogue, class Scheduler>
+DEVICE void run_sm90_linear(const sm90_params &params, const Scheduler &scheduler) {
   constexpr bool MOVES_REGISTERS = SM90_MOVES_REGISTERS(Block::ROWS, Block::TOKENS);
-  const Scheduler scheduler = {params.schedule, params.linear.tokens, params.linear.steps / Block::DEPTH};
   const Block block = {params};
   Mainloop mainloop = {block};
   Epilogue epilogue = {block};
   allow_next_kernel();
   mainloop.start();
+  scheduler.start();
 
   if (block.warpgroup == Block::CONSUMERS) {
     if constexpr (MOVES_REGISTERS) shrink_registers<Block::CONSUMERS == 2 ? 40 : 32>();
@@ -55,9 +55,14 @@ DEVICE void run_sm90_linear(const sm90_params &params) {
   if (scheduler.cluster > 1) sync_cluster_relaxed();  // others may still use this block's shared memory
 }
 
-#define SM90_LINEAR_KERNEL(F, rows, tokens)                                                             \
-  KERNEL(sm90_two_four_linear_##rows##x##tokens##_##F, sm90_params, SM90_THREADS(rows, tokens), 1) {    \
-    using block = sm90_block<formats::F, rows, tokens>;                                                 \
-    run_sm90_linear<block, banded_scheduler<rows, tokens>, sm90_mainloop<block>, sm90_epilogue<block>>( \
-        params);                                                                                        \
+template <class Block>
+DEVICE banded_scheduler<Block::ROWS, Block::TOKENS> banded_scheduler_for(const sm90_params &params) {
+  return {params.schedule, params.linear.tokens, params.linear.steps / Block::DEPTH};
+}
+
+#define SM90_LINEAR_KERNEL(F, rows, tokens)                                                                  \
+  KERNEL(sm90_two_four_linear_##rows##x##tokens##_##F, sm90_params, SM90_THREADS(rows, tokens), 1) {         \
+    using block = sm90_block<formats::F, rows, tokens>;                                                      \
+    run_sm90_linear<block, sm90_mainloop<block>, sm90_epilogue<block>>(params,                               \
+                                                                       banded_scheduler_for<block>(params)); \
   }

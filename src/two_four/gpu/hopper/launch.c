@@ -28,10 +28,10 @@ static thin_status map_operands(const kernel_job *job, const thin_tensor *x, sm9
 
 /* A store buffer that takes a slab's results in one round, or a wide slab's in two, is worth more than any
  * stage past the fourth. */
-static int divide_shared_memory(const kernel_job *job, sm90_params *params) {
+static int divide_shared_memory(const kernel_job *job, int all, sm90_params *params) {
   const linear_problem *p = job->problem;
   const sm90_config *config = job->config;
-  const int all = job->context->cuda->shared_bytes, per_token = SM90_CONSUMERS(config->rows) * RESULT_BYTES;
+  const int per_token = SM90_CONSUMERS(config->rows) * RESULT_BYTES;
   const int stage = depth_of(job) * stage_bytes(p->form, config->rows, config->tokens) + STAGE_BARRIER_BYTES;
   const int rounds = config->tokens > 128 ? 2 : 1;
   const int wanted = config->splits > 1 ? 0 : (int)round_up(config->tokens / rounds, STORE_STEP);
@@ -44,18 +44,26 @@ static int divide_shared_memory(const kernel_job *job, sm90_params *params) {
   return params->stages * stage + params->store_tokens * per_token;
 }
 
+thin_status sm90_linear_prepare(const kernel_job *job, sm90_params *params, int *shared_bytes,
+                                thin_tensor *x) {
+  const sm90_config *config = job->config;
+  *params =
+      (sm90_params){.schedule = {config->row_peers, config->token_peers, config->splits, (int)row_tiles(job),
+                                 (int)token_tiles(job),
+                                 (int)divide_up(BAND_TOKENS, (int64_t)config->tokens * config->token_peers)}};
+  *shared_bytes = divide_shared_memory(job, *shared_bytes, params);
+  TRY(gpu_linear_prepare(job, &params->linear, x));
+  if (job->workspace && sm90_realigned_x_bytes(job) > 0) TRY(cuda_realign_rows(job, x));
+  return map_operands(job, x, params);
+}
+
 static thin_status launch(const kernel_job *job) {
   const linear_problem *p = job->problem;
   const sm90_config *config = job->config;
-  sm90_params params = {
-      .schedule = {config->row_peers, config->token_peers, config->splits, (int)row_tiles(job),
-                   (int)token_tiles(job),
-                   (int)divide_up(BAND_TOKENS, (int64_t)config->tokens * config->token_peers)}};
-  const int shared_bytes = divide_shared_memory(job, &params);
+  sm90_params params;
+  int shared_bytes = job->context->cuda->shared_bytes;
   thin_tensor x;
-  TRY(gpu_linear_prepare(job, &params.linear, &x));
-  if (job->workspace && sm90_realigned_x_bytes(job) > 0) TRY(cuda_realign_rows(job, &x));
-  TRY(map_operands(job, &x, &params));
+  TRY(sm90_linear_prepare(job, &params, &shared_bytes, &x));
 
   /* Adding splits overwrites the stages, so then a cluster takes only one tile. */
   const int64_t tiles = (int64_t)params.schedule.row_tiles * params.schedule.token_tiles;

@@ -57,7 +57,7 @@ struct sm90_mainloop {
   DEVICE void for_each_strip(const work_tile &tile, int first, Copy copy) {
     const char *from[COUNT];
     UNROLL for (int at = 0; at < COUNT; at++) {
-      const part_row row = locate<Block::ROWS>(p, tile.row + (first + at) * SLAB_ROWS);
+      const part_row row = locate<Block::ROWS>(p, tile.row + (first + at) * SLAB_ROWS, tile.expert);
       from[at] = row.slab<F>(p) + int64_t(tile.first_step) * strip_bytes();
     }
     KEEP_ROLLED for (int step = 0; step < tile.steps; step++, stages.advance()) {
