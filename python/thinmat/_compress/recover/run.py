@@ -21,7 +21,7 @@ from thinmat._compress.sampling import Writer, context_of
 PASSES = 2  # over the teacher's text, under a budget of steps or tokens
 WRITING_SHARE, LEAST_SHARE = 0.25, 0.25  # of a budget of time: for writing text, and for training at least
 DECAY = 5.0  # of pruned masters, as a multiple of the rate; with much less, masks keep flipping
-WARM_UP_STEPS, COOLING_SHARE = 30, 0.7
+WARM_UP_STEPS = 30
 STEPS_PER_MASK, MOVING_SHARE = 10, 0.8
 SCORES = 20  # of the held-out data, in a run
 SECONDS_BETWEEN_SAVES, SAVING_SHARE = 120, 0.1
@@ -138,7 +138,7 @@ class Run:
                 * (1000 / max(steps, 10)) ** 0.3
                 * min((result.steps + 1) / min(WARM_UP_STEPS, steps / 10), 1)
             )
-            size *= min((1 - loop["done"]) / COOLING_SHARE, 1)
+            size *= 1 - loop["done"]
             optimizer.rate.fill_(size)
             optimizer.shrink.fill_(max(1 - DECAY * size, 0))
             began, batch = time.monotonic(), next(batches)
