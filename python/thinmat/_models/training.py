@@ -90,9 +90,9 @@ def train_sparse(
 
 def _has_mask(layer: Any, mask: str | None) -> bool:
     if isinstance(layer, TrainingLinear) and mask is None:
-        return layer._zeros is not None
+        return layer._has_fixed_mask
     return mask != "moving" and (
-        is_packed(layer) or getattr(layer, "_zeros", None) is not None or is_pruned(layer.weight)
+        is_packed(layer) or getattr(layer, "_has_fixed_mask", False) or is_pruned(layer.weight)
     )
 
 
@@ -112,7 +112,7 @@ def _start(layer: Any, family: str, is_fixed: bool) -> None:
         vars(layer).update(_family=family, _rounding=rounding)
     if not is_fixed:
         layer._free_mask()
-    elif layer._zeros is None:
+    elif not layer._has_fixed_mask:
         layer._fix_mask(pattern)
     elif layer.sparse is None:  # its zeros were free meanwhile
         layer._apply_mask(layer.weight)
@@ -140,7 +140,7 @@ def freeze(model: nn.Module, dtype: torch.dtype | None = None) -> Report:
     if isinstance(model, TrainingLinear):
         raise TypeError("a single layer cannot be swapped in place; use its freeze method")
     layers = {name: layer for name, layer in _training_layers(model).items() if layer.sparse == "weight"}
-    unpackable = {name for name, layer in layers.items() if layer._zeros is not None and not layer._pattern}
+    unpackable = {name for name, layer in layers.items() if layer._has_fixed_mask and not layer._pattern}
     sites = survey(model)
     reasons = {
         site.name: site.reason(Obstacle.READ_BY_PARENT, *NOT_REPLACEABLE)

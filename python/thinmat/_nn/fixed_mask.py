@@ -32,8 +32,12 @@ class MaskedLinear(nn.Linear):
         return None if self._zeros is None else ~self._zeros
 
     @property
+    def _has_fixed_mask(self) -> bool:
+        return self._zeros is not None
+
+    @property
     def _keeps_its_mask(self) -> bool:
-        return self._zeros is not None and self.sparse is not None
+        return self._has_fixed_mask and self.sparse is not None
 
     def _fix_mask(self, pattern: str | None = None) -> None:
         """Keeps the weight's present zeros from now on."""
