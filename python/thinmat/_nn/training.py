@@ -117,7 +117,7 @@ class TrainingLinear(MaskedLinear):
         if self.sparse is None:
             return dense_product(x, weight, bias)
         self._note_type(dtype := compute_dtype(weight))
-        is_fixed = self._zeros is not None and self.sparse == "weight"
+        is_fixed = self._has_fixed_mask and self.sparse == "weight"
         if is_fixed and not (self._pattern and packing_pays(x, weight, dtype, self._pattern)):
             return dense_product(x, weight, bias)
         x, bias = cast(x, common_dtype(x, weight, bias)), None if bias is None else cast(bias, dtype)
@@ -134,7 +134,7 @@ class TrainingLinear(MaskedLinear):
         """
         if self.sparse != "weight":
             raise ValueError(f"its weight is not pruned, since sparse is {self.sparse!r}")
-        if self._zeros is not None and not self._pattern:
+        if self._has_fixed_mask and not self._pattern:
             raise ValueError("its mask has no pattern that can be packed")
         weight, pattern = holding_its_values(self.weight, "weight"), self._pattern or "2:4"
         check_float_tensor(weight, "weight")
@@ -160,13 +160,13 @@ class TrainingLinear(MaskedLinear):
         return layer
 
     def extra_repr(self) -> str:
-        text = f"{super().extra_repr()}, sparse={self.sparse}" + (", mask=fixed" * (self._zeros is not None))
+        text = f"{super().extra_repr()}, sparse={self.sparse}" + (", mask=fixed" * self._has_fixed_mask)
         return text + (f", decay={self.decay}" if self.decay else "")
 
     def _pruned(self, weight: torch.Tensor, dtype: torch.dtype | None = None) -> torch.Tensor:
         """A whole weight under its mask. Rounding can change a moving one, so it is as in training."""
-        if self._zeros is not None:
-            return weight.masked_fill(self._zeros.to(weight.device), 0)
+        if (mask := self.mask) is not None:
+            return weight.masked_fill(~mask.to(weight.device), 0)
         dtype = self._usual_type() or dtype or weight.dtype
         is_elsewhere = weight.is_cuda and dtype == torch.float32  # only a CPU prunes in fp32
         matrix = weight.t() if self.is_transposed else weight
@@ -193,7 +193,7 @@ class TrainingLinear(MaskedLinear):
 
     @property
     def _moves_its_mask(self) -> bool:
-        return self._zeros is None and self.sparse == "weight"
+        return not self._has_fixed_mask and self.sparse == "weight"
 
     def _add_decay(self, scale: torch.Tensor | None) -> None:
         if (grad := self.weight.grad) is None:
