@@ -70,6 +70,14 @@ void add_block_random_suite(case_list *list);
 void add_block_tensor_suite(case_list *list);
 void add_block_cpu_suite(case_list *list);
 
+/* ---- Experts (grouped.c) ---- */
+
+void add_experts_suite(case_list *list);
+void add_experts_fp8_suite(case_list *list);
+void add_experts_fp8_fp8_suite(case_list *list);
+void add_experts_int4_suite(case_list *list);
+void add_experts_cpu_suite(case_list *list);
+
 /* ---- Attention (attention.c) ---- */
 
 void add_attention_suite(case_list *list);

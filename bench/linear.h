@@ -1,4 +1,4 @@
-/* The formats of a linear case (linear.c, eight_bit.c, int4.c). */
+/* The formats of a linear case (linear.c, grouped.c, eight_bit.c, int4.c). */
 #pragma once
 
 #include "bench.h"
@@ -10,6 +10,25 @@ typedef struct {
 } linear_format;
 
 thin_status run_linear_format(bench *run, const bench_case *shape, linear_format format);
+
+/* The caller sets the first two fields, and for a stack the next two. */
+typedef struct {
+  bench *run;
+  linear_format format;
+  int64_t experts, busy_experts; /* all, and those that get tokens */
+  thin_tensor x, y, weight;
+  thin_tensor values, scale, x_values, x_scale; /* the same, quantised */
+  thin_packed packed;                           /* the first of the copies */
+  size_t copy_bytes;
+  int64_t copies;
+} linear_operands;
+
+thin_status make_linear_operands(linear_operands *operands, const bench_case *shape);
+thin_packed packed_copy(const linear_operands *operands, int64_t copy);
+double looseness_of(const linear_operands *operands); /* for a product_check */
+
+/* A measurement with its shape, bytes and multiply-adds. */
+measurement least_work(const linear_operands *operands, const bench_case *shape);
 
 /* The operation that the end of a name such as "decode-fp8" asks for, or the plain linear one. */
 const bench_operation *split_8_bit_suffix(const char *name, size_t *stem_length);

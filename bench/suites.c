@@ -187,6 +187,11 @@ static const struct {
     {"training", training},
     {"training-sizes", training_sizes},
     {"training-inputs", training_inputs},
+    {"experts", add_experts_suite},
+    {"experts-fp8", add_experts_fp8_suite},
+    {"experts-fp8-fp8", add_experts_fp8_fp8_suite},
+    {"experts-int4", add_experts_int4_suite},
+    {"experts-cpu", add_experts_cpu_suite},
     {"gather", gather_suite},
     {"threshold", threshold_suite},
     {"gather-cpu", gather_cpu_suite},
@@ -216,6 +221,11 @@ const char *suite_name(size_t index) {
 thin_status add_suite(case_list *list, const char *name) {
   size_t first = list->count, stem = 0;
   const bench_operation *linear = split_8_bit_suffix(name, &stem);
+  for (size_t at = 0; at < COUNT_OF(suites); at++) { /* a suite may name its own format */
+    if (strcmp(name, suites[at].name) != 0) continue;
+    stem = strlen(name);
+    linear = &linear_operation;
+  }
   for (size_t at = 0; at < COUNT_OF(groups); at++) {
     if (strcmp(name, groups[at].name) != 0) continue;
     for (const char *const *member = groups[at].members; *member; member++) TRY(add_suite(list, *member));

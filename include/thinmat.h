@@ -229,6 +229,7 @@ typedef struct thin_packed {
   thin_dtype value_dtype; /* set by packing: THIN_I8, THIN_F8_E4M3 or THIN_I4, or else zero */
   int32_t quantizes_x;    /* set by you, for an 8-bit weight: see thin_pack_quantized */
   int64_t group_size;     /* set by you, for an int4 weight: likewise */
+  int64_t experts;        /* set by you, for a stack: see thin_grouped_linear */
 } thin_packed;
 
 /* Packs a dense weight that has `packed->pattern`. -0.0 counts as zero and NaN does not. A weight without the
@@ -350,6 +351,58 @@ THIN_API thin_status thin_quantize(const thin_context *context, const thin_tenso
 THIN_API thin_status thin_pack_quantized(const thin_context *context, const thin_tensor *values,
                                          const thin_tensor *scale, thin_packed *packed,
                                          const thin_call *call);
+
+/* ---- Mixtures of experts ----
+ *
+ * A stack is the 2:4 weights of up to 4,096 experts, of one shape and any number type. To pack one, set
+ * `packed->experts`, and give the weights one above the other, as a matrix [experts * out, in]. Scales, the
+ * stored form and thin_unpack likewise have experts * out rows.
+ *
+ * A layer of experts is thin_sort_tokens, a thin_grouped_linear for each of its weights, and then
+ * thin_combine_tokens. The routing stays on the device throughout, so a CUDA graph can replay it with
+ * another. */
+
+typedef struct thin_grouped_options {
+  size_t size;
+  const thin_tensor *bias; /* [experts, out], of the weight's type */
+  thin_activation activation;
+
+  /* With 1, an expert's first out / 2 rows are a gate and the rest are up, as in thin_gated_linear, and y has
+   * out / 2 columns. That must be a multiple of 64. */
+  int32_t is_gated;
+  const thin_tensor *x_scale; /* as for thin_linear */
+} thin_grouped_options;
+
+/* As thin_linear, with each run of the rows of x multiplied by its own expert of a stack. `offsets`
+ * [experts], THIN_I32, says where each expert's rows end. Rows of y after the last expert's get zeros. An
+ * offset counts as at least the one before it, or zero, and as at most the number of rows. */
+THIN_API thin_status thin_grouped_linear(const thin_context *context, const thin_tensor *x,
+                                         const thin_packed *weight, const thin_tensor *offsets,
+                                         const thin_tensor *y, const thin_grouped_options *options,
+                                         const thin_call *call);
+
+/* Tokens in the order of their experts. A token has one row for each of its k choices. */
+typedef struct thin_sorted_tokens {
+  size_t size;
+  thin_tensor rows;    /* [tokens * k, in], of the type of x */
+  thin_tensor offsets; /* [experts], THIN_I32, as thin_grouped_linear takes them */
+  thin_tensor places;  /* [tokens, k], THIN_I32: the row of each choice */
+  thin_tensor scale;   /* [tokens * k], THIN_F32: only with `x_scale` */
+} thin_sorted_tokens;
+
+/* Copies each token of x [tokens, in] to the experts that `expert_ids` [tokens, k], THIN_I32 or THIN_I64,
+ * names. An expert's rows keep the tokens' order. A choice that names no expert, such as -1, has the place
+ * -1, and its row comes after the last expert's. `x_scale` [tokens] is null, or holds the scales of an 8-bit
+ * x. */
+THIN_API thin_status thin_sort_tokens(const thin_context *context, const thin_tensor *x,
+                                      const thin_tensor *x_scale, const thin_tensor *expert_ids,
+                                      const thin_sorted_tokens *sorted, const thin_call *call);
+
+/* y[token] is the sum of weights[token, j] * rows[places[token, j]], taken in fp32 in the order of j. A place
+ * that is no row adds nothing. `rows` and y are both fp32, fp16 or bf16, and `weights` is any of those. */
+THIN_API thin_status thin_combine_tokens(const thin_context *context, const thin_tensor *rows,
+                                         const thin_tensor *places, const thin_tensor *weights,
+                                         const thin_tensor *y, const thin_call *call);
 
 /* ---- 2:4 training ----
  *

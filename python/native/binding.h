@@ -55,8 +55,8 @@ PyObject *call_binding(binding *body, PyObject *const *arguments, Py_ssize_t cou
   { #name, (PyCFunction)(void (*)(void))(name), METH_FASTCALL, NULL }
 
 /* Each file's functions. */
-extern PyMethodDef attention_methods[], block_methods[], gather_methods[], prune_methods[], tensor_methods[],
-    weight_methods[];
+extern PyMethodDef attention_methods[], block_methods[], gather_methods[], prune_methods[], routing_methods[],
+    tensor_methods[], weight_methods[];
 
 /* Each gives whether the call is still good. `object` is the result of a Python function. */
 bool check_status(python_call *call, thin_status status);

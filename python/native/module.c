@@ -66,8 +66,8 @@ FUNCTION(kernel_name) {
 
 static PyMethodDef context_methods[] = {
     METHOD(open_cpu), METHOD(open_cuda), METHOD(describe), METHOD(kernel_name), {0}};
-static PyMethodDef *const files[] = {
-    attention_methods, block_methods, gather_methods, prune_methods, tensor_methods, weight_methods, NULL};
+static PyMethodDef *const files[] = {attention_methods, block_methods,  gather_methods, prune_methods,
+                                     routing_methods,   tensor_methods, weight_methods, NULL};
 
 PyMODINIT_FUNC PyInit__native(void) { /* NOLINT(bugprone-reserved-identifier) */
   static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "thinmat._backend._native", .m_size = -1,

@@ -2,8 +2,8 @@
 #include "binding.h"
 
 static thin_packed take_packed(python_call *call) {
-  int64_t fields[9];
-  const thin_tensor bytes = take_described_bytes(call, "weight", fields, 9);
+  int64_t fields[10];
+  const thin_tensor bytes = take_described_bytes(call, "weight", fields, 10);
   return (thin_packed){sizeof(thin_packed),
                        (thin_pattern)fields[0],
                        (thin_dtype)fields[1],
@@ -15,7 +15,8 @@ static thin_packed take_packed(python_call *call) {
                        fields[5],
                        (thin_dtype)fields[6],
                        .quantizes_x = (int32_t)fields[7],
-                       .group_size = fields[8]};
+                       .group_size = fields[8],
+                       .experts = fields[9]};
 }
 
 /* From (values, mask, (rows, columns), scale or None). */
@@ -109,6 +110,18 @@ OPERATION(fused_linear) {
   return kernel_of(call);
 }
 
+OPERATION(grouped_linear) {
+  const thin_tensor *x = take_tensor(call, "x");
+  const thin_packed packed = take_packed(call);
+  const thin_tensor *offsets = take_tensor(call, "offsets"), *y = take_tensor(call, "y");
+  thin_grouped_options options = {sizeof options, .bias = take_tensor(call, "bias")};
+  options.activation = (thin_activation)take_integer(call);
+  options.is_gated = (int32_t)take_integer(call);
+  options.x_scale = take_tensor(call, "x_scale");
+  RUN(thin_grouped_linear, x, &packed, offsets, y, &options);
+  return kernel_of(call);
+}
+
 OPERATION(prune_and_pack) {
   const thin_tensor *matrix = take_tensor(call, "matrix");
   thin_training_options options = {sizeof options, .dtype = (thin_dtype)take_integer(call)};
@@ -137,7 +150,16 @@ OPERATION(size_square) {
   return Py_BuildValue("LL", (long long)packed.bytes, (long long)packed.form);
 }
 
-PyMethodDef weight_methods[] = {METHOD(pack),         METHOD(quantize),      METHOD(pack_quantized),
-                                METHOD(unpack),       METHOD(import_stored), METHOD(export_stored),
-                                METHOD(linear),       METHOD(fused_linear),  METHOD(prune_and_pack),
-                                METHOD(decay_pruned), METHOD(size_square),   {0}};
+PyMethodDef weight_methods[] = {METHOD(pack),
+                                METHOD(quantize),
+                                METHOD(pack_quantized),
+                                METHOD(unpack),
+                                METHOD(import_stored),
+                                METHOD(export_stored),
+                                METHOD(linear),
+                                METHOD(fused_linear),
+                                METHOD(grouped_linear),
+                                METHOD(prune_and_pack),
+                                METHOD(decay_pruned),
+                                METHOD(size_square),
+                                {0}};

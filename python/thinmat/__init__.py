@@ -27,6 +27,7 @@ from thinmat._nn.training import TrainingLinear
 from thinmat._ops.attention import attention
 from thinmat._ops.auto_attention import AttentionStats, auto_attention
 from thinmat._ops.block import block_matmul, block_softmax
+from thinmat._ops.experts import expert_mlp
 from thinmat._ops.fused import quantize
 from thinmat._ops.gather.functions import (
     gated_mlp,
@@ -37,6 +38,7 @@ from thinmat._ops.gather.functions import (
     threshold_mlp,
 )
 from thinmat._ops.gather.selection import select_neurons
+from thinmat._ops.grouped import grouped_linear
 from thinmat._ops.joined import gated_linear, joined_linear
 from thinmat._ops.linear import linear
 from thinmat._ops.select_blocks import select_blocks
@@ -69,6 +71,7 @@ __all__ = [
     "calibrate_thresholds",
     "compare",
     "densify",
+    "expert_mlp",
     "freeze",
     "gated_linear",
     "gated_mlp",
@@ -76,6 +79,7 @@ __all__ = [
     "gather_mlp",
     "gather_transposed_gemv",
     "generate",
+    "grouped_linear",
     "joined_linear",
     "linear",
     "measure_sparsity",

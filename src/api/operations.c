@@ -4,6 +4,7 @@
 #include "core/kernel.h"
 #include "gather/gather.h"
 #include "prune/prune.h"
+#include "routing/routing.h"
 #include "two_four/two_four.h"
 
 static const kernel_table *const operations[] = {
@@ -13,6 +14,12 @@ static const kernel_table *const operations[] = {
     &two_four_linear_w8_table,
     &two_four_linear_w8a8_table,
     &two_four_linear_w4_table,
+    &two_four_grouped_table,
+    &two_four_grouped_w8_table,
+    &two_four_grouped_w8a8_table,
+    &two_four_grouped_w4_table,
+    &routing_sort_table,
+    &routing_combine_table,
     &two_four_prune_and_pack_table,
     &two_four_decay_table,
     &gather_products_table,

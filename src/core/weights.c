@@ -1,16 +1,27 @@
 #include "core/weights.h"
 
+#include <inttypes.h>
+
 #include "core/dtype.h"
 #include "core/status.h"
 #include "core/tensor.h"
 
 enum { PACKED_ALIGNMENT = 16 };
 
+thin_status check_expert_count(int64_t experts) {
+  if (experts >= 1 && experts <= MAX_EXPERTS) return THIN_OK;
+  return FAIL(experts < 1 ? THIN_INVALID : THIN_UNSUPPORTED,
+              "there are %" PRId64 " experts; expected 1 to %d", experts, MAX_EXPERTS);
+}
+
 thin_status read_descriptor(const thin_context *context, const thin_packed *packed, const char *name,
                             thin_packed *own) {
   TRY(check_context(context));
   if (!packed) return FAIL(THIN_INVALID, "%s is null", name);
-  return read_sized_struct(own, sizeof *own, packed, name);
+  TRY(read_sized_struct(own, sizeof *own, packed, name));
+  if (!own->experts) return THIN_OK;
+  if (own->pattern != THIN_2_4) return FAIL(THIN_UNSUPPORTED, "a stack of experts must have the 2:4 pattern");
+  return check_expert_count(own->experts);
 }
 
 thin_status check_sparsity(double sparsity) {
@@ -79,6 +90,8 @@ thin_status check_linear_call(const thin_tensor *x, const thin_packed *weight, c
 }
 
 thin_status check_linear_part(const thin_packed *weight, const thin_tensor *bias, const thin_tensor *y) {
+  if (weight->experts)
+    return FAIL(THIN_INVALID, "the weight is a stack of experts, which needs grouped_linear");
   TRY(check_outside_weight(y, "y", weight));
   if (!bias) return THIN_OK;
   TRY(check_vector(bias, "bias", weight->dtype, weight->rows));

@@ -23,6 +23,10 @@ typedef struct {
 #define FAIL_UNFILLED() \
   FAIL(THIN_INVALID, "the packed weight's descriptor was not filled in by thin_pack or thin_import")
 
+enum { MAX_EXPERTS = 4096 };
+
+thin_status check_expert_count(int64_t experts);
+
 /* Checks the context, and copies a caller's descriptor to `own`. */
 thin_status read_descriptor(const thin_context *context, const thin_packed *packed, const char *name,
                             thin_packed *own);

@@ -3,6 +3,7 @@
 
 #include <inttypes.h>
 #include <stdatomic.h>
+#include <stdio.h>
 
 #include "core/dtype.h"
 #include "core/status.h"
@@ -73,35 +74,81 @@ static void convert_rows(int64_t begin, int64_t end, void *argument) {
   }
 }
 
-static thin_status launch_on_cpu(const kernel_job *call) {
-  conversion job = *(const conversion *)call->problem;
-  double work = (double)job.rows * (double)job.columns;
-  if (is_packing(&job)) {
-    validation state = {&job, NO_FAULT};
-    cpu_parallel_for(call->context, job.rows, work, validate_rows, &state);
-    TRY(report_fault(&job, atomic_load(&state.lowest)));
+static void *advanced(void *data, int64_t bytes) { return data ? (char *)data + bytes : NULL; }
+
+static void skip_experts(const conversion *job, weight_view *view, int64_t count) {
+  if (view->layout == LAYOUT_PACKED) {
+    view->data = advanced(view->data, count * job->expert_bytes);
+    view->scale = advanced(view->scale, count * job->expert_bytes);
+    return;
   }
-  cpu_parallel_for(call->context, job.padded_rows, work, convert_rows, &job);
+  const int64_t rows = count * job->rows;
+  view->data = advanced(view->data, rows * view->row_stride * dtype_bytes(view->dtype));
+  view->mask = advanced(view->mask, rows * view->mask_row_stride);
+  view->scale = advanced(view->scale, rows * view->scale_stride * (job->group_size ? scale_bytes(job) : 4));
+}
+
+typedef thin_status conversion_step(const kernel_job *call, conversion job);
+
+static thin_status for_each_expert(const kernel_job *call, conversion_step *step) {
+  const conversion *all = call->problem;
+  if (!all->experts) return step(call, *all);
+  for (int64_t expert = 0; expert < all->experts; expert++) {
+    conversion job = *all;
+    skip_experts(all, &job.from, expert);
+    skip_experts(all, &job.to, expert);
+    const thin_status status = step(call, job);
+    if (status == THIN_OK) continue;
+    char reason[256];
+    snprintf(reason, sizeof reason, "%s", thin_last_error());
+    return FAIL(status, "expert %" PRId64 ": %s", expert, reason);
+  }
+  return THIN_OK;
+}
+
+static thin_status validate_on_cpu(const kernel_job *call, conversion job) {
+  validation state = {&job, NO_FAULT};
+  cpu_parallel_for(call->context, job.rows, (double)job.rows * (double)job.columns, validate_rows, &state);
+  return report_fault(&job, atomic_load(&state.lowest));
+}
+
+static thin_status convert_on_cpu(const kernel_job *call, conversion job) {
+  cpu_parallel_for(call->context, job.padded_rows, (double)job.rows * (double)job.columns, convert_rows,
+                   &job);
+  return THIN_OK;
+}
+
+static thin_status launch_on_cpu(const kernel_job *call) {
+  if (is_packing(call->problem)) TRY(for_each_expert(call, validate_on_cpu));
+  return for_each_expert(call, convert_on_cpu);
+}
+
+static thin_status validate_on_gpu(const kernel_job *call, conversion job) {
+  uint64_t first_fault;
+  cuda_grid grid = cuda_striding_grid(call, "sm80_two_four_validate", job.rows * groups_to_validate(&job));
+  TRY(cuda_find_first(call, &grid, &job, &job.first_bad, &first_fault));
+  return report_fault(&job, first_fault);
+}
+
+static thin_status convert_on_gpu(const kernel_job *call, conversion job) {
+  cuda_grid grid = cuda_striding_grid(call, "sm80_two_four_convert", job.padded_rows * job.chunks_along);
+  return cuda_launch(call, &grid, &job);
+}
+
+static thin_status find_leaning(const kernel_job *call, conversion job) {
+  uint64_t first_row;
+  cuda_grid grid = cuda_striding_grid(call, "sm80_two_four_find_leaning", job.rows * 32);
+  TRY(cuda_find_first(call, &grid, &job, &job.first_bad, &first_row));
+  *job.leans = first_row != NO_FAULT;
   return THIN_OK;
 }
 
 static thin_status launch_on_gpu(const kernel_job *call) {
-  conversion job = *(const conversion *)call->problem;
-  uint64_t first_fault;
-  if (job.leans) {
-    cuda_grid grid = cuda_striding_grid(call, "sm80_two_four_find_leaning", job.rows * 32);
-    TRY(cuda_find_first(call, &grid, &job, &job.first_bad, &first_fault));
-    *job.leans = first_fault != NO_FAULT;
-    return THIN_OK;
-  }
-  if (is_packing(&job)) {
-    cuda_grid grid = cuda_striding_grid(call, "sm80_two_four_validate", job.rows * groups_to_validate(&job));
-    TRY(cuda_find_first(call, &grid, &job, &job.first_bad, &first_fault));
-    TRY(report_fault(&job, first_fault));
-  }
-  cuda_grid grid = cuda_striding_grid(call, "sm80_two_four_convert", job.padded_rows * job.chunks_along);
-  TRY(cuda_launch(call, &grid, &job));
-  return is_packing(&job) ? cuda_fence(call) : THIN_OK;
+  const conversion *job = call->problem;
+  if (job->leans) return find_leaning(call, *job);
+  if (is_packing(job)) TRY(for_each_expert(call, validate_on_gpu));
+  TRY(for_each_expert(call, convert_on_gpu));
+  return is_packing(job) ? cuda_fence(call) : THIN_OK;
 }
 
 static const kernel kernels[] = {

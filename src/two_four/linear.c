@@ -28,16 +28,14 @@ LINEAR_TABLE(_w4);
 static void add_part(linear_problem *p, const thin_packed *weight, const thin_tensor *bias) {
   if (weight->rows == 0) return;
   linear_part *part = &p->parts[p->part_count++];
-  *part = (linear_part){weight->data, two_four_scales(weight), .rows = weight->rows};
+  *part = two_four_part(weight, 0, weight->rows);
   if (bias) part->bias = *bias;
   p->rows += weight->rows;
   p->leans |= (weight->form & FORM_LEANS) != 0;
 }
 
-/* Completes a problem that has its parts. `weight` is any of them. */
-static thin_status multiply(const thin_context *context, linear_problem *p, const thin_tensor *x,
-                            const thin_packed *weight, const thin_tensor *y,
-                            const thin_linear_options *settings, const thin_call *call) {
+void two_four_describe_product(linear_problem *p, const thin_tensor *x, const thin_packed *weight,
+                               const thin_tensor *y, const thin_linear_options *settings) {
   p->x = *x;
   p->y = *y;
   p->activation = settings->activation;
@@ -49,11 +47,18 @@ static thin_status multiply(const thin_context *context, linear_problem *p, cons
   p->quantizes_x = weight->quantizes_x;
   p->group_size = weight->group_size;
   if (settings->x_scale) p->x_scale = *settings->x_scale;
-  const linear_problem *work = tensor_is_empty(y) ? NULL : p;
-  if (p->quantizes_x) return dispatch(&two_four_linear_w8a8_table, context, p->value_dtype, work, call);
-  if (p->group_size) return dispatch(&two_four_linear_w4_table, context, p->dtype, work, call);
-  return dispatch(weight->value_dtype ? &two_four_linear_w8_table : &two_four_linear_table, context, p->dtype,
-                  work, call);
+}
+
+const kernel_table *two_four_table_for(const linear_problem *p) {
+  if (p->quantizes_x) return p->experts ? &two_four_grouped_w8a8_table : &two_four_linear_w8a8_table;
+  if (p->group_size) return p->experts ? &two_four_grouped_w4_table : &two_four_linear_w4_table;
+  if (p->value_dtype != p->dtype) return p->experts ? &two_four_grouped_w8_table : &two_four_linear_w8_table;
+  return p->experts ? &two_four_grouped_table : &two_four_linear_table;
+}
+
+thin_status two_four_multiply(const thin_context *context, const linear_problem *p, const thin_call *call) {
+  return dispatch(two_four_table_for(p), context, p->quantizes_x ? p->value_dtype : p->dtype,
+                  tensor_is_empty(&p->y) ? NULL : p, call);
 }
 
 thin_status two_four_linear(const thin_context *context, const thin_tensor *x, const thin_packed *weight,
@@ -64,7 +69,8 @@ thin_status two_four_linear(const thin_context *context, const thin_tensor *x, c
   TRY(check_linear(x, &packed, y, options, &settings));
   linear_problem problem = {0};
   add_part(&problem, &packed, settings.bias);
-  return multiply(context, &problem, x, &packed, y, &settings, call);
+  two_four_describe_product(&problem, x, &packed, y, &settings);
+  return two_four_multiply(context, &problem, call);
 }
 
 /* Checks the weight of part `at`, and that it is of a kind with the first. */
@@ -114,7 +120,8 @@ static thin_status multiply_parts(const thin_context *context, const thin_tensor
     TRY(check_linear_part(&weights[at], parts[at].bias, y));
     add_part(&problem, &weights[at], parts[at].bias);
   }
-  return multiply(context, &problem, x, weights, y, &settings, call);
+  two_four_describe_product(&problem, x, weights, y, &settings);
+  return two_four_multiply(context, &problem, call);
 }
 
 thin_status thin_joined_linear(const thin_context *context, const thin_tensor *x,

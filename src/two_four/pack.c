@@ -8,6 +8,7 @@
 #include "two_four/format/convert.h"
 #include "two_four/two_four.h"
 
+enum { EXPERT_ALIGNMENT = 128 };                              /* a cache line of the GPU */
 enum { MAX_EXACT_COLUMNS = INT32_MAX / (128 * 128) / 2 * 4 }; /* no int32 sum of this many can overflow */
 
 static bool is_one_of(thin_dtype dtype, unsigned dtypes) {
@@ -23,27 +24,44 @@ static thin_dtype element_dtype(const thin_packed *packed) {
   return packed->group_size ? THIN_I8 : two_four_value_dtype(packed);
 }
 
-static size_t scales_offset(const thin_packed *packed) {
-  return (size_t)units_bytes(two_four_form(packed), packed->rows, packed->columns,
-                             dtype_bytes(two_four_value_dtype(packed)));
+/* The bytes of this many rows, without any scales that follow the last row. */
+static int64_t values_bytes(const thin_packed *packed, int64_t rows) {
+  const packed_form form = two_four_form(packed);
+  if (!packed->group_size)
+    return units_bytes(form, rows, packed->columns, dtype_bytes(two_four_value_dtype(packed)));
+  if (form == FORM_PANELS) return int4_panels_bytes(rows, packed->columns);
+  return int4_bytes(form, rows, packed->columns, packed->group_size, dtype_bytes(packed->dtype));
 }
 
 static bool can_lean(const thin_context *context, const thin_packed *packed) {
   return context->cuda && packed->quantizes_x && packed->value_dtype == THIN_F8_E4M3;
 }
 
+/* Of a weight that is no stack, and has its form. */
+static size_t matrix_bytes(const thin_packed *packed) {
+  if (packed->group_size) {
+    return (size_t)int4_bytes(two_four_form(packed), packed->rows, packed->columns, packed->group_size,
+                              dtype_bytes(packed->dtype));
+  }
+  return (size_t)values_bytes(packed, packed->rows) +
+         (packed->value_dtype ? (size_t)packed->rows * sizeof(float) : 0);
+}
+
+thin_packed two_four_first_expert(const thin_packed *packed) {
+  thin_packed first = *packed;
+  if (!packed->experts) return first;
+  first.experts = 0;
+  first.rows /= packed->experts;
+  first.bytes = (size_t)round_up((int64_t)matrix_bytes(&first), EXPERT_ALIGNMENT);
+  return first;
+}
+
 /* Fills in the form and the bytes from the rest. */
 static thin_packed with_form(const thin_context *context, thin_packed made) {
-  if (made.group_size) {
-    made.form = context->cuda ? FORM_W4_SLABS : FORM_PANELS;
-    made.bytes = (size_t)int4_bytes(two_four_form(&made), made.rows, made.columns, made.group_size,
-                                    dtype_bytes(made.dtype));
-    return made;
-  }
-  packed_form slabs = made.quantizes_x ? FORM_W8A8_SLABS : FORM_W8_SLABS;
-  packed_form form = made.value_dtype ? slabs : FORM_SLABS;
-  made.form = (context->cuda ? form : FORM_PANELS) | (can_lean(context, &made) ? made.form & FORM_LEANS : 0);
-  made.bytes = scales_offset(&made) + (made.value_dtype ? (size_t)made.rows * sizeof(float) : 0);
+  const packed_form eight_bit = made.quantizes_x ? FORM_W8A8_SLABS : FORM_W8_SLABS;
+  const packed_form slabs = made.group_size ? FORM_W4_SLABS : made.value_dtype ? eight_bit : FORM_SLABS;
+  made.form = (context->cuda ? slabs : FORM_PANELS) | (can_lean(context, &made) ? made.form & FORM_LEANS : 0);
+  made.bytes = made.experts ? (size_t)made.experts * two_four_first_expert(&made).bytes : matrix_bytes(&made);
   return made;
 }
 
@@ -55,9 +73,21 @@ thin_packed two_four_describe(const thin_context *context, thin_dtype dtype, int
                                           .columns = columns});
 }
 
-float *two_four_scales(const thin_packed *packed) {
-  if (!is_one_of(packed->value_dtype, DTYPES_8_BIT) || !packed->data) return NULL;
-  return (float *)((char *)packed->data + scales_offset(packed));
+linear_part two_four_part(const thin_packed *weight, int64_t first_row, int64_t rows) {
+  linear_part part = {.rows = rows};
+  if (!weight->data) return part;
+  const char *data = weight->data, *scales = data + values_bytes(weight, weight->rows);
+  part.weight = data + values_bytes(weight, first_row);
+  if (is_one_of(weight->value_dtype, DTYPES_8_BIT)) part.scale = (const float *)scales + first_row;
+  if (weight->group_size && two_four_form(weight) == FORM_PANELS) {
+    part.int4_scales =
+        scales + first_row * scales_along(weight->columns, weight->group_size) * dtype_bytes(weight->dtype);
+  }
+  return part;
+}
+
+static bool has_whole_experts(const thin_packed *packed) {
+  return packed->rows % larger(packed->experts, 1) == 0;
 }
 
 static bool is_size(int64_t size) { return size >= 0 && size <= THIN_MAX_SIZE; }
@@ -72,7 +102,7 @@ thin_status two_four_check_packed(const thin_context *context, const thin_packed
                                   thin_packed *weight) {
   *weight = *packed;
   if (!is_size(weight->rows) || !is_size(weight->columns) || !is_one_of(weight->dtype, DTYPES_FLOAT) ||
-      !has_known_values(weight)) {
+      !has_known_values(weight) || !has_whole_experts(weight)) {
     return FAIL_UNFILLED();
   }
   thin_packed expected = with_form(context, *weight);
@@ -110,20 +140,24 @@ static weight_view stored_view(const thin_stored *stored) {
 }
 
 static weight_view packed_view(const thin_packed *packed) {
+  const thin_packed first = two_four_first_expert(packed);
   return (weight_view){.layout = LAYOUT_PACKED,
                        .form = two_four_form(packed),
                        .data = packed->data,
-                       .scale = two_four_scales(packed),
+                       .scale = (void *)two_four_part(&first, 0, first.rows).scale,
                        .scale_stride = 1};
 }
 
 static thin_status convert(const thin_context *context, const thin_packed *shape, weight_view from,
                            weight_view to, const thin_call *call) {
+  const thin_packed first = two_four_first_expert(shape);
   conversion job = {.from = from,
                     .to = to,
-                    .rows = shape->rows,
+                    .experts = shape->experts,
+                    .expert_bytes = (int64_t)first.bytes,
+                    .rows = first.rows,
                     .columns = shape->columns,
-                    .padded_rows = shape->rows,
+                    .padded_rows = first.rows,
                     .chunks_along = larger(divide_up(shape->columns, CHUNK_COLUMNS), to.scale != NULL),
                     .dtype = element_dtype(shape),
                     .element_bytes = dtype_bytes(element_dtype(shape)),
@@ -197,10 +231,22 @@ static thin_status check_stored(const thin_stored *stored, const thin_packed *sh
 }
 
 thin_status two_four_adopt_storage(const thin_packed *given, thin_packed *made) {
+  if (given->experts != made->experts) return FAIL(THIN_UNSUPPORTED, "this call makes no stack of experts");
   if (!made->value_dtype) TRY(check_unquantized(given, NULL));
   if (given->data) TRY(check_storage(given, made->bytes));
   made->data = given->data;
   return THIN_OK;
+}
+
+/* Makes a described weight a stack, if the caller asked for one, and gives it the caller's memory. */
+static thin_status adopt_choices(const thin_context *context, const thin_packed *given, thin_packed *made) {
+  made->experts = given->experts;
+  if (!has_whole_experts(made)) {
+    return FAIL(THIN_INVALID, "%" PRId64 " rows cannot be shared by %" PRId64 " experts", made->rows,
+                made->experts);
+  }
+  *made = with_form(context, *made);
+  return two_four_adopt_storage(given, made);
 }
 
 /* Without memory there is nothing to compute, but a plan is still filled in. */
@@ -235,7 +281,7 @@ static thin_status pack(const thin_context *context, const thin_tensor *weight, 
                         const thin_call *call) {
   TRY(check_device_takes(context, weight, "weight"));
   thin_packed made = two_four_describe(context, weight->dtype, weight->shape[0], weight->shape[1]);
-  TRY(two_four_adopt_storage(packed, &made));
+  TRY(adopt_choices(context, packed, &made));
   if (made.data) TRY(check_outside_weight(weight, "weight", &made));
   *packed = made;
   return pack_from(context, dense_view(weight), packed, call);
@@ -247,7 +293,7 @@ static thin_status pack_quantized(const thin_context *context, const thin_tensor
   if (packed->group_size) TRY(check_tensor(values, "values", 2, DTYPE_BIT(THIN_I8)));
   TRY(describe_quantized(context, values, values->shape[1], packed, &made));
   TRY(check_scale(scale, &made));
-  TRY(two_four_adopt_storage(packed, &made));
+  TRY(adopt_choices(context, packed, &made));
   if (made.data) {
     TRY(check_outside_weight(values, "values", &made));
     TRY(check_outside_weight(scale, "scale", &made));
@@ -267,7 +313,7 @@ static thin_status import_stored(const thin_context *context, const thin_stored 
           ? describe_quantized(context, &from->values, from->columns, packed, &made)
           : check_device_takes(context, &from->values, "values"));
   TRY(check_stored(from, &made));
-  TRY(two_four_adopt_storage(packed, &made));
+  TRY(adopt_choices(context, packed, &made));
   if (made.data) {
     TRY(check_outside_weight(&from->values, "values", &made));
     TRY(check_outside_weight(&from->mask, "mask", &made));

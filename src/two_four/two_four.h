@@ -16,6 +16,10 @@ extern const kernel_table two_four_linear_w8_table, two_four_linear_w8a8_table;
 /* For int4 weights, by the type of x. */
 extern const kernel_table two_four_linear_w4_table;
 
+/* The same four kinds, for stacks. */
+extern const kernel_table two_four_grouped_table, two_four_grouped_w8_table, two_four_grouped_w8a8_table,
+    two_four_grouped_w4_table;
+
 thin_status two_four_linear(const thin_context *context, const thin_tensor *x, const thin_packed *weight,
                             const thin_tensor *y, const thin_linear_options *options, const thin_call *call);
 
@@ -38,8 +42,9 @@ static inline thin_dtype two_four_value_dtype(const thin_packed *packed) {
   return packed->value_dtype ? packed->value_dtype : packed->dtype;
 }
 
-/* The scales inside an 8-bit weight, or null for another. */
-float *two_four_scales(const thin_packed *packed);
+/* A stack is its experts' packed weights, one after another. This gives the first, whose `bytes` reach to the
+ * next. A weight that is no stack is its own first expert. */
+thin_packed two_four_first_expert(const thin_packed *packed);
 
 /* One weight of a product. */
 typedef struct {
@@ -47,7 +52,11 @@ typedef struct {
   const float *scale; /* if it is 8-bit */
   thin_tensor bias;   /* its data is null when there is none */
   int64_t rows;
+  const char *int4_scales; /* on the CPU, where they lie apart from the values */
 } linear_part;
+
+/* Some rows of a weight that is no stack, without a bias. `first_row` starts a slab. */
+linear_part two_four_part(const thin_packed *weight, int64_t first_row, int64_t rows);
 
 typedef struct {
   thin_tensor x, y;
@@ -70,6 +79,14 @@ typedef struct {
   int64_t expert_bytes, expert_bias_stride; /* from one expert's weight, or bias, to the next */
   thin_tensor offsets;
 } linear_problem;
+
+/* Completes a problem that has its parts, from checked arguments. `weight` is any of the parts. */
+void two_four_describe_product(linear_problem *p, const thin_tensor *x, const thin_packed *weight,
+                               const thin_tensor *y, const thin_linear_options *settings);
+
+/* The table that serves the problem, and the dispatch of it. */
+const kernel_table *two_four_table_for(const linear_problem *p);
+thin_status two_four_multiply(const thin_context *context, const linear_problem *p, const thin_call *call);
 
 /* For a linear job: the workspace that with_rounded_x takes, and a copy of its problem whose x is 8-bit if
  * the weight quantises x. */

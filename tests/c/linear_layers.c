@@ -76,6 +76,20 @@ layer int4_layer(linear_case shape, thin_dtype dtype, int64_t group_size) {
   return made;
 }
 
+layer_kind draw_layer_kind(void) {
+  layer_kind kind = {one_in(3) ? 0 : value_dtypes[one_in(2)], draw_tested_dtype(), .mode = WIDE_X};
+  if (kind.value_dtype && has_products_of(kind.value_dtype))
+    kind.mode = (x_mode)draw_between(WIDE_X, READY_X);
+  return one_in(4) ? (layer_kind){THIN_I4, kind.dtype, WIDE_X, group_sizes[draw_between(0, 3)]} : kind;
+}
+
+layer layer_of_kind(linear_case shape, layer_kind kind) {
+  if (kind.group_size) return int4_layer(shape, kind.dtype, kind.group_size);
+  if (kind.value_dtype) return eight_bit_layer(shape, kind.value_dtype, kind.dtype, kind.mode);
+  const test_tensor weight = random_two_four(kind.dtype, shape.rows, shape.columns, PLAIN);
+  return layer_of(shape, &weight, THIN_2_4);
+}
+
 thin_status call_layer(const layer *l, const thin_call *call) {
   thin_linear_options options = {sizeof options, l->shape.has_bias ? &l->bias.view : NULL,
                                  l->shape.activation,

@@ -31,6 +31,16 @@ layer eight_bit_layer(linear_case shape, thin_dtype value_dtype, thin_dtype dtyp
 /* And around random int4 values. */
 layer int4_layer(linear_case shape, thin_dtype dtype, int64_t group_size);
 
+/* Any of those three, with the 2:4 pattern. */
+typedef struct {
+  thin_dtype value_dtype, dtype; /* the first is zero unless the weights are quantised */
+  x_mode mode;
+  int64_t group_size;
+} layer_kind;
+
+layer_kind draw_layer_kind(void);
+layer layer_of_kind(linear_case shape, layer_kind kind);
+
 thin_status call_layer(const layer *l, const thin_call *call);
 
 /* Downloads y. False if the kernel refuses the case. */

@@ -2,17 +2,9 @@
 #include <inttypes.h>
 
 #include "draws.h"
-#include "eight_bit_cases.h"
-#include "int4_cases.h"
 #include "linear_layers.h"
 #include "planned_call.h"
 #include "weights.h"
-
-typedef struct {
-  thin_dtype value_dtype, dtype; /* the first is zero unless the weights are quantised */
-  x_mode mode;
-  int64_t group_size;
-} layer_kind;
 
 typedef struct {
   layer parts[THIN_MAX_PARTS]; /* all have the first one's x */
@@ -30,14 +22,7 @@ static product make_product(linear_case shape, const int64_t *rows, size_t count
     linear_case own = shape;
     own.rows = rows[at];
     own.has_bias ^= at == 1;
-    if (kind.group_size) {
-      made.parts[at] = int4_layer(own, kind.dtype, kind.group_size);
-    } else if (kind.value_dtype) {
-      made.parts[at] = eight_bit_layer(own, kind.value_dtype, kind.dtype, kind.mode);
-    } else {
-      const test_tensor weight = random_two_four(kind.dtype, own.rows, own.columns, PLAIN);
-      made.parts[at] = layer_of(own, &weight, THIN_2_4);
-    }
+    made.parts[at] = layer_of_kind(own, kind);
     made.parts[at].x = made.parts[0].x;
     made.parts[at].x_scale = made.parts[0].x_scale;
     outputs += rows[at];
@@ -94,10 +79,7 @@ static bool check_product(product p, const char *kernel) {
 }
 
 PROPERTY_TEST(linear_parts_property, 12) {
-  layer_kind kind = {one_in(3) ? 0 : value_dtypes[one_in(2)], draw_tested_dtype(), .mode = WIDE_X};
-  if (kind.value_dtype && has_products_of(kind.value_dtype))
-    kind.mode = (x_mode)draw_between(WIDE_X, READY_X);
-  if (one_in(4)) kind = (layer_kind){THIN_I4, kind.dtype, WIDE_X, group_sizes[draw_between(0, 3)]};
+  const layer_kind kind = draw_layer_kind();
   linear_case shape = draw_linear_case();
   const bool is_gated = one_in(2);
   const size_t count = is_gated ? 2 : (size_t)draw_between(1, THIN_MAX_PARTS);

@@ -28,7 +28,7 @@ PYTHON = [
     "_cli",
 ]
 PYTHON += ["patterns", "distributed", "compat", "serialization", "__main__", "__init__"]
-FAMILIES = {"two_four", "block", "gather", "attention", "prune"}
+FAMILIES = {"two_four", "block", "gather", "attention", "prune", "routing"}
 C = [{"core"}, {"cpu", "cuda"}, {"quantize"}, FAMILIES, {"api"}]
 
 

@@ -83,7 +83,7 @@ def product_of_fields(
         return _product(x, x_scale, data, biases, descriptors, activation, is_gated, kernel)
     first = named(descriptors[0])
     if first.quantizes_x and x_scale is None and x.dtype == first.dtype and torch.compiler.is_compiling():
-        x, x_scale = quantize(x, _VALUE_DTYPES[int(first.value_dtype_code)])
+        x, x_scale = quantize(x, rounded_dtype(first))
     fields = [field for each in descriptors for field in each]
     y: Tensor = torch.ops.thinmat.fused_linear.default(
         x, x_scale, [*data], [*biases], fields, activation, is_gated, kernel
@@ -115,6 +115,20 @@ def allocate_result(
     return x.new_empty(*shape, dtype=dtype) if is_rounded else x.new_empty(*shape)
 
 
+def rounded_dtype(descriptor: Descriptor) -> torch.dtype:
+    """Of x, for a weight that quantises it."""
+    return _VALUE_DTYPES[int(descriptor.value_dtype_code)]
+
+
+def check_rounded(x: Tensor, x_scale: Tensor, descriptor: Descriptor) -> None:
+    if not descriptor.quantizes_x:
+        raise ValueError("x_scale needs a weight that was packed with quantize_x=True")
+    if x.dtype != rounded_dtype(descriptor):
+        raise TypeError(f"x is {x.dtype}; with x_scale, expected {rounded_dtype(descriptor)}")
+    if x_scale.shape not in (x.shape[:-1], (*x.shape[:-1], 1), (), (1,)):
+        raise ValueError(f"x_scale is {list(x_scale.shape)}; expected {list(x.shape[:-1])}, or one number")
+
+
 def _allocate(
     x: Tensor,
     x_scale: Tensor | None,
@@ -125,14 +139,7 @@ def _allocate(
 ) -> Tensor:
     first = descriptors[0]
     if x_scale is not None:
-        if not first.quantizes_x:
-            raise ValueError("x_scale needs a weight that was packed with quantize_x=True")
-        if x.dtype != (expected := _VALUE_DTYPES[int(first.value_dtype_code)]):
-            raise TypeError(f"x is {x.dtype}; with x_scale, expected {expected}")
-        if x_scale.shape not in (x.shape[:-1], (*x.shape[:-1], 1), (), (1,)):
-            raise ValueError(
-                f"x_scale is {list(x_scale.shape)}; expected {list(x.shape[:-1])}, or one number"
-            )
+        check_rounded(x, x_scale, first)
     rows = first.rows if is_gated else sum(each.rows for each in descriptors)
     return allocate_result(x, data[0], biases[0], first, rows, x_scale is not None)
 

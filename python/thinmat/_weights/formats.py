@@ -19,12 +19,19 @@ from thinmat._weights.masks import BLOCK_SIZES
 # form's, so that `model.cuda().half()` works.
 PARKED = 0
 
+MAX_EXPERTS = 4096
+
 WHOLE_ROW = -1
 GROUP_SIZES = (128, 64, 32, WHOLE_ROW)  # the columns that share an int4 scale; the first is the default
 EIGHT_BIT = (torch.float8_e4m3fn, torch.int8)
 
 _DTYPES_BY_CODE = {code: dtype for dtype, code in DTYPE_CODES.items()}
 Shapes = tuple[tuple[int, ...], tuple[int, int]]
+
+
+def unstacked(shape: Sequence[int], experts: int) -> tuple[int, ...]:
+    """[experts * out, ...] as [experts, out, ...], if there are experts."""
+    return (experts, shape[0] // experts, *shape[1:]) if experts else tuple(shape)
 
 
 class Descriptor(NamedTuple):
@@ -40,6 +47,11 @@ class Descriptor(NamedTuple):
     value_dtype_code: int = 0
     quantizes_x: int = 0
     group_size: int = 0
+    experts: int = 0  # of a stack, whose `rows` are those of all its experts
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return unstacked((self.rows, self.columns), self.experts)
 
     @property
     def dtype(self) -> torch.dtype:
@@ -52,7 +64,7 @@ class Descriptor(NamedTuple):
 
 
 class Parts(NamedTuple):
-    """A weight in the stored form."""
+    """A weight in the stored form. A stack's experts lie one above the other."""
 
     format: "Format"
     values: Tensor
@@ -61,6 +73,7 @@ class Parts(NamedTuple):
     dtype: torch.dtype  # of x and y
     scale: Tensor | None = None  # with rounded values
     quantizes_x: bool = False
+    experts: int = 0
 
     def tensors(self) -> list[Tensor]:
         return [self.values, self.mask, *([] if self.scale is None else [self.scale])]
@@ -279,6 +292,13 @@ def find_format(
     if found := _BY_CODES.get((PATTERNS[pattern].code, DTYPE_CODES[dtype], size)):
         return found
     raise ValueError(f"pattern is {pattern!r}, and only 2:4 takes 8-bit values or int4 ones")
+
+
+def check_stack(kind: Format, experts: int) -> None:
+    if not isinstance(kind, TwoFour):
+        raise ValueError(f"pattern is {kind.pattern!r}, and a stack of experts must be 2:4")
+    if not 1 <= experts <= MAX_EXPERTS:
+        raise ValueError(f"the stack has {experts} experts; expected 1 to {MAX_EXPERTS}")
 
 
 def check_group_size(dtype: torch.dtype | None, group_size: int | None) -> None:

@@ -44,7 +44,7 @@ def _operands(parts: Parts) -> tuple[object, ...]:
 def from_stored(parts: Parts) -> tuple[Tensor, Descriptor]:
     device, blocks = parts.values.device, len(parts.values) if isinstance(parts.format, Blocks) else 0
     parked = parts.format.describe(
-        parts.dtype, *parts.shape, blocks=blocks, quantizes_x=int(parts.quantizes_x)
+        parts.dtype, *parts.shape, blocks=blocks, quantizes_x=int(parts.quantizes_x), experts=parts.experts
     )
     if parts.format.has_kernels(device, parts.dtype):
         return _make(_native.import_stored, device, parked, *_operands(parts))
@@ -72,7 +72,9 @@ def blank_parts(descriptor: Descriptor, device: torch.device | str | int | None)
     mask = values.new_empty(mask_shape, dtype=torch.uint8)
     scale_shape, scale_dtype = kind.stored_scale(*shape, descriptor.dtype)
     scale = values.new_empty(scale_shape, dtype=scale_dtype) if kind.rounding else None
-    return Parts(kind, values, mask, shape, descriptor.dtype, scale, bool(descriptor.quantizes_x))
+    return Parts(
+        kind, values, mask, shape, descriptor.dtype, scale, bool(descriptor.quantizes_x), descriptor.experts
+    )
 
 
 def to_stored(data: Tensor, descriptor: Descriptor) -> Parts:
@@ -86,9 +88,18 @@ def to_stored(data: Tensor, descriptor: Descriptor) -> Parts:
     return parts
 
 
+def stored_expert(data: Tensor, stack: Descriptor, expert: int) -> Parts:
+    """In a kernel form, each expert is a packed weight of its own, so the others need not be read."""
+    one = stack._replace(rows=stack.shape[1], experts=0)
+    if stack.form != PARKED:
+        return to_stored(data.view(stack.experts, len(data) // stack.experts)[expert], one)
+    parts = to_stored(data, stack).map(lambda part: part.narrow(0, expert * one.rows, one.rows))
+    return parts._replace(shape=one.shape, experts=0)
+
+
 def _allocate_dense(data: Tensor, fields: Sequence[int]) -> Tensor:
     descriptor = Descriptor(*fields)
-    return data.new_empty(descriptor.rows, descriptor.columns, dtype=descriptor.dtype)
+    return data.new_empty(descriptor.shape, dtype=descriptor.dtype)
 
 
 def _unpack(data: Tensor, fields: Sequence[int]) -> Tensor:
@@ -96,7 +107,7 @@ def _unpack(data: Tensor, fields: Sequence[int]) -> Tensor:
     if descriptor.form == PARKED:
         return _unpack(*from_stored(to_stored(data.cpu(), descriptor))).to(data.device)
     weight = _allocate_dense(data, descriptor)
-    run(_native.unpack, data.device, packed_view(data, descriptor), weight)
+    run(_native.unpack, data.device, packed_view(data, descriptor), weight.flatten(0, -2))
     return weight
 
 

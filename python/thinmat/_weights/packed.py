@@ -10,7 +10,16 @@ from thinmat._backend.checks import check_float_tensor, check_weight, holding_it
 from thinmat._backend.private import hide_from_compiler, make_wrapper_subclass, without_torch_function
 from thinmat._backend.runtime import FLOAT_DTYPES, INT4
 from thinmat._weights import kernel_form
-from thinmat._weights.formats import EIGHT_BIT, ROUNDINGS, TWO_FOUR, Blocks, Descriptor, Parts, find_format
+from thinmat._weights.formats import (
+    EIGHT_BIT,
+    ROUNDINGS,
+    TWO_FOUR,
+    Blocks,
+    Descriptor,
+    Parts,
+    check_stack,
+    find_format,
+)
 from thinmat._weights.masks import mask_of_bsr
 from thinmat._weights.quantize import group_size_of, int4_values_and_scale, values_and_scale
 from thinmat._weights.stored import format_of_stored, read_stored, write_stored
@@ -22,7 +31,8 @@ FUNCTIONS: dict[object, Callable[..., Any]] = {}
 
 
 class PackedWeight(Tensor):
-    """A sparse [out, in] weight, ready for `thinmat.linear`. Make one with `thinmat.pack`.
+    """A sparse [out, in] weight for `thinmat.linear`, or a stack [experts, out, in] for
+    `thinmat.grouped_linear`. Make one with `thinmat.pack`.
 
     It has the dense weight's shape, type and device. It supports `to`, `clone`, `detach`, `copy_`, slicing,
     pickling and `F.linear`; for anything else, call `unpack` first.
@@ -36,8 +46,7 @@ class PackedWeight(Tensor):
         # To torch.compile it is then an object that holds a plain tensor. A traced subclass would be checked
         # in Python before every call, which costs a decoding model a good part of what its sparsity saves.
         hide_from_compiler(PackedWeight)
-        shape = descriptor.rows, descriptor.columns
-        return make_wrapper_subclass(cls, shape, dtype=descriptor.dtype, device=data.device)
+        return make_wrapper_subclass(cls, descriptor.shape, dtype=descriptor.dtype, device=data.device)
 
     def __init__(self, data: Tensor, descriptor: Descriptor) -> None:
         vars(self).update(_data=data, _descriptor=descriptor, _is_slice=False)
@@ -86,7 +95,7 @@ class PackedWeight(Tensor):
         return self.shape if dim is None else self.shape[dim]
 
     def dim(self) -> int:
-        return 2
+        return 3 if self._descriptor.experts else 2
 
     def numel(self) -> int:
         return self._descriptor.rows * self._descriptor.columns
@@ -197,7 +206,17 @@ def pack(
 
     With torch.int4, each `group_size` columns of a row share a scale: 32, 64, 128 (the default), or -1 for
     all. `scale` is then [out, groups], and is kept in `x_dtype`. Values that are int4 already come as int8.
+
+    A 2:4 weight may also be a stack [experts, out, in] of up to 4,096 experts, for `grouped_linear`. Its
+    `scale` then starts with the axes [experts, out].
     """
+    check_float_tensor(weight, "weight", EIGHT_BIT)
+    experts = 0
+    if weight.dim() == 3:
+        check_stack(find_format(pattern), experts := len(weight))
+        if isinstance(scale, Tensor) and scale.shape[:2] == weight.shape[:2]:
+            scale = scale.flatten(0, 1)
+        weight = weight.flatten(0, 1)
     check_weight(weight, EIGHT_BIT)
     is_quantized = weight.dtype in EIGHT_BIT
     dtype, usual = dtype or (weight.dtype if is_quantized else None), torch.bfloat16
@@ -221,9 +240,8 @@ def pack(
         operands = int4_values_and_scale(weight, kind.group_size, scale, x_dtype)
     elif dtype is not None:
         operands = values_and_scale(weight, dtype, scale)
-    return PackedWeight(
-        *kernel_form.from_dense(kind.describe(x_dtype, quantizes_x=int(bool(quantize_x))), *operands)
-    )
+    blank = kind.describe(x_dtype, quantizes_x=int(bool(quantize_x)), experts=experts)
+    return PackedWeight(*kernel_form.from_dense(blank, *operands))
 
 
 def pack_like(weight: Tensor, model: PackedWeight) -> PackedWeight:
@@ -324,6 +342,29 @@ def _copy(target: Tensor, source: Tensor, non_blocking: bool = False) -> Tensor:
     return target
 
 
+def _cut(parts: Parts, dim: int, first: int, last: int, step: int) -> Parts | None:
+    if not parts.experts or dim == 2:
+        return parts.format.cut(parts, min(dim, 1), first, last, step)
+    sizes = parts.experts, parts.shape[0] // parts.experts
+    experts = len(range(first, last, step)) if dim == 0 else parts.experts
+    check_stack(parts.format, experts)
+    parts = parts.map(lambda part: aten.slice(part.unflatten(0, sizes), dim, first, last, step).flatten(0, 1))
+    return parts._replace(shape=(len(parts.values), parts.shape[1]), experts=experts)
+
+
+def _select(stack: PackedWeight, dim: int, index: int) -> Any:
+    """One expert, as a matrix."""
+    whole = stack._descriptor
+    if not whole.experts or dim % 3:
+        return NotImplemented
+    if not -whole.experts <= index < whole.experts:
+        raise IndexError(f"there is no expert {index} among {whole.experts}")
+    with torch.inference_mode(stack.is_inference()):
+        result = from_parts(kernel_form.stored_expert(stack._data, whole, index % whole.experts))
+    result._is_slice = True
+    return result
+
+
 def _slice(
     weight: PackedWeight, dim: int = 0, start: int | None = None, end: int | None = None, step: int = 1
 ) -> PackedWeight:
@@ -331,7 +372,7 @@ def _slice(
     if (first, last, step) == (0, weight.shape[dim], 1):
         return _alias(weight)
     with torch.inference_mode(weight.is_inference()):
-        if parts := weight._descriptor.format.cut(weight._parts(), dim % 2, first, last, step):
+        if parts := _cut(weight._parts(), dim % weight.dim(), first, last, step):
             result = from_parts(parts)
         else:
             result = pack_like(aten.slice(weight.unpack(), dim, first, last, step), weight)
@@ -366,6 +407,7 @@ _OPERATIONS: dict[object, Callable[..., Any]] = {
     aten.empty_like.default: _zeros_like,
     aten.zeros_like.default: _zeros_like,
     aten.copy_.default: _copy,
+    aten.select.int: _select,
     aten.slice.Tensor: _slice,
     aten.split.Tensor: _split,
     aten.split_with_sizes.default: _split,

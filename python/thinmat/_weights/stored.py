@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from thinmat._backend.runtime import DTYPE_CODES, FLOAT_DTYPES, INT4
-from thinmat._weights.formats import FORMATS, Format, Parts, find_format
+from thinmat._weights.formats import FORMATS, Format, Parts, check_stack, find_format, unstacked
 
 # Version 2 is for 8-bit values, and 3 for int4. Other weights keep version 1, which more releases can read.
 KEYS_OF_VERSION = {
@@ -23,7 +23,10 @@ def write_stored(parts: Parts) -> dict[str, Tensor]:
     def numbers(*values: int) -> Tensor:
         return torch.tensor(values, device="cpu")
 
-    stored = {"values": parts.values, "mask": parts.mask, "shape": numbers(*parts.shape)}
+    shape = unstacked(parts.shape, parts.experts)
+    if parts.experts:
+        parts = parts.map(lambda part: part.unflatten(0, shape[:2]))
+    stored = {"values": parts.values, "mask": parts.mask, "shape": numbers(*shape)}
     stored["version"] = numbers(parts.format.version)
     if parts.scale is not None and parts.format.group_size:
         stored |= {"scale": parts.scale, "group_size": numbers(parts.format.group_size)}
@@ -51,8 +54,10 @@ def read_stored(stored: Mapping[str, Tensor]) -> Parts:
     if missing := [key for key in KEYS_OF_VERSION[number[0]] if not isinstance(stored.get(key), Tensor)]:
         raise ValueError(f"the stored weight lacks the tensors {missing}")
     values, mask, shape = stored["values"], stored["mask"], stored["shape"]
-    if shape.dtype != torch.int64 or shape.shape != (2,) or min(shape.tolist()) < 0:
-        raise ValueError("the stored shape must be two int64 sizes")
+    if shape.dtype != torch.int64 or shape.shape not in ((2,), (3,)) or min(shape.tolist()) < 0:
+        raise ValueError("the stored shape must be two int64 sizes, or three for a stack of experts")
+    if len(shape) == 3:
+        return _read_stack(stored, *shape.tolist())
     rows, columns = shape.tolist()
     kind = _int4_format(stored) if number == [3] else format_of_stored(values, number[0])
     expected = kind.stored_shapes(rows, columns, len(values) if values.dim() else 0)
@@ -77,6 +82,19 @@ def read_stored(stored: Mapping[str, Tensor]) -> Parts:
     if (mode := _MODES.get(tuple(stored["mode"].flatten()[:3].tolist()))) is None:
         raise ValueError("the stored mode must be a type from 1 to 3, and then 0 or 1")
     return Parts(kind, values, mask, (rows, columns), mode[0], scale, mode[1])
+
+
+def _read_stack(stored: Mapping[str, Tensor], experts: int, rows: int, columns: int) -> Parts:
+    flat = {**stored, "shape": torch.tensor([experts * rows, columns], device="cpu")}
+    for key in sorted(stored.keys() & {"values", "mask", "scale"}):
+        if stored[key].shape[:2] != (experts, rows):
+            raise ValueError(
+                f"the stored {key} is {list(stored[key].shape)}; expected [{experts}, {rows}, ...]"
+            )
+        flat[key] = stored[key].flatten(0, 1)
+    parts = read_stored(flat)
+    check_stack(parts.format, experts)
+    return parts._replace(experts=experts)
 
 
 def _int4_format(stored: Mapping[str, Tensor]) -> Format:

@@ -26,6 +26,7 @@ typedef struct {
 
 typedef struct {
   weight_view from, to;
+  int64_t experts, expert_bytes; /* of a stack, whose first expert the other fields describe */
   int64_t rows, columns;
   int64_t padded_rows, chunks_along; /* the extent of `to`, padding included */
   thin_dtype dtype;                  /* of the values; int4 ones travel as int8 */

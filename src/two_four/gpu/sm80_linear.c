@@ -1,5 +1,6 @@
 /* Launching the many-token kernel for any GPU (sm80_linear.cu). */
-#include "two_four/gpu/launch.h"
+#include "two_four/gpu/grouped/launch.h"
+#include "two_four/gpu/sm80_params.h"
 
 typedef struct {
   const char *stem;
@@ -9,7 +10,7 @@ typedef struct {
 static int64_t block_count(const kernel_job *job) {
   const linear_problem *p = job->problem;
   const sm80_config *config = job->config;
-  return divide_up(p->rows, config->rows) * divide_up(p->tokens, config->tokens);
+  return divide_up(p->rows, config->rows) * most_token_tiles(p, config->tokens);
 }
 
 static const char *refuses(const kernel_job *job) {
@@ -20,7 +21,7 @@ static const char *refuses(const kernel_job *job) {
 /* Microseconds to start, and the bytes that one SM moves through its stages in a microsecond. */
 COST_TERMS mma_launch = 4, mma_stage_rate = 45e3;
 
-static double cost(const kernel_job *job) {
+static double plain_cost(const kernel_job *job) {
   const linear_problem *p = job->problem;
   const sm80_config *config = job->config;
   double per_sm = (double)(divide_up(block_count(job), job->context->cuda->sm_count) * gpu_linear_steps(p)) *
@@ -29,12 +30,19 @@ static double cost(const kernel_job *job) {
   return mma_launch + longest_of(bounds, COUNT_OF(bounds));
 }
 
+static double cost(const kernel_job *job) {
+  const linear_problem *p = job->problem;
+  const sm80_config *config = job->config;
+  return p->experts ? grouped_cost(job, config->rows, plain_cost) : plain_cost(job);
+}
+
 static thin_status launch(const kernel_job *job) {
   const linear_problem *p = job->problem;
   const sm80_config *config = job->config;
-  linear_params params;
+  sm80_params params = {.grouped =
+                            grouped_schedule_of(p, config->rows, 1, SM80_BAND_TOKENS / config->tokens)};
   thin_tensor x;
-  TRY(gpu_linear_prepare(job, &params, &x));
+  TRY(gpu_linear_prepare(job, &params.linear, &x));
   int pipeline_bytes = config->stages * stage_bytes(p->form, config->rows, config->tokens);
   const entry_name entry = gpu_linear_entry(config->stem, p);
   cuda_grid grid = {.entry = entry.text,

@@ -1,155 +1,60 @@
-// 2:4 linear for many tokens on any GPU: a cp.async pipeline that feeds mma.sp through ldmatrix.
-//
-// The tile is ROWS of the weight by TOKENS of x, and a step is one slab along K (format/form.h):
-//
-//                WARP_TOKENS
-//               +-----------+-----------+
-//      slab 0   |  warp 0   |  warp 2   |   a warp holds 4 x OCTETS fragments of 16 x 8
-//      slab 1   |  warp 1   |  warp 3   |
-//               +-----------+-----------+
-//
-// Warps: all alike. They copy a stage together, STAGES - 1 steps ahead, and each multiplies its own part.
-//
-// Shared memory is [STAGES] of: x [X_TILES][TOKENS][128 bytes], swizzled, and then the slabs as they lie in
-// global memory. The epilogue overwrites it with the accumulators, [TOKENS][ROWS + 4].
-#include "cuda/parts/scheduler.cuh"
+// 2:4 linear for many tokens on any GPU, plain or grouped. sm80_mainloop.cuh draws the tile. The epilogue
+// overwrites the stages with the accumulators, [TOKENS][ROWS + 4].
 #include "two_four/gpu/epilogue.cuh"
+#include "two_four/gpu/grouped/unrouted.cuh"
+#include "two_four/gpu/sm80_mainloop.cuh"
 
 template <class F, int ROWS, int TOKENS, int WARP_TOKENS, int STAGES>
 struct sm80_linear_kernel {
-  static constexpr int SLABS = ROWS / SLAB_ROWS, THREADS = SLABS * TOKENS / WARP_TOKENS * WARP;
-  static constexpr int OCTETS = WARP_TOKENS / 8;
-  static constexpr int BAND = 2048 / TOKENS;  // token tiles that go together, so that their x stays in L2
-  static_assert(ROWS % SLAB_ROWS == 0 && TOKENS * 8 % THREADS == 0, "the copies need no bounds");
-  using tile_acc = typename F::acc_type[4][OCTETS][4];
+  using mainloop = sm80_mainloop<F, ROWS, TOKENS, WARP_TOKENS, STAGES>;
+  static constexpr int THREADS = mainloop::THREADS;
 
-  const linear_params &p;
-  const int lane = thread_index() % WARP, warp = thread_index() / WARP;
-  const int warp_slab = warp % SLABS, warp_token = warp / SLABS * WARP_TOKENS;
-  const tile_place place =
-      place_in_bands(block_index(), (p.rows + ROWS - 1) / ROWS, (p.tokens + TOKENS - 1) / TOKENS, BAND);
-  const int first_row = place.row * ROWS, first_token = place.column * TOKENS;
+  const sm80_params &params;
+  const linear_params &p = params.linear;
 
-  static DEVICE shared_address x_of(int stage) {
-    return shared_base() + stage * stage_bytes(F::FORM, ROWS, TOKENS);
-  }
-  static DEVICE shared_address slab_of(int stage, int slab) {
-    return x_of(stage) + F::X_TILES * TOKENS * X_STEP_BYTES + slab * F::BYTES;
+  // A grouped product has blocks for the most tiles that any routing needs. The spare ones get no tokens.
+  DEVICE work_tile find_tile() const {
+    if (!params.grouped.experts) return sm80_tile_of_block<ROWS, TOKENS>(p);
+    const grouped_scheduler<ROWS, TOKENS, false> scheduler = {params.grouped, p.tokens, p.steps};
+    scheduler.start();
+    zero_unrouted_tokens(p, params.grouped, THREADS);
+    work_tile own = {};
+    scheduler.for_each_tile([&](const work_tile &tile) { own = tile; });
+    sync_block();  // the stages overwrite the scheduler's list
+    return own;
   }
 
-  DEVICE void fetch(int step, int stage) const {
-    if (step < p.steps) {
-      UNROLL for (int slab = 0; slab < SLABS; slab++) {
-        const part_row first = locate<ROWS>(p, first_row + slab * SLAB_ROWS);
-        const char *from = first.slab<F>(p) + int64_t(step) * F::packed_bytes(p);
-        UNROLL for (int pass = 0; pass * THREADS * 16 < F::BYTES; pass++) {
-          int byte = (pass * THREADS + thread_index()) * 16;
-          if (byte < F::packed_bytes(p)) cp_async(slab_of(stage, slab) + byte, from + byte);
-        }
-      }
-      UNROLL for (int tile = 0; tile < F::X_TILES; tile++) {
-        int piece = thread_index() % 8, column = (step * F::X_TILES + tile) * SLAB_COLUMNS + 8 * piece;
-        UNROLL for (int pass = 0; pass < TOKENS * 8 / THREADS; pass++) {
-          int token = (pass * THREADS + thread_index()) / 8;
-          bool real = first_token + token < p.tokens && column < p.x_columns;
-          cp_async(x_of(stage) + tile * TOKENS * X_STEP_BYTES + swizzled(token, piece),
-                   real ? p.x + (first_token + token) * p.x_token_stride + column : p.x, real);
-        }
-      }
-    }
-    cp_async_commit();
-  }
-
-  template <int HALF>
-  DEVICE void multiply(tile_acc &acc, int stage, const typename F::metadata (&metadata)[4]) const {
-    uint32_t values[4][4];
+  DEVICE void run() const {
+    const work_tile tile = find_tile();
+    if (tile.tokens == 0) return;
+    const mainloop loop = {p, tile};
+    const int warp_row = loop.warp_slab * SLAB_ROWS;
+    row_terms<F> terms[4];
     UNROLL for (int quarter = 0; quarter < 4; quarter++) {
-      if constexpr (F::WIDENS) {
-        auto narrow = load_shared<packet<uint32_t, 2>>(slab_of(stage, warp_slab) +
-                                                       (quarter * WARP + lane) * 16 + 8 * HALF);
-        F::widen_half(p, narrow.at[0], narrow.at[1], values[quarter]);
-      } else {
-        load_fragment(values[quarter], slab_of(stage, warp_slab) + quarter * QUARTER_VALUE_BYTES, HALF);
-      }
+      const part_row first = locate<ROWS>(p, tile.row + warp_row + 16 * quarter, tile.expert);
+      terms[quarter].load_scales(first);
+      terms[quarter].load_bias(first);
     }
-    UNROLL for (int octet = 0; octet < OCTETS; octet++) {
-      uint32_t x[4];
-      ldmatrix(x, x_of(stage) + swizzled(warp_token + 8 * octet + lane % 8, 4 * HALF + lane / 8));
-      UNROLL for (int quarter = 0; quarter < 4; quarter++) {
-        warp_product<F, HALF>(acc[quarter][octet], values[quarter], x, metadata[quarter]);
-      }
-    }
-  }
+    typename mainloop::tile_acc acc = {};
+    loop.multiply(acc);
 
-  DEVICE void multiply_int4(tile_acc &acc, int stage) const {
-    int4_operands own[4];
+    sync_block();
     UNROLL for (int quarter = 0; quarter < 4; quarter++) {
-      own[quarter].load(p, slab_of(stage, warp_slab) + quarter * p.quarter_bytes);
-    }
-    UNROLL for (int at = 0; at < 4; at++) {
-      uint32_t values[4][4];
-      UNROLL for (int quarter = 0; quarter < 4; quarter++) own[quarter].widen<typename F::number>(
-          p, at, values[quarter]);
-      UNROLL for (int octet = 0; octet < OCTETS; octet++) {
-        uint32_t x[4];
-        ldmatrix(x, x_of(stage) + at / 2 * TOKENS * X_STEP_BYTES +
-                        swizzled(warp_token + 8 * octet + lane % 8, at % 2 * 4 + lane / 8));
-        UNROLL for (int quarter = 0; quarter < 4; quarter++) {
-          own[quarter].multiply<typename F::number>(acc[quarter][octet], at, values[quarter], x);
-        }
-      }
-    }
-  }
-
-  DEVICE void finish(tile_acc &acc, const row_terms<F> (&terms)[4]) const {
-    sync_block();  // the partial accumulators overwrite the stages
-    UNROLL for (int quarter = 0; quarter < 4; quarter++) {
-      UNROLL for (int octet = 0; octet < OCTETS; octet++) {
+      UNROLL for (int octet = 0; octet < mainloop::OCTETS; octet++) {
         terms[quarter].apply(p, acc[quarter][octet]);
-        store_partials<ROWS>(shared_base(), warp_token + 8 * octet, warp_slab * SLAB_ROWS + 16 * quarter,
+        store_partials<ROWS>(shared_base(), loop.warp_token + 8 * octet, warp_row + 16 * quarter,
                              acc[quarter][octet]);
       }
     }
     sync_block();
-    const int tokens = int(smaller(TOKENS, p.tokens - first_token));
-    finish_partials<F, ROWS>(p, first_token, first_row, tokens, thread_index(), THREADS, [](uint32_t offset) {
-      return load_shared<four_acc<F>>(shared_base() + offset);
-    });
-  }
-
-  DEVICE void run() const {
-    UNROLL for (int step = 0; step < STAGES - 1; step++) fetch(step, step);
-    row_terms<F> terms[4];
-    UNROLL for (int quarter = 0; quarter < 4; quarter++) {
-      const part_row first = locate<ROWS>(p, first_row + warp_slab * SLAB_ROWS + 16 * quarter);
-      terms[quarter].load_scales(first);
-      terms[quarter].load_bias(first);
-    }
-
-    tile_acc acc = {};
-    for (int step = 0, stage = 0, freed = STAGES - 1; step < p.steps; step++) {
-      cp_async_wait<STAGES - 2>();
-      sync_block();
-      fetch(step + STAGES - 1, freed);
-      if constexpr (F::IS_INT4) {
-        multiply_int4(acc, stage);
-      } else {
-        typename F::metadata metadata[4];
-        UNROLL for (int quarter = 0; quarter < 4; quarter++) {
-          metadata[quarter] = load_metadata<F>(slab_of(stage, warp_slab), quarter * WARP + lane);
-        }
-        multiply<0>(acc, stage, metadata);
-        multiply<1>(acc, stage, metadata);
-      }
-      freed = stage;
-      stage = stage + 1 == STAGES ? 0 : stage + 1;
-    }
-    finish(acc, terms);
+    const auto total = [](uint32_t offset) { return load_shared<four_acc<F>>(shared_base() + offset); };
+    finish_partials<F, ROWS>(p, tile.token, tile.row, tile.tokens, thread_index(), THREADS, total,
+                             tile.expert);
   }
 };
 
 #define SM80_LINEAR_KERNEL(F, rows, tokens, warp_tokens, stages)                            \
-  KERNEL(sm80_two_four_linear_##rows##x##tokens##_##F, linear_params,                       \
+  KERNEL(sm80_two_four_linear_##rows##x##tokens##_##F, sm80_params,                         \
          (sm80_linear_kernel<formats::F, rows, tokens, warp_tokens, stages>::THREADS), 1) { \
     sm80_linear_kernel<formats::F, rows, tokens, warp_tokens, stages>{params}.run();        \
   }

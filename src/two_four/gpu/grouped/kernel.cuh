@@ -1,0 +1,68 @@
+// The grouped product on Hopper: the kernel that hopper/kernel.cuh draws, under grouped_scheduler. The list
+// of a block's tiles follows the mbarriers in shared memory.
+#pragma once
+
+#include "two_four/gpu/grouped/params.h"
+#include "two_four/gpu/grouped/unrouted.cuh"
+#include "two_four/gpu/hopper/kernel.cuh"
+
+template <class Block>
+DEVICE const sm90_grouped_params &grouped_params(const Block &block) {
+  return (const sm90_grouped_params &)block.params;  // which is its first member
+}
+
+// Every expert ends in a short tile, of a length that the host cannot know. Loading a whole tile for it would
+// waste L2's bandwidth, so it takes the lowest of several boxes that covers it.
+template <class Block>
+struct grouped_mainloop : sm90_mainloop<Block> {
+  using plain = sm90_mainloop<Block>;
+
+  DEVICE const tensor_map *short_map(int at) const { return &grouped_params(this->block).short_maps[at]; }
+
+  DEVICE void start() const {
+    const int at = thread_index() - WARP;
+    if (at >= 0 && at < short_maps_for(Block::TOKENS, this->p.tokens)) prefetch_tensor_map(short_map(at));
+    if (at == SHORT_MAPS && this->p.tokens >= Block::TOKENS) prefetch_tensor_map(&this->params.x_map);
+    plain::start();
+  }
+
+  DEVICE void load_x(work_tile tile) {
+    const bool is_short = tile.tokens <= Block::TOKENS / 2;
+    int level = 0;
+    while (1 << level < tile.tokens) level++;
+    tile.tokens = int(smaller(is_short ? 1 << level : Block::TOKENS, this->p.tokens));
+    if (!is_short) return plain::load_x(tile);
+    this->for_each_x_step(tile, [&](shared_address to, int column, shared_address full) {
+      tma_load(to, short_map(level), tile.token, column, full);
+    });
+  }
+
+  template <class Scheduler>
+  DEVICE void produce(int producer, const Scheduler &scheduler) {
+    if (producer == 0) return plain::produce(producer, scheduler);
+    wait_for_previous_kernel();
+    scheduler.for_each_tile([&](const work_tile &tile) { load_x(tile); });
+  }
+};
+
+template <class Block>
+struct grouped_epilogue : sm90_epilogue<Block> {
+  DEVICE void drain() const {
+    zero_unrouted_tokens(this->p, grouped_params(this->block).schedule, Block::CONSUMERS * WARPGROUP);
+    sm90_epilogue<Block>::drain();
+  }
+};
+
+template <class Block>
+DEVICE void run_sm90_grouped(const sm90_grouped_params &params) {
+  const linear_params &p = params.plain.linear;
+  const grouped_scheduler<Block::ROWS, Block::TOKENS, true> scheduler = {params.schedule, p.tokens,
+                                                                         p.steps / Block::DEPTH};
+  run_sm90_linear<Block, grouped_mainloop<Block>, grouped_epilogue<Block>>(params.plain, scheduler);
+}
+
+#define SM90_GROUPED_KERNEL(F, rows, tokens)                                                             \
+  KERNEL(sm90_two_four_grouped_##rows##x##tokens##_##F, sm90_grouped_params, SM90_THREADS(rows, tokens), \
+         1) {                                                                                            \
+    run_sm90_grouped<sm90_block<formats::F, rows, tokens, true>>(params);                                \
+  }

@@ -1,0 +1,102 @@
+/* Launching Hopper's grouped kernel (kernel.cuh). */
+#include "two_four/gpu/grouped/launch.h"
+
+#include "two_four/gpu/grouped/params.h"
+#include "two_four/gpu/hopper/config.h"
+
+/* A product with more tiles than this for each block gets more blocks than run at once. */
+enum { MOST_LISTED_TILES = 127 };
+
+static int64_t most_tiles(const kernel_job *job) {
+  const sm90_config *config = job->config;
+  return row_tiles(job) * most_token_tiles(job->problem, config->tokens);
+}
+
+static const char *refuses(const kernel_job *job) {
+  if (slots_for(job) == 0) return "its cluster does not fit this GPU";
+  return most_tiles(job) > THIN_MAX_SIZE ? "there are too many tiles" : NULL;
+}
+
+static double cost(const kernel_job *job) {
+  const sm90_config *config = job->config;
+  return grouped_cost(job, config->rows * config->row_peers, sm90_linear_cost);
+}
+
+static thin_status launch(const kernel_job *job) {
+  const linear_problem *p = job->problem;
+  const sm90_config *config = job->config;
+  const int64_t tiles = most_tiles(job), slots = slots_for(job);
+  const int64_t clusters = smaller(tiles, slots * divide_up(tiles, slots * MOST_LISTED_TILES));
+  const int list_bytes = (int)(1 + divide_up(tiles, clusters)) * LISTED_TILE_BYTES;
+
+  /* Two consumers that share gate and up need store buffers of twice the size. */
+  const bool hands_over = p->is_gated && config->rows == 2 * SLAB_ROWS;
+  const int handed_bytes = hands_over ? 2 * config->tokens * RESULT_BYTES : 0;
+  sm90_grouped_params params;
+  int shared_bytes = job->context->cuda->shared_bytes - list_bytes - handed_bytes;
+  thin_tensor x;
+  TRY(sm90_linear_prepare(job, &params.plain, &shared_bytes, &x));
+  if (hands_over) {
+    params.plain.store_tokens *= 2;
+    params.plain.y_rest_map = params.plain.y_map;
+  }
+  params.schedule = grouped_schedule_of(p, config->rows, config->row_peers, params.plain.schedule.band);
+  params.schedule.list_at = shared_bytes + handed_bytes;
+  for (int at = 0; at < short_maps_for(config->tokens, (int)p->tokens); at++)
+    TRY(cuda_map_matrix(&params.short_maps[at], &x, (int)smaller(1 << at, p->tokens)));
+
+  const entry_name entry = gpu_linear_entry(config->stem, p);
+  const cuda_grid grid = {.entry = entry.text,
+                          .blocks = clusters * cluster_of(config),
+                          .threads = SM90_THREADS(config->rows, config->tokens),
+                          .shared_bytes = params.schedule.list_at + list_bytes,
+                          .cluster = cluster_of(config),
+                          .dependent = true};
+  return cuda_launch(job, &grid, &params);
+}
+
+#define ROW(name, entry, dtypes, promotes, suffix, rows, tokens, peers)                                     \
+  {"sm90_" name "_" #rows "x" #tokens suffix,                                                               \
+   TARGET_SM90,                                                                                             \
+   dtypes,                                                                                                  \
+   refuses,                                                                                                 \
+   cost,                                                                                                    \
+   gpu_linear_workspace,                                                                                    \
+   launch,                                                                                                  \
+   .config = &(const sm90_config){"sm90_two_four_grouped_" #rows "x" #tokens entry, rows, tokens, peers, 1, \
+                                  1, promotes}},
+#define ALONE(dtypes, rows, tokens) ROW("grouped", "", dtypes, false, "", rows, tokens, 1)
+#define PAIR(dtypes, rows, tokens) ROW("grouped", "", dtypes, false, "_pair", rows, tokens, 2)
+#define PROMOTED(rows, tokens) ROW("grouped_promoted", "_promoted", FP8_DTYPES, true, "", rows, tokens, 1)
+
+enum { FP8_DTYPES = DTYPE_BIT(THIN_F8_E4M3) };
+
+// clang-format off
+const kernel two_four_sm90_grouped[] = {
+    ALONE(W16_DTYPES, 128, 32)
+    ALONE(W16_DTYPES, 128, 128)   PAIR(W16_DTYPES, 128, 128)
+    ALONE(W16_DTYPES, 256, 192)   PAIR(W16_DTYPES, 256, 192)
+    {0},
+};
+
+const kernel two_four_sm90_grouped_w8[] = {
+    ALONE(W8_DTYPES, 128, 32)
+    ALONE(W8_DTYPES, 128, 96)
+    ALONE(W8_DTYPES, 256, 176)    PAIR(W8_DTYPES, 256, 176)
+    {0},
+};
+
+const kernel two_four_sm90_grouped_w4[] = {
+    ALONE(W4_DTYPES, 128, 32)
+    ALONE(W4_DTYPES, 256, 128)    PAIR(W4_DTYPES, 256, 128)
+    {0},
+};
+
+const kernel two_four_sm90_grouped_w8a8[] = {
+    ALONE(W8A8_DTYPES, 128, 32)
+    ALONE(W8A8_DTYPES, 256, 128)  PAIR(W8A8_DTYPES, 256, 128)
+    ALONE(FP8_DTYPES, 256, 176)   PAIR(FP8_DTYPES, 256, 176)
+    PROMOTED(128, 128)
+    {0},
+};
+// clang-format on
