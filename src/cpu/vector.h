@@ -111,10 +111,27 @@ ALWAYS_INLINE vec vec_pick(vec four, uvec index) {
 }
 #endif
 
-/* Nibble 0 to 3 of each lane, less 8. It stays in place, in a float in which its last bit counts one. */
+/* vec_pick(four, index >> 2). AVX-512 rearranges `four` instead, which several indices can share. */
+ALWAYS_INLINE vec vec_pick_second(vec four, uvec index) {
+#if defined(VECTOR_AVX512)
+  return _mm512_permutexvar_ps((__m512i)index,
+                               vec_pick(four, (uvec){0, 0, 0, 0, 1, 1, 1, 1, 2, 2, 2, 2, 3, 3, 3, 3}));
+#else
+  return vec_pick(four, index >> 2);
+#endif
+}
+
+/* Nibble 0 to 7 of each lane, less 8. */
 ALWAYS_INLINE vec vec_from_nibble(uvec words, int nibble) {
-  const float power = (float)(1 << (23 - 4 * nibble));
-  return (vec)((words & 15U << 4 * nibble) | float_to_bits(power)) - (power + 8);
+#if defined(VECTOR_AVX512)
+  const vec values = {-8, -7, -6, -5, -4, -3, -2, -1, 0, 1, 2, 3, 4, 5, 6, 7};
+  return _mm512_permutexvar_ps((__m512i)(words >> 4 * nibble), values);
+#else
+  /* It stays where it is in its half of the word, in a float in which its last bit counts one. */
+  const int place = nibble % 4 * 4;
+  const float power = (float)(1 << (23 - place));
+  return (vec)((words >> nibble / 4 * 16 & 15U << place) | float_to_bits(power)) - (power + 8);
+#endif
 }
 
 /* LANES adjacent elements, from element `at` of an array of one of DTYPES_FLOAT. */

@@ -63,8 +63,7 @@ static const wide_block *widen_int4_blocks(const tiled_problem *job, int64_t pan
       const vec scales = load_int4_scales(job, panel * PANEL_ROWS + row, first + block);
       UNROLL for (int slot = 0; slot < BLOCK_SLOTS; slot++) {
         const uvec words = (uvec)vec_load(from + (1L + slot / 8) * BLOCK_METADATA_BYTES + 4 * row);
-        vec_store(scratch[block].values[slot] + row,
-                  vec_from_nibble(words >> slot / 4 % 2 * 16, slot % 4) * scales);
+        vec_store(scratch[block].values[slot] + row, vec_from_nibble(words, slot % 8) * scales);
       }
     }
   }

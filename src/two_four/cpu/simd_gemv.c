@@ -118,16 +118,18 @@ ALWAYS_INLINE void multiply_int4_vectors(const tiled_problem *job, int64_t first
         metadata[vector] = (uvec)vec_load(block + 2 * (half & 1)); /* the low halves count */
         values[vector] = (uvec)vec_load(words);
       }
-      for (int turn = 0; turn < 2; turn++, x += 8L * width) {
-        UNROLL for (int at = 0; at < 4 * vectors; at++) {
-          const int vector = at % vectors, slot = at / vectors;
-          const vec weights = vec_from_nibble(values[vector], slot);
+      UNROLL for (int group = 0; group < 4; group++, x += 4L * width) {
+        UNROLL for (int vector = 0; vector < vectors; vector++) {
+          const uvec indices = metadata[vector] >> 4 * group;
+          const vec first_weights = vec_from_nibble(values[vector], 2 * group),
+                    second_weights = vec_from_nibble(values[vector], 2 * group + 1);
           UNROLL for (int64_t token = 0; token < width; token++) {
-            const vec inputs = vec_pick(vec_load_four(x + 4 * (slot / 2 * width + token)), metadata[vector]);
-            acc[vector][token] = vec_fma(weights, inputs, acc[vector][token]);
+            const vec four = vec_load_four(x + 4 * token);
+            const vec second_inputs =
+                width < vectors ? vec_pick_second(four, indices) : vec_pick(four, indices >> 2);
+            acc[vector][token] = vec_fma(first_weights, vec_pick(four, indices), acc[vector][token]);
+            acc[vector][token] = vec_fma(second_weights, second_inputs, acc[vector][token]);
           }
-          metadata[vector] >>= 2;
-          if (slot == 3) values[vector] >>= 16;
         }
       }
     }
