@@ -77,8 +77,7 @@ ALWAYS_INLINE vec load_int4_scales(const tiled_problem *job, int64_t row, int64_
   const linear_problem *p = job->problem;
   if (p->columns == 0) return vec_splat(0);
   const int64_t number = row / PANEL_ROWS * job->scales + (block >> job->scale_shift);
-  return vec_load_as(job->part.weight + job->panels * job->blocks * INT4_BLOCK_BYTES, p->dtype,
-                     number * PANEL_ROWS + row % PANEL_ROWS);
+  return vec_load_as(job->part.int4_scales, p->dtype, number * PANEL_ROWS + row % PANEL_ROWS);
 }
 
 /* Products of int8 numbers add up exactly in fp32 over this many blocks. Their accumulators then move to
