@@ -7,6 +7,13 @@
 /* A product with more tiles than this for each block gets more blocks than run at once. */
 enum { MOST_LISTED_TILES = 127 };
 
+enum { RESERVED_BYTES = 1024 }; /* of shared memory, which the driver takes for each block */
+
+typedef struct {
+  sm90_config plain;
+  int blocks_per_sm; /* With room for two, the next kernel gets ready while this one runs. */
+} grouped_config;
+
 static int64_t most_tiles(const kernel_job *job) {
   const sm90_config *config = job->config;
   return row_tiles(job) * most_token_tiles(job->problem, config->tokens);
@@ -33,7 +40,9 @@ static thin_status launch(const kernel_job *job) {
   const bool hands_over = p->is_gated && config->rows == 2 * SLAB_ROWS;
   const int handed_bytes = hands_over ? 2 * config->tokens * RESULT_BYTES : 0;
   sm90_grouped_params params;
-  int shared_bytes = job->context->cuda->shared_bytes - list_bytes - handed_bytes;
+  const int room =
+      (job->context->cuda->shared_bytes + RESERVED_BYTES) / ((const grouped_config *)config)->blocks_per_sm;
+  int shared_bytes = room - RESERVED_BYTES - list_bytes - handed_bytes;
   thin_tensor x;
   TRY(sm90_linear_prepare(job, &params.plain, &shared_bytes, &x));
   if (hands_over) {
@@ -55,25 +64,27 @@ static thin_status launch(const kernel_job *job) {
   return cuda_launch(job, &grid, &params);
 }
 
-#define ROW(name, entry, dtypes, promotes, suffix, rows, tokens, peers)                                     \
-  {"sm90_" name "_" #rows "x" #tokens suffix,                                                               \
-   TARGET_SM90,                                                                                             \
-   dtypes,                                                                                                  \
-   refuses,                                                                                                 \
-   cost,                                                                                                    \
-   gpu_linear_workspace,                                                                                    \
-   launch,                                                                                                  \
-   .config = &(const sm90_config){"sm90_two_four_grouped_" #rows "x" #tokens entry, rows, tokens, peers, 1, \
-                                  1, promotes}},
-#define ALONE(dtypes, rows, tokens) ROW("grouped", "", dtypes, false, "", rows, tokens, 1)
-#define PAIR(dtypes, rows, tokens) ROW("grouped", "", dtypes, false, "_pair", rows, tokens, 2)
-#define PROMOTED(rows, tokens) ROW("grouped_promoted", "_promoted", FP8_DTYPES, true, "", rows, tokens, 1)
+#define ROW(name, entry, dtypes, promotes, suffix, rows, tokens, peers, blocks_per_sm)          \
+  {"sm90_" name "_" #rows "x" #tokens suffix,                                                   \
+   TARGET_SM90,                                                                                 \
+   dtypes,                                                                                      \
+   refuses,                                                                                     \
+   cost,                                                                                        \
+   gpu_linear_workspace,                                                                        \
+   launch,                                                                                      \
+   .config = &(const grouped_config){                                                           \
+       {"sm90_two_four_grouped_" #rows "x" #tokens entry, rows, tokens, peers, 1, 1, promotes}, \
+       blocks_per_sm}},
+#define ALONE(dtypes, rows, tokens) ROW("grouped", "", dtypes, false, "", rows, tokens, 1, 1)
+#define SMALL(dtypes, rows, tokens) ROW("grouped", "", dtypes, false, "_small", rows, tokens, 1, 2)
+#define PAIR(dtypes, rows, tokens) ROW("grouped", "", dtypes, false, "_pair", rows, tokens, 2, 1)
+#define PROMOTED(rows, tokens) ROW("grouped_promoted", "_promoted", FP8_DTYPES, true, "", rows, tokens, 1, 1)
 
 enum { FP8_DTYPES = DTYPE_BIT(THIN_F8_E4M3) };
 
 // clang-format off
 const kernel two_four_sm90_grouped[] = {
-    ALONE(W16_DTYPES, 128, 32)
+    ALONE(W16_DTYPES, 128, 32)    SMALL(W16_DTYPES, 128, 32)
     ALONE(W16_DTYPES, 128, 128)   PAIR(W16_DTYPES, 128, 128)
     ALONE(W16_DTYPES, 256, 192)   PAIR(W16_DTYPES, 256, 192)
     {0},
@@ -93,7 +104,7 @@ const kernel two_four_sm90_grouped_w4[] = {
 };
 
 const kernel two_four_sm90_grouped_w8a8[] = {
-    ALONE(W8A8_DTYPES, 128, 32)
+    ALONE(W8A8_DTYPES, 128, 32)   SMALL(W8A8_DTYPES, 128, 32)
     ALONE(W8A8_DTYPES, 256, 128)  PAIR(W8A8_DTYPES, 256, 128)
     ALONE(FP8_DTYPES, 256, 176)   PAIR(FP8_DTYPES, 256, 176)
     PROMOTED(128, 128)
