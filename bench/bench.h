@@ -52,7 +52,8 @@ void add_case(case_list *list, bench_case one);
 thin_status add_suite(case_list *list, const char *name);
 const char *suite_name(size_t index); /* null past the last */
 
-extern const bench_operation linear_operation;
+extern const bench_operation linear_operation, inputs_operation, inputs_fp8_operation,
+    inputs_fp8_promoted_operation;
 extern const bench_operation prune_and_pack_operation, training_forward_operation, training_step_operation,
     activation_step_operation;
 

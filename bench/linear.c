@@ -46,6 +46,7 @@ static thin_status make_dense_fp8(const linear_operands *c, dense_product *produ
 }
 
 static const char *operation_of(linear_format format) {
+  if (prunes_x(format)) return "sparse_input_linear";
   if (format.value_dtype == THIN_I4) return "linear_w4";
   if (format.value_dtype) return format.x == X_16_BIT ? "linear_w8" : "linear_w8a8";
   return format.pattern == THIN_2_4 ? "linear" : "block_matmul";
@@ -55,10 +56,13 @@ static thin_status measure(linear_case *state, const bench_case *shape) {
   linear_operands *c = &state->operands;
   bench *run = c->run;
   kernel_choice ours;
-  TRY(make_linear_operands(c, shape));
-  TRY(product_check_open(&state->check, run, &c->x, &c->weight));
+  const bool is_x_pruned = prunes_x(c->format);
+  thin_tensor pruned_x;
+  TRY(is_x_pruned ? make_input_operands(c, shape, &pruned_x) : make_linear_operands(c, shape));
+  TRY(product_check_open(&state->check, run, is_x_pruned ? &pruned_x : &c->x, &c->weight));
   state->check.looseness = looseness_of(c);
-  TRY(choose_kernels(run, operation_of(c->format), (contender){multiply, c, .copies = c->copies}, &ours));
+  TRY(choose_kernels(run, operation_of(c->format),
+                     (contender){is_x_pruned ? multiply_inputs : multiply, c, .copies = c->copies}, &ours));
   for (size_t at = 0; at < ours.count; at++)
     TRY(product_check_run(&state->check, &ours.contenders[at], &c->y, &ours.errors[at]));
   contender *dense = run->dense ? &ours.contenders[ours.count] : NULL,

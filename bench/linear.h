@@ -1,4 +1,4 @@
-/* The formats of a linear case (linear.c, grouped.c, eight_bit.c, int4.c). */
+/* The formats of a linear case (linear.c, grouped.c, inputs.c, eight_bit.c, int4.c). */
 #pragma once
 
 #include "bench.h"
@@ -6,8 +6,11 @@
 typedef struct {
   thin_pattern pattern;
   thin_dtype value_dtype; /* of a quantised weight */
-  enum { X_16_BIT, X_ROUNDED_IN_CALL, X_8_BIT } x;
+  enum { X_16_BIT, X_ROUNDED_IN_CALL, X_8_BIT, X_PRUNED, X_PRUNED_ACCUMULATED_FAST } x;
 } linear_format;
+
+/* The weight is then dense. */
+static inline bool prunes_x(linear_format format) { return format.x >= X_PRUNED; }
 
 thin_status run_linear_format(bench *run, const bench_case *shape, linear_format format);
 
@@ -26,6 +29,10 @@ typedef struct {
 thin_status make_linear_operands(linear_operands *operands, const bench_case *shape);
 thin_packed packed_copy(const linear_operands *operands, int64_t copy);
 double looseness_of(const linear_operands *operands); /* for a product_check */
+
+/* For a format that prunes x. The copies are those of the dense weight, or of its 8-bit values. */
+thin_status make_input_operands(linear_operands *operands, const bench_case *shape, thin_tensor *pruned_x);
+thin_status multiply_inputs(void *product, int64_t copy);
 
 /* A measurement with its shape, bytes and multiply-adds. */
 measurement least_work(const linear_operands *operands, const bench_case *shape);

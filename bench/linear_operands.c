@@ -71,8 +71,8 @@ measurement least_work(const linear_operands *c, const bench_case *shape) {
   const double tokens = (double)c->x.shape[0], out = (double)shape->out, in = (double)shape->in;
   const double element = dtype_bytes(c->run->dtype), x_bytes = c->format.x == X_8_BIT ? 1 : element;
   const double read = c->experts ? (double)c->busy_experts / (double)c->experts : 1;
-  const double work =
-      c->format.x != X_16_BIT && c->run->context->cuda ? 0.5 : 1; /* 8-bit products run twice as fast */
+  const bool is_8_bit = c->format.value_dtype && c->format.x != X_16_BIT;
+  const double work = is_8_bit && c->run->context->cuda ? 0.5 : 1; /* 8-bit products run twice as fast */
   return (measurement){shape,
                        .bytes = read * (double)c->packed.bytes + tokens * (in * x_bytes + out * element),
                        .multiply_adds = tokens * out * in * shape->density * work};

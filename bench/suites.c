@@ -56,9 +56,9 @@ static void add_model(case_list *list, const int64_t layers[4][2]) {
   }
 }
 
-static void qwen3_14b(case_list *list) {
-  add_model(list, (const int64_t[][2]){{7168, 5120}, {5120, 5120}, {34816, 5120}, {5120, 17408}});
-}
+static const int64_t qwen3_14b_layers[4][2] = {{7168, 5120}, {5120, 5120}, {34816, 5120}, {5120, 17408}};
+
+static void qwen3_14b(case_list *list) { add_model(list, qwen3_14b_layers); }
 
 static void gemma2_9b(case_list *list) {
   add_model(list, (const int64_t[][2]){{8192, 3584}, {3584, 4096}, {28672, 3584}, {3584, 14336}});
@@ -157,6 +157,24 @@ static void training_sizes(case_list *list) {
 
 static void training_inputs(case_list *list) { add_llama_steps(list, &activation_step_operation); }
 
+static void add_prompts(case_list *list, const bench_operation *operation) {
+  FOR_EACH(tokens, 512, 2048, 8192) {
+    for (int at = 0; at < 4; at++)
+      add_case(list,
+               (bench_case){NULL, operation, qwen3_14b_layers[at][0], qwen3_14b_layers[at][1], *tokens, 0.5});
+  }
+}
+
+static void inputs(case_list *list) { add_prompts(list, &inputs_operation); }
+static void inputs_fp8(case_list *list) { add_prompts(list, &inputs_fp8_operation); }
+static void inputs_fp8_promoted(case_list *list) { add_prompts(list, &inputs_fp8_promoted_operation); }
+
+static void inputs_cpu(case_list *list) {
+  FOR_EACH(tokens, 256, 1024) {
+    add_case(list, (bench_case){NULL, &inputs_operation, 4096, 4096, *tokens, 0.5});
+  }
+}
+
 static void cpu(case_list *list) {
   FOR_EACH(tokens, 1, 16, 256) {
     add(list, 4096, 4096, *tokens);
@@ -187,6 +205,10 @@ static const struct {
     {"training", training},
     {"training-sizes", training_sizes},
     {"training-inputs", training_inputs},
+    {"inputs", inputs},
+    {"inputs-fp8", inputs_fp8},
+    {"inputs-fp8-promoted", inputs_fp8_promoted},
+    {"inputs-cpu", inputs_cpu},
     {"experts", add_experts_suite},
     {"experts-fp8", add_experts_fp8_suite},
     {"experts-fp8-fp8", add_experts_fp8_fp8_suite},

@@ -434,6 +434,41 @@ THIN_API thin_status thin_decay_pruned(const thin_context *context, const thin_t
                                        const thin_tensor *gradient, const thin_training_options *options,
                                        const thin_call *call);
 
+/* ---- 2:4 inputs ----
+ *
+ * The weight is dense, and each token drops half of its inputs. This is made for hundreds of tokens or more.
+ */
+
+typedef struct thin_sparse_input_options {
+  size_t size;
+  const thin_tensor *bias;         /* [out], of x's type */
+  const thin_tensor *importance;   /* [in], THIN_F32 */
+  const thin_tensor *gate;         /* of x's shape and type */
+  const thin_tensor *weight_scale; /* [out], THIN_F32: given exactly when the weight is fp8 */
+  thin_activation input_activation;
+
+  /* 1 leaves fp8 sums in Hopper's tensor cores, which keep 14 bits. That is faster, but errs by several
+   * percent where thousands of products share a sign. Default: they move to fp32 every 128 columns. */
+  int32_t fast_accumulation;
+} thin_sparse_input_options;
+
+/* y = prune(input) * transpose(weight) + bias, with x [tokens, in], weight [out, in] and y [tokens, out]. All
+ * three are fp16 or bf16, or on the CPU also fp32. No token's result depends on another token.
+ *
+ * The input is input_activation(x), or with a gate input_activation(gate) * x, rounded once to x's type. It
+ * is pruned to 2:4 as by thin_prune, with `importance` as the column scales.
+ *
+ * On Hopper and the CPU, the weight may instead be THIN_F8_E4M3. The pruned tokens are then rounded as by
+ * thin_quantize, and on Hopper `in` is at most 57,344.
+ *
+ * The call needs a workspace, of about nine bits for each element of a 16-bit x. A GPU also copies into it
+ * any of x, the gate and the weight whose rows are not contiguous and in whole, aligned pieces of 16 bytes.
+ */
+THIN_API thin_status thin_sparse_input_linear(const thin_context *context, const thin_tensor *x,
+                                              const thin_tensor *weight, const thin_tensor *y,
+                                              const thin_sparse_input_options *options,
+                                              const thin_call *call);
+
 /* ---- Sparse activations ----
  *
  * The weights are dense, and only the rows that a call needs are read. All floating-point operands of a call

@@ -122,6 +122,19 @@ OPERATION(grouped_linear) {
   return kernel_of(call);
 }
 
+OPERATION(sparse_input_linear) {
+  const thin_tensor *x = take_rows(call, "x"), *weight = take_tensor(call, "weight"),
+                    *y = take_rows(call, "y");
+  thin_sparse_input_options options = {sizeof options, .bias = take_tensor(call, "bias")};
+  options.importance = take_tensor(call, "importance");
+  options.gate = take_none(call) ? NULL : take_rows(call, "gate");
+  options.weight_scale = take_tensor(call, "weight_scale");
+  options.input_activation = (thin_activation)take_integer(call);
+  options.fast_accumulation = take_integer(call) != 0;
+  RUN(thin_sparse_input_linear, x, weight, y, &options);
+  return kernel_of(call);
+}
+
 OPERATION(prune_and_pack) {
   const thin_tensor *matrix = take_tensor(call, "matrix");
   thin_training_options options = {sizeof options, .dtype = (thin_dtype)take_integer(call)};
@@ -150,16 +163,10 @@ OPERATION(size_square) {
   return Py_BuildValue("LL", (long long)packed.bytes, (long long)packed.form);
 }
 
-PyMethodDef weight_methods[] = {METHOD(pack),
-                                METHOD(quantize),
-                                METHOD(pack_quantized),
-                                METHOD(unpack),
-                                METHOD(import_stored),
-                                METHOD(export_stored),
-                                METHOD(linear),
-                                METHOD(fused_linear),
-                                METHOD(grouped_linear),
-                                METHOD(prune_and_pack),
-                                METHOD(decay_pruned),
-                                METHOD(size_square),
-                                {0}};
+PyMethodDef weight_methods[] = {METHOD(pack),           METHOD(quantize),
+                                METHOD(pack_quantized), METHOD(unpack),
+                                METHOD(import_stored),  METHOD(export_stored),
+                                METHOD(linear),         METHOD(fused_linear),
+                                METHOD(grouped_linear), METHOD(sparse_input_linear),
+                                METHOD(prune_and_pack), METHOD(decay_pruned),
+                                METHOD(size_square),    {0}};

@@ -42,6 +42,7 @@ from thinmat._ops.grouped import grouped_linear
 from thinmat._ops.joined import gated_linear, joined_linear
 from thinmat._ops.linear import linear
 from thinmat._ops.select_blocks import select_blocks
+from thinmat._ops.sparse_inputs import sparse_input_linear
 from thinmat._weights.layout import BlockLayout
 from thinmat._weights.packed import PackedWeight, pack
 
@@ -95,6 +96,7 @@ __all__ = [
     "select_blocks",
     "select_neurons",
     "serialization",
+    "sparse_input_linear",
     "sparsify",
     "sparsify_attention",
     "threshold_linear",

@@ -61,6 +61,15 @@ def greedy_mask(matrix: Tensor) -> Tensor:
     return kept.view(down, across, 4, 4).transpose(1, 2).reshape(padded.shape)[:rows, :columns]
 
 
+def pruned_by_token(x: Tensor, importance: Tensor | None = None) -> Tensor:
+    """x with the best two of each four inputs, by plain PyTorch."""
+    scores = (x.detach().float() * (1 if importance is None else importance)).abs()
+    groups = F.pad(scores, (0, -x.shape[-1] % 4)).unflatten(-1, (-1, 4))
+    dropped = groups.argsort(dim=-1, descending=True, stable=True)[..., 2:]
+    mask = torch.zeros_like(groups, dtype=torch.bool).scatter_(-1, dropped, True)
+    return x.masked_fill(mask.flatten(-2)[..., : x.shape[-1]], 0)
+
+
 def softmax_error(got: Tensor, x: Tensor, grad: Tensor | None) -> Tensor:
     """With a gradient, x is the result of the forward pass."""
     if grad is None:

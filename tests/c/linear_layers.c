@@ -108,7 +108,7 @@ bool run_layer(const layer *l, const char *kernel) {
   return true;
 }
 
-static double *dequantised(const test_tensor *values, const test_tensor *scale) {
+double *dequantised(const test_tensor *values, const test_tensor *scale) {
   double *numbers = host_memory((size_t)values->count * sizeof *numbers);
   for (int64_t row = 0, at = 0; row < scale->count; row++) {
     double factor = get(scale, row);

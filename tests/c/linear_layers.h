@@ -46,6 +46,9 @@ thin_status call_layer(const layer *l, const thin_call *call);
 /* Downloads y. False if the kernel refuses the case. */
 bool run_layer(const layer *l, const char *kernel);
 
+/* 8-bit values times their rows' scales. */
+double *dequantised(const test_tensor *values, const test_tensor *scale);
+
 /* Each element of y before the activation, in fp64, and how far a kernel's own sum may stray from it. */
 typedef struct {
   double sum, magnitude;

@@ -17,19 +17,13 @@ from reference import assert_linear, assert_within_bound, randn
 from thinmat import TrainingLinear
 from thinmat._bench import training as bench
 from thinmat._bench.case import Case
-from thinmat._reference import greedy_mask
+from thinmat._reference import greedy_mask, pruned_by_token
 
 both_kinds = pytest.mark.parametrize("sparse", ["weight", "activations"])
 
 
 def pruned(matrix):
     return matrix.detach() * greedy_mask(matrix)
-
-
-def pruned_by_token(x):
-    groups = F.pad(x, (0, -x.shape[1] % 4)).unflatten(1, (-1, 4))
-    order = groups.abs().argsort(dim=2, descending=True, stable=True)
-    return groups.scatter(2, order[..., 2:], 0).flatten(1)[:, : x.shape[1]]
 
 
 def assert_step(layer, x, run=None, dtype=None):

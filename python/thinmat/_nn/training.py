@@ -15,14 +15,10 @@ from thinmat._nn.fixed_mask import MaskedLinear
 from thinmat._nn.kinds import Origin, origin_of, stale_weight
 from thinmat._nn.masks import is_sharded, placed_like, whole
 from thinmat._nn.sparse import SparseLinear
-from thinmat._ops.masked import (
-    dense_product,
-    packed_product,
-    packing_pays,
-    sparse_input_product,
-)
+from thinmat._ops.masked import dense_product, packed_product, packing_pays
+from thinmat._ops.sparse_inputs import pruned_inputs, sparse_input_linear
 from thinmat._ops.transposable import add_pruned, compute_dtype, product, prune_operand
-from thinmat._weights.formats import PATTERNS, ROUNDINGS
+from thinmat._weights.formats import PATTERNS, ROUNDINGS, TWO_FOUR
 from thinmat._weights.packed import PackedWeight, pack
 from thinmat._weights.quantize import in_groups, int4_scales
 
@@ -122,7 +118,9 @@ class TrainingLinear(MaskedLinear):
             return dense_product(x, weight, bias)
         x, bias = cast(x, common_dtype(x, weight, bias)), None if bias is None else cast(bias, dtype)
         if self.sparse == "activations":
-            return sparse_input_product(x, cast(weight, dtype), bias)
+            if not TWO_FOUR.has_kernels(x.device, dtype):
+                return dense_product(pruned_inputs(x), weight, bias)
+            return sparse_input_linear(x, cast(weight, dtype), bias)
         if self._pattern:
             return packed_product(x, cast(weight, dtype), bias, self._pattern)
         return product(x, prune_operand(weight, dtype, x.requires_grad and torch.is_grad_enabled()), bias)

@@ -8,7 +8,6 @@ import torch.nn.functional as F
 from thinmat._backend.autocast import without_autocast
 from thinmat._backend.runtime import is_plain_call, note_kernel
 from thinmat._ops.linear import linear
-from thinmat._ops.prune import prune_packable
 from thinmat._ops.transposable import as_matrix, product, prune_operand
 from thinmat._weights.formats import TWO_FOUR
 from thinmat._weights.packed import pack
@@ -45,17 +44,6 @@ def packed_product(
     return y
 
 
-def sparse_input_product(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
-    """Each token keeps the two largest of each four inputs. The gradient passes straight through that."""
-    pruned = _PruneRows.apply(as_matrix(x))
-    if pruned.is_cuda or not _can_pack(pruned, "2:4"):  # a GPU loses more by transposing than it gains
-        y = dense_product(pruned, weight, bias)
-    else:  # kernels take the sparse side as their weight, so they give the transpose of the result
-        y = packed_product(weight, pruned, None, "2:4").t().contiguous()
-        y = y if bias is None else y + bias
-    return y.view(*x.shape[:-1], len(weight))
-
-
 class _PackedProduct(torch.autograd.Function):
     @staticmethod
     def forward(
@@ -74,13 +62,3 @@ class _PackedProduct(torch.autograd.Function):
             grad_x = dense_product(grad, weight.t(), None) if wanted[0] else None
             grad_weight = dense_product(rows.t(), as_matrix(x).t(), None) if wanted[1] else None
         return grad_x, grad_weight, rows.sum(0) if wanted[2] else None, None
-
-
-class _PruneRows(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x: torch.Tensor) -> torch.Tensor:
-        return prune_packable(x, TWO_FOUR.code, 0.0)
-
-    @staticmethod
-    def backward(ctx: Any, grad: torch.Tensor) -> torch.Tensor:
-        return grad
