@@ -6,6 +6,8 @@
 #include "core/kernel.h"
 #include "cuda/host/device.h"
 
+enum { INT4_GROUP_SIZE = 128 }; /* as in the benchmark */
+
 typedef enum { LINEAR, SDD, GATED_MLP } operation;
 
 /* fit_costs.py has the same two structs. */
@@ -39,12 +41,16 @@ static int64_t kept_blocks(const request *r) {
 }
 
 static thin_status linear(const thin_context *context, const request *r, const thin_call *call) {
-  thin_tensor values = thin_matrix(address(1), r->value_dtype ? r->value_dtype : r->dtype, r->out, r->in),
-              scale = thin_vector(address(2), THIN_F32, r->out),
+  const bool is_int4 = r->value_dtype == THIN_I4;
+  const thin_dtype value_dtype = is_int4 ? THIN_I8 : r->value_dtype;
+  thin_tensor values = thin_matrix(address(1), value_dtype ? value_dtype : r->dtype, r->out, r->in),
+              scale = is_int4 ? thin_matrix(address(2), r->dtype, r->out, divide_up(r->in, INT4_GROUP_SIZE))
+                              : thin_vector(address(2), THIN_F32, r->out),
               x_scale = thin_vector(address(3), THIN_F32, r->tokens),
               x = thin_matrix(address(4), r->x_is_8_bit ? r->value_dtype : r->dtype, r->tokens, r->in),
               y = thin_matrix(address(5), r->dtype, r->tokens, r->out);
-  thin_packed weight = {sizeof weight, r->pattern, r->dtype, .quantizes_x = (int32_t)r->quantizes_x};
+  thin_packed weight = {sizeof weight, r->pattern, r->dtype, .quantizes_x = (int32_t)r->quantizes_x,
+                        .group_size = is_int4 ? INT4_GROUP_SIZE : 0};
   TRY(r->value_dtype ? thin_pack_quantized(context, &values, &scale, &weight, NULL)
                      : thin_pack(context, &values, &weight, NULL));
   if (r->pattern != THIN_2_4) weight.blocks = kept_blocks(r); /* no kernel ran to count them */

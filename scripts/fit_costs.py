@@ -10,9 +10,9 @@ from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
-DTYPES = {"fp32": 1, "fp16": 2, "bf16": 3, "int8": 7, "fp8": 8, None: 0}
+DTYPES = {"fp32": 1, "fp16": 2, "bf16": 3, "int8": 7, "fp8": 8, "int4": 9, None: 0}
 OPERATIONS = ("linear", "sdd", "gated_mlp")
-NAME = re.compile(rf"(?:block(\d+)_)?({'|'.join(OPERATIONS)})(?:_(fp8|int8))?(?:_(\w+))?")
+NAME = re.compile(rf"(?:block(\d+)_)?({'|'.join(OPERATIONS)})(?:_(fp8|int8|int4))?(?:_(\w+))?")
 TERM = re.compile(r"(\w+) = ([\d.e+-]+)")
 # How hard a term is held to its present value, in rows. A term that no row depends on then stays as it is.
 INERTIA = 0.05

@@ -105,12 +105,14 @@ thin_status cuda_map_matrix(tensor_map *map, const thin_tensor *matrix, int box_
 }
 
 /* Rows of the copy start on 128-byte lines, which TMA reads fastest. */
-static int64_t padded_columns(const thin_tensor *matrix) {
-  return round_up(larger(matrix->shape[1], 1), COPY_TILE);
+static int64_t padded_columns(int64_t columns) { return round_up(larger(columns, 1), COPY_TILE); }
+
+size_t cuda_copy_bytes(int64_t rows, int64_t columns) {
+  return (size_t)(rows * padded_columns(columns)) * sizeof(uint16_t);
 }
 
 size_t cuda_aligned_copy_bytes(const thin_tensor *matrix) {
-  return cuda_can_map(matrix) ? 0 : (size_t)(matrix->shape[0] * padded_columns(matrix)) * sizeof(uint16_t);
+  return cuda_can_map(matrix) ? 0 : cuda_copy_bytes(matrix->shape[0], matrix->shape[1]);
 }
 
 thin_status cuda_align_rows(const kernel_job *job, const thin_tensor *matrix, thin_tensor *aligned) {
@@ -118,7 +120,7 @@ thin_status cuda_align_rows(const kernel_job *job, const thin_tensor *matrix, th
     *aligned = *matrix;
     return THIN_OK;
   }
-  *aligned = thin_matrix(job->workspace, matrix->dtype, matrix->shape[0], padded_columns(matrix));
+  *aligned = thin_matrix(job->workspace, matrix->dtype, matrix->shape[0], padded_columns(matrix->shape[1]));
   copy_params params = {matrix->data,       aligned->data,      matrix->shape[0], matrix->shape[1],
                         matrix->strides[0], matrix->strides[1], aligned->shape[1]};
   cuda_grid grid = {.entry = "sm80_copy_rows",
@@ -128,14 +130,14 @@ thin_status cuda_align_rows(const kernel_job *job, const thin_tensor *matrix, th
   return cuda_launch(job, &grid, &params);
 }
 
-size_t cuda_realigned_bytes(int64_t rows, int64_t row_bytes) {
-  return (size_t)(rows * round_up(row_bytes, COPY_TILE * sizeof(uint16_t)));
-}
-
 thin_status cuda_realign_rows(const kernel_job *job, thin_tensor *matrix) {
-  copy_params params = {matrix->data,          job->workspace,     matrix->shape[0],
-                        matrix->shape[1],      matrix->strides[0], 1,
-                        padded_columns(matrix)};
+  copy_params params = {matrix->data,
+                        job->workspace,
+                        matrix->shape[0],
+                        matrix->shape[1],
+                        matrix->strides[0],
+                        1,
+                        padded_columns(matrix->shape[1])};
   matrix->data = params.to;
   matrix->strides[0] = params.padded_columns;
   cuda_grid grid = {.entry = "sm90_realign_rows",

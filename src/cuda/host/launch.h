@@ -51,5 +51,7 @@ thin_status cuda_align_rows(const kernel_job *job, const thin_tensor *matrix, th
 
 /* TMA is slower on rows that straddle its 128-byte lines. This copies a 16-bit matrix that it can map to rows
  * that do not, at the start of the workspace. It needs Hopper. */
-size_t cuda_realigned_bytes(int64_t rows, int64_t row_bytes);
 thin_status cuda_realign_rows(const kernel_job *job, thin_tensor *matrix);
+
+/* The workspace that either copy takes. */
+size_t cuda_copy_bytes(int64_t rows, int64_t columns);

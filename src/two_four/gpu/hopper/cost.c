@@ -88,20 +88,24 @@ static double product_cost(const kernel_job *job, double x_factor) {
   return (peers_of(config) > 1 ? wgmma_peer_launch : wgmma_launch) + steps_cost + waves * epilogue;
 }
 
-static double realigned_cost(const kernel_job *job) {
+typedef struct {
+  double us;
+  bool realigns;
+} x_choice;
+
+/* Reading x as it lies, or a copy whose rows start on cache lines, whichever is faster. */
+static x_choice choose_x(const kernel_job *job) {
   const linear_problem *p = job->problem;
-  return realign_launch + realign_byte * (double)(p->tokens * x_row_bytes(p)) + product_cost(job, 1);
+  const double factor = straddling(job), as_it_lies = product_cost(job, factor);
+  if (factor == 1) return (x_choice){as_it_lies, false};
+  const double copied =
+      realign_launch + realign_byte * (double)(p->tokens * x_row_bytes(p)) + product_cost(job, 1);
+  return (x_choice){fmin(as_it_lies, copied), copied < as_it_lies};
 }
 
-static bool realigns(const kernel_job *job) {
-  return straddling(job) > 1 && realigned_cost(job) < product_cost(job, straddling(job));
-}
-
-double sm90_linear_cost(const kernel_job *job) {
-  return realigns(job) ? realigned_cost(job) : product_cost(job, straddling(job));
-}
+double sm90_linear_cost(const kernel_job *job) { return choose_x(job).us; }
 
 size_t sm90_realigned_x_bytes(const kernel_job *job) {
   const linear_problem *p = job->problem;
-  return realigns(job) ? cuda_realigned_bytes(p->tokens, x_row_bytes(p)) : 0;
+  return choose_x(job).realigns ? cuda_copy_bytes(p->tokens, x_row_bytes(p) / 2) : 0;
 }
