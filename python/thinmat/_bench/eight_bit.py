@@ -24,7 +24,7 @@ def looseness_of(weight: thinmat.PackedWeight) -> float:
     return FP8_SUM_LOOSENESS if weight.quantizes_x and weight.value_dtype == FP8 and weight.is_cuda else 1
 
 
-def _dense_fp8_calls(case: Case, x: Tensor, weight: Tensor, rounds_x: bool) -> Calls:
+def dense_fp8_calls(case: Case, x: Tensor, weight: Tensor, rounds_x: bool) -> Calls:
     """It has a scale for each operand, and its sums stay in the tensor cores, as ours do."""
     one = torch.ones((), device=case.device)
     multiply = partial(dense_fp8_product, scale_a=one, scale_b=one, out_dtype=case.dtype, use_fast_accum=True)
@@ -73,7 +73,7 @@ def prepare(dtype: torch.dtype, quantize_x: bool, is_x_ready: bool, case: Case) 
     if case.with_peers and on_gpu:
         rounds_x = quantize_x and not is_x_ready
         with trying_a_peer("Dense fp8"):
-            contest.dense_fp8 = _dense_fp8_calls(case, x, weight, rounds_x)
+            contest.dense_fp8 = dense_fp8_calls(case, x, weight, rounds_x)
         if quantize_x:  # cuSPARSELt is spared the scales
             with trying_a_peer("cuSPARSELt"):
                 peers = cusparselt_calls(x_values, values, len(contest.sparse), case.dtype)

@@ -5,7 +5,18 @@ from typing import Any
 
 import torch
 
-from thinmat._bench import attention, block, eight_bit, gather, grouped, int4, linear, output, training
+from thinmat._bench import (
+    attention,
+    block,
+    eight_bit,
+    gather,
+    grouped,
+    inputs,
+    int4,
+    linear,
+    output,
+    training,
+)
 from thinmat._bench.case import Case, Contest
 from thinmat._bench.timing import side_by_side
 from thinmat._weights.formats import DTYPES
@@ -16,6 +27,7 @@ OPERATIONS: dict[str, Callable[[Case], Contest]] = {
     **training.OPERATIONS,
     **eight_bit.OPERATIONS,
     **int4.OPERATIONS,
+    **inputs.OPERATIONS,
     **grouped.OPERATIONS,
     **gather.OPERATIONS,
     **attention.OPERATIONS,
