@@ -44,7 +44,7 @@ def grouped_linear(
     check_stack_operands(x, weight, bias, x_scale)
     if not isinstance(offsets, Tensor):
         raise TypeError(f"offsets is a {type(offsets).__name__}; expected a tensor")
-    fields = weight._data, weight._descriptor
+    fields: Fields = weight._data, weight._descriptor
     if x_scale is not None:
         x, x_scale = x.detach(), x_scale.detach()
     elif autocast := autocast_dtype(x):
