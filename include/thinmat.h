@@ -186,6 +186,11 @@ THIN_API thin_status thin_prune(const thin_context *context, const thin_tensor *
                                 const thin_tensor *pruned, const thin_prune_options *options,
                                 const thin_call *call);
 
+/* Zeroes, in place, each value of `matrix` [out, in] whose bit in `mask` is clear, as is needed after an
+ * optimiser's step on a pruned weight. `mask` is uint8 [out, ceil(in / 8)], with the lowest bit first. */
+THIN_API thin_status thin_apply_mask(const thin_context *context, const thin_tensor *matrix,
+                                     const thin_tensor *mask, const thin_call *call);
+
 #define THIN_MAX_SWEEP_COLUMNS 128
 
 typedef struct thin_sweep_options {

@@ -1,5 +1,5 @@
-/* Bindings for pruning, and for SparseGPT's sweep. Both start with (weight, output, (pattern, kept, group),
- * sparsity, scales or None). */
+/* Bindings for pruning, and for masks. Pruning and SparseGPT's sweep start with (weight, output, (pattern,
+ * kept, group), sparsity, scales or None). */
 #include "binding.h"
 
 static thin_prune_options take_pattern(python_call *call) {
@@ -30,4 +30,10 @@ OPERATION(sparsegpt_sweep) {
   return kernel_of(call);
 }
 
-PyMethodDef prune_methods[] = {METHOD(prune), METHOD(sparsegpt_sweep), {0}};
+OPERATION(apply_mask) {
+  const thin_tensor *matrix = take_tensor(call, "matrix"), *mask = take_tensor(call, "mask");
+  RUN(thin_apply_mask, matrix, mask);
+  return kernel_of(call);
+}
+
+PyMethodDef prune_methods[] = {METHOD(prune), METHOD(sparsegpt_sweep), METHOD(apply_mask), {0}};

@@ -3,7 +3,7 @@
 
 #include "core/kernel.h"
 
-extern const kernel_table prune_mask_table, prune_sweep_table;
+extern const kernel_table prune_mask_table, prune_sweep_table, prune_bitmask_table;
 
 /* Whether the options ask for more than the packable patterns' own pruning by magnitude. */
 bool needs_scores(const thin_prune_options *settings);

@@ -7,7 +7,6 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
-from torch.utils._python_dispatch import TorchDispatchMode
 
 import thinmat
 from thinmat import SparseLinear, TrainingLinear
@@ -63,7 +62,8 @@ def test_steps_match_a_masked_twin(device, pattern, packed, on_sparse_kernels, m
     with thinmat.record_kernels() as kernels:
         for one in (model, twin):
             train(one, torch.optim.SGD(one.parameters(), 0.01, momentum=0.9))
-    assert (set(kernels) != {"dense"}) == (on_sparse_kernels and (pattern == "2:4" or device.type == "cpu"))
+    products = {name for name in kernels if not name.endswith("apply_mask")}
+    assert (products != {"dense"}) == (on_sparse_kernels and (pattern == "2:4" or device.type == "cpu"))
     thinmat.freeze(model)
     assert [layer.weight.pattern for layer in model[::2]] == [pattern] * 2
     assert zeros(model)[before].all()
@@ -130,23 +130,32 @@ def test_kept_weights_never_feel_the_gradient_of_the_zeros(kind, compiled):
 
 
 def test_a_step_adds_one_pass_over_each_weight_however_many_batches_it_has(device):
-    class Operations(TorchDispatchMode):
-        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
-            result = function(*args, **(kwargs or {}))
-            is_pass = not function.is_view and getattr(result, "nbytes", 0) == 4 * 32 * 64
-            self.passes = getattr(self, "passes", 0) + is_pass
-            return result
+    thinmat.train_sparse(model := pruned_model().to(device))
+    train(model, optimizer := torch.optim.AdamW(model.parameters(), fused=True), 1)
+    with thinmat.record_kernels() as kernels:
+        for x in torch.randn(4, 8, 32, device=device):
+            model(x).sum().backward()
+        optimizer.step()
+    assert [name.partition("_")[2] for name in kernels if name != "dense"] == ["apply_mask"] * 2
 
-    models, passes = [pruned_model().to(device) for _ in range(2)], []
-    thinmat.train_sparse(models[1])
-    for model in models:
-        train(model, optimizer := torch.optim.AdamW(model.parameters(), fused=True), 1)
-        with Operations() as seen:
-            for x in torch.randn(4, 8, 32, device=device):
-                model(x).sum().backward()
-            optimizer.step()
-        passes.append(seen.passes)
-    assert passes[1] == passes[0] + 2
+
+@each("weight", ["fp64", "bf16", "odd width", "transposed", "at an odd byte"])
+def test_zeros_are_restored_in_a_weight_of_any_type_and_layout(weight):
+    values = thinmat.prune(torch.randn(16, 13 if weight == "odd width" else 32))
+    values = values.to({"fp64": torch.float64, "bf16": torch.bfloat16}.get(weight, torch.float32))
+    if weight == "transposed":
+        values = values.t().contiguous().t()
+    if weight == "at an odd byte":  # as one that is mapped from a file can be
+        values = torch.frombuffer(bytearray(1) + values.numpy().tobytes(), dtype=values.dtype, offset=1).view(
+            16, 32
+        )
+    model, kept = nn.Sequential(nn.Linear(values.shape[1], 16, bias=False)), values != 0
+    model[0].weight = nn.Parameter(values)
+    thinmat.train_sparse(model)
+    model[0].weight.grad = torch.full_like(values, 100)
+    torch.optim.SGD(model.parameters(), 1).step()
+    assert (model[0].weight != 0).equal(kept)
+    assert model[0].mask.equal(kept)
 
 
 def test_noise_that_is_added_to_gradients_never_reaches_the_zeros():

@@ -5,11 +5,12 @@ from typing import Any
 
 import torch
 
+from thinmat._backend import _native
+from thinmat._backend.runtime import FLOAT_DTYPES, is_plain_call, run
 from thinmat._weights.break_even import best_block_pattern
 
 # A dense weight has next to no exact zeros, so one with this share of them was pruned.
 _PRUNED = 0.05
-_BITS = {2: torch.int16, 4: torch.int32}
 
 
 def is_sharded(tensor: torch.Tensor) -> bool:
@@ -31,12 +32,29 @@ def placed_like(values: torch.Tensor, tensor: Any) -> torch.Tensor:
     return distribute_tensor(values, tensor.device_mesh, tensor.placements, src_data_rank=None)
 
 
-def clear(values: torch.Tensor, places: torch.Tensor) -> None:
-    """In place. Multiplying the bits clears a NaN too, and on a CPU is far faster than masked_fill_."""
-    if values.is_cpu and not is_sharded(values) and (bits := _BITS.get(values.element_size())):
-        values.view(bits).mul_((~places).view(torch.uint8))
+def to_bits(kept: torch.Tensor) -> torch.Tensor:
+    """Eight columns to a byte, lowest bit first."""
+    eights = torch.unflatten(torch.nn.functional.pad(kept, (0, -kept.shape[1] % 8)), 1, (-1, 8))
+    return (eights.to(torch.uint8) << _places(kept)).sum(2, dtype=torch.uint8)
+
+
+def from_bits(bits: torch.Tensor, columns: int) -> torch.Tensor:
+    return (bits[..., None] >> _places(bits) & 1).flatten(1)[:, :columns].bool()
+
+
+def _places(like: torch.Tensor) -> torch.Tensor:
+    return torch.arange(8, dtype=torch.uint8, device=like.device)
+
+
+def apply_mask(values: Any, bits: torch.Tensor) -> None:
+    """Zeroes, in place, each value whose bit is clear."""
+    if is_sharded(values) and all(each.is_replicate() or each.is_shard(0) for each in values.placements):
+        values, bits = values.to_local(), placed_like(bits, values).to_local()  # type: ignore[attr-defined]
+    has_kernel = values.dtype in FLOAT_DTYPES and (values.is_cuda or values.is_cpu) and is_plain_call(values)
+    if has_kernel and values.data_ptr() % values.element_size() == 0:  # or the kernel would get a copy
+        run(_native.apply_mask, values.device, values, bits)
     else:
-        values.masked_fill_(places, 0)
+        values.masked_fill_(placed_like(~from_bits(bits, values.shape[1]), values), 0)
 
 
 def is_pruned(weight: torch.Tensor) -> bool:
