@@ -1,9 +1,10 @@
-"""Times a model of Llama-3-8B's shape in vLLM, with its own bf16 and fp8 and with 2:4 weights.
+"""Times a model in vLLM, with its own bf16 and fp8 and with 2:4 weights.
 
     python examples/vllm_speed.py [MODE ...]
+    python examples/vllm_speed.py --shape qwen3_30b_a3b --layers 12
 
 The weights are random. The engines start side by side, which needs 70 GB, and are then timed one at a time.
-On a smaller GPU, name fewer modes.
+On a smaller GPU, name fewer modes or fewer layers.
 """
 
 import argparse
@@ -21,19 +22,38 @@ import torch
 
 import thinmat
 
-CONFIG = Path(__file__).with_name("llama3_8b_shape.json")
+SHAPES = {"llama3_8b": "LlamaForCausalLM", "qwen3_30b_a3b": "Qwen3MoeForCausalLM"}
 PACKINGS: dict[str, dict[str, Any]] = {
     "sparse-bf16": {},
     "sparse-fp8": {"dtype": torch.float8_e4m3fn},
     "sparse-fp8-x": {"dtype": torch.float8_e4m3fn, "quantize_x": True},
 }
 USUAL_MODES = ["bf16", "fp8", "sparse-bf16", "sparse-fp8-x"]
-LAYERS = [f"self_attn.{each}_proj" for each in "qkvo"] + [
-    f"mlp.{each}_proj" for each in ("gate", "up", "down")
-]
+ATTENTION = [f"self_attn.{each}_proj" for each in "qkvo"]
+MLP = [f"mlp.{each}_proj" for each in ("gate", "up", "down")]
+EXPERTS = ["mlp.experts.gate_up_proj", "mlp.experts.down_proj"]
 # Requests, tokens in each prompt, and new tokens.
 LOADS = [(1, 32, 128), (16, 32, 128), (64, 128, 128), (256, 32, 64), (32, 2048, 1)]
 REPEATS = 3
+KV_TOKENS = 32768  # a token's key and value take 512 bytes for each head of each layer
+
+
+def config_of(shape: str, layers: int | None) -> dict[str, Any]:
+    """With fewer layers the vocabulary shrinks too, so that the head keeps its share of the time."""
+    config: dict[str, Any] = json.loads(Path(__file__).with_name(f"{shape}_shape.json").read_text())
+    if layers:
+        config["vocab_size"] = config["vocab_size"] * layers // config["num_hidden_layers"] // 64 * 64
+        config["num_hidden_layers"] = layers
+    return config | {"architectures": [SHAPES[shape]]}
+
+
+def packed_layers(config: dict[str, Any]) -> dict[str, Any]:
+    def in_each_block(names: list[str]) -> list[str]:
+        return [f"model.layers.{at}.{name}" for at in range(config["num_hidden_layers"]) for name in names]
+
+    if "num_experts" in config:
+        return {"version": 2, "layers": in_each_block(ATTENTION), "experts": in_each_block(EXPERTS)}
+    return {"version": 1, "layers": in_each_block(ATTENTION + MLP)}
 
 
 def register_random_weights(packing: dict[str, Any]) -> None:
@@ -41,29 +61,32 @@ def register_random_weights(packing: dict[str, Any]) -> None:
     from vllm.model_executor.model_loader import register_model_loader
     from vllm.model_executor.model_loader.dummy_loader import DummyModelLoader
 
+    def stored(shape: tuple[int, ...], device: torch.device) -> dict[str, torch.Tensor]:
+        # Drawn in bf16, the values would lean to one sign, which selects slower kernels.
+        dense = torch.empty(shape, dtype=torch.float32, device=device).uniform_(-1e-3, 1e-3).bfloat16()
+        return thinmat.pack(thinmat.prune(dense.flatten(0, -2), "2:4").view(shape), **packing).stored()
+
     class RandomLoader(DummyModelLoader):
         def load_weights(self, model: Any, model_config: Any) -> None:
             super().load_weights(model, model_config)
+            device = next(model.parameters()).device
             for layer in model.modules():
                 if hasattr(layer, "weight_values"):
-                    # Drawn in bf16, the values would lean to one sign, which selects slower kernels.
-                    shape = layer.output_size, layer.input_size
-                    dense = torch.empty(shape, dtype=torch.float32, device=layer.weight.device)
-                    dense = dense.uniform_(-1e-3, 1e-3).bfloat16()
-                    for key, tensor in thinmat.pack(thinmat.prune(dense, "2:4"), **packing).stored().items():
+                    for key, tensor in stored((layer.output_size, layer.input_size), device).items():
                         parameter = layer.get_parameter(f"weight_{key}")
                         parameter.weight_loader(parameter, tensor)
+                for stem, shape in getattr(getattr(layer, "quant_method", None), "shapes", {}).items():
+                    for key, tensor in stored(shape, device).items():
+                        layer.quant_method.receive(stem, key, tensor)
 
     register_model_loader("dummy")(RandomLoader)
 
 
-def start(mode: str, folder: Path) -> Any:
+def start(mode: str, config: dict[str, Any], folder: Path) -> Any:
     from vllm import LLM
 
-    config = json.loads(CONFIG.read_text()) | {"architectures": ["LlamaForCausalLM"]}
     if mode in PACKINGS:
-        layers = [f"model.layers.{at}.{each}" for at in range(config["num_hidden_layers"]) for each in LAYERS]
-        config["quantization_config"] = {"quant_method": "thinmat", "version": 1, "layers": layers}
+        config = config | {"quantization_config": {"quant_method": "thinmat", **packed_layers(config)}}
         register_random_weights(PACKINGS[mode])
     (folder / "config.json").write_text(json.dumps(config))
     return LLM(
@@ -74,7 +97,7 @@ def start(mode: str, folder: Path) -> Any:
         max_model_len=4096,
         max_num_seqs=256,
         max_num_batched_tokens=8192,
-        kv_cache_memory_bytes=4 << 30,
+        kv_cache_memory_bytes=KV_TOKENS * config["num_hidden_layers"] * config["num_key_value_heads"] * 512,
         gpu_memory_utilization=0.05,  # so that vLLM does not ask for a GPU of its own
         enable_prefix_caching=False,
         compilation_config={"cudagraph_capture_sizes": [requests for requests, *_ in LOADS]},
@@ -84,18 +107,19 @@ def start(mode: str, folder: Path) -> Any:
 def seconds_for(engine: Any, requests: int, prompt: int, new: int) -> float:
     from vllm import SamplingParams
 
-    prompts = [{"prompt_token_ids": ids} for ids in torch.randint(100000, (requests, prompt)).tolist()]
+    tokens = torch.randint(engine.llm_engine.model_config.get_vocab_size(), (requests, prompt))
+    prompts = [{"prompt_token_ids": ids} for ids in tokens.tolist()]
     options = SamplingParams(temperature=0, max_tokens=new, ignore_eos=True, detokenize=False)
     began = time.perf_counter()
     engine.generate(prompts, options, use_tqdm=False)
     return time.perf_counter() - began
 
 
-def measure(mode: str, all_started: Any, turn: Any) -> list[float]:
+def measure(mode: str, config: dict[str, Any], all_started: Any, turn: Any) -> list[float]:
     with tempfile.TemporaryDirectory() as folder:
         os.environ.update(VLLM_ENABLE_V1_MULTIPROCESSING="0", VLLM_CACHE_ROOT=folder)
         try:
-            engine = start(mode, Path(folder))
+            engine = start(mode, config, Path(folder))
         finally:
             all_started.wait()
         with turn:
@@ -108,13 +132,16 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     known = ["bf16", "fp8", *PACKINGS]
     parser.add_argument("modes", nargs="*", metavar="MODE", default=USUAL_MODES, help=", ".join(known))
-    modes = parser.parse_args().modes
+    parser.add_argument("--shape", choices=SHAPES, default="llama3_8b")
+    parser.add_argument("--layers", type=int, help="fewer than the real model has")
+    options = parser.parse_args()
+    modes, config = options.modes, config_of(options.shape, options.layers)
     if unknown := set(modes) - set(known):
         parser.error(f"{min(unknown)} is not one of {', '.join(known)}")
     spawn = multiprocessing.get_context("spawn")
     with spawn.Manager() as manager, ProcessPoolExecutor(len(modes), spawn) as pool:
         all_started, turn = manager.Barrier(len(modes)), manager.Lock()
-        runs = {mode: pool.submit(measure, mode, all_started, turn) for mode in modes}
+        runs = {mode: pool.submit(measure, mode, config, all_started, turn) for mode in modes}
         times = {mode: run.result() for mode, run in runs.items()}
     loads = " | ".join(f"{requests} x ({prompt} + {new})" for requests, prompt, new in LOADS)
     print(f"\n{torch.cuda.get_device_name()}\n\n| Speed-up | {loads} | Geometric mean |")

@@ -21,6 +21,7 @@ from thinmat._models.report import LayerReport, Report
 from thinmat._models.sparsify import sparsify
 from thinmat._models.thresholds import Thresholds
 from thinmat._models.training import freeze, train_dense, train_sparse
+from thinmat._nn.grouped import GroupedLinear
 from thinmat._nn.sparse import SparseLinear
 from thinmat._nn.threshold import ThresholdLinear, ThresholdMLP
 from thinmat._nn.training import TrainingLinear
@@ -53,6 +54,7 @@ __all__ = [
     "AttentionStats",
     "BlockLayout",
     "Comparison",
+    "GroupedLinear",
     "LayerReport",
     "PackedWeight",
     "Recovery",

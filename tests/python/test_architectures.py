@@ -39,7 +39,9 @@ def test_the_same_model_comes_out(name, tmp_path, monkeypatch):
     monkeypatch.setattr(schedule.Schedule, "learn", lambda *a: verdicts.append(learn(*a)) or verdicts[-1])
     report = thinmat.prune_model(model, calibration=[batch])
     assert verdicts == [True], "it was not calibrated block by block"
-    assert thresholds.values.keys() >= {each.name for each in report.layers if each.pattern}
+    assert thresholds.values.keys() >= {
+        each.name for each in report.layers if each.pattern and len(each.shape) == 2
+    }
     pruned = output_of(model, batch)
     assert 0 < distance(pruned, dense) < distance(output_of(crude, batch), dense)
 

@@ -33,11 +33,11 @@ def test_a_block_is_pruned_on_what_the_pruned_blocks_before_it_give(kind):
     dense = tiny_model(kind)
     model, mixed = copy.deepcopy(dense), copy.deepcopy(dense)
     report = thinmat.prune_model(model, method="sparsegpt", calibration=BATCHES)
-    names = [layer.name for layer in report.layers if layer.pattern]
+    names = [layer.name for layer in report.layers if layer.pattern and layer.role != "experts"]
     assert len(names) >= 12
     last = [name for name in names if ".2." in name]
-    for name in set(names) - set(last):
-        mixed.set_submodule(name, model.get_submodule(name))
+    earlier = {name: each for name, each in model.state_dict().items() if ".2." not in name}
+    mixed.load_state_dict(earlier, strict=False)
     for name in last:
         weight = dense_weight_of(dense.get_submodule(name))
         expected = thinmat.prune(weight, method="sparsegpt", inputs=input_of(mixed, name))
@@ -178,7 +178,6 @@ def test_named_and_sensitive_layers_stay_dense():
 def test_the_report_names_what_will_not_be_faster():
     text = str(thinmat.prune_model(tiny_model("mixtral"), 0.5, method="magnitude"))
     assert "50% unstructured, but no kernel takes this pattern, so it will not be faster" in text
-    assert "dense: stacked expert weights cannot be pruned yet" in text
 
 
 @pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, torch.int8])

@@ -15,6 +15,7 @@ import pytest
 import torch
 
 import thinmat
+from architectures import of_transformers
 from thinmat import _cli
 from thinmat._backend import console
 from thinmat._checkpoint import journal, shards
@@ -200,8 +201,8 @@ def test_convert_changes_the_type_of_only_what_can_take_it(inputs, tmp_path, cap
         assert {(each["pattern"], each["value_dtype"]) for each in results["layers"][:-1]} == {expected}
 
 
-def test_experts_are_reported_before_the_work(tmp_path, capsys, monkeypatch):
-    save_tiny_model(tmp_path / "in", "mixtral")
+def test_experts_that_stay_dense_are_reported_before_the_work(tmp_path, capsys, monkeypatch):
+    of_transformers("Llama4ForCausalLM").save_pretrained(tmp_path / "in")
     monkeypatch.setattr("thinmat._compress.prune.model.Pruning.run", interrupt)
     assert (
         _cli.main(["prune", str(tmp_path / "in"), "--method", "magnitude", "--out", str(tmp_path / "out")])

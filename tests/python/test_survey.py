@@ -55,13 +55,11 @@ def test_every_matrix_has_a_role_and_the_share_counts_them_all():
     } == {
         "gate.weight": "router",
         "shared_expert_gate": "router",
-        "experts.gate_up_proj": "experts",
-        "experts.down_proj": "experts",
         "model.embed_tokens.weight": "embedding",
         "lm_head": "head",
         "extra.weight": "convolution",
     }
-    share = 2 * (2 * 32 * 32 + 2 * 16 * 32 + 3 * 16 * 32) / total
+    share = 2 * (2 * 32 * 32 + 2 * 16 * 32 + (1 + 4) * 3 * 16 * 32) / total
     assert report.sparse_share == pytest.approx(share)
     assert f"{share:.1%} of the model's parameters" in str(report)
 

@@ -1,6 +1,7 @@
 """Runs vLLM's own configs, models, weight loaders and compiler on the CPU.
 
-Its wheel has no CPU kernels. So its layers run their plain PyTorch versions, and attention is replaced.
+Its wheel has no CPU kernels. So its layers run their plain PyTorch versions, and attention and routing
+are replaced.
 """
 
 import contextlib
@@ -38,7 +39,7 @@ class Host(Platform):
 
 vllm.platforms._current_platform = Host()
 
-from vllm import distributed  # noqa: E402
+from vllm import _custom_ops, distributed  # noqa: E402
 from vllm.compilation.passes.pass_manager import FixFunctionalizationPass  # noqa: E402
 from vllm.config import VllmConfig, set_current_vllm_config  # noqa: E402
 from vllm.engine.arg_utils import EngineArgs  # noqa: E402
@@ -50,6 +51,15 @@ from vllm.model_executor.models import registry  # noqa: E402
 registry._run_in_subprocess = lambda inspect: inspect()  # which would import vLLM again for each model
 FixFunctionalizationPass.__call__ = lambda *_: None  # it is about the kernels that are missing
 gc.freeze()  # vLLM collects garbage twice for each model
+
+
+def topk_softmax(weights, ids, _, logits, renormalize=False, *__, **___):
+    largest, chosen = logits.float().softmax(-1).topk(ids.shape[1])
+    weights.copy_(largest / largest.sum(-1, keepdim=True) if renormalize else largest)
+    ids.copy_(chosen)
+
+
+_custom_ops.topk_softmax = topk_softmax
 
 
 class CausalAttention(nn.Module):

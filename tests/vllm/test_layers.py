@@ -34,6 +34,26 @@ MODELS = {
     "falcon": {"multi_query": False, "bias": True},  # whose q, k and v are interleaved by heads
     "opt": {"ffn_dim": 128, "word_embed_proj_dim": 32, "init_std": 0.1},
 }
+EXPERTS = {
+    "mixtral": {**GATED, "num_local_experts": 4},
+    "qwen3_moe": {**GATED, "num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 64},
+    "qwen2_moe": {**GATED, "num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 64},
+    "granitemoe": {**GATED, "num_local_experts": 4},  # whose files have a layout of their own
+    "gpt_oss": {**GATED, "num_local_experts": 4, "num_experts_per_tok": 2, "head_dim": 16},
+}
+EXPERTS["qwen2_moe"]["shared_expert_intermediate_size"] = 64
+EXPERTS["gpt_oss"]["rope_parameters"] = {
+    "rope_type": "yarn",
+    "factor": 1.0,
+    "rope_theta": 1e4,
+    "truncate": False,
+}
+EXPERTS["gpt_oss"]["rope_parameters"] |= {
+    "beta_fast": 32.0,
+    "beta_slow": 1.0,
+    "original_max_position_embeddings": 64,
+}
+MODELS |= EXPERTS
 
 
 def pruned(kind="llama", pattern="2:4", **changes):
@@ -43,6 +63,8 @@ def pruned(kind="llama", pattern="2:4", **changes):
     for name, parameter in model.named_parameters():
         if name.endswith("bias"):
             parameter.normal_(std=0.3)
+        elif name.endswith("sinks"):  # which host.py's attention lacks
+            parameter.fill_(-1e3)
     thinmat.prune_model(model, pattern, method="magnitude", **({} if pattern == "2:4" else {"sparsity": 0.5}))
     return model
 
@@ -64,6 +86,7 @@ def error_of(logits, folder):
     """Against transformers' dense model in fp64."""
     model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
     thinmat.densify(model)
+    model.set_experts_implementation("eager")
     expected = model.double()(IDS[None]).logits[0].detach()
     return float((logits - expected).norm() / expected.norm())
 
@@ -95,6 +118,8 @@ def as_rank(rank, folders, store):
         options = {"tensor_parallel_size": 2, "distributed_executor_backend": "mp"}
         for folder, limit in folders["good"].items():
             check(folder, limit, **options)
+        for folder in folders["experts"]:
+            check(folder, **options, enable_expert_parallel=True)
         with pytest.raises(ValueError, match="down_proj: each rank would get 10 of its 20 columns"):
             host.Served(folders["uneven"], **options)
 
@@ -104,8 +129,10 @@ def test_two_ranks(tmp_path):
     good[mixed(tmp_path / "mixed")] = 4e-3
     good[saved(tmp_path / "half_byte", pruned(intermediate_size=24), dtype=INT8)] = 4e-3
     good[saved(tmp_path / "inside_a_group", dtype=torch.int4)] = 4e-3
+    good[saved(tmp_path / "int4_experts", pruned("qwen3_moe"), dtype=torch.int4, group_size=32)] = 4e-3
     good[saved(tmp_path / "rounds_x", dtype=FP8, quantize_x=True)] = 0.08
     folders = {"good": good, "uneven": saved(tmp_path / "uneven", pruned(intermediate_size=20))}
+    folders["experts"] = [tmp_path / "qwen2_moe", tmp_path / "gpt_oss"]
     torch.multiprocessing.start_processes(as_rank, (folders, tmp_path / "store"), 2, start_method="fork")
 
 
@@ -126,6 +153,27 @@ def test_types_stay_packed(folder, dtype, quantize_x, limit):
     held = [each for name, each in served.model.named_parameters() if "_proj." in name and "bias" not in name]
     assert {each.dtype for each in held if each.numel()} == {torch.uint8}
     assert (error_of(served.logits(IDS), folder) > 4e-3) == quantize_x
+
+
+def test_experts_stay_packed(folder):
+    served, kernels = check(saved(folder, pruned("qwen3_moe"), dtype=FP8))
+    assert sum("grouped" in each for each in kernels) == 2 * 2
+    assert {each.dtype for name, each in served.model.named_parameters() if "experts." in name} == {
+        torch.uint8
+    }
+
+
+def test_experts_that_cannot_be_served(folder):
+    with pytest.raises(ValueError, match="needs both of a block's stacks of experts packed, or neither"):
+        host.Served(saved(folder, pruned("mixtral"), skip=["*.1.*down_proj"]))
+    tensors = load_file(file := saved(folder, pruned("mixtral"), skip=["*attn*"]) / "model.safetensors")
+    del tensors["model.layers.1.mlp.experts.down_proj.weight_mask"]
+    file.unlink()
+    save_file(tensors, file)
+    with pytest.raises(ValueError, match=r"layers.1.mlp.experts.down_proj: .*lacks the tensors \['mask'\]"):
+        host.Served(folder)
+    with pytest.raises(ValueError, match="need vLLM's default load format"):
+        host.Served(folder, load_format="dummy")
 
 
 def test_another_type_of_x(folder):

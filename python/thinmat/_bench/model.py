@@ -17,9 +17,9 @@ from thinmat._bench.case import cold_copies
 from thinmat._bench.eight_bit import looseness_of
 from thinmat._bench.int4 import as_multiplied
 from thinmat._bench.timing import now, side_by_side
-from thinmat._compress.prune.calibration import weight_of
 from thinmat._compress.prune.journal import Journal
 from thinmat._compress.prune.model import Pruning, prune_model
+from thinmat._compress.prune.outcome import weight_of
 from thinmat._compress.prune.pattern import parse_pattern
 from thinmat._compress.prune.solver import Recipe
 from thinmat._compress.replay import Enough, find_blocks
@@ -101,7 +101,7 @@ def _time_layer(layer: SparseLinear, cache_bytes: int, milliseconds: float) -> l
 
 def measure_layers(sparse: Any, device: torch.device, milliseconds: float) -> list[dict[str, Any]]:
     kinds = defaultdict(list)
-    for layer in packed_layers(sparse).values():
+    for layer in filter(is_linear, packed_layers(sparse).values()):
         kinds[(*layer.weight.shape, layer.weight.pattern, name_of(layer.weight.value_dtype))].append(layer)
     cache_bytes = program.listing([f"--device={device}", "--shape=64x64x1"])["cache_bytes"]
     return [

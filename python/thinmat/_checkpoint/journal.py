@@ -17,8 +17,8 @@ from safetensors.torch import save_file
 
 from thinmat._backend.console import progress, tell
 from thinmat._checkpoint.destination import flush_to_disk
-from thinmat._compress.prune.calibration import Layers, Outcome
 from thinmat._compress.prune.journal import Block, Journal
+from thinmat._compress.prune.outcome import Layers, Outcome
 from thinmat._weights.packed import PackedWeight
 
 

@@ -10,7 +10,8 @@ from torch import nn
 
 from thinmat._backend.private import is_saved
 from thinmat._backend.runtime import FLOAT_DTYPES
-from thinmat._checkpoint.packed import PARTS_PATTERN, guard, savable_layers
+from thinmat._checkpoint.packed import PARTS_PATTERN, dense_key, guard, savable_layers, stack_of
+from thinmat._nn.stacks import stacks_in
 
 Tensors = Mapping[str, torch.Tensor]
 Named = Iterator[tuple[str, torch.Tensor]]
@@ -26,6 +27,9 @@ class Route(NamedTuple):
 def weights_of(model: nn.Module) -> dict[str, torch.Tensor]:
     """As its state dict, but with packed weights as they are: their stored forms would double the memory."""
     found: dict[str, torch.Tensor] = dict(model.named_parameters(remove_duplicate=False))
+    for name in stacks_in(model):  # a packed one goes by the name that it has when dense
+        if f"{name}.weight" in found:
+            found[name] = found.pop(f"{name}.weight")
     for prefix, module in model.named_modules(remove_duplicate=False):
         buffers = module.named_buffers(prefix, recurse=False, remove_duplicate=False)
         found |= {name: each for name, each in buffers if is_saved(module, name.rpartition(".")[2])}
@@ -38,7 +42,7 @@ def _same_bits(first: torch.Tensor, second: torch.Tensor) -> bool:
 
 
 class Rewrite:
-    """Yields the new tensors, under the old names. Afterwards, `layers` has the names of the packed ones.
+    """Yields the new tensors, under the old names. Afterwards, `layers` and `experts` name the packed ones.
 
     `revert` undoes conversions. Tensors of the model's type `usual` are written as `asked`, and the others
     keep their own types.
@@ -54,14 +58,19 @@ class Rewrite:
         asked: torch.dtype,
     ) -> None:
         self.stored, self.routes, self.revert, self.usual, self.asked = stored, routes, revert, usual, asked
-        self.packed = {f"{name}.weight": layer.weight for name, layer in savable_layers(model).items()}
+        layers = savable_layers(model)
+        self.packed = {dense_key(name, layer.weight): layer.weight for name, layer in layers.items()}
         self.state = weights_of(model)
         self.layers: list[str] = []
+        self.experts: list[str] = []
 
     def __iter__(self) -> Named:
         groups = defaultdict(list)
         for key in self.stored:
-            if (route := self.routes.get(key)) is None:
+            if (stack := stack_of(key, self.stored)) in self.routes:
+                if key == stack:  # if it is dense now, it goes back to the architecture's own names
+                    groups[self.routes[key].names].append(key)
+            elif (route := self.routes.get(key)) is None:
                 if re.sub(PARTS_PATTERN, ".weight", key) not in self.routes or not self._was_packed(key):
                     yield from self._unexpected(key)
             elif route.is_converted:
@@ -90,11 +99,11 @@ class Rewrite:
 
     def _tensor(self, name: str, key: str, dtype: torch.dtype) -> Named:
         if name in self.packed:
-            stem = (key if key.endswith(".weight") else name).removesuffix(".weight")
-            dtype = dtype if dtype in FLOAT_DTYPES else self.asked
-            self.layers.append(stem)
-            yield f"{stem}.weight", guard(dtype)
-            weight = self.packed[name].to("cpu", dtype)
+            weight = self.packed[name].to("cpu", dtype if dtype in FLOAT_DTYPES else self.asked)
+            is_stack = weight.dim() == 3
+            stem = (key if key.endswith(".weight") and not is_stack else name).removesuffix(".weight")
+            (self.experts if is_stack else self.layers).append(stem)
+            yield dense_key(stem, weight), guard(weight)
             yield from ((f"{stem}.weight_{part}", each) for part, each in weight.stored().items())  # type: ignore[attr-defined]
         else:
             yield key, self._newest(self.state[name], key).to(dtype)

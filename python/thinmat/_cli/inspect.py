@@ -8,29 +8,25 @@ import torch
 
 from thinmat._backend.console import table
 from thinmat._backend.devices import describe_device, working_dtype
-from thinmat._backend.runtime import record_kernels
 from thinmat._bench.speed import PREFILL_TOKENS
 from thinmat._cli import common
 from thinmat._cli.flags import choose_device
 from thinmat._integrations.source import Source
-from thinmat._models.report import expert_weights, totals
+from thinmat._models.kernels import kernel_for
+from thinmat._models.report import foreign_experts, totals
 from thinmat._models.sparsify import sparsify
 from thinmat._models.survey import packed_layers
 from thinmat._nn.kinds import dense_weight_of
 from thinmat._nn.sparse import SparseLinear
-from thinmat._ops.linear import linear
+from thinmat._nn.stacks import layer_at
 from thinmat._weights.formats import name_of
 
 
-def _kernels(layer: SparseLinear, device: torch.device) -> list[str]:
+def _kernels(layer: SparseLinear, device: torch.device, config: Any) -> list[str]:
     """The kernels that serve decoding and prefill."""
     weight: Any = layer.weight.to(device, working_dtype(layer.weight.dtype, device))
-    names = []
-    for tokens in (1, PREFILL_TOKENS[device.type]):
-        with record_kernels() as used:
-            linear(torch.zeros(tokens, layer.in_features, dtype=weight.dtype, device=device), weight)
-        names.append(used[-1])
-    return names
+    uses = getattr(config.get_text_config(), "num_experts_per_tok", 1) if weight.dim() == 3 else 1
+    return [kernel_for(weight, tokens * uses) for tokens in (1, PREFILL_TOKENS[device.type])]
 
 
 def run(options: argparse.Namespace) -> int:
@@ -40,12 +36,12 @@ def run(options: argparse.Namespace) -> int:
     report = sparsify(model)
     kernels: dict[object, list[str]] = {}
     layers: list[dict[str, Any]] = []
-    experts = expert_weights(model)
+    experts = foreign_experts(model)
     for each in (each for each in report.layers if each.name not in {one.name for one in experts}):
-        layer, used = model.get_submodule(each.name), ["dense", "dense"]
+        layer, used = layer_at(model, each.name), ["dense", "dense"]
         if isinstance(layer, SparseLinear):
             weight, kind = layer.weight.unpack(), tuple(layer.weight._descriptor)
-            used = kernels[kind] = kernels.get(kind) or _kernels(layer, device)
+            used = kernels[kind] = kernels.get(kind) or _kernels(layer, device, model.config)
         else:
             weight = torch.as_tensor(dense_weight_of(layer))
         layers.append(

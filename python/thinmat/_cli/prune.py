@@ -26,7 +26,7 @@ from thinmat._compress.prune.solver import Recipe
 from thinmat._compress.text import Sizes, choose_sizes
 from thinmat._integrations.source import Source
 from thinmat._models.densify import densify
-from thinmat._models.report import expert_weights, summary
+from thinmat._models.report import foreign_experts, summary
 from thinmat._models.sparsify import pack_layers
 from thinmat._weights.formats import DTYPES, name_of
 
@@ -68,11 +68,11 @@ def _fingerprint(options: argparse.Namespace, source: Source, *settings: object)
 
 
 def _announce(pruning: Pruning, advice: str | None) -> None:
-    if experts := expert_weights(pruning.model):
+    if experts := foreign_experts(pruning.model):
         share = sum(each.bytes for each in experts) / sum(each.nbytes for each in pruning.model.parameters())
         tell(
             f"{share:.0%} of this model is in stacked expert weights, which stay dense, "
-            f"such as {experts[0].name}"
+            f"such as {experts[0].name}: {experts[0].reason}"
         )
     if not any(pruning.layers_by_block):
         reasons = Counter(each.reason for each in pruning.outcomes.values()).most_common(1)

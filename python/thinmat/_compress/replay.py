@@ -11,6 +11,7 @@ from torch import nn
 from thinmat._backend.private import move_own_tensors
 from thinmat._compress.batches import device_of, moved, tensors_of
 from thinmat._nn.kinds import is_linear
+from thinmat._nn.stacks import stack_names
 
 STACKS = nn.ModuleList | nn.Sequential | nn.ModuleDict
 LAYERS_IN_A_BLOCK = 4  # attention and an MLP have at least this many, and an expert has fewer
@@ -21,7 +22,7 @@ class Enough(Exception):
 
 
 def count_layers(module: nn.Module) -> int:
-    return sum(map(is_linear, module.modules()))
+    return sum(is_linear(each) + len(stack_names(each)) for each in module.modules())
 
 
 def _holds_blocks(module: nn.Module, is_in_stack: bool) -> bool:

@@ -3,7 +3,7 @@
 import contextlib
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -12,6 +12,7 @@ from torch import nn
 from thinmat._models.roles import other_matrices
 from thinmat._models.survey import Obstacle, survey
 from thinmat._nn import kinds
+from thinmat._nn.stacks import called_for, layer_at
 
 GROUP = 64
 
@@ -61,11 +62,11 @@ def matrices_of(model: nn.Module) -> list[Matrix]:
         Obstacle.UNUSUAL,
     )
     found = []
-    for site in survey(model):
-        layer: Any = model.get_submodule(site.name)
+    for site in survey(model, experts=True):
+        layer = layer_at(model, site.name)
         if not site.reason(*reasons):
             parent = model.get_submodule(site.name.rpartition(".")[0])
-            found.append(Matrix(layer.weight, kinds.is_transposed(layer), [layer, parent]))
+            found.append(Matrix(layer.weight, kinds.is_transposed(layer), [called_for(layer), parent]))
     for name, weight, role in other_matrices(model):
         if role == "experts" and not weight.is_meta:
             found.append(Matrix(weight, False, [model.get_submodule(name.rpartition(".")[0])]))
@@ -76,7 +77,7 @@ def bytes_saved(matrices: list[Matrix], kind: DenseFormat, element_size: int | N
     """`element_size` is that of the weights in their files, if the model was loaded in another type."""
     saved = 0
     for weight, is_transposed, _ in matrices:
-        columns = weight.shape[0 if is_transposed else -1]
+        columns = weight.shape[-2 if is_transposed else -1]
         row = columns * (element_size or weight.element_size())
         saved += weight.numel() // columns * (row - kind.row_bytes(columns))
     return saved
@@ -97,7 +98,7 @@ def rounding(matrices: list[Matrix], kind: DenseFormat) -> Iterator[None]:
         for at in lent[-1]:
             weight, is_transposed, _ = matrices[at]
             originals[at] = values = weight.data
-            rounded = kind.round(values.T.float()).T if is_transposed else kind.round(values.float())
+            rounded = kind.round(values.mT.float()).mT if is_transposed else kind.round(values.float())
             weight.data = rounded.to(values.dtype).contiguous()
 
     def leave(*_: object) -> None:

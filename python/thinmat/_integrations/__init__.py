@@ -1,5 +1,11 @@
 """What other libraries must be taught. None of them is imported until a user imports it."""
 
-from thinmat._integrations import accelerate, peft, thresholds, training
+from thinmat._integrations import accelerate, experts, peft, thresholds, training
 
-__all__ = ["accelerate", "peft", "thresholds", "training"]  # each acts once its library is imported
+__all__ = [
+    "accelerate",
+    "experts",
+    "peft",
+    "thresholds",
+    "training",
+]  # each acts once its library is imported

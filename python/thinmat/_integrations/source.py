@@ -66,7 +66,7 @@ class Source:
             return "dense"
         method = packing.get("quant_method", foreign.METHODS[0])
         if method == packed.METHOD:
-            packed.description(packing.get("layers", ()), packing.get("version", packed.CHECKPOINT_VERSION))
+            packed.description(**packing)
             return packed.METHOD
         if method not in foreign.METHODS:
             raise ValueError(f"it is quantised by {method}; start from the 16-bit model")
@@ -187,8 +187,8 @@ class Source:
         write_shards(tensors, folder, self._architecture.stem)
 
         settings = _with_dtype(self._settings, asked) if dtype in FLOAT_DTYPES else dict(self._settings)
-        if tensors.layers:
-            settings["quantization_config"] = packed.description(tensors.layers)
+        if tensors.layers or tensors.experts:
+            settings["quantization_config"] = packed.description(tensors.layers, tensors.experts)
         if settings == read_json(self._config_file):
             shutil.copyfile(self._config_file, folder / files.CONFIG)
         else:
@@ -215,7 +215,7 @@ def _pack_rounded(
 def _restore_type(model: Any, name: str, key: str, stored: Mapping[str, torch.Tensor]) -> None:
     owner, _, attribute = name.rpartition(".")
     module = model.get_submodule(owner)
-    if isinstance(module, SparseLinear) and attribute == "weight":
-        module.weight = frozen(PackedWeight.from_stored(packed.parts_of(stored, key.removesuffix(".weight"))))
+    if isinstance(layer := module if attribute == "weight" else getattr(module, attribute), SparseLinear):
+        layer.weight = frozen(PackedWeight.from_stored(packed.parts_of(stored, key.removesuffix(".weight"))))
     elif (tensor := getattr(module, attribute)).shape == stored[key].shape:
         tensor.data = stored[key].clone()

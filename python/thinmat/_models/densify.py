@@ -9,9 +9,11 @@ from thinmat._models.survey import survey
 from thinmat._models.swap import change_class, swapping
 from thinmat._nn import steps
 from thinmat._nn.fixed_mask import MaskedLinear
+from thinmat._nn.grouped import GroupedLinear
 from thinmat._nn.kinds import dense_attributes, is_conv1d, origin_of
 from thinmat._nn.masks import placed_like, whole
 from thinmat._nn.sparse import SparseLinear
+from thinmat._nn.stacks import layer_at, put_at
 from thinmat._nn.training import TrainingLinear
 from thinmat._weights.packed import PackedWeight
 
@@ -22,16 +24,18 @@ def densify(model: nn.Module) -> None:
     The weights hold their zeros, so the model gives the same answers, and then saves as an ordinary one. They
     take gradients again, unless the model has adapters. An error changes nothing.
     """
-    sites = survey(model)
-    layers = {site.name: model.get_submodule(site.name) for site in sites}
+    sites = survey(model, experts=True)
+    layers = {site.name: layer_at(model, site.name) for site in sites}
     for name, layer in layers.items():
         if reason := why_packed_for_good(layer):
             raise ValueError(f"cannot densify {name or 'this layer'}: {reason}")
     has_adapters = any(site.role == "adapter" for site in sites)
     with swapping(model):
-        for layer in layers.values():
-            if isinstance(layer, TrainingLinear):
+        for name in list(layers):
+            if isinstance(layer := layers.pop(name), TrainingLinear):
                 end_training(layer)
+            elif isinstance(layer, GroupedLinear):
+                unpack_stack(model, name, requires_grad=not has_adapters)
             elif is_packed(layer):
                 unpack_layer(layer, requires_grad=not has_adapters)
 
@@ -44,7 +48,7 @@ def is_packed(layer: nn.Module) -> bool:
 def why_packed_for_good(layer: Any) -> str | None:
     if not is_packed(layer):
         return None
-    if isinstance(layer, SparseLinear) and type(layer) is not SparseLinear:
+    if isinstance(layer, SparseLinear) and type(layer) not in (SparseLinear, GroupedLinear):
         return f"it is a {type(layer).__name__}, not a plain SparseLinear"
     if isinstance(layer, SparseLinear) and layer.activation:
         return "it has a fused activation, which a plain layer would lose"
@@ -64,6 +68,12 @@ def unpack_layer(layer: Any, requires_grad: bool) -> None:
         vars(layer).update(dense_attributes(origin, weight.shape))
         change_class(layer, origin[0])
     layer.weight = nn.Parameter(weight.t().contiguous() if is_conv1d(origin[0]) else weight, requires_grad)
+
+
+def unpack_stack(model: nn.Module, name: str, requires_grad: bool) -> None:
+    weight = layer_at(model, name).weight.unpack()
+    is_transposed = model.get_submodule(name.rpartition(".")[0]).is_transposed
+    put_at(model, name, nn.Parameter(weight.mT.contiguous() if is_transposed else weight, requires_grad))
 
 
 def end_training(layer: TrainingLinear) -> None:

@@ -13,6 +13,7 @@ from thinmat._models.fusion import fusions_of
 from thinmat._models.roles import REASONS, linear_roles, other_matrices
 from thinmat._nn.kinds import dense_weight_of
 from thinmat._nn.sparse import SparseLinear
+from thinmat._nn.stacks import stacks_in
 from thinmat._weights.break_even import below_break_even
 from thinmat._weights.formats import ROUNDINGS
 
@@ -132,23 +133,30 @@ def describe_layer(name: str, module: nn.Module, pattern: str, reason: str | Non
 
 
 def report_on(model: nn.Module, layers: Iterable[LayerReport]) -> Report:
-    """Completes what a verb says about the linear layers. Those of an earlier report may be given too."""
+    """Completes what a verb says about the layers. Those of an earlier report may be given too."""
     roles, rest = linear_roles(model), _describe_others(model)
-    fusions = fusions_of(model)
+    fusions, given = fusions_of(model), {each.name: each for each in layers}
     linear = [
         replace(each, role=roles[each.name], fusion=fusions.get(model.get_submodule(each.name)))
-        for each in layers
+        for each in given.values()
         if each.name in roles
+    ]
+    stacks = [
+        replace(
+            given.get(name) or describe_layer(name, stack, "", "it is a stack of experts"), role="experts"
+        )
+        for name, stack in stacks_in(model).items()
     ]
     sized = (each for each in model.parameters() if not isinstance(each, nn.UninitializedParameter))
     return Report(
-        layers=(*linear, *(each for each in rest if each.role == "experts")),
+        layers=(*linear, *stacks, *(each for each in rest if each.role == "experts")),
         others=tuple(each for each in rest if each.role != "experts"),
         parameters=sum(each.numel() for each in sized),
     )
 
 
-def expert_weights(model: nn.Module) -> list[LayerReport]:
+def foreign_experts(model: nn.Module) -> list[LayerReport]:
+    """Stacked experts that do not follow transformers' interface, and so stay dense."""
     return [each for each in _describe_others(model) if each.role == "experts"]
 
 

@@ -9,6 +9,7 @@ from torch import nn
 
 from thinmat._models.fusion import original_class
 from thinmat._nn.kinds import is_linear
+from thinmat._nn.stacks import bias_of, stack_names, stacks_in
 
 # Why a matrix stays dense. The first four are linear layers, which a user may name all the same.
 REASONS = {
@@ -16,7 +17,7 @@ REASONS = {
     "router": "it is a router",
     "embedding": "it is an embedding",
     "adapter": "it is an adapter",
-    "experts": "stacked expert weights cannot be pruned yet",
+    "experts": "its module multiplies the experts in a way of its own",
     "convolution": "it is a convolution",
     "other": "it belongs to no linear layer",
 }
@@ -51,11 +52,13 @@ def linear_roles(model: nn.Module) -> dict[str, str]:
 
 
 def other_matrices(model: nn.Module) -> Iterator[tuple[str, nn.Parameter, str]]:
-    """The name, the parameter and the role of each matrix that is not a linear layer's weight."""
+    """The name, the parameter and the role of each matrix outside linear layers and stacks of experts."""
     modules = dict(model.named_modules(remove_duplicate=False))
     linear = {id(each) for layer in filter(is_linear, modules.values()) for each in layer.parameters()}
+    stacked = {id(stack.weight) for stack in stacks_in(model).values()}
+    stacked |= {id(bias_of(each, name)) for each in modules.values() for name in stack_names(each)}
     for name, weight in model.named_parameters():
-        if id(weight) in linear or isinstance(weight, nn.UninitializedParameter):
+        if id(weight) in linear or id(weight) in stacked or isinstance(weight, nn.UninitializedParameter):
             continue
         if sum(size > 1 for size in weight.shape) < 2:
             continue

@@ -1,5 +1,6 @@
 """Packing whole models."""
 
+import functools
 import glob
 from collections.abc import Iterable
 from dataclasses import replace
@@ -10,10 +11,12 @@ from torch import nn
 
 from thinmat._models.foreign import pack_quantized
 from thinmat._models.report import Report, describe_layer, report_on
-from thinmat._models.survey import NOT_PACKABLE, packed_layers, survey
+from thinmat._models.survey import NOT_PACKABLE, ONLY_TWO_FOUR, packed_layers, survey
 from thinmat._models.swap import swapping
+from thinmat._nn.grouped import GroupedLinear, packed_layer
 from thinmat._nn.kinds import dense_weight_of
 from thinmat._nn.sparse import SparseLinear, frozen
+from thinmat._nn.stacks import layer_at, stacks_in
 from thinmat._weights.break_even import below_break_even, best_block_pattern
 from thinmat._weights.formats import PATTERNS, ROUNDINGS, check_group_size, find_format
 from thinmat._weights.packed import pack
@@ -29,7 +32,8 @@ def sparsify(
     skip: Iterable[str] = (),
     include: Iterable[str] = (),
 ) -> Report:
-    """Swaps in a SparseLinear for each nn.Linear or Conv1D whose weight has a pattern. It prunes nothing.
+    """Swaps in a SparseLinear for each nn.Linear or Conv1D whose weight has a pattern, and a GroupedLinear
+    for each stack of experts that is 2:4. It prunes nothing.
 
     Each dense weight is freed as soon as it is packed. The report says why any layer was left as it was.
     Heads, routers, embeddings, adapters and layers of zeros are, unless `include` names them as `skip` would.
@@ -47,10 +51,10 @@ def sparsify(
     if pattern in (None, "2:4"):
         pack_quantized(model, skip, include)
     layers = []
-    sites = survey(model, skip, include)
+    sites = survey(model, skip, include, experts=True)
     with swapping(model) as swap:
         for site in sites:
-            layer = model.get_submodule(site.name)
+            layer = layer_at(model, site.name)
             why_not = obstacle = site.reason(*NOT_PACKABLE)
             if not obstacle:
                 layer, why_not = (
@@ -71,14 +75,17 @@ def sparsify(
 def _packed_layer(module: nn.Module, pattern: str | None) -> tuple[nn.Module, str | None]:
     if isinstance(module, SparseLinear):
         return module, None
+    weight = dense_weight_of(module)
+    assert weight is not None
+    if weight.dim() == 3 and pattern not in (None, "2:4"):
+        return module, ONLY_TWO_FOUR
     try:
-        return SparseLinear.from_dense(module, pattern or "2:4"), None
+        return packed_layer(module, pack(weight, pattern or "2:4")), None
     except (TypeError, ValueError) as error:
         reason = str(error)
-    weight = dense_weight_of(module)
-    if pattern or weight is None or not (found := best_block_pattern(weight)):
+    if pattern or weight.dim() == 3 or not (found := best_block_pattern(weight)):
         return module, reason
-    layer = SparseLinear.from_dense(module, found)
+    layer = packed_layer(module, pack(weight, found))
     warning = below_break_even(layer.weight)
     return (module, warning) if warning else (layer, None)
 
@@ -86,22 +93,20 @@ def _packed_layer(module: nn.Module, pattern: str | None) -> tuple[nn.Module, st
 def _rounded_layer(
     module: nn.Module, dtype: torch.dtype, quantize_x: bool, group_size: int | None
 ) -> tuple[nn.Module, str | None]:
+    rounded = functools.partial(pack, dtype=dtype, quantize_x=quantize_x, group_size=group_size)
     try:
-        if not isinstance(module, SparseLinear):
-            return SparseLinear.from_dense(
-                module, dtype=dtype, quantize_x=quantize_x, group_size=group_size
-            ), None
+        if (dense := dense_weight_of(module)) is not None:
+            return packed_layer(module, rounded(dense)), None
+        assert isinstance(module, SparseLinear)
         weight = module.weight
         if (weight.value_dtype, weight.quantizes_x) == (dtype, quantize_x) and group_size in (
             None,
             weight.group_size,
         ):
             return module, None
-        if type(module) is not SparseLinear or weight._format() != "2:4":
+        if type(module) not in (SparseLinear, GroupedLinear) or weight._format() != "2:4":
             return module, "only a plain 2:4 layer that is not quantised yet can be rounded"
-        module.weight = frozen(
-            pack(weight.unpack(), dtype=dtype, quantize_x=quantize_x, group_size=group_size)
-        )
+        module.weight = frozen(rounded(weight.unpack()))
     except (TypeError, ValueError) as error:
         return module, str(error)
     return module, None
@@ -109,16 +114,15 @@ def _rounded_layer(
 
 def pack_layers(model: Any, pruned: Report) -> Report:
     """Packs what was pruned to a pattern that has kernels, and brings the report's sizes up to date."""
-    modules = dict(model.named_modules())
-    linear = [each for each in pruned.layers if each.name in modules]
+    names = {name for name, _ in model.named_modules()} | set(stacks_in(model))
+    linear = [each for each in pruned.layers if each.name in names]
     if patterns := {each.pattern for each in linear} & set(PATTERNS):
         skip = [glob.escape(each.name) for each in linear if each.reason]
         include = [glob.escape(each.name) for each in linear if not each.reason]
-        del modules
         sparsify(model, pattern=patterns.pop(), skip=skip, include=include)
     layers = {each.name: each for each in pruned.layers}
     for each in linear:
-        now = describe_layer(each.name, model.get_submodule(each.name), each.pattern or "", each.reason)
+        now = describe_layer(each.name, layer_at(model, each.name), each.pattern or "", each.reason)
         layers[each.name] = replace(now, warning=each.warning or now.warning)
     return replace(report_on(model, layers.values()), method=pruned.method, calibration=pruned.calibration)
 

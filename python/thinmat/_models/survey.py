@@ -9,12 +9,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from thinmat._backend.private import has_hooks, own_parameter
+from thinmat._backend.private import has_hooks
 from thinmat._backend.runtime import FLOAT_DTYPES
 from thinmat._models.reads import read_layers
 from thinmat._models.roles import REASONS, linear_roles
 from thinmat._nn.kinds import computes_linear, is_linear, is_patched, stale_weight
 from thinmat._nn.sparse import SparseLinear
+from thinmat._nn.stacks import DenseStack, called_for, follows_interface, layer_at, own_weight, stack_names
 from thinmat._nn.training import TrainingLinear
 
 __all__ = ["NOT_PACKABLE", "NOT_REPLACEABLE", "Obstacle", "Site", "is_linear", "packed_layers", "survey"]
@@ -50,10 +51,14 @@ NOT_PACKABLE = (
     Obstacle.TRAINING,
     *NOT_REPLACEABLE,
 )
+ONLY_TWO_FOUR = "experts can be sparse only as 2:4"
 
 
 class Site(NamedTuple):
-    """A linear layer's place. It does not hold the layer, so one that is swapped out is freed at once."""
+    """The place of a linear layer, or of a stack of experts; `layer_at` finds either.
+
+    It does not hold the layer, so one that is swapped out is freed at once.
+    """
 
     names: list[str]
     role: str
@@ -72,8 +77,10 @@ def packed_layers(model: nn.Module) -> dict[str, SparseLinear]:
     return {name: layer for name, layer in named if isinstance(layer, SparseLinear)}
 
 
-def survey(model: Any, skip: Iterable[str] = (), include: Iterable[str] = ()) -> list[Site]:
-    """Each linear layer, in order; roles.py lists the other matrices.
+def survey(
+    model: Any, skip: Iterable[str] = (), include: Iterable[str] = (), *, experts: bool = False
+) -> list[Site]:
+    """Each linear layer, and with `experts` each stack of them, in order. roles.py lists the other matrices.
 
     `skip` and `include` hold patterns of full names. The latter names layers that would be protected.
     """
@@ -81,9 +88,13 @@ def survey(model: Any, skip: Iterable[str] = (), include: Iterable[str] = ()) ->
         raise TypeError(f"model is a {type(model).__name__}; expected an nn.Module")
     places: dict[nn.Module, list[str]] = defaultdict(list)
     owners: dict[int, list[str]] = defaultdict(list)  # the modules that hold a parameter at each address
+    stacks: dict[tuple[nn.Module, str], nn.Module] = {}
     for name, module in model.named_modules(remove_duplicate=False):
         if is_linear(module):
             places[module].append(name)
+        for attribute in stack_names(module) if experts else ():
+            stack = stacks.setdefault((module, attribute), layer_at(module, attribute))
+            places[stack].append(f"{name}.{attribute}".lstrip("."))
         for address in filter(None, map(_address_of, module.parameters(recurse=False))):
             owners[address].append(name)
     skipped, included = _matching(places, skip, "skip"), _matching(places, include, "include")
@@ -91,12 +102,13 @@ def survey(model: Any, skip: Iterable[str] = (), include: Iterable[str] = ()) ->
 
     sites = []
     for module, names in places.items():
-        role = next((roles[name] for name in names if roles[name] != "linear"), "linear")
+        found = (roles.get(name, "experts") for name in names)
+        role = next((each for each in found if each != "linear"), "linear")
         facts: dict[Obstacle, Any] = {
             Obstacle.SKIPPED: module in skipped and "it was skipped",
             Obstacle.WHOLE_MODEL: module is model and "it is the whole model; use ThresholdLinear",
             Obstacle.ALIASED: len(names) > 1 and "it appears under several names",
-            Obstacle.OFFLOADED: _is_offloaded(model, names[0]) and "accelerate has offloaded its weight",
+            Obstacle.OFFLOADED: _is_offloaded(model, module) and "accelerate has offloaded its weight",
         }
         if isinstance(module, SparseLinear):
             facts[Obstacle.PACKED] = "its weight is packed"
@@ -105,8 +117,9 @@ def survey(model: Any, skip: Iterable[str] = (), include: Iterable[str] = ()) ->
             if module in readers:
                 facts[Obstacle.READ_BY_PARENT] = f"{readers[module]} reads its weight directly"
             if module not in included and not isinstance(module, TrainingLinear):
-                is_zero = not facts[Obstacle.UNUSUAL] and _is_zero(own_parameter(module, "weight"))
-                facts[Obstacle.PROTECTED] = REASONS.get(role) or (is_zero and "its weight is all zeros")
+                is_zero = not facts[Obstacle.UNUSUAL] and _is_zero(own_weight(module))
+                by_role = role != "experts" and REASONS.get(role)
+                facts[Obstacle.PROTECTED] = by_role or (is_zero and "its weight is all zeros")
         sites.append(Site(names, role, {each: reason for each, reason in facts.items() if reason}))
     return sites
 
@@ -130,8 +143,8 @@ def _is_zero(weight: torch.Tensor | None) -> bool:
     return weight is not None and weight.numel() > 0 and not weight[0].any() and not weight.any()
 
 
-def _is_offloaded(model: nn.Module, name: str) -> bool:
-    weight = own_parameter(model.get_submodule(name), "weight")
+def _is_offloaded(model: nn.Module, layer: nn.Module) -> bool:
+    weight = own_weight(layer)
     return (
         weight is not None and weight.is_meta and any(hasattr(each, "_hf_hook") for each in model.modules())
     )
@@ -140,15 +153,21 @@ def _is_offloaded(model: nn.Module, name: str) -> bool:
 def _about_dense_layer(
     module: nn.Module, names: list[str], owners: dict[int, list[str]]
 ) -> dict[Obstacle, Any]:
-    weight = own_parameter(module, "weight")
+    weight, called = own_weight(module), called_for(module)
+    if is_stack := isinstance(module, DenseStack):
+        names = [name.rpartition(".")[0] for name in names]
+        is_known = follows_interface(called)
+    else:
+        is_known = type(module).forward is TrainingLinear.forward or computes_linear(module)
     sharers = [name or "the model" for name in owners[_address_of(weight)] if name not in names]
-    is_known = type(module).forward is TrainingLinear.forward or computes_linear(module)
+    is_adapted = is_stack and any(name.endswith("base_layer") for name in names)
     return {
+        Obstacle.READ_BY_PARENT: is_adapted and "an adapter is added to its weight",
         Obstacle.COMPUTED: stale_weight(module),
         Obstacle.TIED: sharers and f"its weight is tied to {', '.join(sharers)}",
         Obstacle.UNUSUAL: weight is not None and _unusual(weight),
         Obstacle.TRAINING: isinstance(module, TrainingLinear) and "it is in training; use freeze",
-        Obstacle.PATCHED: is_patched(module) and "it has a forward method of its own",
+        Obstacle.PATCHED: is_patched(called) and "it has a forward method of its own",
         Obstacle.OVERRIDDEN: not is_known and "it has a forward method of its own",
         Obstacle.HOOKED: has_hooks(module) and "it has hooks, which a new layer would lose",
     }

@@ -5,9 +5,11 @@ from collections.abc import Callable, Iterator
 
 from torch import nn
 
+from thinmat._models.experts import choose_implementation
 from thinmat._models.fusion import fuse, rebind_forward
 from thinmat._nn.kinds import is_conv1d, is_linear, origin_of
 from thinmat._nn.sparse import SparseLinear
+from thinmat._nn.stacks import DenseStack, layer_at, put_at
 from thinmat._nn.threshold import ThresholdLinear
 from thinmat._nn.training import TrainingLinear
 
@@ -18,9 +20,9 @@ def swapping(model: nn.Module) -> Iterator[Callable[..., None]]:
 
     def swap(layer: nn.Module, *names: str) -> None:
         for name in names:
-            if (old := model.get_submodule(name)) is not layer:
+            if (old := layer_at(model, name)) is not layer and not isinstance(layer, DenseStack):
                 _inherit(layer, old)
-            model.set_submodule(name, layer)
+                put_at(model, name, layer)
 
     try:
         yield swap
@@ -29,6 +31,7 @@ def swapping(model: nn.Module) -> Iterator[Callable[..., None]]:
         _turn_adapters(model)
         for module in model.modules():
             fuse(module)
+            choose_implementation(module)
 
 
 def change_class(layer: nn.Module, kind: type[nn.Module]) -> None:

@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from thinmat._backend.private import own_parameter
+from thinmat._nn.stacks import DenseStack, own_weight
 from thinmat._weights.packed import PackedWeight
 
 # A dense layer's class and its settings. It is a plain tuple, since users' pickles hold it.
@@ -43,25 +44,25 @@ def is_transposed(module: nn.Module) -> bool:
 
 
 def dense_weight_of(module: nn.Module) -> torch.Tensor | None:
-    """The [out, in] weight of an nn.Linear or a Conv1D."""
-    if not (isinstance(module, nn.Linear) or is_conv1d(type(module))):
+    """The [out, in] weight of an nn.Linear or a Conv1D, or the [experts, out, in] one of a stack."""
+    if not (isinstance(module, nn.Linear | DenseStack) or is_conv1d(type(module))):
         return None
     weight: Any = module.weight
-    return weight.detach().t() if is_transposed(module) else weight  # type: ignore[no-any-return]
+    return weight.detach().mT if is_transposed(module) else weight  # type: ignore[no-any-return]
 
 
 def is_linear(module: object) -> bool:
-    """Dense or packed."""
+    """Dense or packed. A stack of experts is not."""
     return isinstance(module, nn.Module) and (
         isinstance(module, nn.Linear)
         or is_conv1d(type(module))
-        or isinstance(own_parameter(module, "weight"), PackedWeight)
+        or (isinstance(weight := own_parameter(module, "weight"), PackedWeight) and weight.dim() == 2)
     )
 
 
 def stale_weight(module: nn.Module) -> str | None:
     """Why `module.weight` may not be the weight of its next call, if so."""
-    if own_parameter(module, "weight") is None:
+    if own_weight(module) is None:
         return "its weight is computed; first remove its parametrization or pruning mask"
     return None
 

@@ -62,6 +62,8 @@ class SparseLinear(nn.Module):
             raise TypeError(
                 f"weight is a {type(weight).__name__}; expected a PackedWeight, from thinmat.pack"
             )
+        if weight.dim() != 2:
+            raise ValueError("weight is a stack of experts; use GroupedLinear")
         layer = cls(0, 0, bias=False, device="cpu", dtype=weight.dtype, activation=activation)
         layer.out_features, layer.in_features = weight.shape
         layer.weight = frozen(PackedWeight(weight._data, weight._descriptor))

@@ -1,9 +1,10 @@
 """Pruning a model's blocks in order, each on the output of the pruned ones before it."""
 
 import contextlib
+import inspect
+import itertools
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -12,36 +13,15 @@ from torch import nn
 
 from thinmat._compress.batches import real_tokens
 from thinmat._compress.passes import Call, Pass
-from thinmat._compress.prune.solver import Recipe, Solver
+from thinmat._compress.prune.experts import ExpertPruning, Routed
+from thinmat._compress.prune.outcome import UNREACHED, Layers, Outcome, naming, overwrite, weight_of
+from thinmat._compress.prune.solver import Recipe, Solver, agreed
 from thinmat._compress.prune.statistics import Statistics
 from thinmat._compress.replay import Enough, intercepted, visiting
 from thinmat._compress.schedule import Schedule, gathered
-from thinmat._nn.kinds import dense_weight_of
+from thinmat._nn.kinds import is_linear
 from thinmat._nn.sparse import frozen
-
-Layers = Mapping[str, nn.Module]
-UNREACHED = "it saw no input during calibration"
-
-
-@dataclass(frozen=True)
-class Outcome:
-    """What became of one layer."""
-
-    reason: str | None = None  # why it stayed dense
-    note: str | None = None
-    scale: torch.Tensor | None = None
-
-
-def weight_of(layer: nn.Module) -> torch.Tensor:
-    weight = dense_weight_of(layer)
-    assert weight is not None
-    return weight
-
-
-def overwrite(layer: nn.Module, values: torch.Tensor) -> None:
-    weight = weight_of(layer)
-    with torch.inference_mode(weight.is_inference()), torch.no_grad():
-        weight.copy_(values)
+from thinmat._nn.stacks import called_for
 
 
 @contextlib.contextmanager
@@ -53,7 +33,7 @@ def watching(layers: Layers, see: Callable[[str, torch.Tensor], None]) -> Iterat
         see(names[index], args[0] if args else next(iter(kwargs.values())))
         return forward(*args, **kwargs)
 
-    with intercepted(layers.values(), watch), contextlib.suppress(Enough):
+    with intercepted(map(called_for, layers.values()), watch), contextlib.suppress(Enough):
         yield
 
 
@@ -108,10 +88,15 @@ class Calibration:
         layout = next(filter(None, layouts), Layout([[name] for name in layers], set(), None))
         if self.recipe.method == "refit":
             return self._refit_block(block, layers, layout)
-        statistics = self._gather(calls, {names[0]: layers[names[0]] for names in layout.families})
+        firsts = {names[0]: layers[names[0]] for names in layout.families}
+        statistics = self._gather(calls, {name: each for name, each in firsts.items() if is_linear(each)})
         outcomes: dict[str, Outcome] = {}
         for names in layout.families:
-            outcomes |= self._solve({name: layers[name] for name in names}, statistics.pop(names[0]))
+            family = {name: layers[name] for name in names}
+            if names[0] in statistics:
+                outcomes |= self._solve(family, statistics.pop(names[0]))
+            else:
+                outcomes |= self._prune_experts(family, [(call, None) for call in calls], layout)
         return outcomes
 
     def _layout(self, call: Call, layers: Layers) -> Layout:
@@ -120,17 +105,20 @@ class Calibration:
             outputs = self.repeat(call)
         sharing: dict[object, list[str]] = defaultdict(list)
         for name, seen in inputs.items():
-            sharing[tuple(map(id, seen))].append(name)
+            experts = None if is_linear(layers[name]) else called_for(layers[name])
+            sharing[(experts, *map(id, seen))].append(name)
         families = [*sharing.values(), *([name] for name in layers if name not in inputs)]
         run_once = {name for name, seen in inputs.items() if len(seen) == 1}
         last, *others = families[-1]
-        may_add = self.recipe.method == "refit" and last in run_once and not others
+        may_add = (
+            self.recipe.method == "refit" and last in run_once and not others and is_linear(layers[last])
+        )
         return Layout(families, run_once, self._residual(call, layers[last], outputs) if may_add else None)
 
     def _new_statistics(self, layer: nn.Module, drift_rows: int = 0) -> Statistics:
         weight = weight_of(layer)
         return Statistics(
-            weight.shape[1], weight.device, has_hessian=self.recipe.needs_hessian, drift_rows=drift_rows
+            weight.shape[-1], weight.device, has_hessian=self.recipe.needs_hessian, drift_rows=drift_rows
         )
 
     def _gather(self, calls: Sequence[Call], layers: Layers) -> dict[str, Statistics]:
@@ -150,22 +138,47 @@ class Calibration:
         statistics.finish(self.group)
         if statistics.is_blank:
             return dict.fromkeys(layers, Outcome(reason=UNREACHED))
-        outcomes, name = {}, next(iter(layers))
-        try:
+        with naming(next(iter(layers))):
             solver = Solver(self.recipe, statistics)
-            for name, layer in layers.items():
-                weight, pull = weight_of(layer), statistics.drift if len(statistics.drift) else None
-                if drift_is_of_input:
-                    pull = weight.float() @ statistics.drift
-                pruned, scale = solver.prune(weight, pull)
-                for each in (pruned, scale) if self.group is not None else ():
-                    if each is not None:  # processes on unlike hardware could round apart
-                        dist.broadcast(each, group=self.group, group_src=0)
-                overwrite(layer, pruned)
-                outcomes[name] = Outcome(note=solver.note, scale=None if scale is None else scale.cpu())
-        except ValueError as error:
-            raise ValueError(f"cannot prune {name}: {error}") from None
+        outcomes = {}
+        for name, layer in layers.items():
+            weight, pull = weight_of(layer), statistics.drift if len(statistics.drift) else None
+            if drift_is_of_input:
+                pull = weight.float() @ statistics.drift
+            with naming(name):
+                pruned, scale = agreed(solver.prune(weight, pull), self.group)
+            overwrite(layer, pruned)
+            outcomes[name] = Outcome(note=solver.note, scale=None if scale is None else scale.cpu())
         return outcomes
+
+    def _prune_experts(
+        self, stacks: Any, pairs: Sequence[tuple[Call, Call | None]], layout: Layout
+    ) -> dict[str, Outcome]:
+        """For the refit, each call comes with the dense model's."""
+        module = called_for(next(iter(stacks.values())))
+        runs_once = layout.run_once >= stacks.keys()
+        pruning = ExpertPruning(stacks, self.recipe, self.group)
+        for call, twin in pairs:
+            ours = self._routed(call, module, runs_once)
+            with self._as_dense():
+                dense = self._routed(twin, module, runs_once) if twin else []
+            for each, wanted in itertools.zip_longest(ours, dense[: len(ours)]):
+                pruning.add(each, wanted)
+        return pruning.run()
+
+    def _routed(self, call: Call, experts: nn.Module, runs_once: bool) -> list[Routed]:
+        seen = []
+
+        def note(_: int, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+            given = inspect.signature(forward).bind(*args, **kwargs).args
+            seen.append(Routed(*(real_tokens(each, call.batch).clone() for each in given)))
+            if runs_once:
+                raise Enough
+            return forward(*args, **kwargs)
+
+        with intercepted([experts], note), contextlib.suppress(Enough):
+            self.repeat(call)
+        return seen
 
     # ---- The refit: each layer aims at the dense model's result, and so repairs the layers before it ----
 
@@ -177,7 +190,9 @@ class Calibration:
         outcomes: dict[str, Outcome] = {}
         for names in layout.families:
             family, first = {name: layers[name] for name in names}, names[0]
-            if first not in layout.run_once:  # its inputs in the two models cannot be paired
+            if not is_linear(layers[first]):
+                outcomes |= self._prune_experts(family, pairs, layout)
+            elif first not in layout.run_once:  # its inputs in the two models cannot be paired
                 statistics = self._gather([call for call, _ in pairs], {first: layers[first]})
                 outcomes |= self._solve(family, statistics[first])
             elif names is layout.families[-1] and layout.residual is not None:

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 
 import torch
 
-from thinmat._compress.prune.calibration import Layers, Outcome
+from thinmat._compress.prune.outcome import Layers, Outcome
 from thinmat._weights.packed import PackedWeight
 
 Block = tuple[dict[str, torch.Tensor], dict[str, Outcome]]

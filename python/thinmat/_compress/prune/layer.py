@@ -8,10 +8,8 @@ from thinmat._backend.checks import check_float_tensor, check_weight, holding_it
 from thinmat._compress.prune.kernels import keep_largest
 from thinmat._compress.prune.pattern import parse_pattern
 from thinmat._compress.prune.solver import Recipe, Solver
-from thinmat._compress.prune.statistics import Statistics
+from thinmat._compress.prune.statistics import TOKENS_AT_ONCE, Statistics
 from thinmat._weights.packed import pack
-
-TOKENS_AT_ONCE = 8192
 
 
 def rounded(weight: torch.Tensor, recipe: Recipe) -> torch.Tensor:

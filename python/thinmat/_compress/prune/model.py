@@ -1,6 +1,7 @@
 """Pruning whole models."""
 
 import dataclasses
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
 import torch
@@ -8,29 +9,36 @@ import torch.distributed as dist
 from torch import nn
 
 from thinmat._compress.batches import Batch, batches_for, batches_of, device_of, inferring
-from thinmat._compress.prune.calibration import UNREACHED, Calibration, Layers, Outcome, overwrite, weight_of
+from thinmat._compress.prune.calibration import Calibration
 from thinmat._compress.prune.defaults import best_method, language_model_in, own_text
 from thinmat._compress.prune.journal import Journal
 from thinmat._compress.prune.kernels import keep_largest
 from thinmat._compress.prune.layer import rounded
+from thinmat._compress.prune.outcome import UNREACHED, Layers, Outcome, overwrite, weight_of
 from thinmat._compress.prune.pattern import parse_pattern
 from thinmat._compress.prune.sensitivity import most_sensitive
 from thinmat._compress.prune.solver import Recipe
 from thinmat._compress.replay import find_blocks
 from thinmat._compress.schedule import gathered, scheduled
 from thinmat._models.report import LayerReport, Report, describe_layer, report_on
-from thinmat._models.survey import NOT_PACKABLE, survey
+from thinmat._models.survey import NOT_PACKABLE, ONLY_TWO_FOUR, survey
 from thinmat._models.swap import swapping
+from thinmat._nn.grouped import packed_layer
 from thinmat._nn.kinds import is_linear
 from thinmat._nn.sparse import SparseLinear, frozen
+from thinmat._nn.stacks import called_for, layer_at
 from thinmat._weights.packed import pack
 
 
 def _grouped(layers: Layers, blocks: Iterable[nn.Module]) -> tuple[list[dict[str, nn.Module]], Layers]:
     """The layers of each block, and those of none. A layer that blocks share goes with the first."""
-    names = {layer: name for name, layer in layers.items()}
-    groups = [{names.pop(each): each for each in block.modules() if each in names} for block in blocks]
-    return groups, {name: layer for layer, name in names.items()}
+    names = defaultdict(list)
+    for name, layer in layers.items():
+        names[called_for(layer)].append(name)
+    groups = [
+        {name: layers[name] for each in block.modules() for name in names.pop(each, ())} for block in blocks
+    ]
+    return groups, {name: layers[name] for rest in names.values() for name in rest}
 
 
 def _movable_to(model: nn.Module, device: torch.device | str | None) -> torch.device | None:
@@ -57,7 +65,7 @@ class Pruning:
             raise ValueError(
                 "keep_dense measures layers on calibration data, which 'magnitude' does not take"
             )
-        sites = survey(model, skip, include)
+        sites = survey(model, skip, include, experts=True)
         if recipe.rounding and is_linear(model):
             raise TypeError("a single layer cannot be swapped in place; use thinmat.prune")
         self.model, self.recipe, self.keep_dense = model, recipe, keep_dense
@@ -65,7 +73,9 @@ class Pruning:
         self.outcomes: dict[str, Outcome] = {}
         layers = {}
         for site in sites:
-            module, reason = model.get_submodule(site.name), site.reason(*NOT_PACKABLE)
+            module, reason = layer_at(model, site.name), site.reason(*NOT_PACKABLE)
+            if site.role == "experts" and recipe.pattern.is_blocks:
+                reason = reason or ONLY_TWO_FOUR
             if reason or isinstance(module, SparseLinear):
                 self.outcomes[site.name] = Outcome(reason=reason)
             else:
@@ -99,7 +109,7 @@ class Pruning:
                         swap(packed, *self.names[name])
         reports = (
             describe_layer(
-                name, self.model.get_submodule(name), self.recipe.pattern.name, self.outcomes[name].reason
+                name, layer_at(self.model, name), self.recipe.pattern.name, self.outcomes[name].reason
             )
             for name in self.names
         )
@@ -126,7 +136,7 @@ class Pruning:
         journal: Journal,
     ) -> None:
         layers = {name: layer for block in self.layers_by_block for name, layer in block.items()}
-        with scheduled(reader, batches, layers.values(), device, group) as schedule:
+        with scheduled(reader, batches, [*map(called_for, layers.values())], device, group) as schedule:
             groups, unreached = _grouped(layers, schedule.blocks)
             self.outcomes |= dict.fromkeys(unreached, Outcome(reason=UNREACHED))
             if self.keep_dense:
@@ -156,10 +166,10 @@ class Pruning:
             if self.recipe.dtype not in (None, weight.dtype):
                 overwrite(layer, rounded(weight.detach(), self.recipe))
             is_packed = packs and self.recipe.pattern.has_kernel
-            return SparseLinear.from_dense(layer, self.recipe.pattern.name) if is_packed else None
+            return packed_layer(layer, pack(weight, self.recipe.pattern.name)) if is_packed else None
         scale = None if outcome.scale is None else outcome.scale.to(weight.device)
         packed = pack(weight, dtype=self.recipe.dtype, scale=scale, group_size=self.recipe.group_size)
-        return SparseLinear.from_packed(packed, getattr(layer, "bias", None)).train(layer.training)
+        return packed_layer(layer, packed)
 
     def _with_notes(self, report: LayerReport) -> LayerReport:
         notes = [report.warning, self.outcomes[report.name].note]
@@ -183,7 +193,7 @@ def prune_model(
     device: torch.device | str | None = None,
     process_group: "dist.ProcessGroup | None" = None,
 ) -> Report:
-    """Prunes a model's linear layers in place, as `prune` does. They stay dense tensors until `sparsify`.
+    """Prunes a model's linear layers and experts in place, as `prune` does. `sparsify` then packs them.
 
     Every method but "magnitude" learns from `calibration`: batches, each the model's first argument or a dict
     of its arguments. Without any, a causal language model of transformers writes its own. The default method

@@ -7,11 +7,13 @@ import torch
 
 from thinmat._compress.batches import real_tokens
 from thinmat._compress.passes import Call, Runner
-from thinmat._compress.prune.calibration import Layers, calls_of, overwrite, watching, weight_of
+from thinmat._compress.prune.calibration import calls_of, watching
 from thinmat._compress.prune.kernels import keep_largest
+from thinmat._compress.prune.outcome import Layers, overwrite, weight_of
 from thinmat._compress.prune.pattern import Pattern
 from thinmat._compress.replay import visiting
 from thinmat._compress.schedule import Schedule
+from thinmat._nn.kinds import is_linear
 
 BATCHES = 2
 
@@ -27,21 +29,23 @@ def _change(call: Call, output: torch.Tensor, wanted: torch.Tensor) -> float:
 def _harm_in_block(
     runner: Runner, calls: Sequence[Call], layers: Layers, pattern: Pattern
 ) -> dict[str, float]:
-    """Prunes one layer at a time by Wanda, and sees how the block's outputs change."""
+    """Prunes each layer in turn by Wanda, or a stack by magnitude, and sees how the outputs change."""
+    linear = {name: layer for name, layer in layers.items() if is_linear(layer)}
     squares = {
-        name: weight_of(layer).new_zeros(weight_of(layer).shape[1]).float() for name, layer in layers.items()
+        name: weight_of(layer).new_zeros(weight_of(layer).shape[1]).float() for name, layer in linear.items()
     }
 
     def add(name: str, x: torch.Tensor) -> None:
         squares[name] += x.reshape(-1, x.shape[-1]).float().square().sum(0).to(squares[name].device)
 
-    with watching(layers, add):
+    with watching(linear, add):
         outputs = [runner.repeat(call) for call in calls]
     harm = {}
     for name, layer in layers.items():
         original = weight_of(layer).clone()
         try:
-            overwrite(layer, keep_largest(original, pattern, squares[name].sqrt()))
+            norms = squares[name].sqrt() if name in squares else None
+            overwrite(layer, keep_largest(original, pattern, norms))
             harm[name] = sum(
                 _change(call, *pair)
                 for call, wanted in zip(calls, outputs, strict=True)

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 import torch
+import torch.distributed as dist
 
 from thinmat._backend.runtime import FLOAT_DTYPES
 from thinmat._compress.prune.kernels import keep_largest, sweep, sweep_to_int4
@@ -15,6 +16,8 @@ METHODS = ("magnitude", "wanda", "sparsegpt", "refit")
 
 # Shares of the Hessian's diagonal that are added to it. The first that gives a usable matrix is taken.
 DAMPINGS = (0.01, 0.1, 1.0, 10.0)
+
+Pruned = tuple[torch.Tensor, torch.Tensor | None]  # a weight, and its scales if it was quantised
 
 
 @dataclass(frozen=True)
@@ -65,6 +68,14 @@ def inverse_factor(hessian: torch.Tensor) -> torch.Tensor | None:
     return factor if factor.isfinite().all() else None
 
 
+def agreed(result: Pruned, group: "dist.ProcessGroup | None") -> Pruned:
+    """The first process's, since processes on unlike hardware could round apart."""
+    for each in result if group is not None else ():
+        if each is not None:
+            dist.broadcast(each, group=group, group_src=0)
+    return result
+
+
 class Solver:
     """Prunes the layers that share one input. `note` says what was unusual about it."""
 
@@ -99,13 +110,12 @@ class Solver:
             )
             self.note = f"it {cause}, so damping was raised to {damping:.0%}"
 
-    def prune(
-        self, weight: torch.Tensor, pull: torch.Tensor | None = None
-    ) -> tuple[torch.Tensor, torch.Tensor | None]:
-        """The pruned weight, and its scales if it was quantised here.
+    def correction(self, pull: torch.Tensor) -> torch.Tensor:
+        """The weight that gives e from x as well as any can, where `pull` is e.T @ x / tokens."""
+        return pull @ self.factor.T @ self.factor
 
-        `pull`, for the refit, is e.T @ x / tokens, where e is what the layer's output should gain.
-        """
+    def prune(self, weight: torch.Tensor, pull: torch.Tensor | None = None) -> Pruned:
+        """`pull`, for the refit, is e.T @ x / tokens, where e is what the layer's output should gain."""
         recipe, weight = self.recipe, weight.detach()
         if not weight.isfinite().all():
             raise ValueError("its weight holds NaN or Inf")
@@ -114,7 +124,7 @@ class Solver:
         result = weight.to(torch.float32, memory_format=torch.contiguous_format, copy=True)
         if recipe.method == "refit":
             if pull is not None:
-                result += pull @ self.factor.T @ self.factor
+                result += self.correction(pull)
             result = refit(result.masked_fill_(self.is_idle, 0), self.hessian, recipe.pattern)
         result.masked_fill_(self.is_idle, 0)
         dtype, scale = recipe.dtype or weight.dtype, None

@@ -3,6 +3,7 @@
 import torch
 import torch.distributed as dist
 
+TOKENS_AT_ONCE = 8192
 PANELS = 8
 LEAST_PANEL = 192
 

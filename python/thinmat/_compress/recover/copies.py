@@ -14,11 +14,13 @@ import torch.nn.functional as F
 from torch import nn
 
 from thinmat._compress.batches import tensors_of
-from thinmat._models.survey import Obstacle, survey
+from thinmat._models.experts import choose_implementation
+from thinmat._models.survey import NOT_REPLACEABLE, Obstacle, survey
 from thinmat._models.swap import swapping
 from thinmat._nn.kinds import dense_weight_of
 from thinmat._nn.masks import groups_of_four
 from thinmat._nn.sparse import SparseLinear, frozen
+from thinmat._nn.stacks import dense_product, layer_at, put_at, stacks_in
 from thinmat._ops.activations import activate
 from thinmat._weights.formats import Rounding
 from thinmat._weights.packed import pack_like
@@ -28,7 +30,7 @@ MOST_DENSITY = 0.95  # a dense layer with more non-zeros than this was not prune
 
 
 class Target(NamedTuple):
-    """A parameter that learns: a pruned matrix, or a vector such as a bias."""
+    """A parameter that learns: a pruned matrix, a stack of them, or a vector such as a bias."""
 
     name: str
     shape: tuple[int, ...]
@@ -54,15 +56,31 @@ class Unpacked(nn.Linear):
     def __init__(self, weight: nn.Parameter, bias: nn.Parameter | None, layer: nn.Module) -> None:
         super().__init__(weight.shape[1], len(weight), device="meta")
         self.weight, self.bias = weight, bias  # type: ignore[assignment]
-        self.activation, self.x_rounding = None, None
-        if isinstance(layer, SparseLinear):
-            self.activation = layer.activation
-            self.x_rounding = layer.weight._descriptor.format.rounding if layer.weight.quantizes_x else None
+        self.activation = layer.activation if isinstance(layer, SparseLinear) else None
+        self.x_rounding = _x_rounding(layer)
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
-        if self.x_rounding:
-            x = x + (rounded(x.detach(), self.x_rounding).to(x.dtype) - x.detach())
-        return activate(F.linear(x, self.weight, self.bias), self.activation)
+        return activate(F.linear(_as_taken(x, self.x_rounding), self.weight, self.bias), self.activation)
+
+
+class UnpackedStack(nn.Module):
+    """What a GroupedLinear or a dense stack computes, from an [experts, out, in] weight."""
+
+    def __init__(self, weight: nn.Parameter, stack: nn.Module) -> None:
+        super().__init__()
+        self.weight, self.x_rounding = weight, _x_rounding(stack)
+
+    def forward(self, x: torch.Tensor, offsets: torch.Tensor, bias: torch.Tensor | None) -> Any:
+        return dense_product(_as_taken(x, self.x_rounding), self.weight, offsets, bias)
+
+
+def _x_rounding(layer: nn.Module) -> Rounding | None:
+    is_rounded = isinstance(layer, SparseLinear) and layer.weight.quantizes_x
+    return layer.weight._descriptor.format.rounding if is_rounded else None  # type: ignore[union-attr]
+
+
+def _as_taken(x: torch.Tensor, rounding: Rounding | None) -> torch.Tensor:
+    return x + (rounded(x.detach(), rounding).to(x.dtype) - x.detach()) if rounding else x
 
 
 def _weight_of(layer: nn.Module) -> torch.Tensor:
@@ -78,11 +96,13 @@ def _size_of(tensor: torch.Tensor) -> float:
 def find_targets(model: nn.Module, teacher: nn.Module, device: torch.device) -> list[Target]:
     """The pruned matrices, then the vectors. What the teacher shares, and every other matrix, stays."""
     taken, targets = set(map(id, teacher.parameters())), []
-    for site in survey(model):
-        layer: Any = model.get_submodule(site.name)
+    for site in survey(model, experts=True):
+        layer = layer_at(model, site.name)
         if Obstacle.TRAINING in site.obstacles:
             raise ValueError(f"{site.name or 'the model'} is in training; call thinmat.freeze first")
         unfit = site.reason(Obstacle.COMPUTED, Obstacle.TIED, Obstacle.UNUSUAL)
+        if site.role == "experts":  # their copy must take the place of the parameter
+            unfit = unfit or site.reason(Obstacle.READ_BY_PARENT, *NOT_REPLACEABLE)
         if unfit or id(layer.weight) in taken or layer is head_of(model):
             continue
         weight, is_packed = _weight_of(layer).to(device), isinstance(layer, SparseLinear)
@@ -116,7 +136,10 @@ def working_copy(
     """With no packed layer, in evaluation mode. Only the targets learn, and the rest may share memory."""
     if any(each.is_meta for each in tensors_of(model)):
         raise ValueError("some of the model's weights are offloaded; load it whole, on the CPU if need be")
-    own = {id(model.get_parameter(each.name)) for each in targets}
+    stacks = stacks_in(model)
+    weights = dict(model.named_parameters(remove_duplicate=False))
+    weights |= {f"{name}.weight": stack.weight for name, stack in stacks.items()}
+    own = {id(weights[each.name]) for each in targets}
     stand_ins: dict[int, Any] = {}
 
     def converted(tensor: torch.Tensor, dtype: torch.dtype | None, copies: bool) -> torch.Tensor:
@@ -130,19 +153,29 @@ def working_copy(
         new: nn.Parameter = stand_ins[id(original)]
         return new
 
-    for module in model.modules():
-        weights = list(module.parameters(recurse=False))
+    unpacked = {
+        name: UnpackedStack(parameter(stack.weight, _weight_of(stack)), stack)
+        for name, stack in stacks.items()
+        if isinstance(stack, SparseLinear) or id(stack.weight) in own
+    }
+    stand_ins |= {id(stacks[name]): each for name, each in unpacked.items()}
+    for module in (each for each in model.modules() if id(each) not in stand_ins):
+        held = list(module.parameters(recurse=False))
         is_transposed = dense_weight_of(module) is not None and not isinstance(module, nn.Linear)
         if isinstance(module, SparseLinear) or (is_transposed and id(module.weight) in own):
             layer: Any = module
             bias = None if layer.bias is None else parameter(layer.bias, layer.bias)
             stand_ins[id(layer)] = Unpacked(parameter(layer.weight, _weight_of(layer)), bias, layer)
-        for each in weights:
+        for each in held:
             parameter(each, each)
         for buffer in module.buffers(recurse=False):  # a table such as rotary frequencies stays in fp32
-            is_table = not weights and buffer.dtype == torch.float32
+            is_table = not held and buffer.dtype == torch.float32
             stand_ins[id(buffer)] = converted(buffer, None if is_table else dtype, False)
-    return copy.deepcopy(model, stand_ins).eval()
+    twin = copy.deepcopy(model, stand_ins)
+    for name, stack in unpacked.items():
+        put_at(twin, name, stack)
+        choose_implementation(twin.get_submodule(name.rpartition(".")[0]))
+    return twin.eval()
 
 
 @torch.no_grad()
@@ -150,13 +183,13 @@ def write_back(model: nn.Module, learnt: dict[str, torch.Tensor]) -> None:
     """Each tensor keeps its type, format and device. Packing, which alone can fail, comes first."""
     packed, plain = {}, []
     for name, values in learnt.items():
-        owner = model.get_submodule(name.rpartition(".")[0])
-        if values.dim() == 2 and isinstance(owner, SparseLinear):
+        owner = layer_at(model, name.rpartition(".")[0])
+        if values.dim() > 1 and isinstance(owner, SparseLinear):
             old = owner.weight
             place = "cpu" if old.dtype == torch.float32 else old.device  # a GPU packs no 2:4 in fp32
             packed[owner] = pack_like(values.to(place, old.dtype), old).to(old.device)
         else:
-            old_values = _weight_of(owner) if values.dim() == 2 else model.get_parameter(name)
+            old_values = _weight_of(owner) if values.dim() > 1 else model.get_parameter(name)
             if not torch.equal(old_values.to(values), values):  # or it would only lose its last bits
                 plain.append((old_values, values))
     with swapping(model):

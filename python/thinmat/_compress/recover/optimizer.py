@@ -24,13 +24,13 @@ VECTOR_RATE, LEAST_VECTOR_SIZE = 3.0, 0.05
 
 def orthogonal(matrices: torch.Tensor) -> torch.Tensor:
     """Each singular value goes near 1, by Muon's Newton-Schulz iteration."""
-    is_tall = matrices.shape[1] > matrices.shape[2]
-    x = matrices.mT if is_tall else matrices
+    is_tall = matrices.shape[-2] > matrices.shape[-1]
+    x = (matrices.mT if is_tall else matrices).flatten(0, -3)
     x = x / torch.linalg.vector_norm(x, dim=(1, 2), keepdim=True).clamp(min=1e-20)
     for _ in range(5):
         gram = x @ x.mT
         x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=-4.775, alpha=2.0315), x, beta=3.4445)
-    return x.mT if is_tall else x
+    return (x.mT if is_tall else x).unflatten(0, matrices.shape[:-2])
 
 
 def two_largest(merit: torch.Tensor) -> torch.Tensor:
@@ -60,18 +60,21 @@ class _Group:
 
 
 class _Matrices(_Group):
+    """Processes share out a matrix by its rows, and a stack of experts by its matrices."""
+
     def __init__(
         self, targets: list[Target], model: nn.Module, world: World, moves: bool, width: float
     ) -> None:
         super().__init__(targets, model, world)
         self.moves, self.rounding = moves and targets[0].is_two_four, targets[0].rounding
-        self.rows, columns = targets[0].shape
+        *self.experts, self.rows, columns = targets[0].shape
         stack = torch.stack(self.weights())
         self.master, self.mask, self.momentum = stack.float(), stack != 0, torch.zeros_like(stack)
-        self.importance = self.master.new_zeros(len(targets), 1, columns)
+        self.importance = self.master.new_zeros(*stack.shape[:-2], 1, columns)
         # An orthogonal matrix's root mean square is its longer side to the power -1/2.
         scale = (max(self.rows, columns) * TUNED_WIDTH / width) ** 0.5
-        self.scale = self.master.new_tensor([each.size * scale for each in targets]).view(-1, 1, 1)
+        sizes = self.master.new_tensor([each.size * scale for each in targets])
+        self.scale = sizes.view(-1, *(1 for _ in targets[0].shape))
         self.state = [self.master, self.mask, self.momentum, self.importance]
 
     def step(self, clip: torch.Tensor, rate: torch.Tensor, shrink: torch.Tensor) -> None:
@@ -79,13 +82,18 @@ class _Matrices(_Group):
         if not self.moves:
             gradient *= self.mask
         self.momentum.lerp_(gradient, 1 - MOMENTUM)
-        direction = self.world.whole(gradient.lerp_(self.momentum, MOMENTUM), self.rows, 1)
-        energy = torch.linalg.vector_norm(direction, dim=1, keepdim=True, dtype=torch.float32).square()
+        direction = gradient.lerp_(self.momentum, MOMENTUM)
+        direction = direction if self.experts else self.world.whole(direction, self.rows, 1)
+        energy = torch.linalg.vector_norm(direction, dim=-2, keepdim=True, dtype=torch.float32).square()
         self.importance.lerp_(energy, 1 - SQUARES)
-        update = orthogonal(direction)[:, self.world.own_rows(self.rows)]
+        update = orthogonal(direction)[:, slice(None) if self.experts else self.world.own_rows(self.rows)]
         self.master.addcmul_(update.contiguous(), self.scale * -rate)
         if self.moves:  # a pruned weight must keep earning its size, or the mask would never settle
             self.master *= torch.where(self.mask, 1.0, shrink)
+
+    def reached(self) -> list[int]:
+        """For each target, not zero if it has had a gradient."""
+        return self.world.sum(self.importance.flatten(1).any(1).int()).tolist()
 
     def write(self) -> None:
         values = self.master * self.mask
@@ -96,7 +104,7 @@ class _Matrices(_Group):
     def move_mask(self) -> None:
         """A weight's merit is about what the loss would gain without it."""
         if self.moves:
-            relative = self.importance / self.importance.mean(2, keepdim=True).clamp(min=1e-30)
+            relative = self.importance / self.importance.mean(-1, keepdim=True).clamp(min=1e-30)
             self.mask.copy_(two_largest(self.master.square() * (relative + 1e-3)))
 
 
@@ -131,12 +139,12 @@ class Optimizer:
     def __init__(self, model: nn.Module, targets: list[Target], world: World, moves: bool) -> None:
         kinds = defaultdict(list)
         for each in targets:
-            kinds[each._replace(name="", size=0) if len(each.shape) == 2 else None].append(each)
+            kinds[each._replace(name="", size=0) if len(each.shape) > 1 else None].append(each)
         vectors = [_Vectors(kinds.pop(None), model, world)] if None in kinds else []
         self.matrices = []
-        width = statistics.median(min(each.shape) for each in targets if len(each.shape) == 2)
+        width = statistics.median(min(each.shape[-2:]) for each in targets if len(each.shape) > 1)
         for alike in kinds.values():
-            most = max(STACK_ELEMENTS // (alike[0].shape[0] * alike[0].shape[1]), 1)
+            most = max(STACK_ELEMENTS // math.prod(alike[0].shape), 1)
             for start in range(0, len(alike), most):
                 self.matrices.append(_Matrices(alike[start : start + most], model, world, moves, width))
         self.groups: list[_Matrices | _Vectors] = [*self.matrices, *vectors]
@@ -177,7 +185,7 @@ class Optimizer:
         unreached = {
             target.name
             for group in self.matrices
-            for target, is_reached in zip(group.targets, group.importance.any(2)[:, 0].tolist(), strict=True)
+            for target, is_reached in zip(group.targets, group.reached(), strict=True)
             if not is_reached
         }
         return {

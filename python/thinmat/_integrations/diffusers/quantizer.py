@@ -19,10 +19,8 @@ class Method(str, enum.Enum):
 
 
 class ThinmatConfig(QuantizationConfigMixin):
-    def __init__(
-        self, version: int = packed.CHECKPOINT_VERSION, layers: Sequence[str] = (), **_: object
-    ) -> None:
-        vars(self).update(packed.description(layers, version), quant_method=Method.THINMAT)
+    def __init__(self, version: int = 1, layers: Sequence[str] = (), **_: object) -> None:
+        vars(self).update(packed.description(layers, version=version), quant_method=Method.THINMAT)
 
     def to_diff_dict(self) -> dict[str, Any]:
         return self.to_dict()

@@ -22,7 +22,7 @@ def save_pretrained(original: Callable[..., Any], model: Any, *args: Any, **kwar
 
     if layers:
         settings["quantization_config"] = packed.description(list(layers))
-    guards = {f"{name}.weight": packed.guard(layer.weight.dtype) for name, layer in layers.items()}
+    guards = {f"{name}.weight": packed.guard(layer.weight) for name, layer in layers.items()}
     saved = copy.copy(model)  # so that the model keeps its own config and quantizer
     saved._internal_dict, saved.hf_quantizer = FrozenDict(settings), None
     with model.register_state_dict_post_hook(lambda _, state, *__: state.update(guards)):

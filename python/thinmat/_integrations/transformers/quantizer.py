@@ -19,11 +19,12 @@ from thinmat._checkpoint.shards import Shards
 @register_quantization_config(packed.METHOD)
 class ThinmatConfig(QuantizationConfigMixin):
     layers: list[str]
+    experts: Sequence[str] = ()
 
     def __init__(
-        self, version: int = packed.CHECKPOINT_VERSION, layers: Sequence[str] = (), **_: object
+        self, version: int = 1, layers: Sequence[str] = (), experts: Sequence[str] = (), **_: object
     ) -> None:
-        vars(self).update(packed.description(layers, version))
+        vars(self).update(packed.description(layers, experts, version))
 
 
 @register_quantizer(packed.METHOD)
@@ -46,32 +47,36 @@ class ThinmatQuantizer(HfQuantizer):
         """For `device_map="auto"`, a vacancy's one element weighs as much as its packed weight."""
         return self._bytes.get(param_name) or param.element_size()
 
-    def _stems(self, model: Any) -> dict[str, str]:
-        """Each packed layer's name in this model, and in the files."""
+    def _stems(self, model: Any, stems: Sequence[str], end: str) -> dict[str, str]:
+        """Each one's name in this model, and in the files. When dense, its tensor's name has this `end`."""
         from thinmat._integrations.transformers.names import routes_of  # transformers is still importing this
 
-        listed = [f"{stem}.weight" for stem in self.quantization_config.layers]
-        found = [key.removesuffix("_values") for key in self._shards if key.endswith(".weight_values")]
+        listed = [stem + end for stem in stems]
+        parts = (key for key in self._shards if key.endswith(".weight_values"))
+        found = [key.removesuffix(".weight_values") + end for key in parts]
         routes = routes_of(model, {*listed, *found}, model.state_dict().keys())
         stored_as = {routes[key].names[0]: key for key in found if key in routes}
         # Another class may lack the saved one's head or tower, as it may with dense weights.
         is_other_class = type(model).__name__ not in (model.config.architectures or ())
         may_lack_some = is_other_class and bool(stored_as or model.base_model is model)
-        stems = {}
+        names = {}
         for key in listed:
             if key in routes or not may_lack_some:
                 name = routes[key].names[0] if key in routes else key
-                stems[name.removesuffix(".weight")] = stored_as.get(name, key).removesuffix(".weight")
-        return stems
+                names[name.removesuffix(end)] = stored_as.get(name, key).removesuffix(end)
+        return names
 
     def _process_model_before_weight_loading(self, model: Any, **kwargs: Any) -> None:
         if not kwargs.get("checkpoint_files"):
             raise ValueError("a thinmat checkpoint loads from its safetensors files, not from a state dict")
         self._shards = Shards(map(Path, kwargs["checkpoint_files"]))
-        packed.vacate(model, stems := self._stems(model), self._shards)
+        layers = self._stems(model, self.quantization_config.layers, ".weight")
+        stacks = self._stems(model, self.quantization_config.experts, "")
+        packed.vacate(model, layers, self._shards)
+        self._stacks = packed.vacate_stacks(model, stacks, self._shards)
         self._bytes = {
-            f"{name}.weight": sum(each.nbytes for each in packed.parts_of(self._shards, stem).values())
-            for name, stem in stems.items()
+            name: sum(each.nbytes for each in packed.parts_of(self._shards, stem).values())
+            for name, stem in ({f"{name}.weight": stem for name, stem in layers.items()} | stacks).items()
         }
         # Some releases of transformers ignore `dtype` for a tensor whose name changes as it loads.
         kept_precise = (*(model._keep_in_fp32_modules or ()), *(model._keep_in_fp32_modules_strict or ()))
@@ -86,8 +91,12 @@ class ThinmatQuantizer(HfQuantizer):
     def _process_model_after_weight_loading(self, model: Any, **_: Any) -> Any:
         for name, parameter in model.named_parameters():
             parameter.data = parameter.data.to(self._dtypes.get(name, parameter.dtype))
-        packed.fill(model, self._shards)
-        del self._shards
+        packed.fill(model, self._shards, self._stacks)
+        if (
+            self._stacks
+        ):  # transformers saves by the conversions that it used, and a dense stack needs its own
+            model._weight_conversions = None
+        del self._shards, self._stacks
         for module in model.modules():
             if "is_quantized" in vars(module):
                 module.is_quantized = False  # or it would refuse `half` and `float`, which packed layers take

@@ -9,6 +9,7 @@ import torch
 from transformers.core_model_loading import revert_weight_conversion
 
 from thinmat._checkpoint import foreign, packed
+from thinmat._integrations.wrapping import around
 
 
 def save_pretrained(original: Callable[..., Any], model: Any, *args: Any, **kwargs: Any) -> Any:
@@ -33,12 +34,24 @@ def save_pretrained(original: Callable[..., Any], model: Any, *args: Any, **kwar
     names = [name for name in layers if f"{name}.weight_values" in state]
     if len(names) < sum(key.endswith(".weight_values") for key in state):
         raise ValueError("the state dict names its packed layers otherwise than the model does")
-    state |= {f"{name}.weight": packed.guard(layers[name].weight.dtype) for name in names}
+    state |= {
+        packed.dense_key(name, layers[name].weight): packed.guard(layers[name].weight) for name in names
+    }
+    experts = [name for name in names if name in state]
+    names = [name for name in names if name not in state]
     stems = _original_names(model, state, names) if kwargs.get("save_original_format", True) else None
-    if names:
-        saved.config.quantization_config = packed.description(stems or names)
+    if names or experts:
+        saved.config.quantization_config = packed.description(stems or names, experts)
     kwargs.update(state_dict=state, save_original_format=stems is not None)
     return original(saved, **kwargs)
+
+
+@around("transformers.modeling_utils", "revert_weight_conversion")
+def _revert(original: Callable[..., Any], model: Any, state: dict[str, torch.Tensor]) -> Any:
+    """Packed stacks keep the model's names, where dense ones would be cut into their experts."""
+    stacks = {key: each for key, each in state.items() if packed.stack_of(key, state)}
+    rest = {key: each for key, each in state.items() if key not in stacks} if stacks else state
+    return original(model, rest) | stacks
 
 
 def _original_names(model: Any, state: dict[str, torch.Tensor], layers: list[str]) -> list[str] | None:

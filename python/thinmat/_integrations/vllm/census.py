@@ -9,8 +9,7 @@ import torch
 from vllm.logger import init_logger
 
 from thinmat._backend import _native
-from thinmat._backend.runtime import record_kernels
-from thinmat._ops.linear import linear
+from thinmat._models.kernels import kernel_for
 from thinmat._weights.formats import Parts
 from thinmat._weights.packed import PackedWeight
 
@@ -18,7 +17,7 @@ logger = init_logger("vllm.thinmat")  # vLLM prints only the loggers under its o
 
 
 class Census:
-    """Counts layers as a checkpoint does, so a fused q, k and v are three."""
+    """Counts layers as a checkpoint does, so a fused q, k and v are three, and a layer's experts two."""
 
     def __init__(self) -> None:
         self.layers = self.awaited = 0
@@ -30,12 +29,17 @@ class Census:
         self.layers += layers
         self.awaited += is_packed
 
-    def add(self, engine: Any, name: str, pieces: Sequence[object], weights: Sequence[torch.Tensor]) -> None:
-        """`engine` is the VllmConfig. `weights` were made of `pieces`, which are the checkpoint's layers."""
+    def add(
+        self, engine: Any, name: str, pieces: Sequence[object], weights: Sequence[torch.Tensor], uses: int = 1
+    ) -> None:
+        """`engine` is the VllmConfig. `weights` were made of `pieces`, which are the checkpoint's layers.
+
+        Each token `uses` that many experts of a stack.
+        """
         self.formats.update(each.format.label(each.quantizes_x) for each in pieces if isinstance(each, Parts))
         for weight in weights:
             if isinstance(weight, PackedWeight):
-                self._try(weight, engine.scheduler_config.max_num_batched_tokens)
+                self._try(weight, engine.scheduler_config.max_num_batched_tokens, uses)
         # A graph holds descriptors as constants, and vLLM's key covers the config but not the tensors.
         facts = [(each.shape, getattr(each, "_descriptor", None)) for each in weights]
         key = engine.additional_config.get("thinmat"), _native.version, name, facts
@@ -44,14 +48,11 @@ class Census:
         if not self.awaited:
             logger.info_once("%s", str(self))
 
-    def _try(self, weight: PackedWeight, most_tokens: int) -> None:
+    def _try(self, weight: PackedWeight, most_tokens: int, uses: int) -> None:
         if weight._descriptor not in self.tried:
             self.tried.add(weight._descriptor)
             for tokens in (1, min(64, most_tokens), most_tokens):
-                x = torch.zeros(tokens, weight.shape[1], dtype=weight.dtype, device=weight.device)
-                with record_kernels() as names:
-                    linear(x, weight)
-                self.kernels[tokens].update(names)
+                self.kernels[tokens].add(kernel_for(weight, tokens * uses))
 
     def __str__(self) -> str:
         formats = ", ".join(f"{count} are {name}" for name, count in self.formats.most_common())

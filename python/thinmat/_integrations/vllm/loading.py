@@ -72,7 +72,9 @@ class Loader:
             if (top := int(rows[0])) >= 0:
                 if not torch.equal(rows, torch.arange(top, top + len(rows), device="cpu")):
                     raise ValueError("vLLM reorders this layer's rows, which a packed layer cannot follow")
-                self.pieces[at] = _share(whole, slice(top, top + len(rows)), slice(left, left + self.columns))
+                self.pieces[at] = share_of(
+                    whole, slice(top, top + len(rows)), slice(left, left + self.columns)
+                )
 
     def _sources(self, count: int, shard_id: object) -> Tensor:
         """For each of this rank's rows, which of the `count` loaded ones it is, or -1.
@@ -88,7 +90,7 @@ class Loader:
         return probe.data
 
 
-def _share(whole: Parts | Tensor, rows: slice, columns: slice) -> Parts | Tensor:
+def share_of(whole: Parts | Tensor, rows: slice, columns: slice) -> Parts | Tensor:
     """A copy, so that the whole can be freed."""
     if isinstance(whole, Tensor):
         return whole[rows, columns].clone()
