@@ -18,7 +18,7 @@ from safetensors.torch import save_file
 from thinmat._backend.console import progress, tell
 from thinmat._checkpoint.destination import flush_to_disk
 from thinmat._compress.prune.journal import Block, Journal
-from thinmat._compress.prune.outcome import Layers, Outcome
+from thinmat._compress.prune.outcome import Layers, Outcome, changing_parts
 from thinmat._weights.packed import PackedWeight
 
 
@@ -67,17 +67,24 @@ class FolderJournal(Journal):
     def record(self, index: int, layers: Layers, outcomes: Mapping[str, Outcome]) -> None:
         if self.folder is None:
             return
-        weights = {name: layer.get_parameter("weight") for name, layer in layers.items()}
+        weights = {
+            f"{name}.{part}": each
+            for name, layer in layers.items()
+            for part, each in changing_parts(layer).items()
+        }
         if index >= self.recalled:
             self._write(self.folder / f"{index}.safetensors", weights, outcomes)
         if written := self._read(index):
             for name, weight in weights.items():
-                weight.data = written[0][f"{name}.weight"].to(weight.device)
+                weight.data = written[0][name].to(weight.device)
 
     def _write(
         self, path: Path, weights: Mapping[str, torch.Tensor], outcomes: Mapping[str, Outcome]
     ) -> None:
-        tensors = {f"{name}.weight": each.detach().cpu().contiguous() for name, each in weights.items()}
+        # Layers may share a bias, and a file's tensors may not.
+        tensors = {
+            name: each.detach().to("cpu", copy=each.dim() == 1).contiguous() for name, each in weights.items()
+        }
         tensors |= {f"{name}.scale": each.scale for name, each in outcomes.items() if each.scale is not None}
         notes = json.dumps({name: (each.reason, each.note) for name, each in outcomes.items()})
         partial = path.with_name("partial")

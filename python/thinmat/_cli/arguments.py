@@ -137,6 +137,12 @@ def add_model_commands(commands: Any) -> None:
     prune.add_argument(
         "--recover", type=_seconds, metavar="TIME", help="then distil for this long, such as 5m"
     )
+    prune.add_argument(
+        "--permute",
+        action=argparse.BooleanOptionalAction,
+        help="first reorder each MLP's neurons to suit 2:4; the dense model's adapters then do not fit; "
+        "default: only with --recover",
+    )
 
     recover = _add_command(commands, "recover", "win a pruned model's quality back from the dense one")
     add_device(recover)

@@ -49,7 +49,10 @@ def _recipe(options: argparse.Namespace, source: Source) -> tuple[Recipe, str | 
     )
     # Magnitude changes no weight that it keeps, so each can stay in its own type.
     dtype = DTYPES.get(options.dtype, None if method == "magnitude" else source.dtype)
-    return Recipe(pattern, method, dtype, options.group_size), advice
+    recipe = Recipe(pattern, method, dtype, options.group_size)
+    # Recovery makes a new model anyway. Without it, the dense model's adapters should still fit.
+    permutes = bool(options.recover and recipe.can_permute) if options.permute is None else options.permute
+    return dataclasses.replace(recipe, permutes=permutes), advice
 
 
 def _digest(batches: Sequence[Batch]) -> str:

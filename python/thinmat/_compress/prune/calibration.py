@@ -1,6 +1,7 @@
 """Pruning a model's blocks in order, each on the output of the pruned ones before it."""
 
 import contextlib
+import dataclasses
 import inspect
 import itertools
 from collections import defaultdict
@@ -14,7 +15,16 @@ from torch import nn
 from thinmat._compress.batches import real_tokens
 from thinmat._compress.passes import Call, Pass
 from thinmat._compress.prune.experts import ExpertPruning, Routed
-from thinmat._compress.prune.outcome import UNREACHED, Layers, Outcome, naming, overwrite, weight_of
+from thinmat._compress.prune.outcome import (
+    UNREACHED,
+    Layers,
+    Outcome,
+    changing_parts,
+    naming,
+    overwrite,
+    weight_of,
+)
+from thinmat._compress.prune.permutation import PERMUTED, Mlp, find_mlps, order_for, reorder
 from thinmat._compress.prune.solver import Recipe, Solver, agreed
 from thinmat._compress.prune.statistics import Statistics
 from thinmat._compress.replay import Enough, intercepted, visiting
@@ -22,6 +32,8 @@ from thinmat._compress.schedule import Schedule, gathered
 from thinmat._nn.kinds import is_linear
 from thinmat._nn.sparse import frozen
 from thinmat._nn.stacks import called_for
+
+Parts = dict[tuple[nn.Module, str], nn.Parameter]
 
 
 @contextlib.contextmanager
@@ -47,6 +59,7 @@ class Layout(NamedTuple):
     families: list[list[str]]  # the layers that are given the very same tensors, in the order that they run
     run_once: set[str]
     residual: int | None  # the block's output, if any, that the last layer's is simply added to
+    mlps: tuple[Mlp, ...] = ()  # whose neurons are to be reordered
 
 
 class Calibration:
@@ -57,28 +70,33 @@ class Calibration:
         self.repeat = schedule.runner.repeat
         self.passes = schedule.start()
         self.dense_passes = [each.fork() for each in self.passes] if recipe.method == "refit" else []
-        self._dense_weights: dict[nn.Module, nn.Parameter] = {}
+        self._dense: Parts = {}
 
     @contextlib.contextmanager
     def working_on(self, index: int, layers: Layers) -> Iterator[None]:
         """The block is on its device while the body prunes it. The passes then go through it."""
         with visiting(self.schedule.blocks[index], self.schedule.runner.device):
-            self._dense_weights = {
-                layer: frozen(layer.get_parameter("weight").detach().clone())
-                for layer in (layers.values() if self.dense_passes else ())
-            }
+            self._dense = original = self._dense_copies(layers)
             yield
+            self._dense = original  # in their first order, which is all that a resumed run has
             self.schedule.advance(self.passes, index)
             with self._as_dense():
                 self.schedule.advance(self.dense_passes, index)
-        self._dense_weights = {}
+        self._dense = {}
+
+    def _dense_copies(self, layers: Layers) -> Parts:
+        return {
+            (layer, part): frozen(values.detach().clone())
+            for layer in (layers.values() if self.dense_passes else ())
+            for part, values in changing_parts(layer).items()
+        }
 
     @contextlib.contextmanager
     def _as_dense(self) -> Iterator[None]:
         with contextlib.ExitStack() as undo:
-            for layer, weight in self._dense_weights.items():
-                undo.callback(setattr, layer, "weight", layer.weight)
-                layer.weight = weight
+            for (layer, part), values in self._dense.items():
+                undo.callback(setattr, layer, part, getattr(layer, part))
+                setattr(layer, part, values)
             yield
 
     def prune_block(self, index: int, layers: Layers) -> dict[str, Outcome]:
@@ -86,8 +104,30 @@ class Calibration:
         calls = calls_of(block, self.passes) if layers else []
         layouts = gathered(self._layout(calls[0], layers) if calls else None, self.group)
         layout = next(filter(None, layouts), Layout([[name] for name in layers], set(), None))
+        permuted = self._permute(calls, layers, layout.mlps)
         if self.recipe.method == "refit":
-            return self._refit_block(block, layers, layout)
+            outcomes = self._refit_block(block, layers, layout)
+        else:
+            outcomes = self._sweep_block(calls, layers, layout)
+        for name in permuted:
+            note = "; ".join(filter(None, [outcomes[name].note, PERMUTED]))
+            outcomes[name] = dataclasses.replace(outcomes[name], note=note)
+        return outcomes
+
+    def _permute(self, calls: Sequence[Call], layers: Layers, mlps: Sequence[Mlp]) -> set[str]:
+        """Returns the names of the layers that it changed."""
+        if not mlps:
+            return set()
+        inputs = self._gather(calls, {each.down: layers[each.down] for each in mlps})
+        for ups, down in mlps:
+            inputs[down].finish(self.group)
+            order, _ = agreed((order_for(layers[down], inputs.pop(down).squares), None), self.group)
+            reorder([layers[name] for name in ups], layers[down], order)
+        changed = {name: layers[name] for ups, down in mlps for name in (*ups, down)}
+        self._dense = self._dense | self._dense_copies(changed)
+        return set(changed)
+
+    def _sweep_block(self, calls: Sequence[Call], layers: Layers, layout: Layout) -> dict[str, Outcome]:
         firsts = {names[0]: layers[names[0]] for names in layout.families}
         statistics = self._gather(calls, {name: each for name, each in firsts.items() if is_linear(each)})
         outcomes: dict[str, Outcome] = {}
@@ -113,7 +153,15 @@ class Calibration:
         may_add = (
             self.recipe.method == "refit" and last in run_once and not others and is_linear(layers[last])
         )
-        return Layout(families, run_once, self._residual(call, layers[last], outputs) if may_add else None)
+        residual = self._residual(call, layers[last], outputs) if may_add else None
+        if not self.recipe.permutes:
+            return Layout(families, run_once, residual)
+        blocks = (each for each in self.schedule.blocks if each is not call.key[0])
+        shared = {each for block in blocks for each in block.modules()}
+        own = {
+            name: layers[name] for name in run_once if is_linear(layers[name]) and layers[name] not in shared
+        }
+        return Layout(families, run_once, residual, (*find_mlps(lambda: self.repeat(call), own, families),))
 
     def _new_statistics(self, layer: nn.Module, drift_rows: int = 0) -> Statistics:
         weight = weight_of(layer)

@@ -14,7 +14,7 @@ from thinmat._compress.prune.defaults import best_method, language_model_in, own
 from thinmat._compress.prune.journal import Journal
 from thinmat._compress.prune.kernels import keep_largest
 from thinmat._compress.prune.layer import rounded
-from thinmat._compress.prune.outcome import UNREACHED, Layers, Outcome, overwrite, weight_of
+from thinmat._compress.prune.outcome import UNREACHED, Layers, Outcome, changing_parts, overwrite, weight_of
 from thinmat._compress.prune.pattern import parse_pattern
 from thinmat._compress.prune.sensitivity import most_sensitive
 from thinmat._compress.prune.solver import Recipe
@@ -153,7 +153,8 @@ class Pruning:
                     else:
                         weights, outcomes = earlier
                         for name, layer in left.items():
-                            layer.get_parameter("weight").copy_(weights[f"{name}.weight"])
+                            for part, values in changing_parts(layer).items():
+                                values.copy_(weights[f"{name}.{part}"])
                 self.outcomes |= outcomes
                 journal.record(index, left, outcomes)
 
@@ -190,6 +191,7 @@ def prune_model(
     skip: Iterable[str] = (),
     include: Iterable[str] = (),
     keep_dense: float = 0.0,
+    permute: bool = False,
     device: torch.device | str | None = None,
     process_group: "dist.ProcessGroup | None" = None,
 ) -> Report:
@@ -206,11 +208,15 @@ def prune_model(
     heads, routers, embeddings and adapters, unless `include` names them, and the most sensitive layers, up to
     the share `keep_dense` of the weights. An 8-bit or int4 `dtype` needs scales, so its layers become
     SparseLinear. `group_size` is as for `pack`.
+
+    `permute` first reorders each MLP's neurons to suit 2:4. That changes no output and loses a little less,
+    but adapters that were trained on the dense model no longer fit.
     """
     parsed = parse_pattern(pattern, sparsity)
     writer = language_model_in(model) if calibration is None and isinstance(model, nn.Module) else None
     has_data = calibration is not None or writer is not None
-    recipe = Recipe(parsed, best_method(parsed, has_data) if method is None else method, dtype, group_size)
+    chosen = best_method(parsed, has_data) if method is None else method
+    recipe = Recipe(parsed, chosen, dtype, group_size, permute)
     pruning = Pruning(model, recipe, skip, keep_dense, include)
     if method == "magnitude" and calibration is not None:
         raise ValueError("method 'magnitude' takes no calibration; leave out `method` for the best one")

@@ -28,6 +28,12 @@ def weight_of(layer: nn.Module) -> torch.Tensor:
     return weight
 
 
+def changing_parts(layer: nn.Module) -> dict[str, nn.Parameter]:
+    """What pruning may write to. A bias moves when neurons are reordered."""
+    parts = {name: getattr(layer, name, None) for name in ("weight", "bias")}
+    return {name: each for name, each in parts.items() if isinstance(each, nn.Parameter)}
+
+
 def overwrite(layer: nn.Module, values: torch.Tensor, expert: int | None = None) -> None:
     weight = weight_of(layer)
     with torch.inference_mode(weight.is_inference()), torch.no_grad():

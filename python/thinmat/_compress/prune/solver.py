@@ -26,6 +26,7 @@ class Recipe:
     method: str
     dtype: torch.dtype | None = None  # what the kept weights are rounded to; by default, their own type
     group_size: int | None = None
+    permutes: bool = False  # each MLP's neurons are reordered first
 
     def __post_init__(self) -> None:
         if self.method not in METHODS:
@@ -41,6 +42,15 @@ class Recipe:
         check_group_size(self.dtype, self.group_size)
         if self.rounding and self.pattern.name != "2:4":
             raise ValueError(f"int4 and 8-bit weights must be 2:4, and the pattern is {self.pattern.name}")
+        if self.permutes and not self.can_permute:
+            raise ValueError(
+                "permute needs the pattern 2:4 and a method that takes calibration data, "
+                f"and this is {self.pattern.name} by {self.method!r}"
+            )
+
+    @property
+    def can_permute(self) -> bool:
+        return self.pattern.name == "2:4" and self.method != "magnitude"
 
     @property
     def rounding(self) -> Rounding | None:
