@@ -216,8 +216,8 @@ def test_a_missing_tensor_is_never_made_up(saved, capsys, name):
 
 
 def test_a_newer_checkpoint_is_refused(saved, capsys):
-    change_config(saved, lambda config: config["quantization_config"].update(version=2))
-    with pytest.raises(ValueError, match="config.json: quantization_config has version 2"):
+    change_config(saved, lambda config: config["quantization_config"].update(version=3))
+    with pytest.raises(ValueError, match="config.json: quantization_config has version 3"):
         load(saved)
     assert "upgrade thinmat" in refusal(capsys, "inspect", saved)
 

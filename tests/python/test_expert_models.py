@@ -280,9 +280,10 @@ def test_a_checkpoint_is_never_loaded_wrongly(tmp_path, monkeypatch):
     tensors, stem = load_file(file := tmp_path / "model.safetensors"), "model.layers.1.mlp.experts.down_proj"
     tensors = {name: each.clone() for name, each in tensors.items()}
     assert "model.layers.0.block_sparse_moe.gate.weight" in tensors  # the name that vLLM knows
-    with monkeypatch.context() as patch, pytest.raises(RuntimeError, match="mismatch"):
+    with monkeypatch.context() as patch:
         patch.delitem(transformers.quantizers.auto.AUTO_QUANTIZATION_CONFIG_MAPPING, "thinmat")
-        load(tmp_path)
+        with pytest.raises(RuntimeError, match="mismatch"):
+            load(tmp_path)
     assert len(packed_stacks(transformers.AutoModel.from_pretrained(tmp_path))) == 4
     fewer = thinmat.pack(model.get_submodule(stem).weight.unpack()[:3]).stored()
     for changes, words in (

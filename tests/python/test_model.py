@@ -49,13 +49,12 @@ def test_each_dense_weight_is_freed_before_the_last_is_packed(monkeypatch):
     model = nn.Sequential(*(nn.Linear(32, 32) for _ in range(4)))
     thinmat.prune_model(model, method="magnitude")
     weights, alive = [weakref.ref(layer.weight) for layer in model], []
-    from_dense = thinmat.SparseLinear.from_dense
 
     def counting(*arguments):
         alive.append(sum(weight() is not None for weight in weights))
-        return from_dense(*arguments)
+        return thinmat.pack(*arguments)
 
-    monkeypatch.setattr(thinmat.SparseLinear, "from_dense", counting)
+    monkeypatch.setattr("thinmat._models.sparsify.pack", counting)
     thinmat.sparsify(model)
     assert alive == [4, 3, 2, 1]
     assert all(weight() is None for weight in weights)

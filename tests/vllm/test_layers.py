@@ -164,7 +164,7 @@ def test_experts_stay_packed(folder):
 
 
 def test_experts_that_cannot_be_served(folder):
-    with pytest.raises(ValueError, match="needs both of a block's stacks of experts packed, or neither"):
+    with pytest.raises(ValueError, match="needs both of a block's stacks packed, or neither"):
         host.Served(saved(folder, pruned("mixtral"), skip=["*.1.*down_proj"]))
     tensors = load_file(file := saved(folder, pruned("mixtral"), skip=["*attn*"]) / "model.safetensors")
     del tensors["model.layers.1.mlp.experts.down_proj.weight_mask"]

@@ -101,7 +101,7 @@ def _time_layer(layer: SparseLinear, cache_bytes: int, milliseconds: float) -> l
 
 def measure_layers(sparse: Any, device: torch.device, milliseconds: float) -> list[dict[str, Any]]:
     kinds = defaultdict(list)
-    for layer in filter(is_linear, packed_layers(sparse).values()):
+    for layer in (each for each in packed_layers(sparse).values() if isinstance(each, SparseLinear)):
         kinds[(*layer.weight.shape, layer.weight.pattern, name_of(layer.weight.value_dtype))].append(layer)
     cache_bytes = program.listing([f"--device={device}", "--shape=64x64x1"])["cache_bytes"]
     return [

@@ -12,6 +12,7 @@ from thinmat._models.survey import packed_layers
 from thinmat._models.swap import swapping
 from thinmat._nn.grouped import GroupedLinear
 from thinmat._nn.kinds import dense_weight_of, origin_of
+from thinmat._nn.packed import PackedLayer
 from thinmat._nn.sparse import SparseLinear
 from thinmat._nn.stacks import layer_at, stacks_in
 from thinmat._weights.packed import PackedWeight
@@ -68,7 +69,7 @@ def parts_of(tensors: Mapping[str, torch.Tensor], stem: str) -> dict[str, torch.
     return {part: tensors[key] for part in STORED_KEYS if (key := f"{stem}.weight_{part}") in tensors}
 
 
-def savable_layers(model: nn.Module) -> dict[str, SparseLinear]:
+def savable_layers(model: nn.Module) -> dict[str, PackedLayer]:
     """The packed layers. It raises if a checkpoint would not bring one of them back."""
     layers = packed_layers(model)
     for name, parameter in model.named_parameters():
@@ -77,7 +78,7 @@ def savable_layers(model: nn.Module) -> dict[str, SparseLinear]:
                 f"{name} is packed, but not in a SparseLinear; pack the model with thinmat.sparsify"
             )
     for name, layer in layers.items():
-        if layer.activation:
+        if isinstance(layer, SparseLinear) and layer.activation:
             raise ValueError(f"{name} has a fused activation, which a checkpoint cannot describe")
         if name.endswith(".base_layer") or (isinstance(layer, GroupedLinear) and ".base_layer." in name):
             raise ValueError(f"{name} is under an adapter; save the adapter by itself, or merge it first")

@@ -17,12 +17,12 @@ from thinmat._models.report import foreign_experts, totals
 from thinmat._models.sparsify import sparsify
 from thinmat._models.survey import packed_layers
 from thinmat._nn.kinds import dense_weight_of
-from thinmat._nn.sparse import SparseLinear
+from thinmat._nn.packed import PackedLayer
 from thinmat._nn.stacks import layer_at
 from thinmat._weights.formats import name_of
 
 
-def _kernels(layer: SparseLinear, device: torch.device, config: Any) -> list[str]:
+def _kernels(layer: PackedLayer, device: torch.device, config: Any) -> list[str]:
     """The kernels that serve decoding and prefill."""
     weight: Any = layer.weight.to(device, working_dtype(layer.weight.dtype, device))
     uses = getattr(config.get_text_config(), "num_experts_per_tok", 1) if weight.dim() == 3 else 1
@@ -39,7 +39,7 @@ def run(options: argparse.Namespace) -> int:
     experts = foreign_experts(model)
     for each in (each for each in report.layers if each.name not in {one.name for one in experts}):
         layer, used = layer_at(model, each.name), ["dense", "dense"]
-        if isinstance(layer, SparseLinear):
+        if isinstance(layer, PackedLayer):
             weight, kind = layer.weight.unpack(), tuple(layer.weight._descriptor)
             used = kernels[kind] = kernels.get(kind) or _kernels(layer, device, model.config)
         else:

@@ -23,6 +23,7 @@ from thinmat._integrations.architecture import Architecture
 from thinmat._integrations.hub import explained, find_config
 from thinmat._integrations.transformers.architecture import TransformersArchitecture
 from thinmat._models.swap import swapping
+from thinmat._nn.packed import PackedLayer
 from thinmat._nn.sparse import SparseLinear, frozen
 from thinmat._weights.packed import PackedWeight, pack
 
@@ -215,7 +216,7 @@ def _pack_rounded(
 def _restore_type(model: Any, name: str, key: str, stored: Mapping[str, torch.Tensor]) -> None:
     owner, _, attribute = name.rpartition(".")
     module = model.get_submodule(owner)
-    if isinstance(layer := module if attribute == "weight" else getattr(module, attribute), SparseLinear):
+    if isinstance(layer := module if attribute == "weight" else getattr(module, attribute), PackedLayer):
         layer.weight = frozen(PackedWeight.from_stored(packed.parts_of(stored, key.removesuffix(".weight"))))
     elif (tensor := getattr(module, attribute)).shape == stored[key].shape:
         tensor.data = stored[key].clone()

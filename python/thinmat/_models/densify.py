@@ -48,7 +48,7 @@ def is_packed(layer: nn.Module) -> bool:
 def why_packed_for_good(layer: Any) -> str | None:
     if not is_packed(layer):
         return None
-    if isinstance(layer, SparseLinear) and type(layer) not in (SparseLinear, GroupedLinear):
+    if isinstance(layer, SparseLinear) and type(layer) is not SparseLinear:
         return f"it is a {type(layer).__name__}, not a plain SparseLinear"
     if isinstance(layer, SparseLinear) and layer.activation:
         return "it has a fused activation, which a plain layer would lose"

@@ -12,7 +12,7 @@ from thinmat._backend.console import table
 from thinmat._models.fusion import fusions_of
 from thinmat._models.roles import REASONS, linear_roles, other_matrices
 from thinmat._nn.kinds import dense_weight_of
-from thinmat._nn.sparse import SparseLinear
+from thinmat._nn.packed import PackedLayer
 from thinmat._nn.stacks import stacks_in
 from thinmat._weights.break_even import below_break_even
 from thinmat._weights.formats import ROUNDINGS
@@ -112,7 +112,7 @@ def summary(report: Report) -> str:
 
 
 def describe_layer(name: str, module: nn.Module, pattern: str, reason: str | None) -> LayerReport:
-    if isinstance(module, SparseLinear):
+    if isinstance(module, PackedLayer):
         weight: torch.Tensor | None = module.weight
         pattern, reason = module.weight.pattern, None
     else:
@@ -124,11 +124,11 @@ def describe_layer(name: str, module: nn.Module, pattern: str, reason: str | Non
         name=name,
         shape=shape,
         dense_bytes=dense_bytes,
-        bytes=weight.nbytes if isinstance(module, SparseLinear) else dense_bytes,
+        bytes=weight.nbytes if isinstance(module, PackedLayer) else dense_bytes,
         pattern=None if reason else pattern,
-        value_dtype=module.weight.value_dtype if isinstance(module, SparseLinear) else weight.dtype,
+        value_dtype=module.weight.value_dtype if isinstance(module, PackedLayer) else weight.dtype,
         reason=reason,
-        warning=below_break_even(module.weight) if isinstance(module, SparseLinear) else None,
+        warning=below_break_even(module.weight) if isinstance(module, PackedLayer) else None,
     )
 
 

@@ -15,6 +15,7 @@ from thinmat._models.survey import NOT_PACKABLE, ONLY_TWO_FOUR, packed_layers, s
 from thinmat._models.swap import swapping
 from thinmat._nn.grouped import GroupedLinear, packed_layer
 from thinmat._nn.kinds import dense_weight_of
+from thinmat._nn.packed import PackedLayer
 from thinmat._nn.sparse import SparseLinear, frozen
 from thinmat._nn.stacks import layer_at, stacks_in
 from thinmat._weights.break_even import below_break_even, best_block_pattern
@@ -73,7 +74,7 @@ def sparsify(
 
 
 def _packed_layer(module: nn.Module, pattern: str | None) -> tuple[nn.Module, str | None]:
-    if isinstance(module, SparseLinear):
+    if isinstance(module, PackedLayer):
         return module, None
     weight = dense_weight_of(module)
     assert weight is not None
@@ -97,7 +98,7 @@ def _rounded_layer(
     try:
         if (dense := dense_weight_of(module)) is not None:
             return packed_layer(module, rounded(dense)), None
-        assert isinstance(module, SparseLinear)
+        assert isinstance(module, PackedLayer)
         weight = module.weight
         if (weight.value_dtype, weight.quantizes_x) == (dtype, quantize_x) and group_size in (
             None,

@@ -14,7 +14,7 @@ from thinmat._backend.runtime import FLOAT_DTYPES
 from thinmat._models.reads import read_layers
 from thinmat._models.roles import REASONS, linear_roles
 from thinmat._nn.kinds import computes_linear, is_linear, is_patched, stale_weight
-from thinmat._nn.sparse import SparseLinear
+from thinmat._nn.packed import PackedLayer
 from thinmat._nn.stacks import DenseStack, called_for, follows_interface, layer_at, own_weight, stack_names
 from thinmat._nn.training import TrainingLinear
 
@@ -72,9 +72,9 @@ class Site(NamedTuple):
         return next((self.obstacles[each] for each in among if each in self.obstacles), None)
 
 
-def packed_layers(model: nn.Module) -> dict[str, SparseLinear]:
+def packed_layers(model: nn.Module) -> dict[str, PackedLayer]:
     named = model.named_modules(remove_duplicate=False)
-    return {name: layer for name, layer in named if isinstance(layer, SparseLinear)}
+    return {name: layer for name, layer in named if isinstance(layer, PackedLayer)}
 
 
 def survey(
@@ -110,7 +110,7 @@ def survey(
             Obstacle.ALIASED: len(names) > 1 and "it appears under several names",
             Obstacle.OFFLOADED: _is_offloaded(model, module) and "accelerate has offloaded its weight",
         }
-        if isinstance(module, SparseLinear):
+        if isinstance(module, PackedLayer):
             facts[Obstacle.PACKED] = "its weight is packed"
         else:
             facts |= _about_dense_layer(module, names, owners)

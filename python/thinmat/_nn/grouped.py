@@ -3,13 +3,14 @@
 import torch
 from torch import nn
 
-from thinmat._nn.sparse import SparseLinear, frozen
+from thinmat._nn.packed import PackedLayer, frozen
+from thinmat._nn.sparse import SparseLinear
 from thinmat._nn.stacks import DenseStack
 from thinmat._ops.grouped import grouped_linear
 from thinmat._weights.packed import PackedWeight
 
 
-class GroupedLinear(SparseLinear):
+class GroupedLinear(PackedLayer):
     """Holds a frozen, packed [experts, out, in] `weight`, and calls `grouped_linear` with it.
 
     `sparsify` puts one in the place of each stack of experts. It is saved and loaded as a SparseLinear is.
@@ -18,20 +19,20 @@ class GroupedLinear(SparseLinear):
     def __init__(self, weight: PackedWeight) -> None:
         if not isinstance(weight, PackedWeight) or weight.dim() != 3:
             raise TypeError("weight must be a packed stack [experts, out, in], from thinmat.pack")
-        super().__init__(0, 0, bias=False, device="cpu", dtype=weight.dtype)
-        self.experts, self.out_features, self.in_features = weight.shape
+        super().__init__()
         self.weight = frozen(PackedWeight(weight._data, weight._descriptor))
 
-    def forward(  # type: ignore[override]
+    def forward(
         self, x: torch.Tensor, offsets: torch.Tensor, bias: torch.Tensor | None = None
     ) -> torch.Tensor:
+        """The rows of `x` are sorted by expert, and `offsets` says where each expert's end."""
         return grouped_linear(x, self.weight, offsets, bias)
 
     def extra_repr(self) -> str:
-        return f"experts={self.experts}, {super().extra_repr()}"
+        return f"shape={list(self.weight.shape)}, pattern={self.weight._format()}"
 
 
-def packed_layer(layer: nn.Module, weight: PackedWeight) -> SparseLinear:
+def packed_layer(layer: nn.Module, weight: PackedWeight) -> PackedLayer:
     """What takes the place of a dense layer or stack, given its weight packed."""
     if isinstance(layer, DenseStack):
         return GroupedLinear(weight).train(layer.experts.training)

@@ -25,7 +25,8 @@ from thinmat._models.survey import NOT_PACKABLE, ONLY_TWO_FOUR, survey
 from thinmat._models.swap import swapping
 from thinmat._nn.grouped import packed_layer
 from thinmat._nn.kinds import is_linear
-from thinmat._nn.sparse import SparseLinear, frozen
+from thinmat._nn.packed import PackedLayer
+from thinmat._nn.sparse import frozen
 from thinmat._nn.stacks import called_for, layer_at
 from thinmat._weights.packed import pack
 
@@ -76,7 +77,7 @@ class Pruning:
             module, reason = layer_at(model, site.name), site.reason(*NOT_PACKABLE)
             if site.role == "experts" and recipe.pattern.is_blocks:
                 reason = reason or ONLY_TWO_FOUR
-            if reason or isinstance(module, SparseLinear):
+            if reason or isinstance(module, PackedLayer):
                 self.outcomes[site.name] = Outcome(reason=reason)
             else:
                 layers[site.name] = module
@@ -158,7 +159,7 @@ class Pruning:
                 self.outcomes |= outcomes
                 journal.record(index, left, outcomes)
 
-    def _finish(self, name: str, layer: nn.Module, packs: bool) -> SparseLinear | None:
+    def _finish(self, name: str, layer: nn.Module, packs: bool) -> PackedLayer | None:
         """Rounds the weight. One that needs scales always goes into a new layer."""
         outcome, weight = self.outcomes[name], weight_of(layer)
         if outcome.reason:

@@ -19,6 +19,7 @@ from thinmat._models.survey import NOT_REPLACEABLE, Obstacle, survey
 from thinmat._models.swap import swapping
 from thinmat._nn.kinds import dense_weight_of
 from thinmat._nn.masks import groups_of_four
+from thinmat._nn.packed import PackedLayer
 from thinmat._nn.sparse import SparseLinear, frozen
 from thinmat._nn.stacks import dense_product, layer_at, put_at, stacks_in
 from thinmat._ops.activations import activate
@@ -75,7 +76,7 @@ class UnpackedStack(nn.Module):
 
 
 def _x_rounding(layer: nn.Module) -> Rounding | None:
-    is_rounded = isinstance(layer, SparseLinear) and layer.weight.quantizes_x
+    is_rounded = isinstance(layer, PackedLayer) and layer.weight.quantizes_x
     return layer.weight._descriptor.format.rounding if is_rounded else None  # type: ignore[union-attr]
 
 
@@ -84,7 +85,7 @@ def _as_taken(x: torch.Tensor, rounding: Rounding | None) -> torch.Tensor:
 
 
 def _weight_of(layer: nn.Module) -> torch.Tensor:
-    weight = layer.weight.unpack() if isinstance(layer, SparseLinear) else dense_weight_of(layer)
+    weight = layer.weight.unpack() if isinstance(layer, PackedLayer) else dense_weight_of(layer)
     assert weight is not None
     return weight.detach()
 
@@ -105,7 +106,7 @@ def find_targets(model: nn.Module, teacher: nn.Module, device: torch.device) -> 
             unfit = unfit or site.reason(Obstacle.READ_BY_PARENT, *NOT_REPLACEABLE)
         if unfit or id(layer.weight) in taken or layer is head_of(model):
             continue
-        weight, is_packed = _weight_of(layer).to(device), isinstance(layer, SparseLinear)
+        weight, is_packed = _weight_of(layer).to(device), isinstance(layer, PackedLayer)
         density = int(weight.count_nonzero()) / max(weight.numel(), 1)
         if not density or (density > MOST_DENSITY and not is_packed):
             continue
@@ -156,7 +157,7 @@ def working_copy(
     unpacked = {
         name: UnpackedStack(parameter(stack.weight, _weight_of(stack)), stack)
         for name, stack in stacks.items()
-        if isinstance(stack, SparseLinear) or id(stack.weight) in own
+        if isinstance(stack, PackedLayer) or id(stack.weight) in own
     }
     stand_ins |= {id(stacks[name]): each for name, each in unpacked.items()}
     for module in (each for each in model.modules() if id(each) not in stand_ins):
@@ -184,7 +185,7 @@ def write_back(model: nn.Module, learnt: dict[str, torch.Tensor]) -> None:
     packed, plain = {}, []
     for name, values in learnt.items():
         owner = layer_at(model, name.rpartition(".")[0])
-        if values.dim() > 1 and isinstance(owner, SparseLinear):
+        if values.dim() > 1 and isinstance(owner, PackedLayer):
             old = owner.weight
             place = "cpu" if old.dtype == torch.float32 else old.device  # a GPU packs no 2:4 in fp32
             packed[owner] = pack_like(values.to(place, old.dtype), old).to(old.device)

@@ -80,7 +80,7 @@ class ThinmatConfig(QuantizationConfig):
         stems = {stem for name, stem in self.stems.items() if _block_of(name) in blocks}
         if len(stems) not in (0, 2):
             raise ValueError(
-                f"{min(stems)} is packed, and vLLM needs both of a block's stacks of experts packed, or neither"
+                f"{min(stems)} is packed, and vLLM needs both of a block's stacks packed, or neither"
             )
         return sorted(stems, key=lambda stem: stem.endswith(".down_proj"))
 
