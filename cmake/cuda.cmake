@@ -1,6 +1,7 @@
 # Finds nvcc, and turns .cu files into images that the library embeds. CMake's own CUDA support is not used, because
 # nothing here links the CUDA runtime.
 set(THINMAT_CUDA AUTO CACHE STRING "Build the CUDA kernels: ON, OFF, or AUTO for whenever nvcc is found")
+set(THINMAT_PREBUILT_IMAGES "" CACHE PATH "The images folder of another build of these very sources, to reuse")
 
 set(cuda_version 0)
 if(THINMAT_CUDA)
@@ -46,16 +47,19 @@ function(thinmat_embed_cuda result list_name)
       set(architectures -gencode=arch=compute_80,code=sm_80 -gencode=arch=compute_80,code=sm_90
                         -gencode=arch=compute_80,code=compute_80)
     endif()
-    set(output ${folder}/${symbol}.c)
-    add_custom_command(
-      OUTPUT ${output}
-      COMMAND ${CMAKE_COMMAND} -DNVCC=${THINMAT_NVCC} "-DFLAGS=${flags};${architectures}" -DSOURCE=${source}
-              -DTARGET=${target} -DSYMBOL=${symbol} -DOUTPUT=${output}
-              -DSTRICT=$<NOT:$<BOOL:${THINMAT_ALLOW_SLOW_KERNELS}>> -P ${PROJECT_SOURCE_DIR}/cmake/embed_image.cmake
-      DEPENDS ${source} ${PROJECT_SOURCE_DIR}/cmake/embed_image.cmake
-      DEPFILE ${output}.d
-      COMMENT "Compiling ${symbol} with nvcc"
-      VERBATIM)
+    set(output ${THINMAT_PREBUILT_IMAGES}/${symbol}.c)
+    if(NOT THINMAT_PREBUILT_IMAGES OR NOT EXISTS ${output})
+      set(output ${folder}/${symbol}.c)
+      add_custom_command(
+        OUTPUT ${output}
+        COMMAND ${CMAKE_COMMAND} -DNVCC=${THINMAT_NVCC} "-DFLAGS=${flags};${architectures}" -DSOURCE=${source}
+                -DTARGET=${target} -DSYMBOL=${symbol} -DOUTPUT=${output}
+                -DSTRICT=$<NOT:$<BOOL:${THINMAT_ALLOW_SLOW_KERNELS}>> -P ${PROJECT_SOURCE_DIR}/cmake/embed_image.cmake
+        DEPENDS ${source} ${PROJECT_SOURCE_DIR}/cmake/embed_image.cmake
+        DEPFILE ${output}.d
+        COMMENT "Compiling ${symbol} with nvcc"
+        VERBATIM)
+    endif()
     list(APPEND sources ${output})
     string(APPEND declarations "extern const cuda_image ${symbol};\n")
     string(APPEND addresses "&${symbol}, ")

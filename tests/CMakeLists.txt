@@ -16,6 +16,8 @@ endfunction()
 function(add_sanitized_program program options sanitizers)
   add_library(${options} INTERFACE)
   target_compile_options(${options} INTERFACE -fsanitize=${sanitizers} -fno-sanitize-recover=all -g1 -O1)
+  # Without forced inlining, the SIMD kernels compile ten times as fast, and their tests take no longer.
+  target_compile_definitions(${options} INTERFACE $<$<COMPILE_LANGUAGE:C>:always_inline=>)
   target_link_options(${options} INTERFACE -fsanitize=${sanitizers})
   thinmat_add_host_code(${program}-host)
   target_link_libraries(${program}-host PUBLIC ${options})

@@ -8,6 +8,9 @@ function(simulate target)
     if(source MATCHES "\\.cu$")
       set_source_files_properties(${source} PROPERTIES LANGUAGE CXX)
     endif()
+    if(source MATCHES "/sm90_[^/]*$") # these spend their time in the simulator, and -Og halves their compilation
+      set_source_files_properties(${source} PROPERTIES COMPILE_OPTIONS -Og)
+    endif()
   endforeach()
   add_library(${target} SHARED ${ARGN})
   target_include_directories(${target} PRIVATE twins . ${PROJECT_SOURCE_DIR}/include ${PROJECT_SOURCE_DIR}/src)
@@ -17,6 +20,8 @@ endfunction()
 
 file(GLOB simulator_sources CONFIGURE_DEPENDS *.cpp)
 set_source_files_properties(${simulator_sources} PROPERTIES COMPILE_OPTIONS -O2)
+# It touches only memory that the simulator has checked, and sanitizers would stop its loops from being vectorised.
+set_source_files_properties(byte_products.cpp PROPERTIES COMPILE_OPTIONS "-O2;-fno-sanitize=all")
 simulate(simulator ${simulator_sources} ${kernel_sources} ${probe_sources})
 set_target_properties(simulator PROPERTIES OUTPUT_NAME cuda SOVERSION 1 LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/sim)
 

@@ -29,10 +29,8 @@ float binade_of(float value, float least) {
 }
 
 // Adds the product of one of a warp's 16 rows to the accumulators of the four lanes that hold it.
-__attribute__((no_sanitize("address", "undefined"))) void multiply_row(const uint8_t (&a)[KEPT], int row,
-                                                                       int width, byte_type type,
-                                                                       const uint32_t *metadata,
-                                                                       float *const *acc) {
+void multiply_row(const uint8_t (&a)[KEPT], int row, int width, byte_type type, const uint32_t *metadata,
+                  float *const *acc) {
   constexpr float E4M3_LEAST = 0x1p-6F, STEPS = 0x1p13F;
   const float *b[KEPT];
   float values[KEPT];
