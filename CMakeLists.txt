@@ -19,6 +19,10 @@ add_compile_definitions($<$<COMPILE_LANGUAGE:C>:_GNU_SOURCE>)
 add_compile_options(-Wall -Wextra $<$<COMPILE_LANGUAGE:C>:-Wshadow> $<$<BOOL:${THINMAT_WERROR}>:-Werror>)
 
 find_package(Threads REQUIRED)
+if(SKBUILD) # in a wheel, the package's folder is the prefix
+  set(CMAKE_INSTALL_INCLUDEDIR thinmat/include)
+  set(CMAKE_INSTALL_LIBDIR thinmat/lib)
+endif()
 include(GNUInstallDirs)
 include(cmake/cuda.cmake)
 include(cmake/vector.cmake)
@@ -44,9 +48,9 @@ thinmat_add_host_code(thinmat_host)
 add_library(thinmat_internal STATIC $<TARGET_OBJECTS:thinmat_images>)
 target_link_libraries(thinmat_internal PUBLIC thinmat_host)
 
-if(NOT SKBUILD)
-  include(cmake/libraries.cmake)
+include(cmake/libraries.cmake)
 
+if(NOT SKBUILD)
   # For scripts/fit_costs.py: the host code once more, with its cost terms as variables.
   thinmat_add_host_code(thinmat_fitting)
   set_target_properties(thinmat_fitting PROPERTIES EXCLUDE_FROM_ALL ON)

@@ -14,6 +14,8 @@ check() {
   pip install --quiet --no-deps --ignore-installed "$@"
   [[ $(python -c 'import thinmat; print(thinmat.__file__)') == "$work"/* ]]
   thinmat info
+  cc "$checkout/examples/linear.c" $(thinmat info --c-flags) -lm -o linear
+  ./linear
   thinmat-bench --device cpu --shape 64x64x3 --time-ms 1
   refusal=$(thinmat-bench --device cuda:999 2>&1) && exit 1
   echo "$refusal"
@@ -21,7 +23,9 @@ check() {
 
 check "$checkout"/dist/*.whl
 [[ $refusal != *"no CUDA kernels"* ]]
-grep -q sm90_two_four_linear_128x256_bf16 "$(site_of python)/thinmat/_backend/_native.abi3.so"
+for library in _backend/_native.abi3.so lib/libthinmat.so; do
+  grep -q sm90_two_four_linear_128x256_bf16 "$(site_of python)/thinmat/$library"
+done
 
 THINMAT_CUDA=OFF check "git+file://$checkout" -Ccmake.build-type=Debug
 [[ $refusal == *"no CUDA kernels"* ]]

@@ -1,52 +1,16 @@
 """The `thinmat` command."""
 
 import argparse
-import itertools
 import os
-import platform
 import sys
-import textwrap
-from collections import defaultdict
 from collections.abc import Sequence
 from typing import NoReturn
 
-import torch
 
 from thinmat._backend import _native
-from thinmat._backend.runtime import context_of
 from thinmat._cli import bench_layers as bench
+from thinmat._cli import info
 from thinmat._cli.arguments import add_bench_arguments, add_model_commands, runner
-
-
-def kernels_of(device: torch.device) -> dict[str, list[str]]:
-    """The names of the kernels that the device runs, by operation."""
-    kernels = defaultdict(list)
-    for index in itertools.count():
-        found = _native.kernel_name(context_of(device), index)
-        if found is None:
-            break
-        kernels[found[0]].append(found[1])
-    return kernels
-
-
-def info(_: argparse.Namespace) -> int:
-    print(f"thinmat {_native.version}, PyTorch {torch.__version__}, Python {platform.python_version()}")
-    gpus = [torch.device("cuda", index) for index in range(torch.cuda.device_count())]
-    for device in [torch.device("cpu"), *gpus]:
-        try:
-            print(f"\n{device}: {_native.describe(context_of(device))}")
-        except RuntimeError as error:
-            print(f"\n{device}: not usable: {error}")
-            continue
-        for operation, names in kernels_of(device).items():
-            print(
-                textwrap.fill(
-                    " ".join(names), 110, initial_indent=f"  {operation}: ", subsequent_indent="    "
-                )
-            )
-    if not gpus:
-        print("\ncuda: PyTorch sees no GPU")
-    return 0
 
 
 def run_bench(options: argparse.Namespace) -> int:
@@ -67,7 +31,11 @@ def make_parser() -> argparse.ArgumentParser:
     parser = Parser(prog="thinmat", description="Sparse kernels that are faster than dense.")
     parser.add_argument("--version", action="version", version=f"thinmat {_native.version}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    commands.add_parser("info", help="print versions, devices and kernels").set_defaults(run=info)
+    info_parser = commands.add_parser(
+        "info", help="print versions, devices, kernels and where the C library is"
+    )
+    info.add_arguments(info_parser)
+    info_parser.set_defaults(run=info.run)
     add_model_commands(commands)
     bench_parser = commands.add_parser(
         "bench", help="time layers or a whole model, beside dense and the peers"
