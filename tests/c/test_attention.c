@@ -27,6 +27,15 @@ typedef struct {
   attention_call call;
 } test_call;
 
+/* Gives the call its own copy of the GPU's description, for the test to change. */
+static cuda_device *pretended_gpu(test_call *t) {
+  thin_context *own = host_memory(sizeof *own);
+  *own = *context;
+  own->cuda = memcpy(host_memory(sizeof *own->cuda), context->cuda, sizeof *own->cuda);
+  t->call.context = own;
+  return own->cuda;
+}
+
 static void fill_inputs(test_call *t, const attention_case *c, int block) {
   const test_tensor *k = &t->tensors[K], *padding = &t->tensors[KEY_MASK];
   const int64_t keys = k->view.shape[2];
@@ -210,15 +219,12 @@ TEST(attention_with_few_queries, ON_GPU) {
       {128, 1, {1, 1, 1, 8, 0, 19.9, 100, STEEP, PLAIN}},
       {64, 2, {1, 1, 1, 8, 0, 2, 0, 0, PLAIN}},
   };
-  cuda_device large = *context->cuda;
-  thin_context with_large = *context;
-  large.sm_count = 12, with_large.cuda = on_simulator() ? &large : context->cuda;
   for (int at = 0; at < (int)COUNT_OF(few); at++) {
     attention_case c = few[at].c;
     c.rows = (double)few[at].queries / few[at].block;
     describe_case("case %d", at);
     test_call t = make_call(&c, few[at].block, tested_dtype(at % tested_dtypes()));
-    t.call.context = &with_large;
+    if (on_simulator()) pretended_gpu(&t)->sm_count = 12;
     CHECK(run_pass(&t, false, "sm80_split_attention"));
     check_tokens(&t, O, "o or lse", attention_output_error);
   }
@@ -322,9 +328,7 @@ TEST(attention_with_global_rows_and_columns, ON_GPU) {
       *byte_at(&t.layout.mask, at) = at % 7 == at / 7 % 7 || (at >= 49 && (at % 7 == 3 || at / 7 == 10));
     CHECK_OK(build_layout(&t.layout));
     t.call.layout = t.layout.layout;
-    cuda_device small = *context->cuda;
-    thin_context with_small = *context;
-    small.l2_bytes = 1, with_small.cuda = &small, t.call.context = &with_small;
+    pretended_gpu(&t)->l2_bytes = 1;
     CHECK(run_pass(&t, false, NULL) && run_pass(&t, true, NULL));
     check_both_passes(&t);
   }
@@ -360,9 +364,7 @@ TEST(attention_with_one_line_far_longer_than_the_others, ON_GPU) {
   for (int at = 0; at < 4 * 12; at++) *byte_at(&t.layout.mask, at) = at < 12 || at % 12 == at / 12;
   CHECK_OK(build_layout(&t.layout));
   t.call.layout = t.layout.layout;
-  cuda_device small = *context->cuda;
-  thin_context with_small = *context;
-  small.sm_count = 1, with_small.cuda = &small, t.call.context = &with_small;
+  pretended_gpu(&t)->sm_count = 1;
   CHECK(run_pass(&t, false, NULL) && run_pass(&t, true, NULL));
   check_both_passes(&t);
 }
