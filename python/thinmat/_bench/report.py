@@ -17,6 +17,8 @@ SUITES = {
     "cuda": [
         *FORMAT_SUITES,
         *("gemma2-9b", "phi3-mini", "neox-20b", "random"),
+        *("experts", "experts-fp8", "experts-fp8-fp8", "experts-int4"),
+        *("inputs", "inputs-fp8", "inputs-fp8-promoted"),
         *("training", "training-sizes"),
         "gather",
         *("block", "block-random", "block-tensors"),
