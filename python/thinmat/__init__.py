@@ -4,6 +4,7 @@ from thinmat import _launch, patterns, serialization  # noqa: F401
 from thinmat._backend import _native
 from thinmat._backend.runtime import record_kernels
 from thinmat._bench.compare import compare
+from thinmat._bench.sparsify_inputs import InputReport, sparsify_inputs
 from thinmat._compress.comparison import Comparison, Score
 from thinmat._compress.prune.layer import prune
 from thinmat._compress.prune.model import prune_model
@@ -23,6 +24,7 @@ from thinmat._models.thresholds import Thresholds
 from thinmat._models.training import freeze, train_dense, train_sparse
 from thinmat._nn.grouped import GroupedLinear
 from thinmat._nn.sparse import SparseLinear
+from thinmat._nn.sparse_inputs import SparseInputLinear
 from thinmat._nn.threshold import ThresholdLinear, ThresholdMLP
 from thinmat._nn.training import TrainingLinear
 from thinmat._ops.attention import attention
@@ -55,11 +57,13 @@ __all__ = [
     "BlockLayout",
     "Comparison",
     "GroupedLinear",
+    "InputReport",
     "LayerReport",
     "PackedWeight",
     "Recovery",
     "Report",
     "Score",
+    "SparseInputLinear",
     "SparseLinear",
     "SparsityReport",
     "ThresholdLinear",
@@ -101,6 +105,7 @@ __all__ = [
     "sparse_input_linear",
     "sparsify",
     "sparsify_attention",
+    "sparsify_inputs",
     "threshold_linear",
     "threshold_mlp",
     "train_dense",

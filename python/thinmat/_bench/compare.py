@@ -20,6 +20,14 @@ def forward_pass(model: nn.Module, batch: Batch) -> Turn:
     return lambda: wall_clock(lambda: run_batch(model, ready), device)
 
 
+def milliseconds_of(models: Mapping[str, nn.Module], batch: Batch) -> dict[str, float]:
+    with inferring(nn.ModuleList(models.values())):
+        turns = {name: forward_pass(each, batch) for name, each in models.items()}
+        for turn in turns.values():
+            turn()  # warms up
+        return {name: timing.us / 1e3 for name, timing in take_turns(turns, seconds=SECONDS).items()}
+
+
 def _bytes_of(model: nn.Module) -> int:
     return sum(each.nbytes for each in tensors_of(model))
 
@@ -39,10 +47,6 @@ def compare(model: nn.Module, baseline: nn.Module, data: Iterable[Batch]) -> Com
             raise TypeError(f"{name} is a {type(each).__name__}; expected an nn.Module")
     batches = batches_for(baseline, data)
     scores: dict[str, Any] = score(model, baseline, batches, None, list(DENSE_FORMATS))
-    with inferring(model), inferring(baseline):
-        turns = {name: forward_pass(each, batches[0]) for name, each in models.items()}
-        for turn in turns.values():
-            turn()  # warms up
-        for name, timing in take_turns(turns, seconds=SECONDS).items():
-            scores[name]["milliseconds"] = timing.us / 1e3
+    for name, milliseconds in milliseconds_of(models, batches[0]).items():
+        scores[name]["milliseconds"] = milliseconds
     return comparison_of(scores, baseline, {name: _bytes_of(each) for name, each in models.items()})

@@ -33,12 +33,12 @@ def batches_of(data: Iterable[Batch]) -> list[Batch]:
 def batches_for(model: nn.Module, data: Iterable[Batch]) -> list[Batch]:
     """An encoder-decoder whose batch feeds only its encoder gets tokens for its decoder too."""
     batches, config = batches_of(data), getattr(model, "config", None)
-    if not getattr(config, "is_encoder_decoder", False) or DECODER_INPUTS[0] not in _arguments_of(model):
+    if not getattr(config, "is_encoder_decoder", False) or DECODER_INPUTS[0] not in arguments_of(model):
         return batches
     return [_with_decoder_input(model, batch) for batch in batches]
 
 
-def _arguments_of(model: nn.Module) -> Mapping[str, inspect.Parameter]:
+def arguments_of(model: nn.Module) -> Mapping[str, inspect.Parameter]:
     return inspect.signature(model.forward).parameters
 
 
@@ -110,7 +110,7 @@ def calibrating(model: nn.Module) -> Iterator[None]:
 
 def run_batch(model: nn.Module, batch: Batch, device: torch.device | None = None, /, **options: Any) -> Any:
     given = moved(dict(batch) if isinstance(batch, Mapping) else batch, device or device_of(model))
-    if "use_cache" in _arguments_of(model) or (isinstance(given, dict) and "use_cache" in given):
+    if "use_cache" in arguments_of(model) or (isinstance(given, dict) and "use_cache" in given):
         options = {"use_cache": False} | options
     return model(**given | options) if isinstance(given, dict) else model(given, **options)
 

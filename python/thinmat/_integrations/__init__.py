@@ -1,11 +1,12 @@
 """What other libraries must be taught. None of them is imported until a user imports it."""
 
-from thinmat._integrations import accelerate, experts, peft, thresholds, training
+from thinmat._integrations import accelerate, experts, peft, sparse_inputs, thresholds, training
 
 __all__ = [
     "accelerate",
     "experts",
     "peft",
+    "sparse_inputs",
     "thresholds",
     "training",
 ]  # each acts once its library is imported

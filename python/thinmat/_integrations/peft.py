@@ -7,6 +7,7 @@ from torch import nn
 
 from thinmat._integrations.wrapping import around
 from thinmat._models.survey import packed_layers
+from thinmat._nn.kinds import is_transposed
 from thinmat._nn.sparse import SparseLinear
 from thinmat._nn.training import TrainingLinear
 from thinmat._weights.packed import PackedWeight
@@ -51,4 +52,6 @@ def _merge(original: Callable[..., Any], owner: nn.Module, *args: Any, **kwargs:
                 "so it would lose its pattern. Serve the adapter beside the sparse model, "
                 "or call thinmat.densify(model) to merge into a dense one"
             )
+        if base is not None and is_transposed(base):  # peft takes a Conv1D of ours for an nn.Linear
+            vars(module)["fan_in_fan_out"] = True
     return original(owner, *args, **kwargs)

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from thinmat._models.sparse_inputs import set_choice
 from thinmat._models.survey import survey
 from thinmat._models.swap import change_class, swapping
 from thinmat._nn import steps
@@ -22,7 +23,8 @@ def densify(model: nn.Module) -> None:
     """Turns each packed layer and each TrainingLinear back into the kind of layer that it was, in place.
 
     The weights hold their zeros, so the model gives the same answers, and then saves as an ordinary one. They
-    take gradients again, unless the model has adapters. An error changes nothing.
+    take gradients again, unless the model has adapters. Layers that `sparsify_inputs` chose keep their
+    inputs whole again. An error changes nothing.
     """
     sites = survey(model, experts=True)
     layers = {site.name: layer_at(model, site.name) for site in sites}
@@ -30,6 +32,7 @@ def densify(model: nn.Module) -> None:
         if reason := why_packed_for_good(layer):
             raise ValueError(f"cannot densify {name or 'this layer'}: {reason}")
     has_adapters = any(site.role == "adapter" for site in sites)
+    set_choice(model, {})
     with swapping(model):
         for name in list(layers):
             if isinstance(layer := layers.pop(name), TrainingLinear):

@@ -15,6 +15,7 @@ from thinmat._models.reads import read_layers
 from thinmat._models.roles import REASONS, linear_roles
 from thinmat._nn.kinds import computes_linear, is_linear, is_patched, stale_weight
 from thinmat._nn.packed import PackedLayer
+from thinmat._nn.sparse_inputs import SparseInputLinear
 from thinmat._nn.stacks import DenseStack, called_for, follows_interface, layer_at, own_weight, stack_names
 from thinmat._nn.training import TrainingLinear
 
@@ -168,7 +169,9 @@ def _about_dense_layer(
         Obstacle.UNUSUAL: weight is not None and _unusual(weight),
         Obstacle.TRAINING: isinstance(module, TrainingLinear) and "it is in training; use freeze",
         Obstacle.PATCHED: is_patched(called) and "it has a forward method of its own",
-        Obstacle.OVERRIDDEN: not is_known and "it has a forward method of its own",
+        Obstacle.OVERRIDDEN: "it prunes its inputs; call densify first"
+        if type(module) is SparseInputLinear
+        else not is_known and "it has a forward method of its own",
         Obstacle.HOOKED: has_hooks(module) and "it has hooks, which a new layer would lose",
     }
 

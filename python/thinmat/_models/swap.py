@@ -9,6 +9,7 @@ from thinmat._models.experts import choose_implementation
 from thinmat._models.fusion import fuse, rebind_forward
 from thinmat._nn.kinds import is_conv1d, is_linear, origin_of
 from thinmat._nn.sparse import SparseLinear
+from thinmat._nn.sparse_inputs import SparseInputLinear
 from thinmat._nn.stacks import DenseStack, layer_at, put_at
 from thinmat._nn.threshold import ThresholdLinear
 from thinmat._nn.training import TrainingLinear
@@ -58,7 +59,7 @@ def _turn_adapters(model: nn.Module) -> None:
 
 def _leave_fused_paths(model: nn.Module) -> None:
     """In evaluation, PyTorch's encoder would read the dense weights directly, and never call their layers."""
-    ours = SparseLinear, ThresholdLinear, TrainingLinear
+    ours = SparseLinear, SparseInputLinear, ThresholdLinear, TrainingLinear
     for module in model.modules():
         is_encoder = isinstance(module, nn.TransformerEncoder | nn.TransformerEncoderLayer)
         if is_encoder and any(isinstance(part, ours) for part in module.modules()):

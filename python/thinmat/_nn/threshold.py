@@ -18,7 +18,7 @@ PROJECTIONS = ("gate_proj", "up_proj", "down_proj")
 _LARGE = torch.tensor([1e1, 1e2, 1e4, 1e8], device="cpu")  # beyond any clamp within an activation
 
 
-def _arrange(module: nn.Module, by_columns: Tensor | None) -> None:
+def arrange(module: nn.Module, by_columns: Tensor | None) -> None:
     """Makes one weight column-major and the rest row-major, and realigns any that was mapped from a file."""
     for parameter in module.parameters():
         rows = parameter.data.t() if parameter is by_columns else parameter.data
@@ -64,7 +64,7 @@ class ThresholdLinear(nn.Module):
         self.train(layer.training)
 
     def _arrange_weights(self) -> None:
-        _arrange(self, None if self.is_transposed else self.weight)
+        arrange(self, None if self.is_transposed else self.weight)
 
     def _dropped(self, x: Tensor) -> Tensor:
         """Which inputs `forward` skips."""
@@ -142,7 +142,7 @@ class ThresholdMLP(nn.Module):
         self.train(mlp.training)
 
     def _arrange_weights(self) -> None:
-        _arrange(self, self.down_proj.weight)
+        arrange(self, self.down_proj.weight)
 
     def _dropped(self, x: Tensor) -> Tensor:
         """Which neurons `forward` skips."""

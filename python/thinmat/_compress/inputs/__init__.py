@@ -1,0 +1,1 @@
+"""Choosing the layers that prune their inputs."""

@@ -1,0 +1,67 @@
+"""The layer that `sparsify_inputs` makes of a dense one."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from thinmat._nn.kinds import Origin, dense_weight_of
+from thinmat._ops.masked import dense_product
+from thinmat._ops.sparse_inputs import sparse_input_linear
+from thinmat._ops.transposable import compute_dtype
+
+# From about this many tokens, the faster product repays pruning them, and multiplying a prompt's ends apart.
+LEAST_TOKENS = {"cpu": 256, "cuda": 2048}
+
+
+def least_tokens(min_tokens: int | None, device: torch.device) -> int:
+    return min_tokens or LEAST_TOKENS["cuda" if device.type == "cuda" else "cpu"]
+
+
+def importance_of(layer: nn.Module) -> Tensor:
+    """Dropping an input costs the layer's result that input times the norm of its column."""
+    weight = dense_weight_of(layer)
+    assert weight is not None
+    norms: Tensor = torch.linalg.vector_norm(weight.detach(), dim=0, dtype=torch.float32)
+    return norms
+
+
+class SparseInputLinear(nn.Linear):
+    """An nn.Linear in whose long calls each token drops two of each four inputs. The weight stays dense.
+
+    `sparsify_inputs` makes it. A call is long if it has `min_tokens` tokens, where None stands for a number
+    that suits the device. `dense_tokens` counts those at the start and at the end of each sequence that are
+    not pruned; if there are any, each sequence must be long by itself. Sequences of one token never are.
+    """
+
+    origin: Origin  # the layer that `densify` gives back
+    is_transposed = False  # it was a Conv1D
+    min_tokens: int | None = None
+    dense_tokens: tuple[int, int] = (0, 0)
+    _importance: Tensor  # no buffer, which `half` would round
+
+    def forward(self, input: Tensor) -> Tensor:
+        weight = self.weight.t() if self.is_transposed else self.weight
+        if not self._is_long(input) or (input.is_cuda and compute_dtype(input) == torch.float32):
+            return dense_product(input, weight, self.bias)
+        return sparse_input_linear(input, weight, self.bias, self._importance, dense_tokens=self.dense_tokens)
+
+    def _is_long(self, x: Tensor) -> bool:
+        if x.dim() < 2 or x.shape[-2] < 2:
+            return False
+        least = least_tokens(self.min_tokens, x.device)
+        return x.shape[-2] >= least if any(self.dense_tokens) else x.numel() >= least * self.in_features
+
+    def extra_repr(self) -> str:
+        return f"{super().extra_repr()}, min_tokens={self.min_tokens}, dense_tokens={self.dense_tokens}"
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "SparseInputLinear":
+        super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
+        if not self.weight.is_meta:
+            self._importance = self._importance.to(self.weight.device)
+        return self
+
+    def _load_from_state_dict(self, *arguments: Any) -> None:  # type: ignore[override]
+        super()._load_from_state_dict(*arguments)  # type: ignore[no-untyped-call]
+        self._importance = importance_of(self)
