@@ -8,7 +8,6 @@ import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
-import torch
 from torch import nn
 
 from thinmat._compress.batches import calibrating, tensors_of

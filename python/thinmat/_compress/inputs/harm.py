@@ -1,9 +1,9 @@
 """What pruning each layer's inputs would cost a model's output, from one backward pass for each sample.
 
-To second order the cost is the variance of g . d, where d is what the layer drops, and g is the gradient there
-of a random direction in the output. For logits, that direction has the covariance of their Fisher matrix, so
-that the cost is a KL divergence. Each token's product is squared by itself, which is much less noisy than
-their sum, and misses only errors that many tokens share.
+To second order the cost is the variance of g . d, where d is what the layer drops, and g is the gradient
+there of a random direction in the output. For logits, that direction has the covariance of their Fisher
+matrix, so that the cost is a KL divergence. Each token's product is squared by itself, which is much less
+noisy than their sum, and misses only errors that many tokens share.
 """
 
 from collections import Counter
@@ -31,7 +31,7 @@ class Estimate(NamedTuple):
 
 
 def _direction(sample: Sample, output: Any, generator: torch.Generator) -> tuple[bool, Tensor, float]:
-    """Whether the output is logits, its product with a random direction, and what to divide the squares by."""
+    """Whether the output is logits, its product with a random direction, and the divisor of the squares."""
     is_logits, result = main_output(output)
     scored = result[:, -sample.scored :].flatten(0, 1) if sample.scored else real_tokens(result, sample.batch)
     rows = scored.float()
