@@ -86,6 +86,28 @@ def test_a_packed_model_gets_closer_and_keeps_its_format(settings, device):
     assert same(teacher, dense)
 
 
+@pytest.mark.parametrize(
+    "settings", [{"dtype": torch.int4, "group_size": 32}, {"dtype": torch.int8}], ids=str
+)
+def test_rounding_inside_the_run_beats_rounding_before_it(settings, device):
+    (model, teacher), (early, _) = pair(), pair(**settings)
+    for each in (model, early, teacher):
+        each.to(torch.bfloat16 if device.type == "cuda" else torch.float32).to(device)
+    before, tolerance = kl(early, teacher, TEXT[-1]), 0.05 if device.type == "cuda" else 1e-4
+    result = thinmat.recover(model, teacher, TEXT, steps=40, **settings)
+    after = kl(model, teacher, TEXT[-1])
+    assert (result.loss_before, result.loss_after) == pytest.approx((before, after), rel=tolerance)
+    assert formats(model) == formats(early)
+    if settings["dtype"] == torch.int4:
+        assert after < thinmat.recover(early, teacher, TEXT, steps=40).loss_after
+
+
+def test_a_run_that_does_harm_only_rounds():
+    (model, teacher), (expected, _) = pair(), pair(dtype=torch.int4)
+    thinmat.recover(model, teacher, TEXT, steps=10, rate=0.3, dtype=torch.int4)
+    assert same(model, state_of(expected))
+
+
 @pytest.mark.parametrize(("pattern", "mask"), [("2:4", "moving"), ("2:4", "fixed"), ("1:4", "moving")])
 def test_dense_layers_with_zeros_keep_their_pattern(pattern, mask):
     teacher = tiny_model("gpt2", n_layer=1, initializer_range=0.15)
@@ -207,7 +229,7 @@ def test_a_run_that_does_harm_changes_nothing():
     result = thinmat.recover(model, teacher, TEXT, steps=10, rate=0.3)
     assert result.curve[-1][1] > result.loss_before == result.loss_after
     assert same(model, before)
-    assert "nothing was changed" in str(result)
+    assert "the training was dropped" in str(result)
 
 
 def test_a_layer_that_the_data_never_reaches_is_left_alone():
@@ -239,6 +261,9 @@ def test_bad_requests_are_refused():
         ((copy.deepcopy(teacher), teacher), {}, "no pruned layer"),
         ((model, teacher), {"steps": 0}, "steps is 0"),
         ((model, teacher), {"seconds": 1, "tokens": 1}, "not both"),
+        ((model, teacher), {"dtype": torch.float16}, "dtype is torch.float16"),
+        ((model, teacher), {"group_size": 64}, "only for the dtype int4"),
+        (pair(packs=False), {"dtype": torch.int4}, "2:4 layers that are packed"),
         ((model, teacher, []), {}, "no batches"),
         ((model, teacher, TEXT[0][:1]), {}, "one row"),
         ((model, tiny_model(vocab_size=128), TEXT), {}, "the teacher's are"),

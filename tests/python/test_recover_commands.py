@@ -41,7 +41,9 @@ def test_one_command_prunes_and_recovers(dense, tmp_path, capsys, device):
     results = command(capsys, "prune", dense, "--out", tmp_path / "out", "--recover", seconds, *flags)
     assert results["recovery"]["loss_after"] < results["recovery"]["loss_before"]
     assert results["recovery"]["summary"] in results["text"]
-    assert results["file_bytes"] == plain["file_bytes"]
+    for key in ("file_bytes", "dtype"):
+        assert results[key] == plain[key]
+    assert [each["bytes"] for each in results["layers"]] == [each["bytes"] for each in plain["layers"]]
     assert results["quality"]["kl_divergence"] != plain["quality"]["kl_divergence"]
 
 
@@ -132,9 +134,12 @@ def test_bad_flags_are_refused_before_any_work(dense, tmp_path, capsys):
     assert not (tmp_path / "out").exists()
 
 
-def test_recovery_can_round_first(dense, tmp_path, capsys):
+def test_recovery_can_round(dense, tmp_path, capsys):
     flags = "--teacher", dense, "--device", "cpu", "--tokens", "1k", "--no-compare", "--dtype", "int4"
     command(capsys, "recover", pruned(capsys, dense), "--out", tmp_path / "out", *flags, "--group-size", 32)
     model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "out")
     assert model.model.layers[0].mlp.up_proj.weight.group_size == 32
+    command(capsys, "recover", tmp_path / "out", "--out", tmp_path / "again", *flags, "--group-size", 64)
+    model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "again")
+    assert model.model.layers[0].mlp.up_proj.weight.group_size == 64
     assert "needs 2:4 layers" in refusal(capsys, "recover", dense, "--out", tmp_path / "no", *flags)

@@ -107,6 +107,9 @@ def run(options: argparse.Namespace) -> int:
         "pattern": recipe.pattern.name,
         "dtype": name_of(recipe.dtype or source.dtype),
     }
+    if options.recover and recipe.rounding:  # recovery does the rounding
+        unrounded = None if recipe.method == "magnitude" else source.dtype
+        recipe = dataclasses.replace(recipe, dtype=unrounded, group_size=None)
     with contextlib.ExitStack() as stack:
         device, rank, processes = stack.enter_context(common.processes(options))
         output = open_output(options, source, options.calibration, options.eval)
@@ -144,6 +147,7 @@ def run(options: argparse.Namespace) -> int:
             results["recovery"] = recover.distil(
                 model, source, options, device, destination, text=options.calibration, seconds=options.recover
             )
+            report = pack_layers(model, report)
         if destination is None:
             return 0
         save(model, source, destination, DTYPES.get(options.dtype))

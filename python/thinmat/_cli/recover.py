@@ -28,7 +28,7 @@ from thinmat._compress.text import CHARACTERS_PER_TOKEN, LEAST_CHARACTERS, choos
 from thinmat._integrations.source import Source
 from thinmat._models.sparsify import pack_as
 from thinmat._models.survey import packed_layers
-from thinmat._weights.formats import DTYPES, check_group_size
+from thinmat._weights.formats import DTYPES, ROUNDINGS, check_group_size
 
 STEPS = 1000  # with no budget
 MOST_PASSES = 6  # over a user's text, before a language model adds its own
@@ -139,6 +139,8 @@ def distil(
         tokens=tokens,
         seconds=seconds,
         tokenizer=source.tokenizer,
+        dtype=dtype if (dtype := DTYPES.get(options.dtype)) in ROUNDINGS else None,
+        group_size=options.group_size,
         resume=world.each(destination.scratch if destination else None)[0],
         device=device,
         process_group=world.group,
@@ -165,9 +167,11 @@ def run(options: argparse.Namespace) -> int:
         held_out = read_data(teacher, options.text, options.field, sizes, device, options.eval).held_out
         model = source.load(None)
         if dtype:
-            pack_as(model, dtype, group_size=options.group_size)
-            if not any(layer.weight.value_dtype == dtype for layer in packed_layers(model).values()):
-                raise ValueError(f"--dtype {options.dtype} needs 2:4 layers, and '{options.model}' has none")
+            # Recovery does the rounding, unless the weights have been rounded before.
+            if any(each.weight.value_dtype in ROUNDINGS for each in packed_layers(model).values()):
+                pack_as(model, dtype, group_size=options.group_size)
+            else:
+                pack_as(model, None)
         budget = {"seconds": options.time, "tokens": options.tokens and math.ceil(options.tokens)}
         recovery = distil(model, teacher, options, device, destination, text=options.text, **budget)
         if destination is None:

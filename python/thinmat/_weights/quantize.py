@@ -52,7 +52,9 @@ def in_groups(matrix: Tensor, group_size: int) -> Tensor:
         scales_along(columns, group_size),
         max(columns, 1) if group_size == WHOLE_ROW else group_size,
     )
-    return F.pad(matrix, (0, groups * size - columns)).reshape(*matrix.shape[:-1], groups, size)
+    if spare := groups * size - columns:  # padding by nothing would copy too
+        matrix = F.pad(matrix, (0, spare))
+    return matrix.reshape(*matrix.shape[:-1], groups, size)
 
 
 def int4_scales(matrix: Tensor, group_size: int, peak: float = 8.0) -> Tensor:

@@ -15,7 +15,7 @@ from torch import nn
 
 from thinmat._compress.batches import tensors_of
 from thinmat._models.experts import choose_implementation
-from thinmat._models.survey import NOT_REPLACEABLE, Obstacle, survey
+from thinmat._models.survey import NOT_REPLACEABLE, Obstacle, packed_layers, survey
 from thinmat._models.swap import swapping
 from thinmat._nn.kinds import dense_weight_of
 from thinmat._nn.masks import groups_of_four
@@ -23,8 +23,8 @@ from thinmat._nn.packed import PackedLayer
 from thinmat._nn.sparse import SparseLinear, frozen
 from thinmat._nn.stacks import dense_product, layer_at, put_at, stacks_in
 from thinmat._ops.activations import activate
-from thinmat._weights.formats import Rounding
-from thinmat._weights.packed import pack_like
+from thinmat._weights.formats import ROUNDINGS, Rounding
+from thinmat._weights.packed import pack, pack_like
 from thinmat._weights.quantize import int4_scales, int4_steps, times_scales
 
 MOST_DENSITY = 0.95  # a dense layer with more non-zeros than this was not pruned
@@ -45,7 +45,7 @@ def rounded(values: torch.Tensor, rounding: Rounding) -> torch.Tensor:
     values, dtype = values.float(), rounding.dtype
     if size := rounding.group_size:
         scale = int4_scales(values, size)
-        return times_scales(int4_steps(values, scale, size).round().clamp(*rounding.limits), scale, size)
+        return times_scales(int4_steps(values, scale, size).round_().clamp_(*rounding.limits), scale, size)
     scale = values.abs().amax(-1, keepdim=True).clamp(min=1e-30) / rounding.limits[1]
     steps = values / scale
     return (steps.to(dtype).float() if dtype.is_floating_point else steps.round()) * scale
@@ -94,7 +94,23 @@ def _size_of(tensor: torch.Tensor) -> float:
     return float(torch.linalg.vector_norm(tensor, dtype=torch.float32)) / float(max(tensor.numel(), 1) ** 0.5)
 
 
-def find_targets(model: nn.Module, teacher: nn.Module, device: torch.device) -> list[Target]:
+def to_be_rounded(model: nn.Module, rounding: Rounding | None) -> dict[nn.Module, Rounding]:
+    """The packed 2:4 layers that are not quantised yet.
+
+    They are rounded only inside the run. A master that started at a rounded value would be half a step from
+    the next, which is further than most weights ever move.
+    """
+    if rounding is None:
+        return {}
+    layers = [each for each in packed_layers(model).values() if each.weight.pattern == "2:4"]
+    if not layers:
+        raise ValueError(f"dtype {rounding.name} needs 2:4 layers that are packed, and the model has none")
+    return {each: rounding for each in layers if each.weight.value_dtype not in ROUNDINGS}
+
+
+def find_targets(
+    model: nn.Module, teacher: nn.Module, device: torch.device, roundings: dict[nn.Module, Rounding]
+) -> list[Target]:
     """The pruned matrices, then the vectors. What the teacher shares, and every other matrix, stays."""
     taken, targets = set(map(id, teacher.parameters())), []
     for site in survey(model, experts=True):
@@ -114,7 +130,7 @@ def find_targets(model: nn.Module, teacher: nn.Module, device: torch.device) -> 
             is_two_four = layer.weight.pattern == "2:4"
         else:  # a sparser pattern, such as 1:4, passes for 2:4 too
             is_two_four = density > 0.45 and bool((groups_of_four(weight != 0).sum(-1) <= 2).all())
-        rounding = layer.weight._descriptor.format.rounding if is_packed else None
+        rounding = roundings.get(layer, layer.weight._descriptor.format.rounding) if is_packed else None
         name = f"{site.name}.weight".lstrip(".")
         targets.append(Target(name, tuple(weight.shape), _size_of(weight), is_two_four, rounding))
     if not targets:
@@ -180,19 +196,30 @@ def working_copy(
 
 
 @torch.no_grad()
-def write_back(model: nn.Module, learnt: dict[str, torch.Tensor]) -> None:
-    """Each tensor keeps its type, format and device. Packing, which alone can fail, comes first."""
-    packed, plain = {}, []
+def write_back(
+    model: nn.Module, learnt: dict[str, torch.Tensor], roundings: dict[nn.Module, Rounding]
+) -> None:
+    """Each tensor keeps its device, and its format but for `roundings`. Packing, which can fail, is first."""
+
+    def packed_for(layer: Any, values: torch.Tensor) -> torch.Tensor:
+        old, rounding = layer.weight, roundings.get(layer)
+        place = "cpu" if old.dtype == torch.float32 else old.device  # a GPU packs no 2:4 in fp32
+        values = values.to(place, old.dtype)
+        if rounding is None:
+            return pack_like(values, old).to(old.device)
+        return pack(values, dtype=rounding.dtype, group_size=rounding.group_size or None).to(old.device)
+
+    packed: dict[Any, torch.Tensor] = {}
+    plain = []
     for name, values in learnt.items():
         owner = layer_at(model, name.rpartition(".")[0])
         if values.dim() > 1 and isinstance(owner, PackedLayer):
-            old = owner.weight
-            place = "cpu" if old.dtype == torch.float32 else old.device  # a GPU packs no 2:4 in fp32
-            packed[owner] = pack_like(values.to(place, old.dtype), old).to(old.device)
+            packed[owner] = packed_for(owner, values)
         else:
             old_values = _weight_of(owner) if values.dim() > 1 else model.get_parameter(name)
             if not torch.equal(old_values.to(values), values):  # or it would only lose its last bits
                 plain.append((old_values, values))
+    packed |= {each: packed_for(each, _weight_of(each)) for each in roundings if each not in packed}
     with swapping(model):
         for layer, weight in packed.items():
             layer.weight = frozen(weight)

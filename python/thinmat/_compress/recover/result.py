@@ -32,9 +32,8 @@ class Recovery:
     def __str__(self) -> str:
         work = f"{self.steps:,} steps on {self.tokens:,} tokens in {self.seconds:.0f} s"
         if self.loss_after == self.loss_before:
-            return (
-                f"Held-out {self.measure} stayed at {self.loss_before:.4g} after {work}: nothing was changed"
-            )
+            stayed = f"Held-out {self.measure} stayed at {self.loss_before:.4g}"
+            return f"{stayed} after {work}: the training was dropped"
         return f"Held-out {self.measure} fell from {self.loss_before:.4g} to {self.loss_after:.4g}, by {work}"
 
     def plot(self, path: str | os.PathLike[str]) -> None:
