@@ -25,8 +25,20 @@ SUITES = {
         *("attention-models", "attention"),
         whole_model.SUITE,
     ],
-    "cpu": ["cpu", "cpu-int8", "cpu-int4", "gather-cpu", "block-cpu", "attention-cpu"],
+    "cpu": [
+        "cpu",
+        "cpu-int8",
+        "cpu-int4",
+        "experts-cpu",
+        "inputs-cpu",
+        "gather-cpu",
+        "block-cpu",
+        "attention-cpu",
+    ],
 }
+
+# These look for shapes that lose to dense. A peer would search or compile anew for each of their hundreds.
+WITHOUT_PEERS = ("random", "block-random")
 
 # Rows may share a folder only if these agree.
 _SETTINGS = ("thinmat", "device", "dtype", "dense", "threads")
@@ -50,13 +62,14 @@ def read_rows(folder: Path) -> list[Row]:
 
 
 class ReportFolder:
-    """It is saved after each case, so a run that stops loses at most one."""
+    """A suite's file is saved after each case, so a run that stops loses at most one."""
 
     def __init__(self, path: str, header: Row, columns: Sequence[str]) -> None:
         if importlib.util.find_spec("matplotlib") is None:
             raise RuntimeError("--report draws with matplotlib; pip install matplotlib")
         self.path, self.header, self.columns = Path(path), header, columns
         self._json = self.path / f"{_ALL_SUITES}.json"
+        self._is_saved = False  # whether the folder has the settings, and a file for each suite
         self.rows = {_case_of(row): dict.fromkeys(columns) | row for row in self._earlier_rows()}
         try:
             self.path.mkdir(parents=True, exist_ok=True)
@@ -93,14 +106,25 @@ class ReportFolder:
 
     def add(self, row: Row) -> None:
         self.rows[_case_of(row)] = row
+        if self._is_saved:
+            self._write_csv(row["suite"], output.by_suite(list(self.rows.values()))[row["suite"]])
+        else:
+            self._write_all()
+
+    def _write_csv(self, stem: str, rows: Sequence[Row]) -> None:
+        output.write(str(self.path / f"{stem}.csv"), output.as_csv(self.columns, rows))
+
+    def _write_all(self) -> None:
         rows = list(self.rows.values())
         output.write(str(self._json), output.as_json(self.header, self.columns, rows))
         for stem, own in (output.by_suite(rows) | {_ALL_SUITES: rows}).items():
-            output.write(str(self.path / f"{stem}.csv"), output.as_csv(self.columns, own))
+            self._write_csv(stem, own)
+        self._is_saved = True
 
     def summarise(self) -> None:
         from thinmat._bench import plots
 
+        self._write_all()
         rows = list(self.rows.values())
         layers = [row for row in rows if output.is_right(row) and row["suite"] != whole_model.SUITE]
         formats = [row for row in layers if row["suite"] in FORMAT_SUITES]

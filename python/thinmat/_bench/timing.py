@@ -1,19 +1,20 @@
 """Timing by the method of thinmat-bench: contenders take turns in shuffled order."""
 
+import functools
 import itertools
 import math
 import random
 import statistics
 import time
 from collections.abc import Callable, Mapping, Sequence
-from functools import partial
 from typing import NamedTuple
 
 import torch
 
 ROUNDS = 7
-LEAST_GRAPH_US = 1500
+LEAST_GRAPH_US = 1500  # so that the gap between two replays does not count
 MOST_GRAPH_CALLS = 256
+MOST_IDLE_BYTES = 2**32
 
 # One call for each copy of the weights.
 Calls = Sequence[Callable[[], object]]
@@ -58,25 +59,29 @@ def _eager_turn(calls: Calls, device: torch.device) -> Callable[[int], float]:
 
     def turn(count: int) -> float:
         work(1)
-        return wall_clock(partial(work, count), device) / count
+        return wall_clock(functools.partial(work, count), device) / count
 
     return turn
 
 
-def _graph_turn(calls: Calls, device: torch.device) -> Callable[[int], float]:
-    graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
-    stream.wait_stream(torch.cuda.current_stream())
-    with torch.cuda.stream(stream):
-        us = _eager_turn(calls, device)(2)
-        length = len(calls) * math.ceil(
-            min(max(LEAST_GRAPH_US / us, 32 if us < 1000 else 1), MOST_GRAPH_CALLS) / len(calls)
-        )
-        graph.capture_begin()
-        try:
-            for call in itertools.islice(itertools.cycle(calls), length):
-                call()
-        finally:
-            graph.capture_end()
+@functools.cache
+def _capturing_stream(device: torch.device) -> torch.cuda.Stream:
+    """There is one, since PyTorch keeps apart the freed memory of each stream."""
+    return torch.cuda.Stream(device)
+
+
+def _replayed(calls: Calls, length: int) -> Callable[[int], float]:
+    """Captures `length` calls on the current stream."""
+    # A capture cannot take back the memory of earlier graphs, which a long run would fill the card with.
+    if torch.cuda.memory_reserved() > 2 * torch.cuda.memory_allocated() + MOST_IDLE_BYTES:
+        torch.cuda.empty_cache()
+    graph = torch.cuda.CUDAGraph()
+    graph.capture_begin()
+    try:
+        for call in itertools.islice(itertools.cycle(calls), length):
+            call()
+    finally:
+        graph.capture_end()
 
     def turn(count: int) -> float:
         replays = math.ceil(count / length)
@@ -92,14 +97,29 @@ def _graph_turn(calls: Calls, device: torch.device) -> Callable[[int], float]:
     return turn
 
 
+def _graph_turn(calls: Calls, device: torch.device) -> Callable[[int], float]:
+    """The graph goes through the copies as often as it must to last LEAST_GRAPH_US."""
+    stream = _capturing_stream(device)
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        calls[0]()  # a library sets itself up for a stream, which a capture would forbid
+        turn = _replayed(calls, len(calls))
+        rotations = math.ceil(min(LEAST_GRAPH_US / turn(1), MOST_GRAPH_CALLS) / len(calls))
+        return turn if rotations == 1 else _replayed(calls, rotations * len(calls))
+
+
 def side_by_side(
     contenders: Mapping[str, Calls], device: torch.device, milliseconds: float, *, eager: bool = False
 ) -> dict[str, Timing]:
     """Microseconds a call: on a GPU from CUDA-graph replays, unless `eager` asks for the wall clock."""
     make_turn = _eager_turn if eager or device.type == "cpu" else _graph_turn
     turns = {name: make_turn(calls, device) for name, calls in contenders.items()}
-    counts = {name: math.ceil(milliseconds * 1e3 / ROUNDS / turn(4)) for name, turn in turns.items()}
-    return take_turns({name: partial(turn, counts[name]) for name, turn in turns.items()})
+    turn_us = milliseconds * 1e3 / ROUNDS
+
+    def count_for(turn: Callable[[int], float]) -> int:
+        return 1 if turn(1) > turn_us else math.ceil(turn_us / turn(4))
+
+    return take_turns({name: functools.partial(turn, count_for(turn)) for name, turn in turns.items()})
 
 
 def take_turns(

@@ -11,7 +11,7 @@ import thinmat
 from thinmat._backend.private import prune_in_tiles
 from thinmat._bench.case import Case, Contest, trying_a_peer
 from thinmat._ops.transposable import prune_operand
-from thinmat._reference import greedy_mask, product_error
+from thinmat._reference import greedy_mask, product_error, pruned_by_token
 
 
 def _weights(case: Case) -> list[Tensor]:
@@ -53,12 +53,6 @@ def _step(layer: nn.Linear, x: Tensor, grad: Tensor) -> tuple[Tensor, ...]:
     return y.detach(), *torch.autograd.grad(y, (x, layer.weight), grad)
 
 
-def _pruned_by_token(x: torch.Tensor) -> torch.Tensor:
-    groups = torch.unflatten(nn.functional.pad(x, (0, -x.shape[1] % 4)), 1, (-1, 4))
-    order = groups.abs().argsort(dim=2, descending=True, stable=True)
-    return groups.scatter(2, order[..., 2:], 0).flatten(1)[:, : x.shape[1]]
-
-
 def _prepare_layer(case: Case, backward: bool, sparse: str = "weight") -> Contest:
     dense_layers = []
     for weight in _weights(case):
@@ -75,7 +69,7 @@ def _prepare_layer(case: Case, backward: bool, sparse: str = "weight") -> Contes
         pruned = weight * greedy_mask(weight)
         checks = [(results[0], x, pruned), *([(results[1], grad, pruned.t())] if backward else [])]
     else:
-        checks = [(results[0], _pruned_by_token(x), weight)]
+        checks = [(results[0], pruned_by_token(x), weight)]
     return Contest(
         kernel=kernels[1],
         error=torch.tensor([product_error(*check) for check in checks]).max().item(),

@@ -6,7 +6,6 @@ import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
-
 from thinmat._backend import _native
 from thinmat._cli import bench_layers as bench
 from thinmat._cli import info

@@ -112,7 +112,8 @@ def _measure(
     case: output.Row, header: output.Row, device: torch.device, options: argparse.Namespace
 ) -> output.Row:
     if case["suite"] != whole_model.SUITE:
-        return run_case(case, header, device, options.kernel, not options.no_peers, options.time_ms)
+        is_alone = options.no_peers or (options.report is not None and case["suite"] in report.WITHOUT_PEERS)
+        return run_case(case, header, device, options.kernel, not is_alone, options.time_ms)
     case = case | {key: header[key] for key in ("dtype", "device")}
     return case | whole_model.run_case(case, device)
 
