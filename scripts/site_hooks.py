@@ -13,7 +13,7 @@ PUBLISHED = (
     "docs/**/*.*",
     "examples/*.*",
     "include/*",
-    "bench/results/*/*.[cp][sn][vg]",
+    "bench/results/**/*.[cp][sn][vg]",
 )
 
 

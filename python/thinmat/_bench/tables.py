@@ -70,7 +70,7 @@ def contenders_by_tokens(rows: Sequence[Row]) -> Speedups:
         (name, row["tokens"], row["dense_us"] / row[column])
         for name, (operation, column) in CONTENDERS.items()
         for row in rows
-        if row["operation"] == operation and row[column]
+        if row["operation"] == operation and row.get(column)
     )
 
 
@@ -90,7 +90,7 @@ def table_of_speedups(corner: str, speedups: Speedups, heading: Callable[[Any], 
     return markdown_table([corner, *map(heading, places)], lines)
 
 
-def table_of_cases(rows: Sequence[Row], without: Sequence[str] = ()) -> str:
+def table_of_cases(rows: Sequence[Row], without: Sequence[str] = (), is_attention: bool = False) -> str:
     """Leaves out the columns that are empty, and those named."""
 
     def cell(row: Row, column: str, spec: str) -> str:
@@ -105,7 +105,8 @@ def table_of_cases(rows: Sequence[Row], without: Sequence[str] = ()) -> str:
         for column, heading, spec in _CASE_COLUMNS
         if column not in without and any(row.get(column) is not None for row in rows)
     ]
-    own = _ATTENTION_HEADINGS if all(row["operation"].startswith("attention") for row in rows) else {}
+    is_attention = is_attention or all(row["operation"].startswith("attention") for row in rows)
+    own = _ATTENTION_HEADINGS if is_attention else {}
     lines = [[cell(row, column, spec) for column, _, spec in shown] for row in rows]
     return markdown_table([own.get(column, heading) for column, heading, _ in shown], lines)
 
