@@ -8,12 +8,12 @@ from torch import Tensor, nn
 from thinmat._backend.private import own_parameter
 
 # What transformers' `use_experts_implementation` records about the modules that follow its interface.
-_VARIANTS = {"has_gate", "has_bias", "is_transposed"}
+_VARIANTS = "has_gate", "has_bias", "is_transposed"
 
 
 def stack_names(module: nn.Module) -> tuple[str, ...]:
     """Its two stacks in the order that they run, or none if it is another kind of module."""
-    if not vars(module).keys() >= _VARIANTS:
+    if not all(name in vars(module) for name in _VARIANTS):
         return ()
     names = "gate_up_proj" if module.has_gate else "up_proj", "down_proj"
     return names if all(hasattr(module, name) for name in names) else ()
