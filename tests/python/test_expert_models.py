@@ -221,6 +221,18 @@ def test_without_shared_tokens_an_expert_is_pruned_as_a_layer_is(monkeypatch):
     torch.testing.assert_close(down[1], expected, atol=1e-4, rtol=0)
 
 
+@pytest.mark.parametrize("how", [{"method": "wanda"}, {"method": "sparsegpt"}, {}, {"dtype": torch.int8}])
+def test_experts_solved_together_are_as_if_alone(how, device, monkeypatch):
+    x, results = torch.randn(600, 32), []
+    batch = {"x": x, "ids": x[:, :2].gt(1).sum(1, keepdim=True), "gates": torch.rand(600, 1)}  # uneven shares
+    for together in (1, 3):
+        monkeypatch.setattr(pruning, "VALUES_AT_ONCE", together * 96**2)
+        thinmat.prune_model(layer := Layer(), calibration=[batch], device=device, **how)
+        thinmat.densify(layer)
+        results.append(torch.cat([each.flatten(1) for each in layer.parameters()], 1))
+    assert ((results[0] - results[1]).norm(dim=1) < 0.02 * results[0].norm(dim=1)).all()
+
+
 def test_padding_is_left_out():
     ids, models = tokens(4), [dense_model(), dense_model()]
     padded = {

@@ -1,9 +1,10 @@
 """Pruning the experts of one layer, each on the tokens that are routed to it.
 
-The layer's tokens are kept, and the experts go one at a time, so memory does not grow with their number.
+The layer's tokens are kept, and the experts go a few at a time, so memory does not grow with their number.
 """
 
-from collections.abc import Iterator, Mapping
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -12,13 +13,17 @@ import torch.nn.functional as F
 
 from thinmat._compress.prune.outcome import UNREACHED, Outcome, naming, overwrite, weight_of
 from thinmat._compress.prune.solver import Recipe, Solver, agreed
-from thinmat._compress.prune.statistics import TOKENS_AT_ONCE, Statistics
+from thinmat._compress.prune.statistics import TOKENS_AT_ONCE, Statistics, stacked
 from thinmat._compress.text import spread
 from thinmat._nn.stacks import DenseStack, activated, bias_of, layer_at, stack_names
 
 # Each expert also learns from a sample of all the layer's tokens. Per column of its input, this is the size
 # of that sample, and how many of the expert's own tokens the whole sample weighs as much as.
 SHARED_TOKENS, SHARED_WORTH = 2, 0.25
+
+# Small experts are solved together, since each solve waits for the device. This many values in their weights
+# or Hessians take about 2 GB to solve.
+VALUES_AT_ONCE = 2**25
 
 
 class Routed(NamedTuple):
@@ -34,9 +39,11 @@ class Lesson(NamedTuple):
 
     tokens: torch.Tensor
     weights: torch.Tensor
+    own: float  # how many tokens of equal weight those routed to it are worth: Kish's effective sample size
 
     def parts(self, x: torch.Tensor) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
-        for tokens, weights in zip(*(each.split(TOKENS_AT_ONCE) for each in self), strict=True):
+        pieces = self.tokens.split(TOKENS_AT_ONCE), self.weights.split(TOKENS_AT_ONCE)
+        for tokens, weights in zip(*pieces, strict=True):
             yield x[tokens], weights.to(x.dtype)[:, None]
 
 
@@ -55,6 +62,7 @@ class ExpertPruning:
         self.up_weights = weight_of(up) if isinstance(up, DenseStack) else up.weight.unpack()
         self.count, _, self.columns = self.up_weights.shape
         self.calls: list[Routed] = []
+        self.notes: dict[str, str] = {}
         self.shared = self._new_statistics(self.columns, has_drift=True)
 
     def _new_statistics(self, columns: int, has_drift: bool) -> Statistics:
@@ -79,64 +87,81 @@ class ExpertPruning:
         self.calls = self.calls or [Routed(nothing.expand(0, self.columns), nothing.long(), nothing)]
         self.routed = Routed(*(torch.cat(each).to(nothing.device) for each in zip(*self.calls, strict=True)))
         self.calls.clear()
-        worth, thin = SHARED_WORTH * self.columns, 0
-        sample = torch.arange(len(self.routed.x), device=self.routed.x.device)
-        sample = spread(sample, min(len(sample), SHARED_TOKENS * self.columns))
-        for expert in range(self.count):
-            lesson, own = self._lesson(expert, sample, worth)
-            thin += own < worth
-            self._prune_expert(expert, lesson, correction)
+        worth = SHARED_WORTH * self.columns
+        lessons = self._lessons(worth)
+        step = max(1, VALUES_AT_ONCE // max(self.up_weights.shape[1:]) ** 2)
+        for first in range(0, self.count, step):
+            self._prune(experts := slice(first, first + step), lessons[experts], correction)
+        thin = sum(each.own < worth for each in lessons)
         note = f"{thin} of its {self.count} experts saw few tokens, and lean on the layer's shared statistics"
         return {
-            name: Outcome(note=note if thin else None, scale=torch.stack(scales) if scales else None)
+            name: Outcome(
+                note=note if thin else self.notes.get(name), scale=torch.cat(scales) if scales else None
+            )
             for name, scales in self.scales.items()
         }
 
-    def _lesson(self, expert: int, sample: torch.Tensor, worth: float) -> tuple[Lesson, float]:
-        """Also how many tokens of equal weight its own are worth, which is Kish's effective sample size."""
-        tokens, choices = (self.routed.expert_ids == expert).nonzero().unbind(1)
-        gates = self.routed.gates[tokens, choices].double()
-        sums = torch.stack([gates.square().sum(), gates.pow(4).sum(), gates.new_tensor(len(sample))])
+    def _lessons(self, worth: float) -> list[Lesson]:
+        """Each expert's tokens, and then the shared sample, which weighs as much as `worth` of them."""
+        x, expert_ids, gates = self.routed
+        sample = spread(torch.arange(len(x), device=x.device), min(len(x), SHARED_TOKENS * self.columns))
+        ids, order = expert_ids.flatten().long().sort(stable=True)
+        edges = torch.searchsorted(ids, torch.arange(self.count + 1, device=x.device)).tolist()
+        tokens, gates = order // expert_ids.shape[1], gates.flatten()[order].double()
+        shares = [slice(*each) for each in itertools.pairwise(edges)]
+        sums = torch.stack([gates[share].pow(power).sum() for share in shares for power in (2, 4)])
+        sums = torch.cat([sums, sums.new_full([1], len(sample))])
         if self.group is not None:
             dist.all_reduce(sums, group=self.group)
-        squares, fourths, sampled = sums.tolist()
-        scale = squares / fourths if fourths else 0.0
-        weights = gates * scale**0.5, gates.new_full(sample.shape, (worth / sampled) ** 0.5)
-        return Lesson(torch.cat([tokens, sample]), torch.cat(weights)), squares * scale
+        *powers, sampled = sums.tolist()
+        shared, lessons = gates.new_full(sample.shape, (worth / sampled) ** 0.5), []
+        for share, squares, fourths in zip(shares, powers[::2], powers[1::2], strict=True):
+            scale = squares / fourths if fourths else 0.0
+            weights = torch.cat([gates[share] * scale**0.5, shared])
+            lessons.append(Lesson(torch.cat([tokens[share], sample]), weights, squares * scale))
+        return lessons
 
-    def _prune_expert(self, expert: int, lesson: Lesson, correction: torch.Tensor | None) -> None:
-        x, pruned, bias = self.routed.x, self.up_weights[expert], bias_of(self.module, self.up)
-        goal = pruned.clone() if correction is None else pruned.float().addmm(pruned.float(), correction)
-        goal = goal.to(pruned.dtype)
+    def _prune(self, experts: slice, lessons: Sequence[Lesson], correction: torch.Tensor | None) -> None:
+        x, pruned, biases = self.routed.x, self.up_weights[experts], bias_of(self.module, self.up)
+        goals = pruned.clone() if correction is None else (pruned + pruned.float() @ correction).to(pruned)
         if self.up in self.names:
-            statistics = self._new_statistics(self.columns, has_drift=False)
-            for tokens, weights in lesson.parts(x):
-                statistics.add(tokens * weights)
-            self._solve(self.up, expert, goal, statistics)
+            statistics = [self._new_statistics(self.columns, has_drift=False) for _ in lessons]
+            for each, lesson in zip(statistics, lessons, strict=True):
+                for tokens, weights in lesson.parts(x):
+                    each.add(tokens * weights)
+            self._solve(self.up, experts, goals, statistics)
         if self.down not in self.names:
             return
 
-        def hidden(tokens: torch.Tensor, weight: torch.Tensor) -> Any:
-            projected = F.linear(tokens.to(weight.dtype), weight, None if bias is None else bias[expert])
-            return activated(self.module, projected)
+        def hidden(tokens: torch.Tensor, stack: torch.Tensor, at: int) -> Any:
+            bias = None if biases is None else biases[experts][at]
+            return activated(self.module, F.linear(tokens.to(stack.dtype), stack[at], bias))
 
-        down = weight_of(self.stacks[self.names[self.down]])[expert]
-        statistics = self._new_statistics(down.shape[1], has_drift=True)
-        for tokens, weights in lesson.parts(x):
-            given = hidden(tokens, pruned)
-            error = None if correction is None else (hidden(tokens, goal) - given) * weights
-            statistics.add(given * weights, error)
-        self._solve(self.down, expert, down, statistics)
+        down = weight_of(self.stacks[self.names[self.down]])[experts]
+        statistics = [self._new_statistics(down.shape[2], has_drift=True) for _ in lessons]
+        for at, lesson in enumerate(lessons):
+            for tokens, weights in lesson.parts(x):
+                given = hidden(tokens, pruned, at)
+                error = None if correction is None else (hidden(tokens, goals, at) - given) * weights
+                statistics[at].add(given * weights, error)
+        self._solve(self.down, experts, down, statistics)
 
-    def _solve(self, attribute: str, expert: int, goal: torch.Tensor, statistics: Statistics) -> None:
+    def _solve(self, attribute: str, experts: slice, goals: torch.Tensor, sums: list[Statistics]) -> None:
         name = self.names[attribute]
-        statistics.finish(self.group)
-        if statistics.is_blank:  # a dead expert must have the pattern too, so every column counts alike
-            statistics.squares += 1
-            statistics.hessian.diagonal().add_(1)
-        with naming(f"expert {expert} of {name}"):
-            pull = goal.float() @ statistics.drift if len(statistics.drift) else None
-            pruned, scale = agreed(Solver(self.recipe, statistics).prune(goal, pull), self.group)
-        overwrite(self.stacks[name], pruned, expert)
+        for each in sums:
+            each.finish(self.group)
+        statistics = stacked(sums)
+        sums.clear()
+        # A dead expert must have the pattern too, so every column of it counts alike.
+        is_dead = (statistics.squares == 0).all(1, keepdim=True)
+        statistics.squares += is_dead
+        statistics.hessian.diagonal(0, 1, 2).add_(is_dead)
+        with naming(name):
+            pull = goals.float() @ statistics.drift if statistics.drift.numel() else None
+            solver = Solver(self.recipe, statistics)
+            pruned, scale = agreed(solver.prune(goals, pull), self.group)
+        overwrite(self.stacks[name], pruned, experts)
+        if solver.note:
+            self.notes[name] = f"for some experts, {solver.note}"
         if scale is not None:
             self.scales[name].append(scale.cpu())

@@ -23,7 +23,8 @@ def _operands(
 def keep_largest(weight: torch.Tensor, pattern: Pattern, norms: torch.Tensor | None = None) -> torch.Tensor:
     """By magnitude, or with the input channels' `norms` by Wanda's score, which competes within rows."""
     if weight.dim() == 3:
-        return torch.stack([keep_largest(expert, pattern, norms) for expert in weight])
+        own = [None] * len(weight) if norms is None else norms
+        return torch.stack([keep_largest(each, pattern, own[at]) for at, each in enumerate(weight)])
     if pattern.has_kernel and norms is None:
         return prune_packable(weight, pattern.code, pattern.sparsity)
     values = holding_its_values(weight, "weight")

@@ -34,10 +34,10 @@ def changing_parts(layer: nn.Module) -> dict[str, nn.Parameter]:
     return {name: each for name, each in parts.items() if isinstance(each, nn.Parameter)}
 
 
-def overwrite(layer: nn.Module, values: torch.Tensor, expert: int | None = None) -> None:
+def overwrite(layer: nn.Module, values: torch.Tensor, experts: slice = slice(None)) -> None:
     weight = weight_of(layer)
     with torch.inference_mode(weight.is_inference()), torch.no_grad():
-        (weight if expert is None else weight[expert]).copy_(values)
+        weight[experts].copy_(values)
 
 
 @contextlib.contextmanager

@@ -1,6 +1,7 @@
 """The methods, for layers whose input is known."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -70,11 +71,13 @@ def inverse_factor(hessian: torch.Tensor) -> torch.Tensor | None:
 
     Factoring from the far corner gives U's inverse, which saves forming the Hessian's and factoring again.
     """
-    lower, failure = torch.linalg.cholesky_ex(hessian.flip(0, 1))
-    if failure:
+    lower, failure = torch.linalg.cholesky_ex(hessian.flip(-2, -1))
+    if failure.any():
         return None
-    identity = torch.eye(len(hessian), dtype=hessian.dtype, device=hessian.device)
-    factor: torch.Tensor = torch.linalg.solve_triangular(lower.flip(0, 1), identity, upper=True).contiguous()
+    identity = torch.eye(hessian.shape[-1], dtype=hessian.dtype, device=hessian.device)
+    factor: torch.Tensor = torch.linalg.solve_triangular(
+        lower.flip(-2, -1), identity, upper=True
+    ).contiguous()
     return factor if factor.isfinite().all() else None
 
 
@@ -87,28 +90,31 @@ def agreed(result: Pruned, group: "dist.ProcessGroup | None") -> Pruned:
 
 
 class Solver:
-    """Prunes the layers that share one input. `note` says what was unusual about it."""
+    """Prunes the layers that share one input. `note` says what was unusual about it.
+
+    With `stacked` statistics it prunes a stack, each matrix by its own.
+    """
 
     def __init__(self, recipe: Recipe, statistics: Statistics) -> None:
         if not statistics.is_finite:
             raise ValueError("its inputs hold NaN or Inf, or are too large to square in fp32")
         self.recipe, self.statistics = recipe, statistics
         self.note: str | None = None
-        self.is_idle = statistics.squares == 0
-        self.squares = statistics.squares.masked_fill(self.is_idle, 1)
+        self.is_idle = (statistics.squares == 0).unsqueeze(-2)
+        self.squares = statistics.squares.where(statistics.squares != 0, 1)
         if recipe.needs_hessian:
             self._damp()
 
     def _damp(self) -> None:
-        tokens, columns = self.statistics.tokens, len(self.squares)
-        self.hessian = self.statistics.hessian.clone()
-        unit = self.squares if self.recipe.method == "refit" else self.statistics.squares.mean()
-        # The refit is freer to learn a short text by heart, so it is then held closer to the weight.
-        least = (
-            max(DAMPINGS[0], min(columns / tokens / 4, DAMPINGS[1])) if self.recipe.method == "refit" else 0
-        )
+        counts, columns = torch.tensor(self.statistics.tokens).unsqueeze(-1), self.squares.shape[-1]
+        self.hessian, tokens = self.statistics.hessian.clone(), int(counts.min())
+        if self.recipe.method == "refit":
+            # It is freer to learn a short text by heart, so it is then held closer to the weight.
+            unit, least = self.squares, (columns / counts / 4).clamp(*DAMPINGS[:2]).to(self.squares)
+        else:
+            unit, least = self.statistics.squares.mean(-1, keepdim=True), self.squares.new_zeros(())
         for damping in DAMPINGS[tokens < columns :]:
-            self.hessian.diagonal().copy_(self.squares + max(damping, least) * unit)
+            self.hessian.diagonal(0, -2, -1).copy_(self.squares + least.clamp(min=damping) * unit)
             if (factor := inverse_factor(self.hessian)) is not None:
                 break
         else:
@@ -122,7 +128,7 @@ class Solver:
 
     def correction(self, pull: torch.Tensor) -> torch.Tensor:
         """The weight that gives e from x as well as any can, where `pull` is e.T @ x / tokens."""
-        return pull @ self.factor.T @ self.factor
+        return pull @ self.factor.mT @ self.factor
 
     def prune(self, weight: torch.Tensor, pull: torch.Tensor | None = None) -> Pruned:
         """`pull`, for the refit, is e.T @ x / tokens, where e is what the layer's output should gain."""
@@ -137,15 +143,25 @@ class Solver:
                 result += self.correction(pull)
             result = refit(result.masked_fill_(self.is_idle, 0), self.hessian, recipe.pattern)
         result.masked_fill_(self.is_idle, 0)
-        dtype, scale = recipe.dtype or weight.dtype, None
-        if recipe.rounding and recipe.rounding.group_size:
-            scale = sweep_to_int4(result, self.factor, recipe.pattern, recipe.rounding, weight.dtype)
-        elif recipe.rounding:
-            scale = result.abs().amax(1).clamp(min=2.0**-100) / recipe.rounding.sweep_peak
-            sweep(result, self.factor, recipe.pattern, dtype, scale)
-        elif recipe.method == "sparsegpt":
-            sweep(result, self.factor, recipe.pattern, dtype)
+        if weight.dim() == 2:
+            scale = self._sweep(result, self.factor, weight.dtype)
+        else:
+            scales: Any = [self._sweep(*each, weight.dtype) for each in zip(result, self.factor, strict=True)]
+            scale = torch.stack(scales) if recipe.rounding else None
         result = result.to(weight.dtype)
         if not result.isfinite().all():
             raise ValueError(f"its pruned weight overflows {weight.dtype}")
         return result, scale
+
+    def _sweep(self, matrix: torch.Tensor, factor: torch.Tensor, own: torch.dtype) -> torch.Tensor | None:
+        """In place, where the method or the rounding needs it. Gives any scales. `own` is its type."""
+        recipe = self.recipe
+        dtype, scale = recipe.dtype or own, None
+        if recipe.rounding and recipe.rounding.group_size:
+            scale = sweep_to_int4(matrix, factor, recipe.pattern, recipe.rounding, own)
+        elif recipe.rounding:
+            scale = matrix.abs().amax(1).clamp(min=2.0**-100) / recipe.rounding.sweep_peak
+            sweep(matrix, factor, recipe.pattern, dtype, scale)
+        elif recipe.method == "sparsegpt":
+            sweep(matrix, factor, recipe.pattern, dtype)
+        return scale

@@ -1,5 +1,9 @@
 """What calibration learns about a layer's input."""
 
+import copy
+from collections.abc import Sequence
+from typing import Any
+
 import torch
 import torch.distributed as dist
 
@@ -23,7 +27,7 @@ class Statistics:
     """
 
     def __init__(self, columns: int, device: torch.device, *, has_hessian: bool, drift_rows: int = 0) -> None:
-        self.tokens = 0
+        self.tokens: Any = 0
         self.squares = torch.zeros(columns, dtype=torch.float32, device=device)
         self.hessian = self.squares.new_zeros(columns if has_hessian else 0, columns)
         self.drift = self.squares.new_zeros(drift_rows, columns)
@@ -44,11 +48,12 @@ class Statistics:
 
     def finish(self, group: "dist.ProcessGroup | None" = None) -> None:
         """Turns the sums into means, over all the processes of `group`."""
-        tokens = torch.tensor(self.tokens, device=self.squares.device)
         sums = [each for each in (self.squares, self.hessian, self.drift) if each.numel()]
-        for each in [tokens, *sums] if group is not None else []:
-            dist.all_reduce(each, group=group)
-        self.tokens = int(tokens)
+        if group is not None:
+            tokens = torch.tensor(self.tokens, device=self.squares.device)
+            for each in (tokens, *sums):
+                dist.all_reduce(each, group=group)
+            self.tokens = int(tokens)
         for each in sums:
             each /= max(self.tokens, 1)
         if len(self.hessian):
@@ -63,3 +68,12 @@ class Statistics:
     @property
     def is_finite(self) -> bool:
         return bool(self.squares.isfinite().all() and self.drift.isfinite().all())
+
+
+def stacked(finished: Sequence[Statistics]) -> Statistics:
+    """Those of several experts as one, in which each field has a first dimension more."""
+    whole = copy.copy(finished[0])
+    whole.tokens = [each.tokens for each in finished]
+    for name in ("squares", "hessian", "drift"):
+        setattr(whole, name, torch.stack([getattr(each, name) for each in finished]))
+    return whole
