@@ -1,10 +1,11 @@
 """Times a model in vLLM, with its own bf16 and fp8 and with 2:4 weights.
 
     python examples/vllm_speed.py [MODE ...]
-    python examples/vllm_speed.py --shape qwen3_30b_a3b --layers 12
+    python examples/vllm_speed.py --shape qwen3_30b_a3b --distinct-layers 6
 
 The weights are random. The engines start side by side, which needs 70 GB, and are then timed one at a time.
-On a smaller GPU, name fewer modes or fewer layers.
+On a smaller GPU, name fewer modes. One mixture of experts would fill the card, so `--distinct-layers` has its
+layers take turns with a few sets of experts. Six are far larger than the L2 cache, so no work is saved.
 """
 
 import argparse
@@ -34,16 +35,11 @@ MLP = [f"mlp.{each}_proj" for each in ("gate", "up", "down")]
 EXPERTS = ["mlp.experts.gate_up_proj", "mlp.experts.down_proj"]
 # Requests, tokens in each prompt, and new tokens.
 LOADS = [(1, 32, 128), (16, 32, 128), (64, 128, 128), (256, 32, 64), (32, 2048, 1)]
-REPEATS = 3
 KV_TOKENS = 32768  # a token's key and value take 512 bytes for each head of each layer
 
 
-def config_of(shape: str, layers: int | None) -> dict[str, Any]:
-    """With fewer layers the vocabulary shrinks too, so that the head keeps its share of the time."""
+def config_of(shape: str) -> dict[str, Any]:
     config: dict[str, Any] = json.loads(Path(__file__).with_name(f"{shape}_shape.json").read_text())
-    if layers:
-        config["vocab_size"] = config["vocab_size"] * layers // config["num_hidden_layers"] // 64 * 64
-        config["num_hidden_layers"] = layers
     return config | {"architectures": [SHAPES[shape]]}
 
 
@@ -82,6 +78,24 @@ def register_random_weights(packing: dict[str, Any]) -> None:
     register_model_loader("dummy")(RandomLoader)
 
 
+def repeat_experts(distinct: int) -> None:
+    """Layer i gets the router and the experts of layer i % distinct."""
+    from vllm.model_executor.models import qwen3_moe
+    from vllm.model_executor.models.utils import extract_layer_index
+
+    made: dict[int, Any] = {}
+
+    class Repeated(qwen3_moe.Qwen3MoeSparseMoeBlock):
+        def __new__(cls, vllm_config: Any, prefix: str) -> Any:
+            return made.setdefault(extract_layer_index(prefix) % distinct, super().__new__(cls))
+
+        def __init__(self, vllm_config: Any, prefix: str) -> None:
+            if not vars(self):
+                super().__init__(vllm_config, prefix)
+
+    qwen3_moe.Qwen3MoeSparseMoeBlock = Repeated
+
+
 def start(mode: str, config: dict[str, Any], folder: Path) -> Any:
     from vllm import LLM
 
@@ -115,15 +129,19 @@ def seconds_for(engine: Any, requests: int, prompt: int, new: int) -> float:
     return time.perf_counter() - began
 
 
-def measure(mode: str, config: dict[str, Any], all_started: Any, turn: Any) -> list[float]:
+def measure(mode: str, options: argparse.Namespace, all_started: Any, turn: Any) -> list[float]:
     with tempfile.TemporaryDirectory() as folder:
         os.environ.update(VLLM_ENABLE_V1_MULTIPROCESSING="0", VLLM_CACHE_ROOT=folder)
         try:
-            engine = start(mode, config, Path(folder))
+            if options.distinct_layers:
+                repeat_experts(options.distinct_layers)
+            engine = start(mode, config_of(options.shape), Path(folder))
+            for requests, prompt, new in LOADS:  # Triton compiles a kernel when it is first needed
+                seconds_for(engine, requests, prompt, min(new, 4))
         finally:
             all_started.wait()
         with turn:
-            times = [min(seconds_for(engine, *load) for _ in range(REPEATS)) for load in LOADS]
+            times = [min(seconds_for(engine, *load) for _ in range(options.repeats)) for load in LOADS]
         print(f"{mode}: {', '.join(f'{1e3 * each:.0f} ms' for each in times)}", flush=True)
         return times
 
@@ -133,15 +151,16 @@ def main() -> None:
     known = ["bf16", "fp8", *PACKINGS]
     parser.add_argument("modes", nargs="*", metavar="MODE", default=USUAL_MODES, help=", ".join(known))
     parser.add_argument("--shape", choices=SHAPES, default="llama3_8b")
-    parser.add_argument("--layers", type=int, help="fewer than the real model has")
+    parser.add_argument("--distinct-layers", type=int, help="how many layers have experts of their own")
+    parser.add_argument("--repeats", type=int, default=3, help="each time is the best of so many")
     options = parser.parse_args()
-    modes, config = options.modes, config_of(options.shape, options.layers)
+    modes = options.modes
     if unknown := set(modes) - set(known):
         parser.error(f"{min(unknown)} is not one of {', '.join(known)}")
     spawn = multiprocessing.get_context("spawn")
     with spawn.Manager() as manager, ProcessPoolExecutor(len(modes), spawn) as pool:
         all_started, turn = manager.Barrier(len(modes)), manager.Lock()
-        runs = {mode: pool.submit(measure, mode, config, all_started, turn) for mode in modes}
+        runs = {mode: pool.submit(measure, mode, options, all_started, turn) for mode in modes}
         times = {mode: run.result() for mode, run in runs.items()}
     loads = " | ".join(f"{requests} x ({prompt} + {new})" for requests, prompt, new in LOADS)
     print(f"\n{torch.cuda.get_device_name()}\n\n| Speed-up | {loads} | Geometric mean |")

@@ -1,4 +1,4 @@
-"""Whole engines on a GPU, with compilation and CUDA graphs. They can run side by side, with `-n 5`."""
+"""Whole engines on a GPU, with compilation and CUDA graphs. They can run side by side, with `-n 10`."""
 
 import os
 import socket
@@ -22,6 +22,15 @@ TEXT = (
     "coasts and safe entries to harbours. Keepers once trimmed the wicks by hand, but most are automatic. "
 )
 NEW_TOKENS = 16
+HEADS = {"num_key_value_heads": 2, "head_dim": 64}
+MIXTURES = {
+    "qwen3_moe": {**HEADS, "num_experts": 16, "moe_intermediate_size": 128},
+    "gpt_oss": {**HEADS, "num_local_experts": 16, "intermediate_size": 128},  # interleaved and biased
+    # With latent attention, a dense first block, shared experts, and experts chosen by groups.
+    "deepseek_v3": {"num_key_value_heads": 4, "q_lora_rank": 128, "first_k_dense_replace": 1}
+    | {"intermediate_size": 256, "moe_intermediate_size": 128, "n_routed_experts": 16, "n_group": 2}
+    | {"topk_group": 1, "topk_method": "noaux_tc", "scoring_func": "sigmoid"},
+}
 
 
 def checkpoint(folder, **how):
@@ -33,6 +42,22 @@ def checkpoint(folder, **how):
     model.save_pretrained(folder)
     tokenizer.save_pretrained(folder)
     return ids
+
+
+def mixture(folder, kind, **how):
+    """Tiny and random. In fp16, the libraries seldom route a token differently."""
+    torch.manual_seed(0)
+    sizes = {"vocab_size": 512, "hidden_size": 256, "num_hidden_layers": 2, "num_attention_heads": 4}
+    sizes |= {"initializer_range": 0.05, "num_experts_per_tok": 4}
+    config = transformers.AutoConfig.for_model(kind, **sizes, **MIXTURES[kind])
+    model = transformers.AutoModelForCausalLM.from_config(config).half().requires_grad_(False)
+    for name, parameter in model.named_parameters():
+        if name.endswith("proj_bias"):
+            parameter.normal_(std=0.3)
+    thinmat.prune_model(model, method="magnitude")
+    thinmat.sparsify(model, **how)
+    model.save_pretrained(folder)
+    return torch.randint(512, [320]).tolist()
 
 
 def compare(folder, sequences, served):
@@ -52,6 +77,7 @@ def compare(folder, sequences, served):
 
     theirs = scores()
     thinmat.densify(model.cpu().float())
+    model.set_experts_implementation("eager")
     model.double().cuda()
     exact, ours = scores(), torch.tensor(served)
     gap, our_error, their_error = (
@@ -73,22 +99,42 @@ def compare(folder, sequences, served):
         pytest.param(
             {"dtype": torch.int8, "quantize_x": True, "skip": ["*.k_proj"]}, id="int8-by-int8-mixed"
         ),
+        pytest.param({"dtype": torch.int4}, id="int4"),
     ],
 )
 def test_log_probabilities(tmp_path, monkeypatch, how):
+    check_engine(tmp_path, checkpoint(tmp_path, **how), monkeypatch)
+
+
+@pytest.mark.parametrize(
+    ("kind", "how"),
+    [
+        pytest.param("qwen3_moe", {}, id="qwen3-fp16"),
+        pytest.param("qwen3_moe", {"dtype": torch.float8_e4m3fn, "quantize_x": True}, id="qwen3-fp8-by-fp8"),
+        pytest.param("gpt_oss", {"dtype": torch.int4}, id="gpt-oss-int4"),
+        pytest.param("deepseek_v3", {"dtype": torch.int8}, id="deepseek-int8"),
+    ],
+)
+def test_experts(tmp_path, monkeypatch, kind, how):
+    check_engine(tmp_path, mixture(tmp_path, kind, **how), monkeypatch)
+
+
+def check_engine(folder, ids, monkeypatch):
     monkeypatch.setenv("VLLM_ENABLE_V1_MULTIPROCESSING", "0")
     from vllm import LLM, SamplingParams
 
-    ids = checkpoint(tmp_path, **how)
-    engine = LLM(str(tmp_path), **ROOM, compilation_config={"cudagraph_capture_sizes": [1, 4]})
-    options = SamplingParams(seed=0, max_tokens=NEW_TOKENS, ignore_eos=True, logprobs=0, prompt_logprobs=0)
+    graphs = {"cudagraph_capture_sizes": [1, 4]}
+    engine = LLM(str(folder), **ROOM, skip_tokenizer_init=True, compilation_config=graphs)
+    options = SamplingParams(
+        seed=0, max_tokens=NEW_TOKENS, ignore_eos=True, logprobs=0, prompt_logprobs=0, detokenize=False
+    )
     sequences, served = [], []
     for prompts in ([ids], [ids[:9], ids[5:40], ids[20:120]]):
         for result in engine.generate([{"prompt_token_ids": each} for each in prompts], options):
             sequences.append([*result.prompt_token_ids, *result.outputs[0].token_ids])
             steps = [*result.prompt_logprobs[1:], *result.outputs[0].logprobs]
             served += [step[token].logprob for step, token in zip(steps, sequences[-1][1:], strict=True)]
-    compare(tmp_path, sequences, served)
+    compare(folder, sequences, served)
 
 
 def test_the_server_answers(tmp_path):
