@@ -57,6 +57,7 @@ nav:
       - docs/reference/two-four.md
       - docs/reference/eight-bit.md
       - docs/reference/int4.md
+      - docs/reference/experts.md
       - docs/reference/block-sparsity.md
       - docs/reference/attention.md
       - docs/reference/gathered-products.md
