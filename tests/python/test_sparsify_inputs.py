@@ -2,6 +2,7 @@
 
 import copy
 import json
+import operator
 import pickle
 
 import pytest
@@ -61,6 +62,43 @@ def test_a_long_prompt_is_pruned_between_its_ends_and_all_else_is_exact(kind, de
             assert distance(model(short).logits, dense(short).logits) < 1e-2 * allowed
         assert set(kernels) == {"dense"}
     torch.testing.assert_close(model.state_dict(), dense.state_dict(), atol=0, rtol=0)
+
+
+@torch.no_grad()
+def test_a_gated_mlp_is_gated_by_the_pass_that_prunes_unless_a_hook_would_miss_it():
+    thinmat.sparsify_inputs(model := language_model(), DATA, share=1, min_tokens=LEAST)
+    mlp, seen = model.model.layers[0].mlp, []
+    x = torch.randn(2, LENGTH, mlp.down_proj.out_features)
+    expected = mlp.down_proj(F.silu(mlp.gate_proj(x)) * mlp.up_proj(x))
+
+    def gates_apart(function):
+        graphs = []
+        torch.compiler.reset()
+        compiled = torch.compile(
+            function, fullgraph=True, backend=lambda graph, _: graphs.append(graph) or graph
+        )
+        assert max(distance(each(x), expected) for each in (function, compiled)) < 1e-5
+        return any(node.target is operator.mul for node in graphs[0].graph.nodes)
+
+    assert not gates_apart(mlp)
+    assert not gates_apart(pickle.loads(pickle.dumps(mlp)))
+    for child in (mlp.down_proj, mlp.act_fn):
+        with child.register_forward_pre_hook(lambda *_: seen.append(1)):
+            assert gates_apart(mlp)
+    assert len(seen) == 4
+    mlp.act_fn = nn.ReLU()
+    assert mlp(x).equal(mlp.down_proj(mlp.gate_proj(x).relu() * mlp.up_proj(x)))
+
+
+@pytest.mark.gpu
+def test_a_gpu_leaves_narrow_layers_dense_unless_told_when_to_prune():
+    model = nn.Sequential(nn.Linear(64, 4096), nn.Linear(4096, 64)).to("cuda", torch.bfloat16)
+    data = [torch.randn(64, 64, dtype=torch.bfloat16)]
+    report = thinmat.sparsify_inputs(model, data, share=1, include=["*"])
+    assert report.layers == ("0",)
+    assert "outputs" in report.dense["1"]
+    assert not thinmat.sparsify_inputs(model, data, skip=["0"], include=["1"]).layers
+    assert thinmat.sparsify_inputs(model, data, share=1, include=["*"], min_tokens=8).layers == ("0", "1")
 
 
 def test_the_reported_loss_is_that_of_decoding_after_a_prompt_and_fits_the_budget():

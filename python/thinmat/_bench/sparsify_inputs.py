@@ -16,7 +16,8 @@ from thinmat._compress.inputs.samples import Sample, ends_for, samples_for
 from thinmat._compress.prune.defaults import language_model_in
 from thinmat._compress.sampling import context_of
 from thinmat._models.sparse_inputs import Setting, obstacles_in, set_choice
-from thinmat._nn.sparse_inputs import LEAST_TOKENS, least_tokens
+from thinmat._nn.kinds import dense_weight_of
+from thinmat._nn.sparse_inputs import LEAST_GPU_OUTPUTS, LEAST_TOKENS, least_tokens
 
 TIMED_PROMPT = 4  # as a multiple of the shortest that is pruned by default
 
@@ -74,6 +75,13 @@ def _kind_of(name: str) -> str:
     return ".".join("*" if part.isdigit() else part for part in name.split("."))
 
 
+def _too_narrow(layer: nn.Module) -> str | None:
+    weight = dense_weight_of(layer)
+    if weight is None or not weight.is_cuda or len(weight) >= LEAST_GPU_OUTPUTS:
+        return None
+    return f"a GPU gains only from {LEAST_GPU_OUTPUTS:,} outputs; give min_tokens to prune anyway"
+
+
 def _timed(model: nn.Module, sample: Sample, min_tokens: int | None) -> tuple[Batch, int | None]:
     """A language model's text is repeated to make a long prompt, of which only the last logits are wanted."""
     if (writer := language_model_in(model)) is None:
@@ -104,8 +112,8 @@ def sparsify_inputs(
     divergence where the model gives logits, by default 0.015, and else a relative error, by default 0.05.
     `share` instead asks for that much of the linear layers' arithmetic, whatever it costs.
 
-    A call is long from `min_tokens` tokens: by default 256 on a CPU and 2,048 on a GPU. `skip` and `include`
-    are as for `sparsify`.
+    A call is long from `min_tokens` tokens. By default that is 256 on a CPU and 2,048 on a GPU, where layers
+    that are too narrow to gain also stay dense. `skip` and `include` are as for `sparsify`.
     """
     if error is not None and share is not None:
         raise ValueError("give a budget of error or a share, not both")
@@ -124,6 +132,8 @@ def sparsify_inputs(
         raise ValueError(f"no layer can prune its inputs{f': {reasons[0][0]}' if reasons else ''}")
     if any(each.is_cuda and each.dtype == torch.float32 for each in weights):
         raise TypeError("a GPU has no fp32 2:4 kernels; convert the model with .bfloat16() or .half()")
+    if min_tokens is None:
+        obstacles = {name: why or _too_narrow(model.get_submodule(name)) for name, why in obstacles.items()}
 
     with torch.inference_mode(False):
         samples = samples_for(dense := dense_twin(model), data)

@@ -19,6 +19,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from thinmat._nn.sparse import SparseLinear
+from thinmat._nn.sparse_inputs import SparseInputLinear
 from thinmat._ops.activations import ACTIVATIONS
 from thinmat._ops.fused import MAX_PARTS, can_fuse
 
@@ -40,6 +41,7 @@ class Fusion(NamedTuple):
     activation: str | None = None  # only if it is gated
     activator: str | None = None  # the attribute that holds the activation, if one does
     gating: tuple[ast.expr, ...] = ()  # the call of the activation, and the multiplication
+    prunes: bool = False  # its one layer prunes a gated input, and applies the gate on the way
 
 
 @dataclass(eq=False)
@@ -104,7 +106,19 @@ def fusions_in(module: nn.Module, function: ast.FunctionDef, scope: Mapping[str,
             if isinstance(statement, ast.If | ast.For | ast.With):
                 blocks += [statement.body, getattr(statement, "orelse", [])]
         found += trace.fusions()
-    return tuple(found)
+    return (*found, *filter(None, (_pruning(module, each, function) for each in nodes)))
+
+
+def _pruning(module: nn.Module, call: ast.AST, function: ast.stmt) -> Fusion | None:
+    """Of `self.down(self.act(self.gate(...)) * self.up(...))`, where no other code sees what is gated."""
+    match call:
+        case ast.Call(down, [ast.BinOp(ast.Call(act, [ast.Call(gate)], []), ast.Mult(), ast.Call(up))], []):
+            names = [_attribute_of_self(each) or "" for each in (down, act, gate, up)]
+            layer, activator, *sources = (module._modules.get(each, vars(module).get(each)) for each in names)
+            is_fit = type(layer) is SparseInputLinear and all(isinstance(each, nn.Linear) for each in sources)
+            if is_fit and (activation := activation_of(activator)):
+                return Fusion((names[0],), "", function, (call,), (), activation, names[1], prunes=True)
+    return None
 
 
 def _is_opaque(node: ast.AST) -> bool:

@@ -20,6 +20,7 @@ from thinmat._models.dataflow import Fusion, fusions_in
 from thinmat._models.rewriting import rewritten, source_of
 from thinmat._nn.kinds import is_patched
 from thinmat._nn.sparse import SparseLinear
+from thinmat._nn.sparse_inputs import SparseInputLinear
 from thinmat._ops.fused import named, product_of_fields, quantize
 from thinmat._ops.joined import fused_of_fields
 
@@ -58,6 +59,15 @@ class _Fused:
             return []
         y = fused_of_fields(x, *operands, activation, True)
         return [] if y is None else [y]
+
+    def _thinmat_pruned(self, name: str, activation: str, activator: str, gate: Tensor, up: Tensor) -> Any:
+        layer, function = getattr(self, name), getattr(self, activator)
+        is_plain = type(layer) is SparseInputLinear and calls_only_forward(layer)
+        if not is_plain or not _is_unchanged(function, self._thinmat_activators[activator]):
+            return layer(function(gate) * up)
+        if gate.shape != up.shape or gate.dtype != up.dtype or not layer._prunes(up):
+            return layer(function(gate) * up)
+        return layer._product(up, gate, activation)
 
     def __reduce_ex__(self: Any, protocol: Any) -> Any:
         """Pickles and copies name the original class, and are traced again. A further subclass is kept."""
@@ -159,7 +169,8 @@ def _takes_a_subclass(module: nn.Module, base: type) -> bool:
 
 
 def _class_for(module: nn.Module, base: Any) -> Any:
-    if sum(type(each) is SparseLinear for each in module._modules.values()) < 2:
+    kinds = [type(each) for each in module._modules.values()]
+    if kinds.count(SparseLinear) < 2 and SparseInputLinear not in kinds:
         return base
     if not _takes_a_subclass(module, base) or not inspect.isfunction(
         function := inspect.unwrap(base.forward)
@@ -196,7 +207,7 @@ def fusions_of(model: nn.Module) -> dict[nn.Module, str]:
     words = {}
     for module in model.modules():
         for each in getattr(type(module), "_thinmat_fusions", ()):
-            for name in each.layers:
+            for name in () if each.prunes else each.layers:
                 partners = " and ".join(other for other in each.layers if other != name) or name
                 how = f"gated ({each.activation})" if each.activation else "joined"
                 words[getattr(module, name)] = f"{how} with {partners}"

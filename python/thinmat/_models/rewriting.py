@@ -7,6 +7,8 @@
     y = self.act(self.g(x)) * self.u(x)   fused = self._thinmat_gated(("g", "u"), ("act",), x, "silu", "act")
                                           y = fused[0] if fused else self.act(self.g(x)) * self.u(x)
 
+    self.d(self.act(self.g(x)) * self.u(x))   self._thinmat_pruned("d", "silu", "act", self.g(x), self.u(x))
+
 The results are local variables, so no other call, caller or thread can come by them.
 """
 
@@ -67,7 +69,8 @@ class _Rewriter(ast.NodeTransformer):
         self.instead: dict[
             object, tuple[str, str]
         ] = {}  # a product's variable, and what an expression becomes
-        for number, each in enumerate(fusions):
+        self.pruning = {_place(each.calls[0]): each for each in fusions if each.prunes}
+        for number, each in enumerate(each for each in fusions if not each.prunes):
             name, arguments = f"_thinmat_{number}", f"{each.layers}, {each.others}, {each.x}"
             if each.activation:
                 call = f"_thinmat_gated({arguments}, {each.activation!r}, {each.activator!r})"
@@ -80,6 +83,12 @@ class _Rewriter(ast.NodeTransformer):
 
     def visit(self, node: Any) -> Any:
         place, node = _place(node), self.generic_visit(node)
+        if fusion := self.pruning.get(place):
+            call = _parsed(
+                f"self._thinmat_pruned{(*fusion.layers, fusion.activation, fusion.activator)}", node
+            ).value
+            call.args += [node.args[0].left.args[0], node.args[0].right]
+            return call
         if place in self.instead:
             test, result = (_parsed(each, node).value for each in self.instead[place])
             return ast.copy_location(ast.IfExp(test, result, node), node)

@@ -13,6 +13,8 @@ from thinmat._ops.transposable import compute_dtype
 
 # From about this many tokens, the faster product repays pruning them, and multiplying a prompt's ends apart.
 LEAST_TOKENS = {"cpu": 256, "cuda": 2048}
+# On a GPU, pruning a token takes about as long as this many outputs save.
+LEAST_GPU_OUTPUTS = 2048
 
 
 def least_tokens(min_tokens: int | None, device: torch.device) -> int:
@@ -42,13 +44,20 @@ class SparseInputLinear(nn.Linear):
     _importance: Tensor  # no buffer, which `half` would round
 
     def forward(self, input: Tensor) -> Tensor:
-        weight = self.weight.t() if self.is_transposed else self.weight
-        if not self._is_long(input) or (input.is_cuda and compute_dtype(input) == torch.float32):
-            return dense_product(input, weight, self.bias)
-        return sparse_input_linear(input, weight, self.bias, self._importance, dense_tokens=self.dense_tokens)
+        return self._product(input) if self._prunes(input) else dense_product(input, self._matrix, self.bias)
 
-    def _is_long(self, x: Tensor) -> bool:
-        if x.dim() < 2 or x.shape[-2] < 2:
+    @property
+    def _matrix(self) -> Tensor:
+        return self.weight.t() if self.is_transposed else self.weight
+
+    def _product(self, x: Tensor, gate: Tensor | None = None, activation: str | None = None) -> Tensor:
+        operands = x, self._matrix, self.bias, self._importance
+        return sparse_input_linear(
+            *operands, gate=gate, input_activation=activation, dense_tokens=self.dense_tokens
+        )
+
+    def _prunes(self, x: Tensor) -> bool:
+        if x.dim() < 2 or x.shape[-2] < 2 or (x.is_cuda and compute_dtype(x) == torch.float32):
             return False
         least = least_tokens(self.min_tokens, x.device)
         return x.shape[-2] >= least if any(self.dense_tokens) else x.numel() >= least * self.in_features
