@@ -21,7 +21,7 @@ from thinmat._bench.layers import OWN_COLUMNS
 HEADER = Path(__file__).parents[2] / "include/thinmat.h"
 
 # Users get these from a function, so their constructors are free to change.
-RESULTS = {"BlockLayout", "LayerReport", "PackedWeight", "Report", "SparsityReport"}
+RESULTS = {"BlockLayout", "InputReport", "LayerReport", "PackedWeight", "Report", "SparsityReport"}
 # These belong to PyTorch's interface, whether or not a class overrides them.
 OVERRIDES = {"dim", "extra_repr", "numel", "size"}
 

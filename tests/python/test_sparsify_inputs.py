@@ -13,6 +13,7 @@ from torch import nn
 import thinmat
 from architectures import example
 from thinmat._compress.inputs.choice import _most_within
+from thinmat._integrations.source import Source
 from thinmat._nn.kinds import dense_weight_of
 from tiny_models import tiny_model, tokens, transformers
 
@@ -44,7 +45,8 @@ def chosen_in(model):
 
 
 def distance(actual, expected):
-    return float((actual.double() - expected.double()).norm() / expected.double().norm())
+    actual, expected = actual.detach().double(), expected.detach().double()
+    return float((actual - expected).norm() / expected.norm())
 
 
 @each("kind", ["llama", "gpt2"])
@@ -206,6 +208,7 @@ def test_loading_follows_another_head_and_refuses_a_damaged_note(tmp_path):
     assert {f"model.{name}" for name in chosen_in(transformers.AutoModel.from_pretrained(tmp_path))} == set(
         report.layers
     )
+    assert not chosen_in(Source(str(tmp_path)).load(None))  # the commands work on the weights
     config = json.loads((tmp_path / "config.json").read_text())
     for note in ({"version": 2, "layers": {}}, {"version": 1, "layers": {"a": [None, -1, 0]}}):
         (tmp_path / "config.json").write_text(json.dumps(config | {"_thinmat_sparse_inputs": note}))
@@ -225,6 +228,19 @@ def test_other_verbs_say_what_is_in_their_way():
     report = thinmat.sparsify_inputs(model := language_model(), DATA, share=0.3)
     pruning = thinmat.prune_model(model, method="magnitude")
     assert {each.name for each in pruning.layers if "densify" in (each.reason or "")} == set(report.layers)
+
+
+@torch.no_grad()
+def test_packed_layers_stay_packed_beside_those_that_prune_their_inputs(tmp_path):
+    thinmat.prune_model(model := language_model(), method="magnitude", skip=["*down_proj"])
+    dense, ids = copy.deepcopy(model), tokens(2, LENGTH)
+    thinmat.sparsify(model)
+    report = thinmat.sparsify_inputs(model, DATA, share=1, min_tokens=LEAST)
+    assert report.layers == tuple(f"model.layers.{at}.mlp.down_proj" for at in range(2))
+    model.save_pretrained(tmp_path)
+    expected = hooked_twin(dense, report.layers, ENDS)(ids).logits
+    for twin in (model, type(model).from_pretrained(tmp_path)):
+        assert distance(twin(ids).logits, expected) < 1e-4
 
 
 @each("true_loss", [lambda n: 0.001 * n, lambda n: 1e-6 * n**3, lambda n: 0.2, lambda n: 0.0])

@@ -12,6 +12,7 @@ from transformers.core_model_loading import revert_weight_conversion
 from thinmat._checkpoint.files import STEMS
 from thinmat._checkpoint.rewrite import Route
 from thinmat._integrations.architecture import Architecture
+from thinmat._integrations.sparse_inputs import CONFIG_KEY as INPUTS_KEY
 from thinmat._integrations.transformers.names import routes_of
 from thinmat._models.apply_thresholds import CONFIG_KEY
 
@@ -75,7 +76,8 @@ class TransformersArchitecture(Architecture):
         config, is_folder = self._own_config(), isinstance(weights, Path)
         if packing:
             config.quantization_config = packing
-        vars(config).pop(CONFIG_KEY, None)  # the commands work on the weights, which thresholds do not change
+        for key in (CONFIG_KEY, INPUTS_KEY):  # the commands work on the weights, which these do not change
+            vars(config).pop(key, None)
         # Encoders are often saved without the pooler that their class makes by default.
         may_pool = "add_pooling_layer" in inspect.signature(self.kind.__init__).parameters
         parts = {"add_pooling_layer": False} if may_pool and not any("pool" in key for key in keys) else {}
