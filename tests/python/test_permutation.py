@@ -105,7 +105,7 @@ def test_the_order_finds_a_hidden_2_4_pattern():
 def test_the_command_permutes_when_it_recovers_and_resumes_with_its_biases(tmp_path, capsys, monkeypatch):
     dense = save_tiny_model(tmp_path / "dense", "opt", num_hidden_layers=2, max_position_embeddings=16)
     with_biases(transformers.AutoModelForCausalLM.from_pretrained(dense)).save_pretrained(dense)
-    monkeypatch.setattr("thinmat._cli.recover.distil", lambda *_, **__: {"summary": ""})
+    monkeypatch.setattr("thinmat._cli.distillation.distil", lambda *_, **__: {"summary": ""})
 
     def prune(out, *flags):
         flags += ("--device", "cpu", "--samples", 8, "--no-compare")

@@ -7,18 +7,17 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 from thinmat._backend import _native
-from thinmat._cli import bench_layers as bench
-from thinmat._cli import info
+from thinmat._cli import bench_layers, info
 from thinmat._cli.arguments import add_bench_arguments, add_model_commands, runner
 
 
 def run_bench(options: argparse.Namespace) -> int:
     if options.model is not None:
-        bench.refuse_layer_flags(options)
+        bench_layers.refuse_layer_flags(options)
         return runner("bench_model")(options)
     if options.random or options.measure:
         raise ValueError("--random and --measure need a MODEL")
-    return bench.run(options)
+    return bench_layers.run(options)
 
 
 class Parser(argparse.ArgumentParser):
@@ -39,7 +38,7 @@ def make_parser() -> argparse.ArgumentParser:
     bench_parser = commands.add_parser(
         "bench", help="time layers or a whole model, beside dense and the peers"
     )
-    bench.add_arguments(bench_parser)
+    bench_layers.add_arguments(bench_parser)
     add_bench_arguments(bench_parser)
     bench_parser.set_defaults(run=run_bench)
     return parser

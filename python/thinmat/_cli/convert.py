@@ -1,16 +1,12 @@
-"""thinmat convert, and the saving that the other commands share."""
+"""thinmat convert"""
 
 import argparse
 import dataclasses
-from pathlib import Path
 from typing import Any
 
-import torch
-
-from thinmat._backend.console import tell
 from thinmat._backend.runtime import FLOAT_DTYPES
-from thinmat._checkpoint.destination import Destination
 from thinmat._cli import common
+from thinmat._cli.saving import open_output, save
 from thinmat._integrations.source import Source
 from thinmat._models.densify import densify
 from thinmat._models.report import summary
@@ -19,25 +15,6 @@ from thinmat._models.survey import packed_layers
 from thinmat._nn.sparse import frozen
 from thinmat._weights.formats import DTYPES, EIGHT_BIT, ROUNDINGS, check_group_size
 from thinmat._weights.packed import from_parts
-
-
-def open_output(options: argparse.Namespace, source: Source, *inputs: str | Path | None) -> Destination:
-    given = [source.root, *source.files, *(Path(each) for each in inputs if each and Path(each).exists())]
-    destination = Destination(options.out, options.force, given, source.other_files)
-    # An output inside the source's folder is no part of the source.
-    source.other_files = [
-        each
-        for each in source.other_files
-        if not (source.root.resolve() / each).is_relative_to(destination.path)
-    ]
-    return destination
-
-
-def save(model: Any, source: Source, destination: Destination, dtype: torch.dtype | None = None) -> None:
-    with destination.staging() as folder:
-        source.save(model, folder, dtype)
-    if destination.kept:
-        tell(f"'{destination.name}' keeps its own {', '.join(map(str, destination.kept))}")
 
 
 def _quantize_x(model: Any) -> None:

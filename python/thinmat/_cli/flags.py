@@ -1,4 +1,4 @@
-"""What the values of the flags that several commands share stand for."""
+"""Flags that several commands share."""
 
 import argparse
 from collections.abc import Callable

@@ -14,9 +14,9 @@ import torch.distributed as dist
 from thinmat._backend import _native
 from thinmat._backend.console import tell
 from thinmat._checkpoint.journal import FolderJournal
-from thinmat._cli import common, recover
-from thinmat._cli.convert import open_output, save
+from thinmat._cli import common, distillation
 from thinmat._cli.report import compare_saved, in_type
+from thinmat._cli.saving import open_output, save
 from thinmat._compress.batches import Batch
 from thinmat._compress.data import read_data, what_it_takes
 from thinmat._compress.prune.defaults import best_method, own_text
@@ -99,7 +99,7 @@ def run(options: argparse.Namespace) -> int:
     source = Source(options.model)
     recipe, advice = _recipe(options, source)
     if options.recover:
-        recover.check(options, source, options.calibration)
+        distillation.check(options, source, options.calibration)
     elif options.plot:
         raise ValueError("--plot draws the loss of --recover, which was not given")
     results: dict[str, Any] = {
@@ -144,7 +144,7 @@ def run(options: argparse.Namespace) -> int:
         report = pack_layers(model, pruning.run(batches, device, group, journal, packs=True))
         del pruning
         if options.recover:
-            results["recovery"] = recover.distil(
+            results["recovery"] = distillation.distil(
                 model, source, options, device, destination, text=options.calibration, seconds=options.recover
             )
             report = pack_layers(model, report)
