@@ -1,6 +1,7 @@
 """Stacks of experts, grouped_linear and expert_mlp."""
 
 import copy
+import itertools
 import pickle
 
 import pytest
@@ -10,15 +11,30 @@ import torch.nn.functional as F
 import thinmat
 from reference import assert_linear, randn, two_four
 from thinmat import PackedWeight
+from thinmat._backend import _native
+from thinmat._backend.runtime import context_of
+from thinmat._bench.eight_bit import looseness_of
+from thinmat._bench.int4 import as_multiplied
+from thinmat._reference import product_error
 
 FP8 = torch.float8_e4m3fn
 FORMATS = {
     "16-bit": {},
     "fp8": {"dtype": FP8},
     "int8 x int8": {"dtype": torch.int8, "quantize_x": True},
+    "fp8 x fp8": {"dtype": FP8, "quantize_x": True},
     "int4": {"dtype": torch.int4, "group_size": 32},
 }
-every_format = pytest.mark.parametrize("options", FORMATS.values(), ids=FORMATS)
+
+
+@pytest.fixture(params=FORMATS)
+def options(request, device):
+    if request.param == "fp8 x fp8" and device.type == "cuda" and torch.cuda.get_device_capability()[0] != 9:
+        pytest.skip("fp8 activations need Hopper")
+    return FORMATS[request.param]
+
+
+on_a_gpu = pytest.mark.parametrize("device", [pytest.param("cuda:0", marks=pytest.mark.gpu)], indirect=True)
 
 
 def stacked(experts, rows, columns, device="cpu", dtype=torch.float16):
@@ -35,7 +51,6 @@ def assert_near(got, expected, share=4e-3):
     assert (got.double() - expected).abs().max() <= share * expected.abs().max()
 
 
-@every_format
 def test_a_stack_is_its_experts(device, options):
     weight = stacked(3, 20, 72, device)
     stack, each = thinmat.pack(weight, **options), [thinmat.pack(one, **options) for one in weight]
@@ -101,7 +116,6 @@ def test_each_run_meets_its_expert_and_the_rest_is_zero(device, offsets):
     assert not y[begin:].any()
 
 
-@every_format
 @pytest.mark.parametrize("rows", [128, 24])
 def test_gating(device, options, rows):
     stack, offsets = thinmat.pack(stacked(2, rows, 64, device), **options), ends(3, 9, device=device)
@@ -110,6 +124,36 @@ def test_gating(device, options, rows):
     assert_near(
         thinmat.grouped_linear(x, stack, offsets, bias, activation="silu", gated=True), F.silu(gate) * up
     )
+
+
+def test_every_kernel_under_uneven_routing(device, options):
+    """On a GPU each block takes many tiles, of every width, so that a race between them would show."""
+    experts, out, inputs, most = (24, 2048, 768, 900) if device.type == "cuda" else (3, 32, 64, 20)
+    stack = thinmat.pack(stacked(experts, out, inputs, device), **options)
+    offsets = (most * torch.linspace(0, 1, experts) ** 2).int()[torch.randperm(experts)].cumsum(0).tolist()
+    exact_x = x = randn(offsets[-1], inputs, device=device)
+    scale = None
+    if stack.quantizes_x:
+        x, scale = thinmat.quantize(x, stack.value_dtype)
+        exact_x = x.float() * scale[:, None]
+    weights = [as_multiplied(stack[expert]) for expert in range(experts)]
+    suffix = "_w8a8" if stack.quantizes_x else "_w4" if stack.group_size else "_w8" if options else ""
+    rows = itertools.takewhile(
+        bool, (_native.kernel_name(context_of(device), at) for at in itertools.count())
+    )
+    for kernel in [None, *(name for operation, name in rows if operation == f"grouped_linear{suffix}")]:
+        try:
+            y = thinmat.grouped_linear(x, stack, ends(*offsets, device=device), x_scale=scale, kernel=kernel)
+        except RuntimeError as error:
+            if kernel and "does not take this number type" in str(error):
+                continue
+            raise
+        for weight, (begin, end) in zip(weights, itertools.pairwise([0, *offsets]), strict=True):
+            if end > begin:
+                assert product_error(y[begin:end], exact_x[begin:end], weight, looseness_of(stack)) <= 1, (
+                    kernel
+                )
+        y.fill_(torch.nan)  # a later result may get this memory
 
 
 def test_x_may_be_rounded_already(device):
@@ -174,11 +218,11 @@ class Layer:
         return y
 
 
-@every_format
 def test_the_layer_matches_dense_experts(device, options):
     layer = Layer(device, **options)
     inputs = layer.draw(2, 21)
-    assert_near(y := layer(*inputs), layer.exact(*inputs), 3e-2 if "quantize_x" in options else 4e-3)
+    share = 4e-3 if "quantize_x" not in options else 8e-2 if options["dtype"] == FP8 else 3e-2
+    assert_near(y := layer(*inputs), layer.exact(*inputs), share)
     assert torch.equal(y, layer(*inputs))
     assert layer(*layer.draw(0)).shape == (0, 36)
 
@@ -223,10 +267,9 @@ def test_autocast(device):
     assert torch.equal(y, layer(x, ids, weights))
 
 
-@pytest.mark.gpu
-@every_format
-def test_a_graph_replays_with_other_routing(options):
-    layer = Layer("cuda:0", **options)
+@on_a_gpu
+def test_a_graph_replays_with_other_routing(device, options):
+    layer = Layer(device, **options)
     inputs, graph = layer.draw(40), torch.cuda.CUDAGraph()
     layer(*inputs)
     with torch.cuda.graph(graph):
