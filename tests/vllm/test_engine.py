@@ -45,12 +45,13 @@ def checkpoint(folder, **how):
 
 
 def mixture(folder, kind, **how):
-    """Tiny and random. In fp16, the libraries seldom route a token differently."""
+    """Tiny and random. In fp16 the libraries seldom route a token differently, but sinks need bf16."""
     torch.manual_seed(0)
     sizes = {"vocab_size": 512, "hidden_size": 256, "num_hidden_layers": 2, "num_attention_heads": 4}
     sizes |= {"initializer_range": 0.05, "num_experts_per_tok": 4}
     config = transformers.AutoConfig.for_model(kind, **sizes, **MIXTURES[kind])
-    model = transformers.AutoModelForCausalLM.from_config(config).half().requires_grad_(False)
+    dtype = torch.bfloat16 if kind == "gpt_oss" else torch.float16
+    model = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype).requires_grad_(False)
     for name, parameter in model.named_parameters():
         if name.endswith("proj_bias"):
             parameter.normal_(std=0.3)
