@@ -153,6 +153,24 @@ def test_a_budget_of_time_ends_the_run_and_progress_shows_what_is_left(monkeypat
     assert " left\n" in shown
 
 
+def test_a_slow_capture_does_not_cut_the_warm_up_short(monkeypatch):
+    clock, rates, learn = SimpleNamespace(monotonic=lambda: clock.now, now=0.0), [], step.Stepper.learn
+
+    def slow_at_first(self, batch):
+        clock.now += 0.5 if rates else 10
+        rates.append(float(self.optimizer.rate))
+        return learn(self, batch)
+
+    monkeypatch.setattr(step.Stepper, "learn", slow_at_first)
+    monkeypatch.setattr(step.Stepper, "graph_count", property(lambda _: min(len(rates), 1)))
+    for module in ("run", "model"):
+        monkeypatch.setattr(f"thinmat._compress.recover.{module}.time", clock)
+    thinmat.recover(*short_pair(), TEXT, seconds=40)
+    assert len(rates) == 61
+    assert rates[:6] == sorted(rates[:6])
+    assert rates[1] < max(rates) / 2
+
+
 @pytest.mark.parametrize(
     ("kind", "settings"),
     [("gemma2", {"final_logit_softcapping": 1.5, "head_dim": 16}), ("cohere", {"logit_scale": 0.4})],

@@ -39,6 +39,12 @@ class Budget(NamedTuple):
         return self.steps if self.tokens is None else math.ceil(self.tokens / tokens_a_step)
 
 
+def _schedule(step: int, steps: float, done: float) -> float:
+    """The share of the rate for a step: it warms up, and falls in a straight line to zero."""
+    warmth = min((step + 1) / min(WARM_UP_STEPS, steps / 10), 1)
+    return float((1000 / max(steps, 10)) ** 0.3 * warmth * (1 - done))
+
+
 class Run:
     def __init__(self, budget: Budget, world: World, saves: Saves, began: float) -> None:
         self.budget, self.world, self.saves, self.began = budget, world, saves, began
@@ -133,22 +139,19 @@ class Run:
         while loop["done"] < 1:
             if seconds:  # the number of steps is estimated as they go
                 steps = max(result.steps / loop["done"], 1) if loop["done"] else steps
-            size = (
-                rate
-                * (1000 / max(steps, 10)) ** 0.3
-                * min((result.steps + 1) / min(WARM_UP_STEPS, steps / 10), 1)
-            )
-            size *= 1 - loop["done"]
+            size = rate * _schedule(result.steps, steps, loop["done"])
             optimizer.rate.fill_(size)
             optimizer.shrink.fill_(max(1 - DECAY * size, 0))
-            began, batch = time.monotonic(), next(batches)
+            began, batch, graphs = time.monotonic(), next(batches), stepper.graph_count
             loop["losses"].append(stepper.learn(batch))
+            if stepper.graph_count > graphs:  # or the run would seem short, and skip its warm-up
+                loop["start"] += time.monotonic() - began
             result.steps, result.tokens = result.steps + 1, result.tokens + feeds.tokens_in(batch)
             if result.steps % STEPS_PER_MASK == 0 and loop["done"] < MOVING_SHARE:
                 optimizer.move_masks()
             result.training_seconds += time.monotonic() - began
             result.seconds = now = self.now()
-            spent = now - loop["start"]
+            spent = max(now - loop["start"], 0)
             loop["done"] = (
                 spent / max(seconds - loop["start"], LEAST_SHARE * seconds)
                 if seconds
@@ -159,7 +162,7 @@ class Run:
                 self._score(stepper, feed, loop["losses"])
                 loop |= {"scores": int(loop["done"] * SCORES), "losses": []}
             message = f"step {result.steps:,}: held-out {result.measure} {result.curve[-1][1]:.4g}"
-            self.report(message, spent * (1 / loop["done"] - 1))
+            self.report(message, spent / loop["done"] - spent if loop["done"] else seconds or 0)
             if now - saved >= max(SECONDS_BETWEEN_SAVES, pause / SAVING_SHARE) or (
                 loop["done"] >= 1 and has_saved
             ):

@@ -105,8 +105,12 @@ class Stepper(contextlib.ExitStack):
         return self.call is not _call
 
     @property
+    def graph_count(self) -> int:
+        return sum(step.graph is not None for _, step in self.graphs.values())
+
+    @property
     def is_captured(self) -> bool:
-        return bool(self.graphs) and all(step.graph is not None for _, step in self.graphs.values())
+        return 0 < self.graph_count == len(self.graphs)
 
     def _on_device(self, batch: Batch) -> Batch:
         def convert(tensor: torch.Tensor) -> torch.Tensor:
