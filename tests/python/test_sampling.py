@@ -103,3 +103,17 @@ def test_only_causal_language_models_write():
         sample_text(bert, 1, 8)
     with pytest.raises(ValueError, match="longer than the model's context"):
         sample_text(tiny_model(), 1, 65)
+
+
+@pytest.mark.gpu
+def test_a_writer_keeps_within_the_memory_that_the_process_may_use():
+    model = tiny_model(vocab_size=2**15).cuda()
+    torch.cuda.empty_cache()
+    allowed = torch.cuda.memory_reserved() + 2**29
+    torch.cuda.set_per_process_memory_fraction(allowed / torch.cuda.mem_get_info()[1])
+    try:
+        with sampling.Writer(model, 8) as writer:
+            assert writer.most_rows < sampling.MOST_ROWS / 4
+            assert writer.write(range(writer.most_rows)).shape == (writer.most_rows, 8)
+    finally:
+        torch.cuda.set_per_process_memory_fraction(1.0)

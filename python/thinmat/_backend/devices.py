@@ -1,5 +1,7 @@
 """Where a model runs, and in which type."""
 
+import contextlib
+import math
 from collections.abc import Sequence
 
 import torch
@@ -24,11 +26,24 @@ def working_dtype(stored: torch.dtype, device: torch.device) -> torch.dtype:
     return torch.float16 if stored == torch.float32 else stored
 
 
-def fit_on(device: torch.device, models: Sequence[nn.Module]) -> bool:
-    if device.type == "cpu":
-        return True
+def free_bytes(device: torch.device) -> float:
+    """What this process may still take of a GPU. The host's memory is not measured."""
+    if device.type != "cuda":
+        return math.inf
     torch.cuda.empty_cache()
+    free, total = torch.cuda.mem_get_info(device)
+    index = torch.cuda.current_device() if device.index is None else device.index
+    allowed = torch.cuda.get_per_process_memory_fraction(index) * total
+    return float(min(free, allowed - torch.cuda.memory_reserved(index)))
+
+
+def fit_on(device: torch.device, models: Sequence[nn.Module]) -> bool:
     needed = sum(
         weight.nbytes for model in models for weight in model.parameters() if weight.device != device
     )
-    return needed <= WEIGHTS_SHARE * torch.cuda.mem_get_info(device)[0]
+    return needed <= WEIGHTS_SHARE * free_bytes(device)
+
+
+def keeping_random_state(device: torch.device) -> contextlib.AbstractContextManager[None]:
+    """Of the CPU and of the device."""
+    return torch.random.fork_rng([device] if device.type == "cuda" else [], device_type="cuda")

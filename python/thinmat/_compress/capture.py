@@ -2,21 +2,12 @@
 
 import contextlib
 import functools
-import math
 import warnings
 from collections.abc import Callable, Iterator
 
 import torch
 
 from thinmat._backend.console import tell
-
-
-def free_bytes(device: torch.device) -> float:
-    """Of a GPU. The host's memory is not measured."""
-    if device.type != "cuda":
-        return math.inf
-    torch.cuda.empty_cache()
-    return torch.cuda.mem_get_info(device)[0]
 
 
 @functools.cache

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
+from thinmat._backend.devices import free_bytes, keeping_random_state
 from thinmat._compress.batches import device_of, inferring
-from thinmat._compress.capture import free_bytes
 from thinmat._compress.decoding import Decoder, cache_bytes_per_token
 from thinmat._compress.openings import Openings
 
@@ -116,8 +116,7 @@ class Writer:
     @contextlib.contextmanager
     def _undisturbed(self) -> Iterator[None]:
         """Some architectures draw random numbers even in evaluation."""
-        gpus = [self.device] if self.device.type == "cuda" else []
-        with inferring(self.model), torch.random.fork_rng(gpus, device_type="cuda"):
+        with inferring(self.model), keeping_random_state(self.device):
             yield
 
     def _rows_that_fit(self) -> int:

@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
+from thinmat._backend.devices import keeping_random_state
 from thinmat._compress.batches import Batch, calibrating, tensors_in, tensors_of
 from thinmat._compress.passes import Call, Key, Pass, Route, Runner
 from thinmat._compress.replay import Enough, count_layers, find_parts, visiting
@@ -170,7 +171,7 @@ def scheduled(
     runner = Runner(model, callable_parts or [model], device)
     with (
         calibrating(model),
-        torch.random.fork_rng([runner.place] if runner.place.type == "cuda" else [], device_type="cuda"),
+        keeping_random_state(runner.place),
         visiting(model, device, but=[part for part, is_in_stack in parts.items() if is_in_stack]),
     ):
         schedule = Schedule(runner, batches, layers)

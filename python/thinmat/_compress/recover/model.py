@@ -12,8 +12,9 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
+from thinmat._backend.devices import free_bytes, keeping_random_state
 from thinmat._compress.batches import Batch, device_of, tensors_in
-from thinmat._compress.capture import free_bytes, on_side_stream
+from thinmat._compress.capture import on_side_stream
 from thinmat._compress.recover import feeds
 from thinmat._compress.recover.copies import Target, find_targets, to_be_rounded, write_back
 from thinmat._compress.recover.result import Recovery
@@ -45,11 +46,10 @@ def _check_memory(models: list[nn.Module], targets: list[Target], world: World) 
 @contextlib.contextmanager
 def _undisturbed(device: torch.device) -> Iterator[None]:
     """The caller's modes do not reach the run, and the run leaves the caller's random state alone."""
-    gpus = [device] if device.type == "cuda" else []
     with (
         torch.inference_mode(False),
         torch.autocast(device.type, enabled=False),
-        torch.random.fork_rng(gpus, device_type="cuda"),
+        keeping_random_state(device),
         on_side_stream(device),
     ):
         yield

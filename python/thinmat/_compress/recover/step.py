@@ -11,9 +11,10 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+from thinmat._backend.devices import free_bytes
 from thinmat._backend.private import tree_map_only
 from thinmat._compress.batches import Batch, calibrating, tensors_in
-from thinmat._compress.capture import Replayed, free_bytes
+from thinmat._compress.capture import Replayed
 from thinmat._compress.decoding import attending
 from thinmat._compress.recover.copies import Target, working_copy
 from thinmat._compress.recover.feeds import Feed
