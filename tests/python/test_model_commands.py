@@ -213,7 +213,7 @@ def test_experts_that_stay_dense_are_reported_before_the_work(tmp_path, capsys, 
 
 def test_a_model_too_large_for_the_device_is_streamed(device, monkeypatch):
     models = [tiny_model(initializer_range=size) for size in (0.1, 0.2)]
-    windows = torch.randint(256, (6, 16))
+    windows = torch.randint(256, (6, 16)).split(1)
     monkeypatch.setattr(quality, "fit_on", lambda *_: False)
     streamed = quality.measure_quality(*models, windows, device)
     assert not any(weight.is_cuda for model in models for weight in model.parameters())

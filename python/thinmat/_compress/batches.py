@@ -78,6 +78,11 @@ def device_of(module: nn.Module) -> torch.device:
     return next((each.device for each in tensors_of(module) if not each.is_meta), torch.device("cpu"))
 
 
+def head_of(model: nn.Module) -> nn.Module | None:
+    head: nn.Module | None = getattr(model, "get_output_embeddings", lambda: None)()
+    return head
+
+
 def moved(tree: Any, device: torch.device) -> Any:
     return tree_map_only(torch.Tensor, lambda tensor: tensor.to(device), tree)
 

@@ -32,9 +32,8 @@ class Call(NamedTuple):
 
 class Answer(NamedTuple):
     output: Any
-    effects: dict[
-        int | str, Any
-    ]  # by argument, the lists and dicts that the call filled, as with shared keys
+    # By argument, the lists and dicts that the call filled, as with shared keys.
+    effects: dict[int | str, Any]
     is_forgotten: bool = False
 
 

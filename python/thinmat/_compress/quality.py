@@ -12,7 +12,7 @@ from torch import nn
 
 from thinmat._backend.console import progress
 from thinmat._backend.devices import fit_on
-from thinmat._compress.batches import Batch, inferring, run_batch, tensors_in
+from thinmat._compress.batches import Batch, head_of, inferring, run_batch, tensors_in
 from thinmat._compress.replay import find_blocks, streamed
 from thinmat._compress.rounding import DENSE_FORMATS, matrices_of, rounding
 from thinmat._compress.sampling import writes_text
@@ -44,9 +44,8 @@ def main_output(output: Any) -> tuple[bool, torch.Tensor]:
 def run_seeded(model: nn.Module, batch: Batch) -> Any:
     """Some models draw random numbers even in evaluation, as masked autoencoders do."""
     gpus = list({each.device.index for each in model.parameters() if each.is_cuda})
-    gpus = gpus or (
-        [torch.cuda.current_device()] if torch.cuda.is_initialized() else []
-    )  # it may be streamed
+    if not gpus and torch.cuda.is_initialized():  # it may be streamed
+        gpus = [torch.cuda.current_device()]
     with torch.random.fork_rng(gpus):
         for generator in (torch.default_generator, *(torch.cuda.default_generators[each] for each in gpus)):
             generator.manual_seed(0)
@@ -137,15 +136,14 @@ def _running_on(device: torch.device | None, models: Sequence[Any]) -> Iterator[
     """Models that do not fit on the device visit it block by block."""
     fits = device is None or fit_on(device, models)
     with contextlib.ExitStack() as stack:
-        stack.enter_context(
-            torch.compiler.set_stance("force_eager")
-        )  # compiled code would not see the rounding
+        # Compiled code would not see the rounding.
+        stack.enter_context(torch.compiler.set_stance("force_eager"))
         for each in models:
             stack.enter_context(inferring(each))
             if device and fits:
                 each.to(device)
             elif device:
-                head = getattr(each, "get_output_embeddings", lambda: None)()
+                head = head_of(each)
                 stack.enter_context(streamed([*find_blocks(each).values(), *filter(None, [head])], device))
         yield
 
@@ -197,8 +195,7 @@ def as_one(scores: Mapping[str, Mapping[str, float]], batches: Sequence[Batch]) 
 
 
 def measure_quality(
-    model: Any, baseline: Any, data: torch.Tensor | Sequence[Batch], device: torch.device
+    model: Any, baseline: Any, batches: Sequence[Batch], device: torch.device
 ) -> dict[str, Any]:
-    """`data` is batches, or windows of tokens. `baseline` may be None."""
-    batches: Sequence[Batch] = data.split(1) if isinstance(data, torch.Tensor) else data
+    """`baseline` may be None."""
     return as_one(score(model, baseline, batches, device), batches)

@@ -13,6 +13,9 @@ SPARE_TOKENS = 64  # the last few may differ from those of the whole text
 MOST_TOKENS = 2**28  # tokenising takes about 100 bytes of memory for each
 SHORTEST_PASSAGE = 14
 BATCH_TOKENS = {"cuda": 8192, "cpu": 1024}
+# Unless the user says otherwise.
+WINDOW, SAMPLES = {"cuda": 2048, "cpu": 512}, {"cuda": 128, "cpu": 32}
+SCORED_TOKENS = {"cuda": 65536, "cpu": 8192}
 
 
 class Reader(Protocol):
@@ -45,7 +48,7 @@ def choose_sizes(
 ) -> Sizes:
     """The window is never the model's whole context, which can be far longer than any text."""
     usual_window, usual_samples, usual_tokens = (
-        (512, 32, 8192) if device.type == "cpu" else (2048, 128, 65536)
+        each[device.type] for each in (WINDOW, SAMPLES, SCORED_TOKENS)
     )
     context = source.context if source.context and source.context > 1 else None
     if window and context and window > context:

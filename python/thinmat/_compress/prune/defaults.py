@@ -11,10 +11,7 @@ from thinmat._compress.batches import device_of
 from thinmat._compress.prune.pattern import Pattern
 from thinmat._compress.replay import visiting
 from thinmat._compress.sampling import Writer, context_of, writes_text
-from thinmat._compress.text import calibration_batches
-
-WINDOW = {"cpu": 512, "cuda": 2048}
-SAMPLES = {"cpu": 32, "cuda": 128}
+from thinmat._compress.text import SAMPLES, WINDOW, calibration_batches
 
 
 def best_method(pattern: Pattern, has_data: bool) -> str:

@@ -13,7 +13,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from thinmat._compress.batches import tensors_of
+from thinmat._compress.batches import head_of, tensors_of
 from thinmat._models.experts import choose_implementation
 from thinmat._models.survey import NOT_REPLACEABLE, Obstacle, packed_layers, survey
 from thinmat._models.swap import swapping
@@ -140,11 +140,6 @@ def find_targets(
         for name, each in model.named_parameters()
         if each.dim() == 1 and each.is_floating_point() and id(each) not in taken
     ]
-
-
-def head_of(model: nn.Module) -> nn.Module | None:
-    head: nn.Module | None = getattr(model, "get_output_embeddings", lambda: None)()
-    return head
 
 
 def working_copy(

@@ -7,9 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from thinmat._compress.batches import Batch, run_batch, tensors_in
+from thinmat._compress.batches import Batch, head_of, run_batch, tensors_in
 from thinmat._compress.decoding import agree
-from thinmat._compress.recover.copies import head_of
 from thinmat._compress.recover.world import World
 from thinmat._compress.replay import intercepted
 

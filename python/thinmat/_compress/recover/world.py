@@ -10,6 +10,7 @@ from torch import nn
 from thinmat._backend.console import tell
 from thinmat._backend.private import tree_map_only
 from thinmat._compress.batches import Batch, tensors_in
+from thinmat._compress.schedule import gathered
 
 Value = TypeVar("Value")
 
@@ -27,10 +28,7 @@ class World:
 
     def each(self, value: Value) -> list[Value]:
         """Every process's value."""
-        values = [value] * self.size
-        if self.size > 1:
-            dist.all_gather_object(values, value, self.group)
-        return values
+        return gathered(value, self.group if self.size > 1 else None)
 
     def sum(self, tensor: torch.Tensor) -> torch.Tensor:
         if self.size > 1:
