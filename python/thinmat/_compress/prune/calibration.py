@@ -118,7 +118,7 @@ class Calibration:
         """Returns the names of the layers that it changed."""
         if not mlps:
             return set()
-        inputs = self._gather(calls, {each.down: layers[each.down] for each in mlps})
+        inputs = self._gather(calls, {each.down: layers[each.down] for each in mlps}, only_squares=True)
         for ups, down in mlps:
             inputs[down].finish(self.group)
             order, _ = agreed((order_for(layers[down], inputs.pop(down).squares), None), self.group)
@@ -163,14 +163,16 @@ class Calibration:
         }
         return Layout(families, run_once, residual, (*find_mlps(lambda: self.repeat(call), own, families),))
 
-    def _new_statistics(self, layer: nn.Module, drift_rows: int = 0) -> Statistics:
-        weight = weight_of(layer)
-        return Statistics(
-            weight.shape[-1], weight.device, has_hessian=self.recipe.needs_hessian, drift_rows=drift_rows
-        )
+    def _new_statistics(
+        self, layer: nn.Module, drift_rows: int = 0, only_squares: bool = False
+    ) -> Statistics:
+        weight, has_hessian = weight_of(layer), self.recipe.needs_hessian and not only_squares
+        return Statistics(weight.shape[-1], weight.device, has_hessian=has_hessian, drift_rows=drift_rows)
 
-    def _gather(self, calls: Sequence[Call], layers: Layers) -> dict[str, Statistics]:
-        statistics = {name: self._new_statistics(layer) for name, layer in layers.items()}
+    def _gather(
+        self, calls: Sequence[Call], layers: Layers, only_squares: bool = False
+    ) -> dict[str, Statistics]:
+        statistics = {name: self._new_statistics(layer, 0, only_squares) for name, layer in layers.items()}
         for call in calls:
 
             def add(name: str, x: torch.Tensor, call: Call = call) -> None:
