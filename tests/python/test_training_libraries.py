@@ -66,8 +66,9 @@ def test_lora_is_added_trained_saved_loaded_and_merged(tmp_path, kind):
     torch.testing.assert_close(logits(loaded.merge_and_unload()), expected)
 
 
-def test_lora_trains_on_an_8_bit_model(device):
-    model = with_lora(packed(dtype=torch.int8).to(device, torch.bfloat16), init_lora_weights=True)
+@each("dtype", [torch.int8, torch.int4])
+def test_lora_trains_on_a_quantised_model(device, dtype):
+    model = with_lora(packed(dtype=dtype).to(device, torch.bfloat16), init_lora_weights=True)
     before, ids = logits(model), tokens(2).to(device)
     model(ids, labels=ids).loss.backward()
     torch.optim.Adam(model.parameters(), 0.01).step()
