@@ -44,6 +44,7 @@ nav:
       - docs/guides/running.md
       - docs/guides/serving.md
       - docs/guides/fine-tuning.md
+      - docs/guides/faster-prompts.md
       - docs/guides/long-attention.md
       - docs/guides/activation-sparsity.md
       - docs/guides/distributed.md
@@ -58,6 +59,7 @@ nav:
       - docs/reference/eight-bit.md
       - docs/reference/int4.md
       - docs/reference/experts.md
+      - docs/reference/sparse-inputs.md
       - docs/reference/block-sparsity.md
       - docs/reference/attention.md
       - docs/reference/gathered-products.md
