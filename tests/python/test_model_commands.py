@@ -387,6 +387,8 @@ def test_a_long_context_with_short_text_says_how_much_is_needed(inputs, tmp_path
         (["--device", "cuda:99"], "PyTorch sees"),
         (["--device", "tpu"], "expected cpu, cuda"),
         (["--skip", "nothing"], "matches the full name of no linear layer"),
+        (["--skip", "c_proj"], "try '*.c_proj'"),
+        (["--quantize-x"], "needs 8-bit weights"),
         (["--skip", "*"], "no layer to prune"),
         (["--pattern", "4:8", "--dtype", "fp8"], "must be 2:4"),
         (["--eval", "absent.txt"], "cannot read 'absent.txt'"),

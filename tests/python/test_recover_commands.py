@@ -143,3 +143,13 @@ def test_recovery_can_round(dense, tmp_path, capsys):
     model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "again")
     assert model.model.layers[0].mlp.up_proj.weight.group_size == 64
     assert "needs 2:4 layers" in refusal(capsys, "recover", dense, "--out", tmp_path / "no", *flags)
+
+
+def test_pruning_saves_the_format_for_serving_at_once(dense, tmp_path, capsys):
+    source = pruned(capsys, dense, "--dtype", "fp8", "--quantize-x")
+    layers = command(capsys, "inspect", source, "--device", "cpu")["layers"]
+    assert [each["quantizes_x"] for each in layers] == [True] * 7 + [False]
+    assert (
+        "fused"
+        not in command(capsys, "convert", source, "--to", "dense", "--out", tmp_path / "plain")["text"]
+    )

@@ -15,7 +15,8 @@ WEIGHTS_SHARE = 0.85
 
 
 def describe_device(device: torch.device) -> str:
-    threads = f", {torch.get_num_threads()} threads" if device.type == "cpu" else ""
+    count = torch.get_num_threads()
+    threads = f", {count} thread{'s' * (count > 1)}" if device.type == "cpu" else ""
     return _native.describe(context_of(device)) + threads
 
 

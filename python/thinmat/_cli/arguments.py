@@ -178,9 +178,12 @@ def add_model_commands(commands: Any) -> None:
     convert = _add_command(commands, "convert", "save a pruned model packed, or dense with zeros")
     _add_output(convert)
     convert.add_argument("--to", choices=("packed", "dense"), default="packed", help="default: packed")
-    convert.add_argument(
-        "--quantize-x", action="store_true", help="make 8-bit layers round their inputs too, which is faster"
-    )
+    for each in (prune, convert):
+        each.add_argument(
+            "--quantize-x",
+            action="store_true",
+            help="make 8-bit layers round their inputs too, which is faster",
+        )
 
 
 def add_bench_arguments(parser: argparse.ArgumentParser) -> None:

@@ -2,28 +2,15 @@
 
 import argparse
 import dataclasses
-from typing import Any
 
 from thinmat._backend.runtime import FLOAT_DTYPES
 from thinmat._cli import common
-from thinmat._cli.saving import open_output, save
+from thinmat._cli.saving import open_output, round_inputs_too, save
 from thinmat._integrations.source import Source
 from thinmat._models.densify import densify
 from thinmat._models.report import summary
 from thinmat._models.sparsify import pack_as
-from thinmat._models.survey import packed_layers
-from thinmat._nn.sparse import frozen
-from thinmat._weights.formats import DTYPES, EIGHT_BIT, ROUNDINGS, check_group_size
-from thinmat._weights.packed import from_parts
-
-
-def _quantize_x(model: Any) -> None:
-    """The values and scales stay as they are."""
-    layers = [each for each in packed_layers(model).values() if each.weight.value_dtype in EIGHT_BIT]
-    if not layers:
-        raise ValueError("--quantize-x needs 8-bit weights; add --dtype fp8 or --dtype int8")
-    for layer in layers:
-        layer.weight = frozen(from_parts(layer.weight._parts()._replace(quantizes_x=True)))
+from thinmat._weights.formats import DTYPES, ROUNDINGS, check_group_size
 
 
 def run(options: argparse.Namespace) -> int:
@@ -39,7 +26,9 @@ def run(options: argparse.Namespace) -> int:
         if options.to == "dense":
             densify(model)
             layers = (
-                dataclasses.replace(each, bytes=each.dense_bytes, value_dtype=dtype or source.dtype)
+                dataclasses.replace(
+                    each, bytes=each.dense_bytes, value_dtype=dtype or source.dtype, fusion=None
+                )
                 for each in report.layers
             )
             report = dataclasses.replace(report, layers=tuple(layers))
@@ -48,7 +37,7 @@ def run(options: argparse.Namespace) -> int:
                 f"no layer of '{options.model}' is 2:4 or block-sparse; `thinmat prune` makes them so"
             )
         if options.quantize_x:
-            _quantize_x(model)
+            round_inputs_too(model)
         save(model, source, destination, dtype)
     size = Source(str(destination.path)).file_bytes
     text = f"Saved {options.out}, {options.to}, in {size / 1e6:.1f} MB\n{summary(report)}"

@@ -48,11 +48,12 @@ def run(options: argparse.Namespace) -> int:
             dataclasses.asdict(each)
             | {
                 "zeros": 1 - int(weight.count_nonzero()) / max(weight.numel(), 1),
+                "quantizes_x": isinstance(layer, PackedLayer) and layer.weight.quantizes_x,
                 "decode_kernel": used[0],
                 "prefill_kernel": used[1],
             }
         )
-    unknown = {"zeros": None, "decode_kernel": "dense", "prefill_kernel": "dense"}
+    unknown = {"zeros": None, "quantizes_x": False, "decode_kernel": "dense", "prefill_kernel": "dense"}
     layers += [dataclasses.asdict(each) | unknown for each in experts]
 
     rows: list[list[object]] = [
@@ -67,7 +68,7 @@ def run(options: argparse.Namespace) -> int:
             [
                 row["name"],
                 shape,
-                name_of(row["value_dtype"]),
+                name_of(row["value_dtype"]) + ", inputs too" * row["quantizes_x"],
                 zeros,
                 f"{row['bytes'] / 1e6:.2f}",
                 row["pattern"] or "dense",

@@ -16,7 +16,7 @@ from thinmat._backend.console import tell
 from thinmat._checkpoint.journal import FolderJournal
 from thinmat._cli import common, distillation
 from thinmat._cli.report import compare_saved, in_type
-from thinmat._cli.saving import open_output, save
+from thinmat._cli.saving import NEEDS_8_BITS, open_output, round_inputs_too, save
 from thinmat._compress.batches import Batch
 from thinmat._compress.data import read_data, what_it_takes
 from thinmat._compress.prune.defaults import best_method, own_text
@@ -28,7 +28,7 @@ from thinmat._integrations.source import Source
 from thinmat._models.densify import densify
 from thinmat._models.report import foreign_experts, summary
 from thinmat._models.sparsify import pack_layers
-from thinmat._weights.formats import DTYPES, name_of
+from thinmat._weights.formats import DTYPES, EIGHT_BIT, name_of
 
 
 def _recipe(options: argparse.Namespace, source: Source) -> tuple[Recipe, str | None]:
@@ -98,6 +98,8 @@ def _describe(batches: Sequence[Batch], options: argparse.Namespace, sizes: Size
 def run(options: argparse.Namespace) -> int:
     source = Source(options.model)
     recipe, advice = _recipe(options, source)
+    if options.quantize_x and DTYPES.get(options.dtype) not in EIGHT_BIT:
+        raise ValueError(NEEDS_8_BITS)
     if options.recover:
         distillation.check(options, source, options.calibration)
     elif options.plot:
@@ -150,12 +152,15 @@ def run(options: argparse.Namespace) -> int:
             report = pack_layers(model, report)
         if destination is None:
             return 0
+        if options.quantize_x:
+            round_inputs_too(model)
         save(model, source, destination, DTYPES.get(options.dtype))
         del model
 
     out = Source(str(destination.path))
     report = in_type(report, dtype, common.float_dtype(options.dtype, source))
-    lines = [f"Saved {options.out}: {recipe.pattern.name} by {recipe.method}", summary(report)]
+    lines = [f"Saved {options.out}: {recipe.pattern.name} by {recipe.method}"]
+    lines.append(summary(dataclasses.replace(report, method=None)))
     lines += [results["recovery"]["summary"]] if options.recover else []
     results |= dataclasses.asdict(report) | {
         "method": recipe.method,

@@ -1,4 +1,4 @@
-"""The folder that a command saves its model in."""
+"""Saving a command's model."""
 
 import argparse
 from pathlib import Path
@@ -9,6 +9,12 @@ import torch
 from thinmat._backend.console import tell
 from thinmat._checkpoint.destination import Destination
 from thinmat._integrations.source import Source
+from thinmat._models.survey import packed_layers
+from thinmat._nn.sparse import frozen
+from thinmat._weights.formats import EIGHT_BIT
+from thinmat._weights.packed import from_parts
+
+NEEDS_8_BITS = "--quantize-x needs 8-bit weights; add --dtype fp8 or --dtype int8"
 
 
 def open_output(options: argparse.Namespace, source: Source, *inputs: str | Path | None) -> Destination:
@@ -28,3 +34,12 @@ def save(model: Any, source: Source, destination: Destination, dtype: torch.dtyp
         source.save(model, folder, dtype)
     if destination.kept:
         tell(f"'{destination.name}' keeps its own {', '.join(map(str, destination.kept))}")
+
+
+def round_inputs_too(model: Any) -> None:
+    """For --quantize-x. The values and scales stay as they are."""
+    layers = [each for each in packed_layers(model).values() if each.weight.value_dtype in EIGHT_BIT]
+    if not layers:
+        raise ValueError(NEEDS_8_BITS)
+    for layer in layers:
+        layer.weight = frozen(from_parts(layer.weight._parts()._replace(quantizes_x=True)))

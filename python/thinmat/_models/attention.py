@@ -116,13 +116,8 @@ class ModelAttention:
         fill: bool | None,
         min_tokens: int | None,
     ) -> None:
-        self.report, self.budget, self.block, self.fill, self.min_tokens = (
-            report,
-            budget,
-            block,
-            fill,
-            min_tokens,
-        )
+        self.report, self.budget, self.block = report, budget, block
+        self.fill, self.min_tokens = fill, min_tokens
         self.order: Tensor | None = None  # of the grid's tokens, in tiles
         self.is_grid_last = False
         self.is_early: bool | Tensor = False  # a tensor in compiled code, which cannot wait to read it

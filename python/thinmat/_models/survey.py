@@ -130,7 +130,11 @@ def _matching(places: dict[nn.Module, list[str]], patterns: Iterable[str], argum
     for pattern in [patterns] if isinstance(patterns, str) else patterns:
         found = {each for each, names in places.items() if any(fnmatchcase(name, pattern) for name in names)}
         if not found:
-            raise ValueError(f"{argument} has {pattern!r}, which matches the full name of no linear layer")
+            is_ending = any(fnmatchcase(name, f"*.{pattern}") for names in places.values() for name in names)
+            hint = f"; try '*.{pattern}'" if is_ending else ""
+            raise ValueError(
+                f"{argument} has {pattern!r}, which matches the full name of no linear layer{hint}"
+            )
         chosen |= found
     return chosen
 

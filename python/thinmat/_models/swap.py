@@ -28,8 +28,8 @@ def swapping(model: nn.Module) -> Iterator[Callable[..., None]]:
     try:
         yield swap
     finally:
-        _leave_fused_paths(model)
-        _turn_adapters(model)
+        _switch_off_encoder_fast_path(model)
+        _tell_adapters_of_transposes(model)
         for module in model.modules():
             fuse(module)
             choose_implementation(module)
@@ -50,14 +50,14 @@ def _inherit(layer: nn.Module, old: nn.Module) -> None:
         add_hook_to_module(layer, old._hf_hook)
 
 
-def _turn_adapters(model: nn.Module) -> None:
+def _tell_adapters_of_transposes(model: nn.Module) -> None:
     """peft notes whether a layer stores its weight transposed, and merges by that note."""
     for module in model.modules():
         if "fan_in_fan_out" in vars(module) and is_linear(base := module._modules.get("base_layer")):
             vars(module)["fan_in_fan_out"] = is_conv1d(type(base))
 
 
-def _leave_fused_paths(model: nn.Module) -> None:
+def _switch_off_encoder_fast_path(model: nn.Module) -> None:
     """In evaluation, PyTorch's encoder would read the dense weights directly, and never call their layers."""
     ours = SparseLinear, SparseInputLinear, ThresholdLinear, TrainingLinear
     for module in model.modules():

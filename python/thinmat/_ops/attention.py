@@ -11,6 +11,7 @@ from thinmat._backend import _native
 from thinmat._backend.autocast import autocast_dtype, cast
 from thinmat._backend.checks import check_float_tensor
 from thinmat._backend.runtime import define_operation, is_plain_call, run
+from thinmat._ops.linear import needs_gradient
 from thinmat._weights.layout import BlockLayout, check_on_device_of, check_operand
 from thinmat._weights.masks import check_key_padding_mask, diagonal_of
 
@@ -91,7 +92,7 @@ def attention(
         check_on_device_of(layout, key_padding_mask, "key_padding_mask")
         if rule.key_padding_mask is not None:
             key_padding_mask = key_padding_mask & rule.key_padding_mask
-    if fill and wants_gradient(q, k, v):
+    if fill and needs_gradient(q, k, v):
         raise NotImplementedError("the fill has no gradient; call under torch.no_grad(), or without `fill`")
     size = v.shape[3]
     q, k, v, scale = with_one_size(q, k, v, scale)
@@ -118,10 +119,6 @@ def checked_operands(**operands: Tensor) -> list[Tensor]:
         types = ", ".join(f"{name} is {each.dtype}" for name, each in zip(operands, tensors, strict=True))
         raise TypeError(f"{types}; expected one type")
     return tensors
-
-
-def wants_gradient(*tensors: Tensor) -> bool:
-    return torch.is_grad_enabled() and any(each.requires_grad for each in tensors)
 
 
 def with_one_size(

@@ -9,7 +9,8 @@ from torch import Tensor
 
 from thinmat._backend import _native
 from thinmat._backend.runtime import define_operation, run
-from thinmat._ops.attention import allocate_like, attention, checked_operands, wants_gradient, with_one_size
+from thinmat._ops.attention import allocate_like, attention, checked_operands, with_one_size
+from thinmat._ops.linear import needs_gradient
 from thinmat._ops.select_blocks import (
     SELECTION,
     Ranges,
@@ -75,7 +76,7 @@ def auto_attention(
     """
     q, k, v = checked_operands(q=q, k=k, v=v)
     budget = budget_of("error", error, DEFAULT_ERROR, keep)
-    if causal and wants_gradient(q, k, v):
+    if causal and needs_gradient(q, k, v):
         raise NotImplementedError(
             "causal auto_attention is for inference, since a block's choice sees its later queries; "
             "call it under torch.no_grad()"
@@ -147,7 +148,7 @@ def attend_within(
         outside = torch.arange(q.shape[2], device=q.device) >= tiles.order.shape[0]
         marks = [outside if each is None else each[order] | outside for each in marks]
         padding = [None if each is None else each[:, order] for each in padding]
-    always, is_inference = global_blocks(marks[0], marks[1], block), not wants_gradient(q, k, v)
+    always, is_inference = global_blocks(marks[0], marks[1], block), not needs_gradient(q, k, v)
     fills = is_inference and (diagonal is None if fill is None else bool(fill))  # text gains nothing from it
     how = Selection(padding[1], padding[0], always, block, *budget, fills, scale, diagonal)
     if is_inference:

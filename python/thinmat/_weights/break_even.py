@@ -42,7 +42,7 @@ def _assess(weight: PackedWeight) -> tuple[float, float, float]:
 
 
 def below_break_even(weight: PackedWeight) -> str | None:
-    """Words for a report, if the weight is."""
+    """Words for a report, if a block weight has too few empty blocks to beat dense."""
     if not isinstance(kind := weight._descriptor.format, Blocks):
         return None
     empty, needed, _ = _assess(weight)

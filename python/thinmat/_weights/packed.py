@@ -244,10 +244,10 @@ def pack(
     return PackedWeight(*kernel_form.from_dense(blank, *operands))
 
 
-def pack_like(weight: Tensor, model: PackedWeight) -> PackedWeight:
-    """In the pattern of `model`, and its quantised format if it has one."""
-    dtype = model.value_dtype if model.value_dtype in ROUNDINGS else None
-    return pack(weight, model.pattern, dtype=dtype, quantize_x=model.quantizes_x, group_size=model.group_size)
+def pack_like(weight: Tensor, other: PackedWeight) -> PackedWeight:
+    """In the pattern of `other`, and its quantised format if it has one."""
+    dtype = other.value_dtype if other.value_dtype in ROUNDINGS else None
+    return pack(weight, other.pattern, dtype=dtype, quantize_x=other.quantizes_x, group_size=other.group_size)
 
 
 def zeros(
