@@ -63,7 +63,7 @@ test-arm:
 	$(call build,thinmat-tests,-DTHINMAT_TESTS=ON --toolchain cmake/aarch64.cmake)
 	$(CTEST) -L cpu
 
-# ARGS names the results to fit to (docs/internals/architecture.md).
+# ARGS names the results to fit to (docs/internals/developing.md).
 fit-costs:
 	$(call build,thinmat-estimate)
 	$(PYTHON) scripts/fit_costs.py $(BUILD)/libthinmat-estimate.so $(ARGS)
