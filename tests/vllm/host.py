@@ -17,6 +17,7 @@ from vllm.platforms.interface import Platform, PlatformEnum
 os.environ.update(
     GLOO_SOCKET_IFNAME="lo", VLLM_HOST_IP="127.0.0.1", VLLM_NO_USAGE_STATS="1", HF_HUB_OFFLINE="1"
 )
+os.environ["VLLM_MLA_DISABLE"] = "1"  # so that DeepSeek's attention is one that can be replaced
 # Inductor then calls PyTorch for each step, where building C++ would take most of a minute.
 inductor_config.fallback_by_default, inductor_config.cpp.vec_isa_ok = True, False
 
@@ -68,7 +69,7 @@ class CausalAttention(nn.Module):
         self.size, self.scale = original.head_size, original.impl.scale
 
     def forward(self, *qkv):
-        q, k, v = (each.unflatten(1, (-1, self.size)).transpose(0, 1) for each in qkv)
+        q, k, v = (each.reshape(len(each), -1, self.size).transpose(0, 1) for each in qkv)
         k, v = (each.repeat_interleave(len(q) // len(k), 0) for each in (k, v))
         scores = (q @ k.mT * self.scale).float()
         is_future = torch.ones_like(scores, dtype=torch.bool).triu(1)

@@ -40,6 +40,20 @@ EXPERTS = {
     "qwen2_moe": {**GATED, "num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 64},
     "granitemoe": {**GATED, "num_local_experts": 4},  # whose files have a layout of their own
     "gpt_oss": {**GATED, "num_local_experts": 4, "num_experts_per_tok": 2, "head_dim": 16},
+    "deepseek_v3": {**GATED, "n_routed_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 64},
+}
+EXPERTS["deepseek_v3"] |= {
+    "n_group": 2,
+    "topk_group": 1,
+    "topk_method": "noaux_tc",
+    "scoring_func": "sigmoid",
+}
+EXPERTS["deepseek_v3"] |= {"first_k_dense_replace": 1, "num_key_value_heads": 4, "q_lora_rank": None}
+EXPERTS["deepseek_v3"] |= {
+    "kv_lora_rank": 32,
+    "qk_nope_head_dim": 16,
+    "qk_rope_head_dim": 16,
+    "v_head_dim": 16,
 }
 EXPERTS["qwen2_moe"]["shared_expert_intermediate_size"] = 64
 EXPERTS["gpt_oss"]["rope_parameters"] = {
