@@ -3,6 +3,7 @@
 import copy
 import json
 import pickle
+import weakref
 from pathlib import Path
 
 import pytest
@@ -233,6 +234,21 @@ def test_experts_solved_together_are_as_if_alone(how, device, monkeypatch):
     assert ((results[0] - results[1]).norm(dim=1) < 0.02 * results[0].norm(dim=1)).all()
 
 
+def test_memory_does_not_grow_with_the_experts(monkeypatch):
+    alive, most, real = weakref.WeakSet(), [], pruning.Statistics
+    monkeypatch.setattr(pruning, "VALUES_AT_ONCE", 8 * 32**2)
+
+    def counted(*arguments, **options):
+        alive.add(statistics := real(*arguments, **options))
+        most.append(len(alive))
+        return statistics
+
+    monkeypatch.setattr(pruning, "Statistics", counted)
+    model = dense_model("Qwen3Moe", num_experts=128, num_hidden_layers=1)
+    thinmat.prune_model(model, method="sparsegpt", calibration=BATCHES[:1])
+    assert (len(most), max(most)) == (1 + 2 * 128, 1 + 8)  # the one is the layer's
+
+
 def test_padding_is_left_out():
     ids, models = tokens(4), [dense_model(), dense_model()]
     padded = {
@@ -254,10 +270,11 @@ def test_better_methods_are_closer(kind, device):
     assert errors[1] < errors[0] < error_of(pruned_model(kind), expected)
 
 
-def test_the_most_sensitive_stack_is_spared():
+@pytest.mark.parametrize("share", [0.5, 0.9])  # which has room for one stack more
+def test_the_most_sensitive_experts_are_spared(share):
     model = dense_model()
     model.model.layers[0].mlp.experts.down_proj *= 1e-3
-    report = thinmat.prune_model(model, method="wanda", calibration=BATCHES, skip=["*attn*"], keep_dense=0.5)
+    report = thinmat.prune_model(model, method="wanda", calibration=BATCHES, skip="*attn*", keep_dense=share)
     spared = {each.name for each in report.layers if each.reason == "it is among the most sensitive"}
     assert spared == {name for name in stacks_in(model) if ".1." in name}
 
@@ -336,6 +353,13 @@ def test_the_commands(tmp_path, capsys):
         ("int8", True)
     ] * 4
     assert all(0.5 <= each["zeros"] < 0.55 for each in rows)
+
+
+def test_timing_a_model(tmp_path, capsys, device):
+    source = save_tiny_model(tmp_path, "mixtral", torch.bfloat16, num_hidden_layers=1)
+    results = command(capsys, "bench", source, "--measure", "decode", "--device", device)
+    assert results["logits_error"] < results["most_logits_error"]
+    assert results["decode"]["speedup"] > 0
 
 
 # ---- Recovery ----

@@ -45,11 +45,12 @@ def fused_like(dense: nn.Module, sparse: nn.Module) -> Iterator[None]:
     """Joined layers are one product of the dense library, and a compiler can fuse the gating that follows."""
     with contextlib.ExitStack() as undo:
         for name, twin in sparse.named_modules():
-            module = dense.get_submodule(name)
             kind: Any = type(twin)
-            fusions = getattr(kind, "_thinmat_fusions", ())
+            if not (fusions := getattr(kind, "_thinmat_fusions", ())):
+                continue
+            module = dense.get_submodule(name)
             groups = {each.layers[0]: [getattr(module, at) for at in each.layers] for each in fusions}
-            if groups and all(isinstance(each, nn.Linear) for layers in groups.values() for each in layers):
+            if all(isinstance(each, nn.Linear) for layers in groups.values() for each in layers):
                 vars(module)["_joined_operands"] = {first: _join(layers) for first, layers in groups.items()}
                 undo.callback(vars(module).pop, "_joined_operands")
                 undo.callback(setattr, module, "__class__", type(module))

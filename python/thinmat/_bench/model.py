@@ -30,6 +30,7 @@ from thinmat._models.sparsify import pack_as, sparsify
 from thinmat._models.survey import packed_layers
 from thinmat._nn.kinds import is_linear
 from thinmat._nn.sparse import SparseLinear
+from thinmat._nn.stacks import stacks_in
 from thinmat._ops.linear import linear
 from thinmat._reference import product_error
 from thinmat._weights.formats import EIGHT_BIT, name_of
@@ -129,7 +130,7 @@ def measure_pruning(model: Any, source: Source, device: torch.device) -> dict[st
     sizes = choose_sizes(source, device, None, None, None)
     pruning = Pruning(model, Recipe(parse_pattern("2:4"), "sparsegpt"), (), 0.0)
     for block in list(find_blocks(model.get_decoder()).values())[:2]:
-        for layer in filter(is_linear, block.modules()):
+        for layer in (*filter(is_linear, block.modules()), *stacks_in(block).values()):
             weight_of(layer).normal_(std=0.02)  # zeros would save the sweep some work
     batches = calibration_batches(torch.randint(source.vocabulary, (sizes.samples, sizes.window)), device)
     stopwatch = _Stopwatch(device)

@@ -1,6 +1,7 @@
 """Finding the layers that suffer most from pruning."""
 
 import math
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 
 import torch
@@ -14,6 +15,7 @@ from thinmat._compress.prune.pattern import Pattern
 from thinmat._compress.replay import visiting
 from thinmat._compress.schedule import Schedule
 from thinmat._nn.kinds import is_linear
+from thinmat._nn.stacks import called_for
 
 BATCHES = 2
 
@@ -65,10 +67,17 @@ def most_sensitive(
         with visiting(block, schedule.runner.device):
             harm.update(_harm_in_block(schedule.runner, calls_of(block, passes), layers, pattern))
             schedule.advance(passes, index)
-    sizes = {name: weight_of(layer).numel() for layers in layers_by_block for name, layer in layers.items()}
-    chosen, room = [], math.floor(share * sum(sizes.values()))
-    for name in sorted(sizes, key=lambda name: -harm[name] / max(sizes[name], 1)):
-        if sizes[name] <= room:
-            chosen.append(name)
-            room -= sizes[name]
+    # A module's two stacks of experts go together, since vLLM cannot serve one packed and one dense.
+    names: dict[object, list[str]] = defaultdict(list)
+    sizes: Counter[object] = Counter()
+    for name, layer in (each for layers in layers_by_block for each in layers.items()):
+        names[called_for(layer)].append(name)
+        sizes[called_for(layer)] += weight_of(layer).numel()
+    chosen, room = [], math.floor(share * sizes.total())
+    for each in sorted(
+        sizes, key=lambda each: -sum(harm[name] for name in names[each]) / max(sizes[each], 1)
+    ):
+        if sizes[each] <= room:
+            chosen += names[each]
+            room -= sizes[each]
     return chosen
