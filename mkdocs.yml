@@ -41,6 +41,7 @@ nav:
       - docs/guides/choosing.md
       - docs/guides/pruning.md
       - docs/guides/recovery.md
+      - docs/guides/experts.md
       - docs/guides/running.md
       - docs/guides/serving.md
       - docs/guides/fine-tuning.md

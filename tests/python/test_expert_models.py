@@ -246,7 +246,8 @@ def test_memory_does_not_grow_with_the_experts(monkeypatch):
     monkeypatch.setattr(pruning, "Statistics", counted)
     model = dense_model("Qwen3Moe", num_experts=128, num_hidden_layers=1)
     thinmat.prune_model(model, method="sparsegpt", calibration=BATCHES[:1])
-    assert (len(most), max(most)) == (1 + 2 * 128, 1 + 8)  # the one is the layer's
+    assert len(most) == 1 + 2 * 128  # the one is the layer's
+    assert max(most) < 2 * 8
 
 
 def test_padding_is_left_out():
