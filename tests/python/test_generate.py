@@ -52,6 +52,21 @@ def test_an_architecture_gives_its_logits_or_is_refused(name, device):
         assert_same_logits(model, max_new_tokens=5, disable_compile=True)
 
 
+def test_a_prompt_attends_sparsely_and_its_steps_do_not(device, capsys):
+    model = tiny_model(hidden_size=64, max_position_embeddings=256, initializer_range=0.2)
+    model.to(device, torch.float16 if device.type == "cuda" else torch.float32)
+    report = thinmat.sparsify_attention(model, keep=0.3, block=16, min_tokens=64)
+    mask = torch.ones(2, 240, dtype=torch.long, device=device)
+    mask[0, :20] = 0
+    settings = {"return_dict_in_generate": True, "output_logits": True, "attention_mask": mask}
+    settings |= {"max_new_tokens": 4, "prefix_allowed_tokens_fn": lambda *_: [7]}  # so that neither strays
+    ours, theirs = both(model, input_ids=tokens(2, 240).to(device), **settings)
+    assert distance(torch.stack(ours.logits), torch.stack(theirs.logits)) < 30 * torch.finfo(model.dtype).eps
+    assert (report.sparse_calls, set(report.dense_calls)) == (6, {"short"})
+    assert report.kept < 0.9
+    assert "decoding" not in capsys.readouterr().err  # which would say that it is not compiled or captured
+
+
 def test_the_cache_grows(device, monkeypatch):
     monkeypatch.setattr(steps, "SPARE_PLACES", 1)
     model = tiny_model("qwen2", initializer_range=0.2, max_position_embeddings=128).to(device)

@@ -90,15 +90,14 @@ def calibrate_thresholds(
     check_method(method)
     if not 0 <= sparsity < 1:
         raise ValueError(f"sparsity is {sparsity}; expected at least 0 and less than 1")
-    modules = {
-        name: module for name, (module, reason) in candidates(model, method, skip).items() if not reason
-    }
+    found = candidates(model, method, skip)
+    modules = {name: module for name, (module, reason) in found.items() if not reason}
     if any(isinstance(module, ThresholdLinear | ThresholdMLP) for module in model.modules()):
         raise ValueError("the model has thresholds already; calibrate the dense model")
     if not modules:
-        raise ValueError(
-            f"the model has no {'linear layer' if method == 'teal' else 'gated MLP'} to threshold"
-        )
+        kind = "linear layer" if method == "teal" else "gated MLP"
+        why = next((f"; for {name}, {reason}" for name, (_, reason) in found.items()), "")
+        raise ValueError(f"the model has no {kind} to threshold{why}")
     run, quantiles = _Pass(model, calibration), {name: _Quantile(name, sparsity) for name in modules}
     for name, module in modules.items():
         if method == "teal":

@@ -8,10 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor
 from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel, masking_utils
-from transformers.integrations.sdpa_attention import sdpa_attention_forward
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from thinmat._models.attention import ModelAttention, key_padding_of, least_tokens
 from thinmat._ops.tiles import order_of_grid
+
+NAME = "thinmat_auto"  # how its attn_implementation starts
 
 # The type of a mask [batch, 1, 1, keys so far] of the real keys, which still lacks the causal rule.
 # No mask of sdpa has it, so a model that used one as such would raise.
@@ -64,7 +66,7 @@ class Link:
         attention.is_grid_last = True  # after the class token and any registers
 
     def register(self) -> str:
-        name = "thinmat_auto" if self.min_tokens is None else f"thinmat_auto_from_{self.min_tokens}"
+        name = NAME if self.min_tokens is None else f"{NAME}_from_{self.min_tokens}"
         AttentionInterface.register(name, attend)
         AttentionMaskInterface.register(name, functools.partial(make_mask, self.min_tokens))
         return name
@@ -152,4 +154,5 @@ def attend(
         places = torch.arange(keys, device=key.device)
         rule = (places <= places[-queries:, None])[None, None]
         mask = rule if mask is None else mask & rule
-    return sdpa_attention_forward(module, query, key, value, mask, **options)
+    dense = ALL_ATTENTION_FUNCTIONS["sdpa"]  # thinmat.generate puts a faster one there for its steps
+    return dense(module, query, key, value, mask, **options)  # type: ignore[no-any-return]

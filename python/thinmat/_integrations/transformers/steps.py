@@ -21,6 +21,7 @@ from thinmat._backend.calls import forward_hooks, recompiling
 from thinmat._backend.console import tell
 from thinmat._compress.capture import Replayed
 from thinmat._compress.replay import find_blocks, intercepted
+from thinmat._integrations.transformers import auto_attention
 
 SPARE_PLACES = 1024  # a step reads the whole cache, so that grows by this many at a time, with a new graph
 MOST_COMPILATIONS = 64  # of blocks of any model, shape and type in a process
@@ -40,7 +41,8 @@ def why_not_static(model: Any) -> str | None:
         return "a model with a recurrent state, or another kind of cache"
     if not getattr(model, "_can_compile_fullgraph", False):
         return f"a {type(model).__name__}, for which transformers has no static cache"
-    if (attention := model.config.get_text_config()._attn_implementation) not in ("sdpa", "eager"):
+    attention = model.config.get_text_config()._attn_implementation
+    if attention not in ("sdpa", "eager") and not str(attention).startswith(auto_attention.NAME):
         return f"attn_implementation={attention!r}"
     if len(set(getattr(model, "hf_device_map", {}).values())) > 1:
         return "a model on several devices"
