@@ -23,7 +23,7 @@ static const struct {
   bench_operation operation;
 } modes[] = {MODES(ROW)};
 
-const bench_operation *split_8_bit_suffix(const char *name, size_t *stem_length) {
+const bench_operation *split_format_suffix(const char *name, size_t *stem_length) {
   for (const char *dash = name; (dash = strchr(dash, '-')); dash++) {
     for (size_t at = 0; at < COUNT_OF(modes); at++) {
       if (strcmp(dash, modes[at].suffix) != 0) continue;

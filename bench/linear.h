@@ -38,7 +38,7 @@ thin_status multiply_inputs(void *product, int64_t copy);
 measurement least_work(const linear_operands *operands, const bench_case *shape);
 
 /* The operation that the end of a name such as "decode-fp8" asks for, or the plain linear one. */
-const bench_operation *split_8_bit_suffix(const char *name, size_t *stem_length);
+const bench_operation *split_format_suffix(const char *name, size_t *stem_length);
 
 /* The nearest number to a standard normal one that is an 8-bit value times a fixed power of two. */
 float on_8_bit_grid(float normal, thin_dtype value_dtype);

@@ -61,7 +61,7 @@ static thin_status parse_count(const char *flag, const char *text, int64_t most,
 
 static thin_status parse_shape(const char *text, case_list *cases) {
   size_t length;
-  bench_case one = {.suite = "shape", .operation = split_8_bit_suffix(text, &length), .density = 0.5};
+  bench_case one = {.suite = "shape", .operation = split_format_suffix(text, &length), .density = 0.5};
   const char *rest = text;
   if (!read_number(&rest, 'x', 1, THIN_MAX_SIZE, &one.out) ||
       !read_number(&rest, 'x', 1, THIN_MAX_SIZE, &one.in) ||

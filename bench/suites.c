@@ -242,7 +242,7 @@ const char *suite_name(size_t index) {
 
 thin_status add_suite(case_list *list, const char *name) {
   size_t first = list->count, stem = 0;
-  const bench_operation *linear = split_8_bit_suffix(name, &stem);
+  const bench_operation *linear = split_format_suffix(name, &stem);
   for (size_t at = 0; at < COUNT_OF(suites); at++) { /* a suite may name its own format */
     if (strcmp(name, suites[at].name) != 0) continue;
     stem = strlen(name);

@@ -22,8 +22,7 @@ static const kernel_table *const operations[] = {
     &block_softmax_table,         &attention_table,
     &attention_backward_table,    &attention_select_table,
     &attention_fill_table,        &prune_mask_table,
-    &prune_sweep_table,
-    &prune_bitmask_table,
+    &prune_sweep_table,           &prune_bitmask_table,
 };
 
 const char *thin_kernel_name(const thin_context *context, size_t index, const char **operation) {
