@@ -76,6 +76,11 @@ def formats_picture(rows: Sequence[Row]) -> Figure | None:
         return None
     figure = Figure(figsize=(9.5, 4.6), layout="constrained")
     _draw(panel := figure.add_subplot(), lines, TOKENS, style)
+    for line in panel.lines:
+        if (name := str(line.get_label())) in CONTENDERS:
+            line.set_linewidth(2.4 if CONTENDERS[name].is_ours else 1.3)
+    panel.set_xticks(sorted({row["tokens"] for row in rows}))
+    panel.set_xticks([], minor=True)
     panel.set_title(f"Qwen3-14B's linear layers on {_setting(rows[0])}", fontsize=10)
     panel.legend(loc="center left", bbox_to_anchor=(1.01, 0.5), frameon=False, handlelength=3.5)
     return figure
