@@ -31,7 +31,6 @@ from thinmat._ops.attention import attention
 from thinmat._ops.auto_attention import AttentionStats, auto_attention
 from thinmat._ops.block import block_matmul, block_softmax
 from thinmat._ops.experts import expert_mlp
-from thinmat._ops.fused import quantize
 from thinmat._ops.gather.functions import (
     gated_mlp,
     gather_gemv,
@@ -44,6 +43,7 @@ from thinmat._ops.gather.selection import select_neurons
 from thinmat._ops.grouped import grouped_linear
 from thinmat._ops.joined import gated_linear, joined_linear
 from thinmat._ops.linear import linear
+from thinmat._ops.quantize import quantize
 from thinmat._ops.select_blocks import select_blocks
 from thinmat._ops.sparse_inputs import sparse_input_linear
 from thinmat._weights.layout import BlockLayout

@@ -18,7 +18,8 @@ from torch.distributed.tensor import (
 )
 
 from thinmat._backend.private import hide_from_ddp
-from thinmat._nn.sparse import SparseLinear, frozen
+from thinmat._nn.packed import frozen
+from thinmat._nn.sparse import SparseLinear
 from thinmat._ops.activations import activate
 from thinmat._ops.linear import linear
 from thinmat._weights.packed import PackedWeight

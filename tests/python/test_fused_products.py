@@ -8,7 +8,7 @@ from torch._inductor.utils import run_and_get_code
 import thinmat
 from reference import ACTIVATIONS, assert_linear, assert_within_bound, randn, two_four
 from test_eight_bit import FP8, INT8, assert_8_bit_linear, dequantized, form, quantized  # noqa: F401
-from thinmat._ops import fused
+from thinmat._ops.quantize import _quantize_in_torch
 
 
 def layers(rows, device, columns=96, **form):  # noqa: F811
@@ -78,7 +78,7 @@ def test_rounding_in_torch_has_the_kernel_s_bits(device, dtype, x_dtype):
         device, x_dtype
     )
     x[50], x[51, 3], x[52, 0] = 0, torch.inf, torch.nan
-    (values, scale), expected = fused._quantize_in_torch(x.float(), dtype), thinmat.quantize(x, dtype)
+    (values, scale), expected = _quantize_in_torch(x.float(), dtype), thinmat.quantize(x, dtype)
     assert torch.equal(values.view(torch.uint8), expected[0].view(torch.uint8))
     torch.testing.assert_close(scale, expected[1], rtol=0, atol=0, equal_nan=True)
     assert torch.equal(values[60:].float(), quantized(x[60:], dtype)[0].float())

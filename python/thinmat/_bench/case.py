@@ -6,8 +6,10 @@ import sys
 import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from functools import partial
 
 import torch
+import torch.nn.functional as F
 
 from thinmat._bench.timing import Calls
 
@@ -36,6 +38,9 @@ class Case:
 
     def cold_copies(self, size: int) -> range:
         return cold_copies(size, self.cache_bytes)
+
+    def dense_linear(self, x: torch.Tensor, weight: torch.Tensor) -> Calls:
+        return [partial(F.linear, x, weight.clone()) for _ in self.cold_copies(weight.nbytes)]
 
 
 @dataclass

@@ -4,7 +4,6 @@ from collections.abc import Callable
 from functools import partial
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 import thinmat
@@ -68,7 +67,7 @@ def prepare(dtype: torch.dtype, quantize_x: bool, is_x_ready: bool, case: Case) 
         bytes=packed.nbytes + (x_values if is_x_ready else x).nbytes + y.nbytes,
         multiply_adds=case.tokens * weight.numel() / (4 if quantize_x and on_gpu else 2),
         sparse=[partial(multiply, pack()) for _ in case.cold_copies(packed.nbytes)],
-        dense=[partial(F.linear, x, weight.clone()) for _ in case.cold_copies(weight.nbytes)],
+        dense=case.dense_linear(x, weight),
     )
     if case.with_peers and on_gpu:
         rounds_x = quantize_x and not is_x_ready

@@ -3,8 +3,6 @@
 from functools import partial
 from typing import Any
 
-import torch.nn.functional as F
-
 import thinmat
 from thinmat._bench.case import Case, Contest, trying_a_peer
 from thinmat._bench.eight_bit import FP8, dense_fp8_calls
@@ -28,7 +26,7 @@ def prepare(case: Case, is_fp8: bool = False, is_fast: bool = False) -> Contest:
         bytes=values.nbytes + x.nbytes + y.nbytes,
         multiply_adds=case.tokens * weight.numel() / (4 if is_narrow else 2),
         sparse=[partial(multiply, values.clone()) for _ in case.cold_copies(values.nbytes)],
-        dense=[partial(F.linear, x, weight.clone()) for _ in case.cold_copies(weight.nbytes)],
+        dense=case.dense_linear(x, weight),
     )
     if case.with_peers and is_narrow:
         with trying_a_peer("Dense fp8"):

@@ -6,7 +6,6 @@ import importlib.util
 from functools import partial
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 import thinmat
@@ -51,7 +50,7 @@ def prepare(case: Case) -> Contest:
         bytes=packed.nbytes + x.nbytes + y.nbytes,
         multiply_adds=case.tokens * weight.numel() / 2,
         sparse=[partial(multiply, packed.clone()) for _ in case.cold_copies(packed.nbytes)],
-        dense=[partial(F.linear, x, weight.clone()) for _ in case.cold_copies(weight.nbytes)],
+        dense=case.dense_linear(x, weight),
     )
     if case.with_peers and case.device.type == "cuda" and importlib.util.find_spec("humming"):
         with trying_a_peer("humming-kernels"):

@@ -39,7 +39,7 @@ def contest_of(case: Case, x: torch.Tensor, weight: torch.Tensor, pattern: str) 
         bytes=copies[0].nbytes + x.nbytes + y.nbytes,
         multiply_adds=case.tokens * weight.numel() * case.density,
         sparse=[partial(thinmat.linear, x, copy, kernel=case.kernel) for copy in copies],
-        dense=[partial(F.linear, x, weight.clone()) for _ in case.cold_copies(weight.nbytes)],
+        dense=case.dense_linear(x, weight),
     )
 
 

@@ -10,7 +10,7 @@ from thinmat._backend.console import tell
 from thinmat._checkpoint.destination import Destination
 from thinmat._integrations.source import Source
 from thinmat._models.survey import packed_layers
-from thinmat._nn.sparse import frozen
+from thinmat._nn.packed import frozen
 from thinmat._weights.formats import EIGHT_BIT
 from thinmat._weights.packed import from_parts
 

@@ -2,11 +2,5 @@
 
 from thinmat._integrations import accelerate, experts, peft, sparse_inputs, thresholds, training
 
-__all__ = [
-    "accelerate",
-    "experts",
-    "peft",
-    "sparse_inputs",
-    "thresholds",
-    "training",
-]  # each acts once its library is imported
+# Each acts once its library is imported.
+__all__ = ["accelerate", "experts", "peft", "sparse_inputs", "thresholds", "training"]

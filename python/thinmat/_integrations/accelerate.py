@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from thinmat._integrations.wrapping import around
-from thinmat._nn.sparse import frozen
+from thinmat._nn.packed import frozen
 from thinmat._weights.packed import PackedWeight
 from thinmat._weights.stored import STORED_KEYS
 

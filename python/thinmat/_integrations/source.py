@@ -23,8 +23,8 @@ from thinmat._integrations.architecture import Architecture
 from thinmat._integrations.hub import explained, find_config
 from thinmat._integrations.transformers.architecture import TransformersArchitecture
 from thinmat._models.swap import swapping
-from thinmat._nn.packed import PackedLayer
-from thinmat._nn.sparse import SparseLinear, frozen
+from thinmat._nn.packed import PackedLayer, frozen
+from thinmat._nn.sparse import SparseLinear
 from thinmat._weights.packed import PackedWeight, pack
 
 

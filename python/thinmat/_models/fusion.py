@@ -21,8 +21,9 @@ from thinmat._models.rewriting import rewritten, source_of
 from thinmat._nn.kinds import is_patched
 from thinmat._nn.sparse import SparseLinear
 from thinmat._nn.sparse_inputs import SparseInputLinear
-from thinmat._ops.fused import named, product_of_fields, quantize
+from thinmat._ops.fused import named, product_of_fields
 from thinmat._ops.joined import fused_of_fields
+from thinmat._ops.quantize import quantize
 
 # Eager code must copy joined results apart. With more tokens, that costs more than one product saves.
 MOST_COPIED_TOKENS = 512

@@ -66,9 +66,8 @@ def source_of(code: types.CodeType, filename: str) -> tuple[str, ast.FunctionDef
 class _Rewriter(ast.NodeTransformer):
     def __init__(self, fusions: Sequence[Fusion]) -> None:
         self.before: dict[object, list[str]] = {}  # the products to try ahead of a statement
-        self.instead: dict[
-            object, tuple[str, str]
-        ] = {}  # a product's variable, and what an expression becomes
+        # For each expression that changes: its product's variable, and what it becomes.
+        self.instead: dict[object, tuple[str, str]] = {}
         self.pruning = {_place(each.calls[0]): each for each in fusions if each.prunes}
         for number, each in enumerate(each for each in fusions if not each.prunes):
             name, arguments = f"_thinmat_{number}", f"{each.layers}, {each.others}, {each.x}"

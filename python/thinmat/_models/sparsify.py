@@ -15,8 +15,8 @@ from thinmat._models.survey import NOT_PACKABLE, ONLY_TWO_FOUR, packed_layers, s
 from thinmat._models.swap import swapping
 from thinmat._nn.grouped import GroupedLinear, packed_layer
 from thinmat._nn.kinds import dense_weight_of
-from thinmat._nn.packed import PackedLayer
-from thinmat._nn.sparse import SparseLinear, frozen
+from thinmat._nn.packed import PackedLayer, frozen
+from thinmat._nn.sparse import SparseLinear
 from thinmat._nn.stacks import layer_at, stacks_in
 from thinmat._weights.break_even import below_break_even, best_block_pattern
 from thinmat._weights.formats import PATTERNS, ROUNDINGS, check_group_size, find_format

@@ -19,8 +19,6 @@ from thinmat._nn.sparse_inputs import SparseInputLinear
 from thinmat._nn.stacks import DenseStack, called_for, follows_interface, layer_at, own_weight, stack_names
 from thinmat._nn.training import TrainingLinear
 
-__all__ = ["NOT_PACKABLE", "NOT_REPLACEABLE", "Obstacle", "Site", "is_linear", "packed_layers", "survey"]
-
 
 class Obstacle(enum.Enum):
     SKIPPED = enum.auto()

@@ -123,9 +123,8 @@ def computes_linear(module: nn.Module) -> bool:
     has_bias = getattr(module, "bias", None) is not None
     if len(inspect.signature(forward).parameters) != 2 or len(state) != 1 + has_bias:
         return False
-    numbers = (
-        torch.arange(39, dtype=torch.float32, device="cpu").square() % 11 - 5
-    )  # whole, so that every sum is exact
+    # Whole numbers, so that every sum is exact.
+    numbers = torch.arange(39, dtype=torch.float32, device="cpu").square() % 11 - 5
     x, weight, bias = numbers[:24].view(2, 3, 4), numbers[24:36].view(3, 4), numbers[36:]
     probe = object.__new__(type(module))
     nn.Module.__init__(probe)

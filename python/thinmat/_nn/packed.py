@@ -84,9 +84,8 @@ class PackedLayer(nn.Module):
                 state_dict[name] = pack_like(state_dict[name], self.weight)
             new, old = state_dict.get(name), self.weight
             if isinstance(new, PackedWeight) and new.shape == old.shape and not fits_in(new, old):
-                self.weight = frozen(
-                    new.to(old.device, old.dtype, copy=True)
-                )  # the old memory cannot hold it
+                # The old memory cannot hold it.
+                self.weight = frozen(new.to(old.device, old.dtype, copy=True))
         except (TypeError, ValueError) as error:
             errors.append(f"{name}: {error}")
             return

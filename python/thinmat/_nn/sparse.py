@@ -12,8 +12,6 @@ from thinmat._ops.activations import activation_code
 from thinmat._ops.linear import linear, linear_of_fields
 from thinmat._weights.packed import PackedWeight, pack, zeros
 
-__all__ = ["SparseLinear", "dense_weight_of", "frozen"]
-
 
 class SparseLinear(PackedLayer):
     """A linear layer with a frozen, packed weight, and an optional fused activation.

@@ -8,9 +8,10 @@ from torch import Tensor
 from thinmat._backend.autocast import autocast_dtype, cast
 from thinmat._backend.calls import is_exporting
 from thinmat._backend.checks import check_float_tensor
-from thinmat._ops.fused import named, quantize, rounded_dtype
+from thinmat._ops.fused import named, rounded_dtype
 from thinmat._ops.grouped import Fields, check_stack_operands, grouped_of_fields, under_autocast
 from thinmat._ops.linear import needs_gradient
+from thinmat._ops.quantize import quantize
 from thinmat._ops.routing import combine_tokens, sort_scaled_tokens, sort_tokens
 from thinmat._weights.packed import PackedWeight
 

@@ -12,8 +12,9 @@ from thinmat._backend.autocast import autocast_dtype, cast, without_autocast
 from thinmat._backend.calls import is_exporting
 from thinmat._backend.runtime import DTYPE_CODES, define_operation, is_plain_call, note_kernel, run
 from thinmat._ops.activations import activate, activation_code
-from thinmat._ops.fused import JOINED_ROWS, allocate_result, check_rounded, named, quantize, rounded_dtype
+from thinmat._ops.fused import JOINED_ROWS, allocate_result, check_rounded, named, rounded_dtype
 from thinmat._ops.linear import check_operands, needs_gradient
+from thinmat._ops.quantize import quantize
 from thinmat._weights.formats import Descriptor
 from thinmat._weights.kernel_form import packed_view
 from thinmat._weights.packed import PackedWeight

@@ -71,9 +71,8 @@ class BlockLayout:
             )
         mask = holding_its_values(mask, "mask")[(None,) * (4 - mask.dim())]
         blank = torch.empty((), dtype=torch.bool, device=mask.device).expand(mask.shape)
-        run(
-            _native.build_layout, mask.device, (None, (block, 0, *mask.shape)), blank, None, None
-        )  # checks the limits
+        # This call only checks the limits.
+        run(_native.build_layout, mask.device, (None, (block, 0, *mask.shape)), blank, None, None)
         with torch.inference_mode(False):  # a cached layout may later be saved for a backward pass
             kept = mask.to(torch.bool, copy=True)
         if capacity is None:

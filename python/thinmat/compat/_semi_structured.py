@@ -187,9 +187,8 @@ def _linear_of_8_bits(input: Any, weight: Any, bias: Tensor | None) -> Tensor:
         note_kernel("dense")
         return F.linear(input.double(), weight.unpack().double(), _cast(bias, torch.float64)).int()
     x = input.to(weight.dtype) if input.dtype in EIGHT_BIT else input
-    descriptor = weight._descriptor._replace(
-        dtype_code=DTYPE_CODES.get(x.dtype, 0)
-    )  # the same bytes serve any x
+    # The same bytes serve any x.
+    descriptor = weight._descriptor._replace(dtype_code=DTYPE_CODES.get(x.dtype, 0))
     return linear_of_fields(
         x, weight._data, descriptor if descriptor.dtype_code else weight._descriptor, bias, None
     )

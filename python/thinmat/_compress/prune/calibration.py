@@ -30,7 +30,7 @@ from thinmat._compress.prune.statistics import Statistics
 from thinmat._compress.replay import Enough, intercepted, visiting
 from thinmat._compress.schedule import Schedule, gathered
 from thinmat._nn.kinds import is_linear
-from thinmat._nn.sparse import frozen
+from thinmat._nn.packed import frozen
 from thinmat._nn.stacks import called_for
 
 Parts = dict[tuple[nn.Module, str], nn.Parameter]

@@ -25,8 +25,7 @@ from thinmat._models.survey import NOT_PACKABLE, ONLY_TWO_FOUR, survey
 from thinmat._models.swap import swapping
 from thinmat._nn.grouped import packed_layer
 from thinmat._nn.kinds import is_linear
-from thinmat._nn.packed import PackedLayer
-from thinmat._nn.sparse import frozen
+from thinmat._nn.packed import PackedLayer, frozen
 from thinmat._nn.stacks import called_for, layer_at
 from thinmat._weights.packed import pack
 

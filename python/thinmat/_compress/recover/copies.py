@@ -19,8 +19,8 @@ from thinmat._models.survey import NOT_REPLACEABLE, Obstacle, packed_layers, sur
 from thinmat._models.swap import swapping
 from thinmat._nn.kinds import dense_weight_of
 from thinmat._nn.masks import groups_of_four
-from thinmat._nn.packed import PackedLayer
-from thinmat._nn.sparse import SparseLinear, frozen
+from thinmat._nn.packed import PackedLayer, frozen
+from thinmat._nn.sparse import SparseLinear
 from thinmat._nn.stacks import dense_product, layer_at, put_at, stacks_in
 from thinmat._ops.activations import activate
 from thinmat._weights.formats import ROUNDINGS, Rounding

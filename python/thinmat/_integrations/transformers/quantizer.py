@@ -92,9 +92,8 @@ class ThinmatQuantizer(HfQuantizer):
         for name, parameter in model.named_parameters():
             parameter.data = parameter.data.to(self._dtypes.get(name, parameter.dtype))
         packed.fill(model, self._shards, self._stacks)
-        if (
-            self._stacks
-        ):  # transformers saves by the conversions that it used, and a dense stack needs its own
+        # transformers saves by the conversions that it used, and a dense stack needs its own
+        if self._stacks:
             model._weight_conversions = None
         del self._shards, self._stacks
         for module in model.modules():
