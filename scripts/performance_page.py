@@ -3,6 +3,7 @@
 Each stands between `<!-- NAME -->` and `<!-- end -->`, and TABLES says what it is made of.
 """
 
+import math
 import re
 import sys
 from collections.abc import Callable, Iterable, Sequence
@@ -220,7 +221,7 @@ def cpu(rows: Sequence[Row]) -> str:
     lowest: dict[tuple[Any, ...], float] = {}
     for row in rows:
         case = name(row), row["tokens"], row["out"], row["in"]
-        lowest[case] = min(row["speedup"], lowest.get(case, row["speedup"]))
+        lowest[case] = min(row["speedup"], lowest.get(case, math.inf))
     points = ((line, tokens, speedup) for (line, tokens, *_), speedup in lowest.items())
     return table_of_speedups("Speed-up over dense fp32", mean_speedups(points), _tokens)
 

@@ -1,7 +1,10 @@
 """A dense weight with 2:4 inputs, beside F.linear and dense fp8. Our times include the pass that prunes."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any
+
+from torch import Tensor
 
 import thinmat
 from thinmat._bench.case import Case, Contest, trying_a_peer
@@ -17,7 +20,8 @@ def prepare(case: Case, is_fp8: bool = False, is_fast: bool = False) -> Contest:
         (values, scale), (x_values, x_scale) = thinmat.quantize(weight, FP8), thinmat.quantize(exact_x, FP8)
         exact_x, exact_weight = x_values.float() * x_scale[:, None], values.float().mul_(scale[:, None])
         settings |= {"weight_scale": scale, "fast_accumulation": is_fast}
-    multiply, is_narrow = partial(thinmat.sparse_input_linear, x, **settings), is_fp8 and x.is_cuda
+    multiply: Callable[..., Tensor] = partial(thinmat.sparse_input_linear, x, **settings)
+    is_narrow = is_fp8 and x.is_cuda
     with thinmat.record_kernels() as kernels:
         y = multiply(values)
     contest = Contest(
@@ -34,7 +38,7 @@ def prepare(case: Case, is_fp8: bool = False, is_fast: bool = False) -> Contest:
     return contest
 
 
-OPERATIONS = {
+OPERATIONS: dict[str, Callable[[Case], Contest]] = {
     "inputs": prepare,
     "inputs_fp8": partial(prepare, is_fp8=True, is_fast=True),
     "inputs_fp8_promoted": partial(prepare, is_fp8=True),
