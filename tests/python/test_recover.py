@@ -87,13 +87,14 @@ def test_a_packed_model_gets_closer_and_keeps_its_format(settings, device):
 
 
 @pytest.mark.parametrize(
-    "settings", [{"dtype": torch.int4, "group_size": 32}, {"dtype": torch.int8}], ids=str
+    "settings", [{"dtype": torch.int4, "group_size": 32}, {"dtype": torch.int8, "quantize_x": True}], ids=str
 )
 def test_rounding_inside_the_run_beats_rounding_before_it(settings, device):
     (model, teacher), (early, _) = pair(), pair(**settings)
     for each in (model, early, teacher):
         each.to(torch.bfloat16 if device.type == "cuda" else torch.float32).to(device)
-    before, tolerance = kl(early, teacher, TEXT[-1]), 0.05 if device.type == "cuda" else 1e-4
+    before = kl(early, teacher, TEXT[-1])
+    tolerance = 0.05 if device.type == "cuda" else 1e-3 if "quantize_x" in settings else 1e-4
     result = thinmat.recover(model, teacher, TEXT, steps=40, **settings)
     after = kl(model, teacher, TEXT[-1])
     assert (result.loss_before, result.loss_after) == pytest.approx((before, after), rel=tolerance)

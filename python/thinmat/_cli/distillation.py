@@ -133,6 +133,7 @@ def distil(
         seconds=seconds,
         tokenizer=source.tokenizer,
         dtype=dtype if (dtype := DTYPES.get(options.dtype)) in ROUNDINGS else None,
+        quantize_x=vars(options).get("quantize_x", False),
         group_size=options.group_size,
         resume=world.each(destination.scratch if destination else None)[0],
         device=device,

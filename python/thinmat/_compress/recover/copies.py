@@ -23,7 +23,7 @@ from thinmat._nn.packed import PackedLayer, frozen
 from thinmat._nn.sparse import SparseLinear
 from thinmat._nn.stacks import dense_product, layer_at, put_at, stacks_in
 from thinmat._ops.activations import activate
-from thinmat._weights.formats import ROUNDINGS, Rounding
+from thinmat._weights.formats import ROUNDINGS, Rounding, find_format
 from thinmat._weights.packed import pack, pack_like
 from thinmat._weights.quantize import int4_scales, int4_steps, times_scales
 
@@ -38,6 +38,16 @@ class Target(NamedTuple):
     size: float  # root mean square
     is_two_four: bool = False
     rounding: Rounding | None = None
+    quantizes_x: bool = False
+
+
+class Quantising(NamedTuple):
+    """How the weights of `layers` are to end. They are rounded only inside the run: a master that started at
+    a rounded value would be half a step from the next, which is further than most weights ever move."""
+
+    rounding: Rounding | None
+    quantizes_x: bool
+    layers: list[nn.Module]
 
 
 def rounded(values: torch.Tensor, rounding: Rounding) -> torch.Tensor:
@@ -54,11 +64,13 @@ def rounded(values: torch.Tensor, rounding: Rounding) -> torch.Tensor:
 class Unpacked(nn.Linear):
     """What a SparseLinear or a Conv1D computes, from an [out, in] weight."""
 
-    def __init__(self, weight: nn.Parameter, bias: nn.Parameter | None, layer: nn.Module) -> None:
+    def __init__(
+        self, weight: nn.Parameter, bias: nn.Parameter | None, layer: nn.Module, x_rounding: Rounding | None
+    ) -> None:
         super().__init__(weight.shape[1], len(weight), device="meta")
         self.weight, self.bias = weight, bias  # type: ignore[assignment]
         self.activation = layer.activation if isinstance(layer, SparseLinear) else None
-        self.x_rounding = _x_rounding(layer)
+        self.x_rounding = x_rounding
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         return activate(F.linear(_as_taken(x, self.x_rounding), self.weight, self.bias), self.activation)
@@ -67,24 +79,19 @@ class Unpacked(nn.Linear):
 class UnpackedStack(nn.Module):
     """What a GroupedLinear or a dense stack computes, from an [experts, out, in] weight."""
 
-    def __init__(self, weight: nn.Parameter, stack: nn.Module) -> None:
+    def __init__(self, weight: nn.Parameter, x_rounding: Rounding | None) -> None:
         super().__init__()
-        self.weight, self.x_rounding = weight, _x_rounding(stack)
+        self.weight, self.x_rounding = weight, x_rounding
 
     def forward(self, x: torch.Tensor, offsets: torch.Tensor, bias: torch.Tensor | None) -> Any:
         return dense_product(_as_taken(x, self.x_rounding), self.weight, offsets, bias)
-
-
-def _x_rounding(layer: nn.Module) -> Rounding | None:
-    is_rounded = isinstance(layer, PackedLayer) and layer.weight.quantizes_x
-    return layer.weight._descriptor.format.rounding if is_rounded else None  # type: ignore[union-attr]
 
 
 def _as_taken(x: torch.Tensor, rounding: Rounding | None) -> torch.Tensor:
     return x + (rounded(x.detach(), rounding).to(x.dtype) - x.detach()) if rounding else x
 
 
-def _weight_of(layer: nn.Module) -> torch.Tensor:
+def _values_of(layer: nn.Module) -> torch.Tensor:
     weight = layer.weight.unpack() if isinstance(layer, PackedLayer) else dense_weight_of(layer)
     assert weight is not None
     return weight.detach()
@@ -94,22 +101,30 @@ def _size_of(tensor: torch.Tensor) -> float:
     return float(torch.linalg.vector_norm(tensor, dtype=torch.float32)) / float(max(tensor.numel(), 1) ** 0.5)
 
 
-def to_be_rounded(model: nn.Module, rounding: Rounding | None) -> dict[nn.Module, Rounding]:
-    """The packed 2:4 layers that are not quantised yet.
-
-    They are rounded only inside the run. A master that started at a rounded value would be half a step from
-    the next, which is further than most weights ever move.
-    """
-    if rounding is None:
-        return {}
+def plan_quantising(
+    model: nn.Module, dtype: torch.dtype | None, quantize_x: bool, group_size: int | None
+) -> Quantising:
+    """Of the packed 2:4 layers that are not quantised yet."""
+    if (rounding := find_format("2:4", dtype, quantize_x, group_size).rounding) is None:
+        return Quantising(None, False, [])
     layers = [each for each in packed_layers(model).values() if each.weight.pattern == "2:4"]
     if not layers:
         raise ValueError(f"dtype {rounding.name} needs 2:4 layers that are packed, and the model has none")
-    return {each: rounding for each in layers if each.weight.value_dtype not in ROUNDINGS}
+    return Quantising(
+        rounding, quantize_x, [each for each in layers if each.weight.value_dtype not in ROUNDINGS]
+    )
+
+
+def _format_of(layer: Any) -> tuple[Rounding | None, bool]:
+    """Its weight's rounding, and whether its inputs get that too."""
+    if not isinstance(layer, PackedLayer):
+        return None, False
+    weight: Any = layer.weight
+    return weight._descriptor.format.rounding, weight.quantizes_x
 
 
 def find_targets(
-    model: nn.Module, teacher: nn.Module, device: torch.device, roundings: dict[nn.Module, Rounding]
+    model: nn.Module, teacher: nn.Module, device: torch.device, plan: Quantising
 ) -> list[Target]:
     """The pruned matrices, then the vectors. What the teacher shares, and every other matrix, stays."""
     taken, targets = set(map(id, teacher.parameters())), []
@@ -122,7 +137,7 @@ def find_targets(
             unfit = unfit or site.reason(Obstacle.READ_BY_PARENT, *NOT_REPLACEABLE)
         if unfit or id(layer.weight) in taken or layer is head_of(model):
             continue
-        weight, is_packed = _weight_of(layer).to(device), isinstance(layer, PackedLayer)
+        weight, is_packed = _values_of(layer).to(device), isinstance(layer, PackedLayer)
         density = int(weight.count_nonzero()) / max(weight.numel(), 1)
         if not density or (density > MOST_DENSITY and not is_packed):
             continue
@@ -130,9 +145,11 @@ def find_targets(
             is_two_four = layer.weight.pattern == "2:4"
         else:  # a sparser pattern, such as 1:4, passes for 2:4 too
             is_two_four = density > 0.45 and bool((groups_of_four(weight != 0).sum(-1) <= 2).all())
-        rounding = roundings.get(layer, layer.weight._descriptor.format.rounding) if is_packed else None
+        rounding, quantizes_x = plan[:2] if layer in plan.layers else _format_of(layer)
         name = f"{site.name}.weight".lstrip(".")
-        targets.append(Target(name, tuple(weight.shape), _size_of(weight), is_two_four, rounding))
+        targets.append(
+            Target(name, tuple(weight.shape), _size_of(weight), is_two_four, rounding, quantizes_x)
+        )
     if not targets:
         raise ValueError("the model has no pruned layer of its own; call thinmat.prune_model first")
     return targets + [
@@ -151,7 +168,7 @@ def working_copy(
     stacks = stacks_in(model)
     weights = dict(model.named_parameters(remove_duplicate=False))
     weights |= {f"{name}.weight": stack.weight for name, stack in stacks.items()}
-    own = {id(weights[each.name]) for each in targets}
+    own = {id(weights[each.name]): each for each in targets}
     stand_ins: dict[int, Any] = {}
 
     def converted(tensor: torch.Tensor, dtype: torch.dtype | None, copies: bool) -> torch.Tensor:
@@ -165,8 +182,13 @@ def working_copy(
         new: nn.Parameter = stand_ins[id(original)]
         return new
 
+    def x_rounding(layer: Any) -> Rounding | None:
+        target = own.get(id(layer.weight))
+        rounding, quantizes_x = (target.rounding, target.quantizes_x) if target else _format_of(layer)
+        return rounding if quantizes_x else None
+
     unpacked = {
-        name: UnpackedStack(parameter(stack.weight, _weight_of(stack)), stack)
+        name: UnpackedStack(parameter(stack.weight, _values_of(stack)), x_rounding(stack))
         for name, stack in stacks.items()
         if isinstance(stack, PackedLayer) or id(stack.weight) in own
     }
@@ -177,7 +199,8 @@ def working_copy(
         if isinstance(module, SparseLinear) or (is_transposed and id(module.weight) in own):
             layer: Any = module
             bias = None if layer.bias is None else parameter(layer.bias, layer.bias)
-            stand_ins[id(layer)] = Unpacked(parameter(layer.weight, _weight_of(layer)), bias, layer)
+            weight = parameter(layer.weight, _values_of(layer))
+            stand_ins[id(layer)] = Unpacked(weight, bias, layer, x_rounding(layer))
         for each in held:
             parameter(each, each)
         for buffer in module.buffers(recurse=False):  # a table such as rotary frequencies stays in fp32
@@ -191,18 +214,17 @@ def working_copy(
 
 
 @torch.no_grad()
-def write_back(
-    model: nn.Module, learnt: dict[str, torch.Tensor], roundings: dict[nn.Module, Rounding]
-) -> None:
-    """Each tensor keeps its device, and its format but for `roundings`. Packing, which can fail, is first."""
+def write_back(model: nn.Module, learnt: dict[str, torch.Tensor], plan: Quantising) -> None:
+    """Each tensor keeps its device, and its format but for the `plan`. Packing, which can fail, is first."""
 
     def packed_for(layer: Any, values: torch.Tensor) -> torch.Tensor:
-        old, rounding = layer.weight, roundings.get(layer)
+        old = layer.weight
         place = "cpu" if old.dtype == torch.float32 else old.device  # a GPU packs no 2:4 in fp32
         values = values.to(place, old.dtype)
-        if rounding is None:
-            return pack_like(values, old).to(old.device)
-        return pack(values, dtype=rounding.dtype, group_size=rounding.group_size or None).to(old.device)
+        if plan.rounding and layer in plan.layers:
+            dtype, size = plan.rounding.dtype, plan.rounding.group_size or None
+            return pack(values, dtype=dtype, quantize_x=plan.quantizes_x, group_size=size).to(old.device)
+        return pack_like(values, old).to(old.device)
 
     packed: dict[Any, torch.Tensor] = {}
     plain = []
@@ -211,10 +233,10 @@ def write_back(
         if values.dim() > 1 and isinstance(owner, PackedLayer):
             packed[owner] = packed_for(owner, values)
         else:
-            old_values = _weight_of(owner) if values.dim() > 1 else model.get_parameter(name)
+            old_values = _values_of(owner) if values.dim() > 1 else model.get_parameter(name)
             if not torch.equal(old_values.to(values), values):  # or it would only lose its last bits
                 plain.append((old_values, values))
-    packed |= {each: packed_for(each, _weight_of(each)) for each in roundings if each not in packed}
+    packed |= {each: packed_for(each, _values_of(each)) for each in plan.layers if each not in packed}
     with swapping(model):
         for layer, weight in packed.items():
             layer.weight = frozen(weight)

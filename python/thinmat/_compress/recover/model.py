@@ -16,14 +16,13 @@ from thinmat._backend.devices import free_bytes, keeping_random_state
 from thinmat._compress.batches import Batch, device_of, tensors_in
 from thinmat._compress.capture import on_side_stream
 from thinmat._compress.recover import feeds
-from thinmat._compress.recover.copies import Target, find_targets, to_be_rounded, write_back
+from thinmat._compress.recover.copies import Target, find_targets, plan_quantising, write_back
 from thinmat._compress.recover.result import Recovery
 from thinmat._compress.recover.run import Budget, Run
 from thinmat._compress.recover.saves import Saves, fingerprint
 from thinmat._compress.recover.step import Stepper
 from thinmat._compress.recover.world import World, as_tree
 from thinmat._compress.sampling import writes_text
-from thinmat._weights.formats import find_format
 
 RATE = 1.2e-3  # for a run of 1,000 steps; a longer one takes smaller steps
 MOST_STREAMED_BATCHES = 20_000
@@ -65,6 +64,7 @@ def recover(
     seconds: float | None = None,
     tokenizer: Any = None,
     dtype: torch.dtype | None = None,
+    quantize_x: bool = False,
     group_size: int | None = None,
     mask: str = "moving",
     rate: float = RATE,
@@ -80,8 +80,8 @@ def recover(
     With none, a causal language model writes its own. `tokens` or `seconds` is a budget in place of `steps`.
     A 2:4 mask may move unless `mask` is "fixed". A run that is killed goes on from the folder `resume`.
 
-    `dtype` and `group_size` quantise packed 2:4 layers as `sparsify` does, but they train through the
-    rounding, which loses less. If the loss does not fall, they are just rounded.
+    `dtype`, `quantize_x` and `group_size` quantise packed 2:4 layers as `sparsify` does, but they train
+    through the rounding, which loses less. If the loss does not fall, they are just rounded.
 
     Training happens on `device`, by default the model's. Each member of a `process_group` makes the same
     call, with the same data; they share the work and the memory, and all end with the same weights.
@@ -99,8 +99,7 @@ def recover(
         raise ValueError("give a budget of tokens or of seconds, not both")
     if mask not in ("moving", "fixed"):
         raise ValueError(f"mask is {mask!r}; expected 'moving' or 'fixed'")
-    rounding = find_format("2:4", dtype, group_size=group_size).rounding
-    roundings = to_be_rounded(model, rounding)
+    plan = plan_quantising(model, dtype, quantize_x, group_size)
     if data is None and not writes_text(teacher):
         raise ValueError(f"a {type(teacher).__name__} cannot write its own text, so recovery needs data")
     if not isinstance(data, Sized | Mapping | None):  # a stream may have no end
@@ -108,13 +107,13 @@ def recover(
         data = itertools.islice(data, most)
     world = World(process_group, torch.empty(0, device=device or device_of(model)).device)
     with _undisturbed(world.device), Stepper() as stepper:
-        targets = find_targets(model, teacher, world.device, roundings)
+        targets = find_targets(model, teacher, world.device, plan)
         _check_memory([model, teacher], targets, world)
         feed: Any = data  # the commands give their text in the forms of feeds.py
         if not isinstance(feed, feeds.Feed | feeds.ShortText | None):
             feed = feeds.from_batches(teacher, data, seed)
         batches = [*feed.examples, *feed.held_out] if isinstance(feed, feeds.Feed) else list(feed or ())
-        settings = budget, mask, rate, seed, rounding, world.size, world.device.type
+        settings = budget, mask, rate, seed, plan[:2], world.size, world.device.type
         request = fingerprint(settings, tensors_in(list(map(as_tree, batches))))
         if len(set(world.each(request))) > 1:
             raise ValueError("each process must give the same data and settings; recovery splits the batches")
@@ -123,12 +122,12 @@ def recover(
         if not isinstance(feed, feeds.Feed):
             feed = run.own_text(teacher, tokenizer, seed, feed)
         stepper.start([model, teacher], targets, feed, world, mask == "moving", run.is_long(feed))
-        if roundings:  # the loss to beat is that of rounding alone
+        if plan.layers:  # the loss to beat is that of rounding alone
             stepper.optimizer.write()
         run.train(stepper, feed, rate * feed.rate)
     rows = {each.name: each.shape[0] for each in targets}
     with _undisturbed(world.device):
         learnt = {name: world.whole(part, rows[name]).cpu() for name, part in run.best.items()}
-        write_back(model, learnt, roundings)
+        write_back(model, learnt, plan)
         run.result.seconds = run.now()
     return run.result

@@ -30,7 +30,7 @@ def orthogonal(matrices: torch.Tensor) -> torch.Tensor:
     for _ in range(5):
         gram = x @ x.mT
         x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=-4.775, alpha=2.0315), x, beta=3.4445)
-    return (x.mT if is_tall else x).unflatten(0, matrices.shape[:-2])
+    return torch.unflatten(x.mT if is_tall else x, 0, matrices.shape[:-2])
 
 
 def two_largest(merit: torch.Tensor) -> torch.Tensor:
