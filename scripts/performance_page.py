@@ -14,13 +14,15 @@ from typing import Any
 from thinmat._bench import output, report, tables
 from thinmat._bench.output import Row
 from thinmat._bench.tables import markdown_table, mean_speedups, ratio, table_of_speedups
+from thinmat._weights.break_even import share_needed
+from thinmat._weights.formats import DTYPES
 
 ROOT = Path(__file__).resolve().parent.parent
 PAGE, RESULTS = ROOT / "docs/performance.md", ROOT / "bench/results"
 
 # A suite is read from the first of its device's folders that has it.
-GPU, CPU = ("h100", "h100-0.1.0"), ("cpu",)
-NOTES = {"h100-0.1.0": " (in {dtype}, with the kernels of release 0.1.0)"}
+GPU, CPU = ("h100", "h200", "h100-0.1.0"), ("cpu", ".")
+NOTES = {"h100-0.1.0": ", in {dtype}, with the kernels of release 0.1.0"}
 
 MODELS = {"qwen3-14b": "Qwen3-14B", "gemma2-9b": "Gemma-2-9B", "phi3-mini": "Phi-3-mini"}
 MODELS |= {"neox-20b": "GPT-NeoX-20B"}
@@ -93,13 +95,27 @@ def models(rows: Sequence[Row]) -> str:
     return _by_tokens("Speed-up", lines)
 
 
-def sweep(rows: Sequence[Row]) -> str:
-    ratios = sorted(row["speedup"] for row in rows)
-    places = {"Worst": 0, "5th percentile": 0.05, "Median": 0.5, "95th percentile": 0.95, "Best": 1}
-    cells = [ratio(ratios[round(place * (len(ratios) - 1))]) for place in places.values()]
-    losses = sum(round(each, 2) < 1 for each in ratios)
-    headings = ["Shapes", "Slower than dense", "Worst speed-up", *list(places)[1:]]
-    return markdown_table(headings, [[str(len(ratios)), str(losses), *cells]])
+def _spread(groups: dict[str, Sequence[Row]]) -> str:
+    places = {"Worst speed-up": 0, "5th percentile": 0.05, "Median": 0.5, "95th percentile": 0.95, "Best": 1}
+    lines = []
+    for name, rows in groups.items():
+        ratios = sorted(row["speedup"] for row in rows)
+        losses = sum(round(each, 2) < 1 for each in ratios)
+        cells = (ratio(ratios[round(place * (len(ratios) - 1))]) for place in places.values())
+        lines.append([name, str(len(ratios)), str(losses), *cells])
+    return markdown_table(["Layers", "Count", "Slower than dense", *places], lines)
+
+
+def random_shapes(rows: Sequence[Row]) -> str:
+    return _spread({"All": rows})
+
+
+def random_blocks(rows: Sequence[Row]) -> str:
+    def is_packed(row: Row) -> bool:
+        needed = share_needed(_block_and_kind(row)[0], (row["out"], row["in"]), DTYPES[row["dtype"]], True)
+        return bool(1 - row["density"] >= needed)
+
+    return _spread({"Those that `sparsify` would pack": list(filter(is_packed, rows)), "All": rows})
 
 
 def eager(rows: Sequence[Row]) -> str:
@@ -230,7 +246,7 @@ def cpu(rows: Sequence[Row]) -> str:
 TABLES: dict[str, tuple[Callable[[Sequence[Row]], str], Sequence[str], Iterable[str]]] = {
     "formats": (formats, GPU, report.FORMAT_SUITES),
     "models": (models, GPU, MODELS),
-    "random": (sweep, GPU, ["random"]),
+    "random": (random_shapes, GPU, ["random"]),
     "eager": (eager, GPU, ["qwen3-14b"]),
     "whole-models": (whole_models, GPU, ["whole-model"]),
     "experts": (experts, GPU, EXPERT_FORMATS),
@@ -240,14 +256,14 @@ TABLES: dict[str, tuple[Callable[[Sequence[Row]], str], Sequence[str], Iterable[
     "thresholds": (thresholds, GPU, ["gather"]),
     "gathered-mlp": (gathered_mlp, GPU, ["gather"]),
     "block-layers": (block_layers, GPU, ["block"]),
-    "block-random": (sweep, GPU, ["block-random"]),
+    "block-random": (random_blocks, GPU, ["block-random"]),
     "block-products": (block_products, GPU, ["block-tensors"]),
     "attention-models": (attention_models, GPU, ["attention-models"]),
     "attention": (attention, GPU, ["attention"]),
     "cpu": (
         cpu,
         CPU,
-        [*(each for each in report.SUITES["cpu"] if "attention" not in each), "../cpu-openblas"],
+        [*(each for each in report.SUITES["cpu"] if "attention" not in each), "cpu-openblas"],
     ),
     "attention-cpu": (
         partial(tables.table_of_cases, without=["operation", "limit_share"]),
@@ -258,23 +274,23 @@ TABLES: dict[str, tuple[Callable[[Sequence[Row]], str], Sequence[str], Iterable[
 
 
 def _table(name: str) -> str:
+    """With a line under it that says where its rows are from."""
     make, folders, suites = TABLES[name]
     rows: list[Row] = []
-    links, missing = [], []
+    sources: dict[str, list[str]] = {}
     for suite in suites:
-        files = ((RESULTS / folder / f"{suite}.csv").resolve() for folder in folders)
+        files = (RESULTS / folder / f"{suite}.csv" for folder in folders)
         if not (file := next(filter(Path.exists, files), None)):
-            missing.append(f"`{Path(suite).name}`")
+            sources.setdefault("Not measured", []).append(f"`{suite}`")
             continue
         rows += (own := output.read_csv(file))
         if not all(map(output.is_right, own)):
             sys.exit(f"{file} has a wrong result")
-        note = NOTES.get(file.parent.name, "").format(dtype=own[0]["dtype"])
-        links.append(f"[`{file.stem}`](../{file.relative_to(ROOT)}){note}")
-    source = [f"Rows: {', '.join(links)}."] * bool(links) + [f"Not measured: {', '.join(missing)}."] * bool(
-        missing
-    )
-    return f"{make(rows) if rows else ''}\n{' '.join(source)}\n"
+        device = re.sub(r" \(sm_.*|NVIDIA | 80GB HBM3", "", own[0]["device"])
+        setting = f"On an {device}" + NOTES.get(file.parent.name, "").format(**own[0])
+        sources.setdefault(setting, []).append(f"[`{suite}`](../{file.relative_to(ROOT)})")
+    line = " ".join(f"{setting}: {', '.join(links)}." for setting, links in sources.items())
+    return f"{make(rows)}\n{line}\n" if rows else f"{line}\n"
 
 
 def main(check: bool) -> int:

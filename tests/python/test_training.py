@@ -289,7 +289,7 @@ def test_the_benchmark_checks_what_it_times(device, prepare, monkeypatch):
     case = Case(64, 128, 16, 0.5, torch.bfloat16, device, 1, None, False)
     assert prepare(case).error <= 1
     monkeypatch.setattr(bench, "greedy_mask", lambda matrix: greedy_mask(matrix.clamp(min=0)))
-    monkeypatch.setattr(bench, "_pruned_by_token", pruned)
+    monkeypatch.setattr(bench, "pruned_by_token", pruned)
     assert prepare(case).error > 1
 
 

@@ -1,10 +1,12 @@
 """Whether a block weight is sparse enough to beat the dense product (src/block/break_even.c)."""
 
 import math
+from collections.abc import Sequence
 
 import torch
 
 from thinmat._backend import _native
+from thinmat._backend.runtime import DTYPE_CODES
 from thinmat._weights.formats import Blocks
 from thinmat._weights.masks import BLOCK_SIZES
 from thinmat._weights.packed import PackedWeight, pack
@@ -30,14 +32,19 @@ def share_for_any_batch(block: int, rows: int, columns: int) -> float:
     return 1 - max(spare, 0) / (slope + crowding / rows * columns / (columns + 2000))
 
 
+def share_needed(block: int, shape: Sequence[int], dtype: torch.dtype, on_gpu: bool) -> float:
+    """The share of a layer's blocks that must be empty for it to be packed."""
+    needed = _native.break_even(on_gpu, DTYPE_CODES[dtype], block)[0]
+    return max(needed, share_for_any_batch(block, *shape)) if on_gpu and dtype != torch.float32 else needed
+
+
 def _assess(weight: PackedWeight) -> tuple[float, float, float]:
     """The share of its blocks that is empty, the share that must be, and the relative time of a kept
     value."""
     descriptor = weight._descriptor
     places = math.prod(descriptor.format.stored_shapes(descriptor.rows, descriptor.columns, 0)[1])
-    needed, cost = _native.break_even(weight.is_cuda, descriptor.dtype_code, descriptor.pattern)
-    if weight.is_cuda and weight.dtype != torch.float32:
-        needed = max(needed, share_for_any_batch(descriptor.pattern, *weight.shape))
+    needed = share_needed(descriptor.pattern, weight.shape, weight.dtype, weight.is_cuda)
+    cost = _native.break_even(weight.is_cuda, descriptor.dtype_code, descriptor.pattern)[1]
     return 1 - descriptor.blocks / places, needed, cost
 
 
