@@ -21,6 +21,7 @@ static thin_tensor as_one_row(const thin_tensor *matrix) {
 
 thin_status thin_apply_mask(const thin_context *context, const thin_tensor *matrix, const thin_tensor *mask,
                             const thin_call *call) {
+  TRY(check_context(context));
   TRY(check_tensor(matrix, "matrix", 2, DTYPES_FLOAT));
   TRY(check_matrix(mask, "mask", THIN_U8, matrix->shape[0], divide_up(matrix->shape[1], MASK_BITS)));
   TRY(check_writable(matrix, "matrix"));

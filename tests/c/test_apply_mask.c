@@ -34,8 +34,9 @@ PROPERTY_TEST(apply_mask_property, 8) {
   check_masking(draw_float_dtype(), draw_size(0, 20), draw_size(0, 300), DRAWN);
 }
 
-TEST(apply_mask_refuses_a_mask_of_another_shape, ANYWHERE) {
+TEST(apply_mask_refuses_a_mask_of_another_shape_or_no_context, ANYWHERE) {
   test_tensor matrix = make_matrix(THIN_F16, 4, 9, PLAIN), mask = make_matrix(THIN_U8, 4, 1, PLAIN);
   CHECK_REFUSED(thin_apply_mask(context, &matrix.view, &mask.view, NULL), THIN_INVALID, "mask");
+  CHECK_REFUSED(thin_apply_mask(NULL, &matrix.view, &mask.view, NULL), THIN_INVALID, "context");
   check_untouched(&matrix);
 }
