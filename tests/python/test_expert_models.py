@@ -1,5 +1,6 @@
 """Mixtures of experts in transformers: pruning, packing, running, saving and the commands."""
 
+import contextlib
 import copy
 import json
 import pickle
@@ -15,7 +16,7 @@ import thinmat
 from architectures import of_transformers
 from thinmat._compress.prune import experts as pruning
 from thinmat._nn.kinds import dense_weight_of
-from thinmat._nn.stacks import stacks_in
+from thinmat._nn.stacks import stack_names, stacks_in
 from tiny_models import command, prose, save_tiny_model, tokens, transformers
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -50,12 +51,24 @@ def pruned_model(kind="Mixtral", **changes):
     return model
 
 
-def exact_logits(model):
-    """By the architecture's own loop over its experts, in fp64."""
+def exact_logits(model, routing=()):
+    """By the architecture's own loop over its experts, in fp64. `routing` overrules the routers."""
     model = copy.deepcopy(model).cpu()
     thinmat.densify(model)
     model.set_experts_implementation("eager")
+    for module, choices in zip(filter(stack_names, model.modules()), routing, strict=False):
+        module.register_forward_pre_hook(lambda _, given, choices=choices: (given[0], *choices))
     return model.double()(IDS).logits.detach()
+
+
+def routing_of(model):
+    """In 16 bits a near tie can send a token to another expert, even in a dense model."""
+    seen = []
+    with contextlib.ExitStack() as hooks, torch.no_grad():
+        for module in filter(stack_names, model.modules()):
+            hooks.enter_context(module.register_forward_pre_hook(lambda _, given: seen.append(given)))
+        model(IDS.to(model.device))
+    return [(ids.cpu(), gates.cpu().double()) for _, ids, gates in seen]
 
 
 def error_of(model, expected):
@@ -75,8 +88,9 @@ def load(folder):
 def test_packed_experts_match_dense_ones_and_reload(kind, device, tmp_path):
     dtype, limit = (torch.float32, 1e-5) if device.type == "cpu" else (torch.float16, 1e-2)
     model = pruned_model(kind).to(device, dtype)
-    expected, before = exact_logits(model), copy.deepcopy(model.state_dict())
+    dense = copy.deepcopy(model)
     report = thinmat.sparsify(model)
+    expected = exact_logits(dense, routing_of(model) if dtype == torch.float16 else ())
     stacks = [each.name for each in report.layers if each.role == "experts" and each.pattern == "2:4"]
     assert stacks == list(stacks_in(model)) == list(packed_stacks(model)) != []
     assert {each.pattern for each in report.layers + report.others if each.role == "router"} == {None}
@@ -89,7 +103,8 @@ def test_packed_experts_match_dense_ones_and_reload(kind, device, tmp_path):
     assert list(packed_stacks(loaded)) == stacks
     assert error_of(loaded, expected) < limit
     thinmat.densify(loaded)
-    torch.testing.assert_close(loaded.state_dict(), before, rtol=0, atol=0)
+    # transformers loads the bias of DeepSeek's router in fp32.
+    torch.testing.assert_close(loaded.to(dtype).state_dict(), dense.state_dict(), rtol=0, atol=0)
     assert all(each.config is loaded.config for each in loaded.modules() if hasattr(each, "config"))
 
 

@@ -60,7 +60,8 @@ class ExpertPruning:
         self.scales: dict[str, list[torch.Tensor]] = {name: [] for name in stacks}
         up = layer_at(self.module, self.up)
         self.up_weights = weight_of(up) if isinstance(up, DenseStack) else up.weight.unpack()
-        self.count, _, self.columns = self.up_weights.shape
+        self.count: int = self.up_weights.shape[0]
+        self.columns: int = self.up_weights.shape[2]
         self.calls: list[Routed] = []
         self.notes: dict[str, str] = {}
         self.shared = self._new_statistics(self.columns, has_drift=True)
