@@ -96,6 +96,22 @@ def repeat_experts(distinct: int) -> None:
     qwen3_moe.Qwen3MoeSparseMoeBlock = Repeated
 
 
+@torch.inference_mode()
+def spread_tokens(model: Any) -> None:
+    """Else vLLM's fp8 model sends every token to the same experts.
+
+    Its dummy loader fills a router again once that is quantised, with values that round to zero.
+    """
+    model.model.embed_tokens.weight.normal_()
+    for name, parameter in model.named_parameters():
+        if name.endswith("norm.weight"):
+            parameter.fill_(1)
+        elif name.endswith("weight_scale"):
+            parameter.fill_(1e-3 / 448)
+        elif parameter.dtype == torch.float8_e4m3fn:
+            parameter.copy_(torch.empty_like(parameter, dtype=torch.float16).uniform_(-448, 448))
+
+
 def start(mode: str, config: dict[str, Any], folder: Path) -> Any:
     from vllm import LLM
 
@@ -103,7 +119,7 @@ def start(mode: str, config: dict[str, Any], folder: Path) -> Any:
         config = config | {"quantization_config": {"quant_method": "thinmat", **packed_layers(config)}}
         register_random_weights(PACKINGS[mode])
     (folder / "config.json").write_text(json.dumps(config))
-    return LLM(
+    engine = LLM(
         str(folder),
         load_format="dummy",
         quantization="fp8" if mode == "fp8" else None,
@@ -116,6 +132,9 @@ def start(mode: str, config: dict[str, Any], folder: Path) -> Any:
         enable_prefix_caching=False,
         compilation_config={"cudagraph_capture_sizes": [requests for requests, *_ in LOADS]},
     )
+    if "num_experts" in config:
+        engine.apply_model(spread_tokens)
+    return engine
 
 
 def seconds_for(engine: Any, requests: int, prompt: int, new: int) -> float:
