@@ -235,7 +235,7 @@ def cpu(rows: Sequence[Row]) -> str:
         return f"{what}, {row['density']:.0%} kept"
 
     lowest: dict[tuple[Any, ...], float] = {}
-    for row in rows:
+    for row in (row for row in rows if row["speedup"]):
         case = name(row), row["tokens"], row["out"], row["in"]
         lowest[case] = min(row["speedup"], lowest.get(case, math.inf))
     points = ((line, tokens, speedup) for (line, tokens, *_), speedup in lowest.items())

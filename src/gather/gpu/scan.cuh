@@ -1,4 +1,4 @@
-// Prefix accumulators over a block's threads.
+// Prefix sums over a block's threads.
 #pragma once
 
 #include "cuda/ptx/all.cuh"
