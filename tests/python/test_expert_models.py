@@ -181,11 +181,11 @@ def test_other_experts_stay_dense_and_say_why():
 
 
 class Layer(torch.nn.Module):
-    """Mixtral's experts, with the routing given."""
+    """A model's experts, with the routing given."""
 
-    def __init__(self):
+    def __init__(self, kind="Mixtral"):
         super().__init__()
-        self.experts = dense_model().model.layers[0].mlp.experts
+        self.experts = dense_model(kind).model.layers[0].mlp.experts
 
     def forward(self, x, ids, gates):
         return self.experts(x, ids, gates)
@@ -243,7 +243,7 @@ def test_experts_solved_together_are_as_if_alone(how, device, monkeypatch):
     batch = {"x": x, "ids": x[:, :2].gt(1).sum(1, keepdim=True), "gates": torch.rand(600, 1)}  # uneven shares
     for together in (1, 3):
         monkeypatch.setattr(pruning, "VALUES_AT_ONCE", together * 96**2)
-        thinmat.prune_model(layer := Layer(), calibration=[batch], device=device, **how)
+        thinmat.prune_model(layer := Layer("GptOss"), calibration=[batch], device=device, **how)
         thinmat.densify(layer)
         results.append(torch.cat([each.flatten(1) for each in layer.parameters()], 1))
     assert ((results[0] - results[1]).norm(dim=1) < 0.02 * results[0].norm(dim=1)).all()
