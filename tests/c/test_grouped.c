@@ -134,13 +134,14 @@ PROPERTY_TEST(grouped_linear_property, 12) {
       check_product(make_product(shape, kind, is_gated, draw_offsets(experts, shape.tokens), experts), NULL));
 }
 
-/* Runs end at, beside and halfway through a tile, and the last tokens have no expert. */
+/* Runs end at and beside a tile and take each of its widths, and the last tokens have no expert. */
 static int check_seams(const char *kernel, layer_kind kind) {
   int64_t rows, tokens;
   tile_of(kernel, &rows, &tokens);
   const int32_t tile = (int32_t)tokens, half = tile / 2;
-  const int32_t many[] = {tile + 1, tile + 1, tile + half + 2, tile + half + 5}, few[] = {0, 1, half + 3};
-  const linear_case wide = {rows + 8, 72, many[3] + 2, TIGHT, PLAIN, true, THIN_IDENTITY},
+  const int32_t many[] = {tile + 1, tile + 1, 2 * tile + 1, 3 * tile - 15, 3 * tile - 12},
+                few[] = {0, 1, half + 3};
+  const linear_case wide = {rows + 8, 72, many[4] + 2, TIGHT, PLAIN, true, THIN_IDENTITY},
                     gated = {128, 264, few[2], TIGHT, PLAIN, true, THIN_SILU};
   check_product(make_product(gated, kind, true, few, COUNT_OF(few)), kernel);
   return check_product(make_product(wide, kind, false, many, COUNT_OF(many)), kernel);

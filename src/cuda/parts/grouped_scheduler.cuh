@@ -1,11 +1,12 @@
 // The scheduler of a grouped product, in which each expert multiplies its own run of tokens.
 //
 //   tokens    | expert 0        | expert 2  | expert 3                | nobody's |
-//   tiles     |   0   |   1   |2|   3   | 4 |   5   |   6   |   7   |8|
+//   tiles     |  0  |  1  |  2  |  3  |  4  |  5   |  6   |  7   | 8  |
 //
-// Tiles are numbered expert by expert, in bands within each, and clusters take them in turn. Only the device
-// knows where the runs end, so one warp first lists its block's tiles in shared memory. After that, a tile
-// costs one load, and an expert without tokens costs nothing.
+// Tiles are numbered expert by expert, in bands within each, and blocks take them in turn. An expert's tiles
+// are about equally wide, so that those which share its weights keep pace. Only the device knows where the
+// runs end, so one warp first lists its block's tiles in shared memory. After that, a tile costs one load,
+// and an expert without tokens costs nothing.
 #pragma once
 
 #include "cuda/parts/grouped_schedule.h"
@@ -20,6 +21,7 @@ struct alignas(8) grouped_totals {
 
 template <int ROWS, int TOKENS, bool IS_DEPENDENT>
 struct grouped_scheduler {
+  static constexpr int cluster = 1;
   static constexpr int HELD = 4;  // experts for each lane at a time
   struct alignas(LISTED_TILE_BYTES) listed_tile {
     int row, token, tokens, expert;
@@ -27,27 +29,24 @@ struct grouped_scheduler {
 
   const grouped_schedule &plan;
   const int all_tokens, steps;
-  const int cluster = plan.row_peers;
 
   DEVICE shared_address list() const { return shared_base() + plan.list_at; }
   DEVICE int tiles_for(int tokens) const { return (tokens + TOKENS - 1) / TOKENS * plan.row_tiles; }
 
   // How many of the first `tiles` are this block's.
   DEVICE int own_among(unsigned tiles) const {
-    const unsigned clusters = grid_blocks() >> (cluster - 1);
-    return int((tiles + clusters - 1 - (block_index() >> (cluster - 1))) / clusters);
+    return int((tiles + grid_blocks() - 1 - block_index()) / grid_blocks());
   }
 
   DEVICE void list_expert(int expert, int begin, int end, int first_tile) const {
     const int token_tiles = (end - begin + TOKENS - 1) / TOKENS;
     const int last = own_among(first_tile + token_tiles * plan.row_tiles);
     KEEP_ROLLED for (int turn = own_among(first_tile); turn < last; turn++) {
-      const int tile = (turn * grid_blocks() + block_index()) >> (cluster - 1);
+      const int tile = turn * grid_blocks() + block_index();
       const tile_place place = place_in_bands(tile - first_tile, plan.row_tiles, token_tiles, plan.band);
-      const int row = (place.row * cluster + (block_index() & (cluster - 1))) * ROWS;
-      const int token = begin + place.column * TOKENS;
+      const int width = even_width(end - begin, token_tiles), token = begin + place.column * width;
       store_shared(list() + (1 + turn) * LISTED_TILE_BYTES,
-                   listed_tile{row, token, end - token < TOKENS ? end - token : TOKENS, expert});
+                   listed_tile{place.row * ROWS, token, end - token < width ? end - token : width, expert});
     }
   }
 

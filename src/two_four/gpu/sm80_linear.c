@@ -39,8 +39,7 @@ static double cost(const kernel_job *job) {
 static thin_status launch(const kernel_job *job) {
   const linear_problem *p = job->problem;
   const sm80_config *config = job->config;
-  sm80_params params = {.grouped =
-                            grouped_schedule_of(p, config->rows, 1, SM80_BAND_TOKENS / config->tokens)};
+  sm80_params params = {.grouped = grouped_schedule_of(p, config->rows, SM80_BAND_TOKENS / config->tokens)};
   thin_tensor x;
   TRY(gpu_linear_prepare(job, &params.linear, &x));
   int pipeline_bytes = config->stages * stage_bytes(p->form, config->rows, config->tokens);

@@ -1,5 +1,5 @@
 // The grouped product on Hopper: the kernel that hopper/kernel.cuh draws, under grouped_scheduler. The list
-// of a block's tiles follows the mbarriers in shared memory.
+// of a block's tiles follows the mbarriers in shared memory. Blocks have no peers: sharing x gained nothing.
 #pragma once
 
 #include "two_four/gpu/grouped/params.h"
@@ -11,8 +11,15 @@ DEVICE const sm90_grouped_params &grouped_params(const Block &block) {
   return (const sm90_grouped_params &)block.params;  // which is its first member
 }
 
-// Every expert ends in a short tile, of a length that the host cannot know. Loading a whole tile for it would
-// waste L2's bandwidth, so it takes the lowest of several boxes that covers it.
+// The same warps and shared memory, with fewer tokens to multiply.
+template <class Block, int WIDTH>
+struct narrowed_block : Block {
+  static constexpr int TOKENS = WIDTH;
+  using tile_acc = typename Block::format::acc_type[Block::OWN_SLABS][WIDTH / 2];
+};
+
+// Most tiles are short, by a length that the host cannot know. Loading a whole tile for one would waste L2's
+// bandwidth, so it takes the lowest of several boxes that covers it.
 template <class Block>
 struct grouped_mainloop : sm90_mainloop<Block> {
   using plain = sm90_mainloop<Block>;
@@ -37,6 +44,16 @@ struct grouped_mainloop : sm90_mainloop<Block> {
     });
   }
 
+  // The epilogue has chosen the width, by the accumulators that it gives.
+  template <class Acc, int COUNT>
+  DEVICE void multiply(Acc (&acc)[Block::OWN_SLABS][COUNT], const work_tile &tile) {
+    const narrowed_block<Block, 2 *COUNT> narrow = {this->block};
+    sm90_mainloop<narrowed_block<Block, 2 *COUNT>> loop = {narrow};
+    loop.stages = this->stages;
+    loop.multiply(acc, tile);
+    this->stages = loop.stages;
+  }
+
   template <class Scheduler>
   DEVICE void produce(int producer, const Scheduler &scheduler) {
     if (producer == 0) return plain::produce(producer, scheduler);
@@ -47,6 +64,17 @@ struct grouped_mainloop : sm90_mainloop<Block> {
 
 template <class Block>
 struct grouped_epilogue : sm90_epilogue<Block> {
+  // The widths cannot share an epilogue: ptxas serialises wgmmas whose accumulators meet after a branch.
+  template <int WIDTH = Block::TOKENS, class Multiply>
+  DEVICE void compute(const work_tile &tile, Multiply multiply) {
+    constexpr int NEXT = NARROWER_WIDTH(Block::format::FORM, WIDTH);
+    if constexpr (NEXT > 0) {
+      if (tile.tokens <= NEXT) return compute<NEXT>(tile, multiply);
+    }
+    const narrowed_block<Block, WIDTH> narrow = {this->block};
+    sm90_epilogue<narrowed_block<Block, WIDTH>>{narrow}.compute(tile, multiply);
+  }
+
   DEVICE void drain() const {
     zero_unrouted_tokens(this->p, grouped_params(this->block).schedule, Block::CONSUMERS * WARPGROUP);
     sm90_epilogue<Block>::drain();
@@ -61,8 +89,8 @@ DEVICE void run_sm90_grouped(const sm90_grouped_params &params) {
   run_sm90_linear<Block, grouped_mainloop<Block>, grouped_epilogue<Block>>(params.plain, scheduler);
 }
 
-#define SM90_GROUPED_KERNEL(F, rows, tokens)                                                             \
+#define SM90_GROUPED_KERNEL(F, rows, tokens, blocks_per_sm)                                              \
   KERNEL(sm90_two_four_grouped_##rows##x##tokens##_##F, sm90_grouped_params, SM90_THREADS(rows, tokens), \
-         1) {                                                                                            \
+         blocks_per_sm) {                                                                                \
     run_sm90_grouped<sm90_block<formats::F, rows, tokens, true>>(params);                                \
   }

@@ -11,7 +11,7 @@ enum { RESERVED_BYTES = 1024 }; /* of shared memory, which the driver takes for 
 
 typedef struct {
   sm90_config plain;
-  int blocks_per_sm; /* With room for two, the next kernel gets ready while this one runs. */
+  int blocks_per_sm; /* With two, one multiplies while the other stores or widens. */
 } grouped_config;
 
 static int64_t most_tiles(const kernel_job *job) {
@@ -20,93 +20,102 @@ static int64_t most_tiles(const kernel_job *job) {
 }
 
 static const char *refuses(const kernel_job *job) {
-  if (slots_for(job) == 0) return "its cluster does not fit this GPU";
   return most_tiles(job) > THIN_MAX_SIZE ? "there are too many tiles" : NULL;
 }
 
+/* The estimate for a plain product whose tiles are as wide as this kernel would make them. */
+static double narrowed_cost(const kernel_job *job) {
+  const linear_problem *p = job->problem;
+  sm90_config config = *(const sm90_config *)job->config;
+  const int needed = even_width((int)p->tokens, (int)token_tiles(job));
+  while (NARROWER_WIDTH(p->form, config.tokens) >= needed)
+    config.tokens = NARROWER_WIDTH(p->form, config.tokens);
+  return sm90_linear_cost(&(kernel_job){job->context, p, .config = &config});
+}
+
+/* With two blocks to an SM: what that adds at the start, and how many times as long the rest takes. */
+COST_TERMS doubled_launch = 1.2, doubled_factor = 0.95, doubled_int4_launch = 2.5, doubled_int4_factor = 0.79;
+
 static double cost(const kernel_job *job) {
-  const sm90_config *config = job->config;
-  return grouped_cost(job, config->rows * config->row_peers, sm90_linear_cost);
+  const linear_problem *p = job->problem;
+  const grouped_config *config = job->config;
+  const double us = grouped_cost(job, config->plain.rows, narrowed_cost);
+  if (config->blocks_per_sm == 1) return us;
+  return p->group_size ? doubled_int4_launch + doubled_int4_factor * us
+                       : doubled_launch + doubled_factor * us;
 }
 
 static thin_status launch(const kernel_job *job) {
   const linear_problem *p = job->problem;
   const sm90_config *config = job->config;
-  const int64_t tiles = most_tiles(job), slots = slots_for(job);
-  const int64_t clusters = smaller(tiles, slots * divide_up(tiles, slots * MOST_LISTED_TILES));
-  const int list_bytes = (int)(1 + divide_up(tiles, clusters)) * LISTED_TILE_BYTES;
+  const int blocks_per_sm = ((const grouped_config *)config)->blocks_per_sm;
+  const int64_t tiles = most_tiles(job), slots = (int64_t)blocks_per_sm * slots_for(job);
+  const int64_t blocks = smaller(tiles, slots * divide_up(tiles, slots * MOST_LISTED_TILES));
+  const int list_bytes = (int)(1 + divide_up(tiles, blocks)) * LISTED_TILE_BYTES;
 
   /* Two consumers that share gate and up need store buffers of twice the size. */
   const bool hands_over = p->is_gated && config->rows == 2 * SLAB_ROWS;
   const int handed_bytes = hands_over ? 2 * config->tokens * RESULT_BYTES : 0;
   sm90_grouped_params params;
-  const int room =
-      (job->context->cuda->shared_bytes + RESERVED_BYTES) / ((const grouped_config *)config)->blocks_per_sm;
+  const int room = (job->context->cuda->shared_bytes + RESERVED_BYTES) / blocks_per_sm;
   int shared_bytes = room - RESERVED_BYTES - list_bytes - handed_bytes;
   thin_tensor x;
   TRY(sm90_linear_prepare(job, &params.plain, &shared_bytes, &x));
-  if (hands_over) {
-    params.plain.store_tokens *= 2;
-    params.plain.y_rest_map = params.plain.y_map;
-  }
-  params.schedule = grouped_schedule_of(p, config->rows, config->row_peers, params.plain.schedule.band);
+  if (hands_over) params.plain.store_tokens *= 2;
+  params.schedule = grouped_schedule_of(p, config->rows, params.plain.schedule.band);
   params.schedule.list_at = shared_bytes + handed_bytes;
   for (int at = 0; at < short_maps_for(config->tokens, (int)p->tokens); at++)
     TRY(cuda_map_matrix(&params.short_maps[at], &x, (int)smaller(1 << at, p->tokens)));
 
   const entry_name entry = gpu_linear_entry(config->stem, p);
   const cuda_grid grid = {.entry = entry.text,
-                          .blocks = clusters * cluster_of(config),
+                          .blocks = blocks,
                           .threads = SM90_THREADS(config->rows, config->tokens),
                           .shared_bytes = params.schedule.list_at + list_bytes,
-                          .cluster = cluster_of(config),
                           .dependent = true};
   return cuda_launch(job, &grid, &params);
 }
 
-#define ROW(name, entry, dtypes, promotes, suffix, rows, tokens, peers, blocks_per_sm)          \
-  {"sm90_" name "_" #rows "x" #tokens suffix,                                                   \
-   TARGET_SM90,                                                                                 \
-   dtypes,                                                                                      \
-   refuses,                                                                                     \
-   cost,                                                                                        \
-   gpu_linear_workspace,                                                                        \
-   launch,                                                                                      \
-   .config = &(const grouped_config){                                                           \
-       {"sm90_two_four_grouped_" #rows "x" #tokens entry, rows, tokens, peers, 1, 1, promotes}, \
-       blocks_per_sm}},
-#define ALONE(dtypes, rows, tokens) ROW("grouped", "", dtypes, false, "", rows, tokens, 1, 1)
-#define SMALL(dtypes, rows, tokens) ROW("grouped", "", dtypes, false, "_small", rows, tokens, 1, 2)
-#define PAIR(dtypes, rows, tokens) ROW("grouped", "", dtypes, false, "_pair", rows, tokens, 2, 1)
-#define PROMOTED(rows, tokens) ROW("grouped_promoted", "_promoted", FP8_DTYPES, true, "", rows, tokens, 1, 1)
-
-enum { FP8_DTYPES = DTYPE_BIT(THIN_F8_E4M3) };
+#define ROW(name, entry, dtypes, promotes, suffix, rows, tokens, blocks_per_sm) \
+  {"sm90_" name "_" #rows "x" #tokens suffix,                                   \
+   TARGET_SM90,                                                                 \
+   dtypes,                                                                      \
+   refuses,                                                                     \
+   cost,                                                                        \
+   gpu_linear_workspace,                                                        \
+   launch,                                                                      \
+   .config = &(const grouped_config){                                           \
+       {"sm90_two_four_grouped_" #rows "x" #tokens entry, rows, tokens, 1, 1, 1, promotes}, blocks_per_sm}},
+#define ALONE(dtypes, rows, tokens) ROW("grouped", "", dtypes, false, "", rows, tokens, 1)
+#define DOUBLED(dtypes, rows, tokens) ROW("grouped", "", dtypes, false, "_doubled", rows, tokens, 2)
+#define PROMOTED(rows, tokens) \
+  ROW("grouped_promoted", "_promoted", DTYPE_BIT(THIN_F8_E4M3), true, "", rows, tokens, 1)
 
 // clang-format off
 const kernel two_four_sm90_grouped[] = {
-    ALONE(W16_DTYPES, 128, 32)    SMALL(W16_DTYPES, 128, 32)
-    ALONE(W16_DTYPES, 128, 128)   PAIR(W16_DTYPES, 128, 128)
-    ALONE(W16_DTYPES, 256, 192)   PAIR(W16_DTYPES, 256, 192)
+    ALONE(W16_DTYPES, 128, 32)
+    ALONE(W16_DTYPES, 256, 144)
+    ALONE(W16_DTYPES, 256, 192)
     {0},
 };
 
 const kernel two_four_sm90_grouped_w8[] = {
     ALONE(W8_DTYPES, 128, 32)
     ALONE(W8_DTYPES, 128, 96)
-    ALONE(W8_DTYPES, 256, 176)    PAIR(W8_DTYPES, 256, 176)
+    ALONE(W8_DTYPES, 256, 176)
     {0},
 };
 
 const kernel two_four_sm90_grouped_w4[] = {
-    ALONE(W4_DTYPES, 128, 32)
-    ALONE(W4_DTYPES, 256, 128)    PAIR(W4_DTYPES, 256, 128)
+    ALONE(W4_DTYPES, 128, 16)     DOUBLED(W4_DTYPES, 128, 16)
+    ALONE(W4_DTYPES, 256, 32)
+    ALONE(W4_DTYPES, 256, 128)
     {0},
 };
 
 const kernel two_four_sm90_grouped_w8a8[] = {
-    ALONE(W8A8_DTYPES, 128, 32)   SMALL(W8A8_DTYPES, 128, 32)
-    ALONE(W8A8_DTYPES, 256, 128)  PAIR(W8A8_DTYPES, 256, 128)
-    ALONE(FP8_DTYPES, 256, 176)   PAIR(FP8_DTYPES, 256, 176)
+    ALONE(W8A8_DTYPES, 128, 32)   DOUBLED(W8A8_DTYPES, 128, 32)
+    ALONE(W8A8_DTYPES, 256, 144)
     PROMOTED(128, 128)
     {0},
 };

@@ -9,16 +9,13 @@ static inline int64_t most_token_tiles(const linear_problem *p, int tile_tokens)
   return smaller(p->tokens, (p->tokens + larger(p->experts, 1) * (tile_tokens - 1)) / tile_tokens);
 }
 
-static inline grouped_schedule grouped_schedule_of(const linear_problem *p, int tile_rows, int row_peers,
-                                                   int band) {
+static inline grouped_schedule grouped_schedule_of(const linear_problem *p, int tile_rows, int band) {
   return (grouped_schedule){.offsets = p->offsets.data,
                             .offsets_stride = p->offsets.strides[0],
                             .experts = (int)p->experts,
-                            .row_peers = row_peers,
-                            .row_tiles = (int)divide_up(p->rows, (int64_t)tile_rows * row_peers),
+                            .row_tiles = (int)divide_up(p->rows, tile_rows),
                             .band = band};
 }
 
-/* Microseconds under random routing, given the kernel's estimate for a plain product. `tile_rows` counts
- * those of peers together. */
+/* Microseconds under random routing, given the kernel's estimate for a plain product. */
 double grouped_cost(const kernel_job *job, int tile_rows, double (*plain_cost)(const kernel_job *));

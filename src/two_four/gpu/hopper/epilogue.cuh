@@ -14,6 +14,7 @@ struct sm90_epilogue {
   static constexpr int ROWS = Block::ROWS, TOKENS = Block::TOKENS, CONSUMERS = Block::CONSUMERS,
                        OWN_SLABS = Block::OWN_SLABS;
   static constexpr int ALL_CONSUMERS_BARRIER = 1, OWN_BARRIERS = 2;
+  static constexpr bool CAN_SPLIT = !Block::IS_GROUPED && SM90_CAN_SPLIT(ROWS, TOKENS);
   using tile_acc = typename Block::tile_acc;
   using tile_results = float[OWN_SLABS][TOKENS / 2];
 
@@ -74,7 +75,7 @@ struct sm90_epilogue {
       sync_warpgroup();
       if (!p.y_is_aligned) {
         copy_store_buffer(tile.token + first, int(smaller(params.store_tokens, tile.tokens - first)), column);
-      } else if (Block::IS_GROUPED && tile.tokens < TOKENS && tile.tokens - first < params.store_tokens) {
+      } else if (Block::IS_GROUPED && tile.tokens - first < params.store_tokens) {
         copy_pieces(tile.token + first, tile.tokens - first, column);
       } else if (thread == 0) {
         const bool is_whole = first + params.store_tokens <= TOKENS;
@@ -165,7 +166,7 @@ struct sm90_epilogue {
     if (F::WIDENS || p.has_bias) {
       UNROLL for (int slab = 0; slab < OWN_SLABS; slab++) terms[slab].apply(p, acc[slab]);
     }
-    if constexpr (SM90_CAN_SPLIT(ROWS, TOKENS)) {
+    if constexpr (CAN_SPLIT) {
       if (params.schedule.splits > 1) return add_splits(acc, tile);
     }
     store_tile(acc, tile);
@@ -187,7 +188,7 @@ struct sm90_epilogue {
     const uint16_t bias = own.bias();
     tile_acc acc = {};
     multiply(acc);
-    if constexpr (SM90_CAN_SPLIT(ROWS, TOKENS)) {
+    if constexpr (CAN_SPLIT) {
       if (params.schedule.splits > 1) return add_splits(acc, tile);
     }
 

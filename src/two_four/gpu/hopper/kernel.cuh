@@ -48,7 +48,7 @@ DEVICE void run_sm90_linear(const sm90_params &params, const Scheduler &schedule
     epilogue.start();
     wait_for_previous_kernel();
     scheduler.for_each_tile([&](const work_tile &tile) {
-      epilogue.compute(tile, [&](typename Block::tile_acc &acc) { mainloop.multiply(acc, tile); });
+      epilogue.compute(tile, [&](auto &acc) { mainloop.multiply(acc, tile); });
     });
     epilogue.drain();
   }
