@@ -19,7 +19,7 @@ typedef struct {
 typedef struct {
   const card *gpu;
   const char *kernel;
-  int64_t operation, pattern, dtype, value_dtype, quantizes_x, x_is_8_bit, out, in, tokens;
+  int64_t operation, pattern, dtype, value_dtype, quantizes_x, x_is_8_bit, experts, out, in, tokens;
   double density, us;
 } request;
 
@@ -43,14 +43,19 @@ static int64_t kept_blocks(const request *r) {
 static thin_status linear(const thin_context *context, const request *r, const thin_call *call) {
   const bool is_int4 = r->value_dtype == THIN_I4;
   const thin_dtype value_dtype = is_int4 ? THIN_I8 : r->value_dtype;
-  thin_tensor values = thin_matrix(address(1), value_dtype ? value_dtype : r->dtype, r->out, r->in),
-              scale = is_int4 ? thin_matrix(address(2), r->dtype, r->out, divide_up(r->in, INT4_GROUP_SIZE))
-                              : thin_vector(address(2), THIN_F32, r->out),
+  const int64_t rows = larger(r->experts, 1) * r->out;
+  thin_tensor values = thin_matrix(address(1), value_dtype ? value_dtype : r->dtype, rows, r->in),
+              scale = is_int4 ? thin_matrix(address(2), r->dtype, rows, divide_up(r->in, INT4_GROUP_SIZE))
+                              : thin_vector(address(2), THIN_F32, rows),
               x_scale = thin_vector(address(3), THIN_F32, r->tokens),
               x = thin_matrix(address(4), r->x_is_8_bit ? r->value_dtype : r->dtype, r->tokens, r->in),
               y = thin_matrix(address(5), r->dtype, r->tokens, r->out);
-  thin_packed weight = {sizeof weight, r->pattern, r->dtype, .quantizes_x = (int32_t)r->quantizes_x,
-                        .group_size = is_int4 ? INT4_GROUP_SIZE : 0};
+  thin_packed weight = {sizeof weight,
+                        r->pattern,
+                        r->dtype,
+                        .quantizes_x = (int32_t)r->quantizes_x,
+                        .group_size = is_int4 ? INT4_GROUP_SIZE : 0,
+                        .experts = r->experts};
   TRY(r->value_dtype ? thin_pack_quantized(context, &values, &scale, &weight, NULL)
                      : thin_pack(context, &values, &weight, NULL));
   if (r->pattern != THIN_2_4) weight.blocks = kept_blocks(r); /* no kernel ran to count them */
@@ -58,7 +63,10 @@ static thin_status linear(const thin_context *context, const request *r, const t
   weight.bytes = (uintptr_t)address(1);
   total = 0;
   thin_linear_options options = {sizeof options, .x_scale = r->x_is_8_bit ? &x_scale : NULL};
-  return thin_linear(context, &x, &weight, &y, &options, call);
+  if (!r->experts) return thin_linear(context, &x, &weight, &y, &options, call);
+  const thin_tensor offsets = thin_vector(address(7), THIN_I32, r->experts);
+  const thin_grouped_options grouped = {sizeof grouped, .x_scale = options.x_scale};
+  return thin_grouped_linear(context, &x, &weight, &offsets, &y, &grouped, call);
 }
 
 static thin_status sdd(const thin_context *context, const request *r, const thin_call *call) {

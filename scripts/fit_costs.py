@@ -13,6 +13,7 @@ from typing import Any
 DTYPES = {"fp32": 1, "fp16": 2, "bf16": 3, "int8": 7, "fp8": 8, "int4": 9, None: 0}
 OPERATIONS = ("linear", "sdd", "gated_mlp")
 NAME = re.compile(rf"(?:block(\d+)_)?({'|'.join(OPERATIONS)})(?:_(fp8|int8|int4))?(?:_(\w+))?")
+GROUPED = re.compile(r"grouped_(\d+)_of_(\d+)")
 TERM = re.compile(r"(\w+) = ([\d.e+-]+)")
 # How hard a term is held to its present value, in rows. A term that no row depends on then stays as it is.
 INERTIA = 0.05
@@ -30,7 +31,7 @@ class Request(ctypes.Structure):
     _fields_ = (
         ("gpu", ctypes.POINTER(Card)),
         ("kernel", ctypes.c_char_p),
-        ("case", ctypes.c_int64 * 9),
+        ("case", ctypes.c_int64 * 10),
         ("density", ctypes.c_double),
         ("us", ctypes.c_double),
     )
@@ -56,7 +57,9 @@ class Models:
                 bytes_per_us=result["bytes_per_us"],
             )
             for row in result["rows"]:
-                if name := NAME.fullmatch(row["operation"]):
+                if name := NAME.fullmatch(GROUPED.sub("linear", row["operation"])):
+                    grouped = GROUPED.match(row["operation"])
+                    active, experts = map(int, grouped.groups()) if grouped else (1, 0)
                     block, operation, values, x = name.groups()
                     kind = (
                         OPERATIONS.index(operation),
@@ -66,7 +69,7 @@ class Models:
                         bool(x),
                         x in ("fp8", "int8"),
                     )
-                    case = *kind, row["out"], row["in"], row["tokens"]
+                    case = *kind, experts, row["out"], row["in"], active * row["tokens"]
                     requests.append(
                         Request(ctypes.pointer(gpu), row["kernel"].encode(), case, row["density"])
                     )
