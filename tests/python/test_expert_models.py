@@ -402,8 +402,13 @@ def recovered(kind, how, device="cpu", group=None):
 
 @pytest.mark.parametrize(
     ("kind", "how"),
-    [("GptOss", None), ("Mixtral", {}), ("Qwen3Moe", {"dtype": torch.int8, "quantize_x": True})],
-    ids=["dense", "packed", "rounded"],
+    [
+        ("GptOss", None),
+        ("Mixtral", {}),
+        ("Qwen3Moe", {"dtype": torch.int8, "quantize_x": True}),
+        ("Mixtral", {"dtype": torch.int4, "group_size": 32}),
+    ],
+    ids=["dense", "packed", "rounded", "int4"],
 )
 def test_recovery_trains_every_expert(kind, how, device):
     recovered(kind, how, device)

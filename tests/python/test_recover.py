@@ -13,9 +13,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import thinmat
 from thinmat._compress.recover import feeds, losses, run, step
-from thinmat._compress.recover.copies import rounded
+from thinmat._compress.recover.grids import best_scales, in_8_bits, in_int4
 from thinmat._compress.recover.optimizer import two_largest
-from thinmat._weights.formats import ROUNDINGS
+from thinmat._weights.formats import ROUNDINGS, find_format
 from tiny_models import tiny_model, tokens, transformers
 
 SIZES = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 64}
@@ -89,7 +89,7 @@ def test_a_packed_model_gets_closer_and_keeps_its_format(settings, device):
 @pytest.mark.parametrize(
     "settings", [{"dtype": torch.int4, "group_size": 32}, {"dtype": torch.int8, "quantize_x": True}], ids=str
 )
-def test_rounding_inside_the_run_beats_rounding_before_it(settings, device):
+def test_recovery_quantises_and_ends_as_it_scored(settings, device):
     (model, teacher), (early, _) = pair(), pair(**settings)
     for each in (model, early, teacher):
         each.to(torch.bfloat16 if device.type == "cuda" else torch.float32).to(device)
@@ -99,8 +99,13 @@ def test_rounding_inside_the_run_beats_rounding_before_it(settings, device):
     after = kl(model, teacher, TEXT[-1])
     assert (result.loss_before, result.loss_after) == pytest.approx((before, after), rel=tolerance)
     assert formats(model) == formats(early)
-    if settings["dtype"] == torch.int4:
-        assert after < thinmat.recover(early, teacher, TEXT, steps=40).loss_after
+    assert after < 0.8 * before
+
+
+def test_int4_trains_unrounded_at_first_but_is_always_scored_rounded():
+    plain, int4 = (thinmat.recover(*pair(), TEXT, steps=30, dtype=each).curve for each in (None, torch.int4))
+    assert [a[2] == b[2] for a, b in zip(plain[1:], int4[1:], strict=True)] == [True, False, False]
+    assert all(a[1] != b[1] for a, b in zip(plain, int4, strict=True))
 
 
 def test_a_run_that_does_harm_only_rounds():
@@ -292,25 +297,26 @@ def test_bad_requests_are_refused():
             thinmat.recover(*arguments, **settings)
 
 
-def test_a_killed_run_ends_where_an_unbroken_one_does(tmp_path, monkeypatch, capsys):
+@pytest.mark.parametrize(("dtype", "last"), [(None, 13), (torch.int4, 10), (torch.int4, 13)], ids=str)
+def test_a_killed_run_ends_where_an_unbroken_one_does(dtype, last, tmp_path, monkeypatch, capsys):
     (unbroken, teacher), (model, _) = short_pair(), short_pair()
-    expected = thinmat.recover(unbroken, teacher, steps=24)
+    expected = thinmat.recover(unbroken, teacher, steps=24, dtype=dtype)
     monkeypatch.setattr(run, "SECONDS_BETWEEN_SAVES", 0)
     monkeypatch.setattr(run, "SAVING_SHARE", float("inf"))
     learn, taken = step.Stepper.learn, []
 
     def learn_until_killed(self, batch):
         taken.append(batch)
-        if len(taken) == 14:
+        if len(taken) == last + 1:
             raise KeyboardInterrupt
         return learn(self, batch)
 
     monkeypatch.setattr(step.Stepper, "learn", learn_until_killed)
     with pytest.raises(KeyboardInterrupt):
-        thinmat.recover(model, teacher, steps=24, resume=tmp_path)
+        thinmat.recover(model, teacher, steps=24, dtype=dtype, resume=tmp_path)
     monkeypatch.setattr(run, "Writer", None)  # the text is not written again
-    assert thinmat.recover(model, teacher, steps=24, resume=tmp_path).curve == expected.curve
-    assert "resuming an interrupted run at step 13" in capsys.readouterr().err
+    assert thinmat.recover(model, teacher, steps=24, dtype=dtype, resume=tmp_path).curve == expected.curve
+    assert f"resuming an interrupted run at step {last}" in capsys.readouterr().err
     assert len(taken) == 25
     assert same(model, state_of(unbroken))
     assert thinmat.recover(*pair(), TEXT, steps=2, resume=tmp_path).steps == 2
@@ -327,6 +333,9 @@ def shared_runs(group):
     encoder, teacher = pair(teacher)
     data = [{name: each[: 1 if batch is data[-1] else 3] for name, each in batch.items()} for batch in data]
     curves.append(thinmat.recover(encoder, teacher, data, steps=12, process_group=group).curve)
+    small, teacher = pair(tiny_model(num_hidden_layers=1, intermediate_size=47, initializer_range=0.15))
+    curves.append(thinmat.recover(small, teacher, TEXT, steps=4, dtype=torch.int4, process_group=group).curve)
+    assert kl(small, teacher, TEXT[-1]) == pytest.approx(curves[-1][-1][1], rel=1e-4)
     with torch.no_grad():
         return [curve[-1] for curve in curves], model(TEXT[0]).logits, encoder(TEXT[0]).last_hidden_state
 
@@ -361,7 +370,8 @@ class Uncapturable(TorchDispatchMode):
         return function(*args, **(kwargs or {}))
 
 
-def test_a_step_never_waits_for_the_device(monkeypatch):
+@pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, torch.int4])
+def test_a_step_never_waits_for_the_device(dtype, monkeypatch):
     work, mode = step.Stepper._work, Uncapturable()
 
     def watched(*arguments):
@@ -369,7 +379,7 @@ def test_a_step_never_waits_for_the_device(monkeypatch):
             work(*arguments)
 
     monkeypatch.setattr(step.Stepper, "_work", watched)
-    thinmat.recover(*pair(dtype=torch.float8_e4m3fn), TEXT, steps=2)
+    thinmat.recover(*pair(dtype=dtype), TEXT, steps=2)
     assert not mode.seen
 
 
@@ -431,7 +441,23 @@ def test_training_sees_the_mask_and_the_rounding_that_packing_gives(dtype):
     weight = torch.randn(8, 30)
     pruned = weight * two_largest(weight.abs())
     assert torch.equal(pruned, thinmat.prune(weight, "2:4"))
-    torch.testing.assert_close(rounded(pruned, ROUNDINGS[dtype]), thinmat.pack(pruned, dtype=dtype).unpack())
+    torch.testing.assert_close(
+        in_8_bits(pruned, ROUNDINGS[dtype]), thinmat.pack(pruned, dtype=dtype).unpack()
+    )
+
+
+@pytest.mark.parametrize("group_size", [32, -1])
+def test_chosen_int4_scales_lose_less_and_pack_as_they_trained(group_size):
+    weight, importance = thinmat.prune(torch.randn(64, 72)), torch.rand(72) ** 4
+    weight[0] = 0
+    rounding = find_format("2:4", torch.int4, group_size=group_size).rounding
+    scale = best_scales(weight, importance, rounding, torch.float32)
+    chosen = thinmat.pack(weight, dtype=torch.int4, scale=scale, group_size=group_size).unpack()
+    nearest = thinmat.pack(weight, dtype=torch.int4, group_size=group_size).unpack()
+    torch.testing.assert_close(in_int4(weight, scale, rounding), chosen)
+    ours, plain = ((each - weight).double().square() @ importance.double() for each in (chosen, nearest))
+    assert (ours <= plain * 1.0001).all()
+    assert ours.sum() < 0.75 * plain.sum()
 
 
 def test_passages_are_framed_varied_and_apart_from_the_held_out_text():

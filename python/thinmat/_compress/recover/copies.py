@@ -14,6 +14,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from thinmat._compress.batches import head_of, tensors_of
+from thinmat._compress.recover.grids import in_8_bits
 from thinmat._models.experts import choose_implementation
 from thinmat._models.survey import NOT_REPLACEABLE, Obstacle, packed_layers, survey
 from thinmat._models.swap import swapping
@@ -24,10 +25,10 @@ from thinmat._nn.sparse import SparseLinear
 from thinmat._nn.stacks import dense_product, layer_at, put_at, stacks_in
 from thinmat._ops.activations import activate
 from thinmat._weights.formats import ROUNDINGS, Rounding, find_format
-from thinmat._weights.packed import pack, pack_like
-from thinmat._weights.quantize import int4_scales, int4_steps, times_scales
+from thinmat._weights.packed import pack
 
 MOST_DENSITY = 0.95  # a dense layer with more non-zeros than this was not pruned
+SCALE = " scales"  # after a learnt weight's name, for its int4 scales
 
 
 class Target(NamedTuple):
@@ -48,17 +49,6 @@ class Quantising(NamedTuple):
     rounding: Rounding | None
     quantizes_x: bool
     layers: list[nn.Module]
-
-
-def rounded(values: torch.Tensor, rounding: Rounding) -> torch.Tensor:
-    """In fp32, what `pack` keeps of each row. Its own kernel can be neither traced nor given a stack."""
-    values, dtype = values.float(), rounding.dtype
-    if size := rounding.group_size:
-        scale = int4_scales(values, size)
-        return times_scales(int4_steps(values, scale, size).round_().clamp_(*rounding.limits), scale, size)
-    scale = values.abs().amax(-1, keepdim=True).clamp(min=1e-30) / rounding.limits[1]
-    steps = values / scale
-    return (steps.to(dtype).float() if dtype.is_floating_point else steps.round()) * scale
 
 
 class Unpacked(nn.Linear):
@@ -88,7 +78,7 @@ class UnpackedStack(nn.Module):
 
 
 def _as_taken(x: torch.Tensor, rounding: Rounding | None) -> torch.Tensor:
-    return x + (rounded(x.detach(), rounding).to(x.dtype) - x.detach()) if rounding else x
+    return x + (in_8_bits(x.detach(), rounding).to(x.dtype) - x.detach()) if rounding else x
 
 
 def _values_of(layer: nn.Module) -> torch.Tensor:
@@ -217,21 +207,23 @@ def working_copy(
 def write_back(model: nn.Module, learnt: dict[str, torch.Tensor], plan: Quantising) -> None:
     """Each tensor keeps its device, and its format but for the `plan`. Packing, which can fail, is first."""
 
-    def packed_for(layer: Any, values: torch.Tensor) -> torch.Tensor:
+    def packed_for(layer: Any, values: torch.Tensor, scale: torch.Tensor | None = None) -> torch.Tensor:
         old = layer.weight
         place = "cpu" if old.dtype == torch.float32 else old.device  # a GPU packs no 2:4 in fp32
+        rounding, quantizes_x = plan[:2] if layer in plan.layers else _format_of(layer)
+        dtype, size = (rounding.dtype, rounding.group_size or None) if rounding else (None, None)
         values = values.to(place, old.dtype)
-        if plan.rounding and layer in plan.layers:
-            dtype, size = plan.rounding.dtype, plan.rounding.group_size or None
-            return pack(values, dtype=dtype, quantize_x=plan.quantizes_x, group_size=size).to(old.device)
-        return pack_like(values, old).to(old.device)
+        new = pack(values, old.pattern, dtype=dtype, scale=scale, quantize_x=quantizes_x, group_size=size)
+        return new.to(old.device)
 
     packed: dict[Any, torch.Tensor] = {}
     plain = []
     for name, values in learnt.items():
+        if name.endswith(SCALE):
+            continue
         owner = layer_at(model, name.rpartition(".")[0])
         if values.dim() > 1 and isinstance(owner, PackedLayer):
-            packed[owner] = packed_for(owner, values)
+            packed[owner] = packed_for(owner, values, learnt.get(name + SCALE))
         else:
             old_values = _values_of(owner) if values.dim() > 1 else model.get_parameter(name)
             if not torch.equal(old_values.to(values), values):  # or it would only lose its last bits

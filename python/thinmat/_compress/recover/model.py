@@ -16,7 +16,7 @@ from thinmat._backend.devices import free_bytes, keeping_random_state
 from thinmat._compress.batches import Batch, device_of, tensors_in
 from thinmat._compress.capture import on_side_stream
 from thinmat._compress.recover import feeds
-from thinmat._compress.recover.copies import Target, find_targets, plan_quantising, write_back
+from thinmat._compress.recover.copies import SCALE, Target, find_targets, plan_quantising, write_back
 from thinmat._compress.recover.result import Recovery
 from thinmat._compress.recover.run import Budget, Run
 from thinmat._compress.recover.saves import Saves, fingerprint
@@ -125,7 +125,7 @@ def recover(
         if plan.layers:  # the loss to beat is that of rounding alone
             stepper.optimizer.write()
         run.train(stepper, feed, rate * feed.rate)
-    rows = {each.name: each.shape[0] for each in targets}
+    rows = {each.name + part: each.shape[0] for each in targets for part in ("", SCALE)}
     with _undisturbed(world.device):
         learnt = {name: world.whole(part, rows[name]).cpu() for name, part in run.best.items()}
         write_back(model, learnt, plan)

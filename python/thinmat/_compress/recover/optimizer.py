@@ -12,9 +12,11 @@ from collections import defaultdict
 import torch
 from torch import nn
 
-from thinmat._compress.recover.copies import Target, rounded
+from thinmat._compress.recover.copies import SCALE, Target
+from thinmat._compress.recover.grids import best_scales, in_8_bits, in_int4
 from thinmat._compress.recover.world import World
 from thinmat._nn.masks import groups_of_four
+from thinmat._weights.quantize import int4_scales
 
 MOMENTUM, SQUARES = 0.9, 0.98
 STACK_ELEMENTS = 2**26  # bounds the temporaries
@@ -76,6 +78,11 @@ class _Matrices(_Group):
         sizes = self.master.new_tensor([each.size * scale for each in targets])
         self.scale = sizes.view(-1, *(1 for _ in targets[0].shape))
         self.state = [self.master, self.mask, self.momentum, self.importance]
+        self.is_int4 = bool(self.rounding and self.rounding.group_size)
+        if self.rounding and self.is_int4:
+            self.grid = int4_scales(stack, self.rounding.group_size)
+            self.is_on_grid = self.mask.new_ones(())  # on the device, so that one graph serves either way
+            self.state += [self.grid, self.is_on_grid]
 
     def step(self, clip: torch.Tensor, rate: torch.Tensor, shrink: torch.Tensor) -> None:
         gradient = torch.stack(self.gradients()).mul_(clip).nan_to_num_(0, 0, 0)
@@ -97,15 +104,28 @@ class _Matrices(_Group):
 
     def write(self) -> None:
         values = self.master * self.mask
-        values = rounded(values, self.rounding) if self.rounding else values
+        if self.rounding and self.is_int4:
+            values = in_int4(values, self.grid, self.rounding).where(self.is_on_grid, values)
+        elif self.rounding:
+            values = in_8_bits(values, self.rounding)
         for weight, new in zip(self.weights(), values, strict=True):
             weight.copy_(new)
+
+    def _relative_importance(self) -> torch.Tensor:
+        return self.importance / self.importance.mean(-1, keepdim=True).clamp(min=1e-30) + 1e-3
 
     def move_mask(self) -> None:
         """A weight's merit is about what the loss would gain without it."""
         if self.moves:
-            relative = self.importance / self.importance.mean(-1, keepdim=True).clamp(min=1e-30)
-            self.mask.copy_(two_largest(self.master.square() * (relative + 1e-3)))
+            self.mask.copy_(two_largest(self.master.square() * self._relative_importance()))
+
+    def use_int4(self, is_on: bool) -> None:
+        if self.rounding and self.is_int4:
+            if is_on:
+                values, importance = self.master * self.mask, self._relative_importance()
+                self.grid.copy_(best_scales(values, importance, self.rounding, self.grid.dtype))
+            self.is_on_grid.fill_(is_on)
+            self.write()
 
 
 class _Vectors(_Group):
@@ -176,6 +196,11 @@ class Optimizer:
         for group in self.matrices:
             group.move_mask()
 
+    def use_int4(self, is_on: bool) -> None:
+        """Rounds int4 weights from now on, with the scales that suit them now; or stops rounding them."""
+        for group in self.matrices:
+            group.use_int4(is_on)
+
     def write(self) -> None:
         for group in self.groups:
             group.write()
@@ -188,9 +213,11 @@ class Optimizer:
             for target, is_reached in zip(group.targets, group.reached(), strict=True)
             if not is_reached
         }
+        parts = [(group, "", group.weights()) for group in self.groups]
+        parts += [(group, SCALE, [*group.grid]) for group in self.matrices if group.is_int4]
         return {
-            target.name: weight.to("cpu", copy=True)
-            for group in self.groups
-            for target, weight in zip(group.targets, group.weights(), strict=True)
+            target.name + suffix: tensor.to("cpu", copy=True)
+            for group, suffix, tensors in parts
+            for target, tensor in zip(group.targets, tensors, strict=True)
             if target.name not in unreached
         }

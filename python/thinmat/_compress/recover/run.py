@@ -23,6 +23,8 @@ WRITING_SHARE, LEAST_SHARE = 0.25, 0.25  # of a budget of time: for writing text
 DECAY = 5.0  # of pruned masters, as a multiple of the rate; with much less, masks keep flipping
 WARM_UP_STEPS = 30
 STEPS_PER_MASK, MOVING_SHARE = 10, 0.8
+# int4 is rounded only from here on. Scales that are chosen late, and then stay, lose the least.
+INT4_FROM = 0.5
 SCORES = 20  # of the held-out data, in a run
 SECONDS_BETWEEN_SAVES, SAVING_SHARE = 120, 0.1
 COMPILES_FROM_STEPS, COMPILES_FROM_SECONDS = {"cuda": 500}, {"cuda": 75}  # a shorter run would not gain
@@ -132,6 +134,7 @@ class Run:
         result = self.result
         if not loop:
             result.measure, result.curve = stepper.loss.measure, [(0, stepper.score(feed.held_out), None)]
+            optimizer.use_int4(False)
             loop = {"start": self.now(), "done": 0.0, "scores": 0, "losses": []}
         steps: float = self.budget.steps_for(sum(map(feeds.tokens_in, feed.examples)) / len(feed.examples))
         saved, pause, has_saved = self.now(), 0.0, bool(result.steps)
@@ -151,15 +154,20 @@ class Run:
                 optimizer.move_masks()
             result.training_seconds += time.monotonic() - began
             result.seconds = now = self.now()
-            spent = max(now - loop["start"], 0)
+            was_early, spent = loop["done"] < INT4_FROM, max(now - loop["start"], 0)
             loop["done"] = (
                 spent / max(seconds - loop["start"], LEAST_SHARE * seconds)
                 if seconds
                 else result.steps / steps
             )
             is_due = loop["done"] * SCORES >= loop["scores"] + 1 and len(loop["losses"]) >= STEPS_PER_MASK
+            is_early = loop["done"] < INT4_FROM
+            if was_early and (is_due or not is_early):  # a score is always of what could be kept
+                optimizer.use_int4(True)
             if is_due or loop["done"] >= 1:
                 self._score(stepper, feed, loop["losses"])
+                if is_early:
+                    optimizer.use_int4(False)
                 loop |= {"scores": int(loop["done"] * SCORES), "losses": []}
             message = f"step {result.steps:,}: held-out {result.measure} {result.curve[-1][1]:.4g}"
             self.report(message, spent / loop["done"] - spent if loop["done"] else seconds or 0)
