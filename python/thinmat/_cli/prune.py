@@ -88,11 +88,19 @@ def _announce(pruning: Pruning, advice: str | None) -> None:
         tell(advice)
 
 
-def _describe(batches: Sequence[Batch], options: argparse.Namespace, sizes: Sizes) -> dict[str, Any]:
+def _describe(
+    batches: Sequence[Batch], options: argparse.Namespace, sizes: Sizes, processes: int
+) -> dict[str, Any]:
     if isinstance(first := batches[0], Mapping) and "pixel_values" in first:
         return {"pictures": len(batches)}
     window = (first["input_ids"] if isinstance(first, Mapping) else first).shape[1]
-    return {"windows": sizes.samples, "window": window, "own_text": options.calibration is None}
+    if options.calibration is None:
+        return {
+            "windows": options.samples or processes * sum(map(len, batches)),
+            "window": window,
+            "own_text": True,
+        }
+    return {"windows": sizes.samples, "window": window, "own_text": False}
 
 
 def run(options: argparse.Namespace) -> int:
@@ -136,12 +144,13 @@ def run(options: argparse.Namespace) -> int:
         if destination:
             _announce(pruning, advice)
         # Text that the model writes can differ by rounding between runs, so it is known by its sizes.
-        fingerprint = _fingerprint(options, source, recipe, dtype, sizes[:2], _digest(batches))
+        is_brief = bool(options.recover) and not (options.samples or options.window)
+        fingerprint = _fingerprint(options, source, recipe, dtype, sizes[:2], is_brief, _digest(batches))
         group = dist.group.WORLD if processes > 1 else None
         if sizes.samples and options.calibration is None:
             tell("the model is writing its own calibration text")
             own = {"samples": options.samples, "window": options.window, "tokenizer": source.tokenizer}
-            batches = list(own_text(model, device, group, **own))
+            batches = list(own_text(model, device, group, **own, is_brief=is_brief))
         journal = FolderJournal(destination.scratch if destination else None, fingerprint)
         report = pack_layers(model, pruning.run(batches, device, group, journal, packs=True))
         del pruning
@@ -164,7 +173,7 @@ def run(options: argparse.Namespace) -> int:
     lines += [results["recovery"]["summary"]] if options.recover else []
     results |= dataclasses.asdict(report) | {
         "method": recipe.method,
-        "calibration": _describe(batches, options, sizes) if batches else None,
+        "calibration": _describe(batches, options, sizes, processes) if batches else None,
         "dense_file_bytes": source.file_bytes,
         "file_bytes": out.file_bytes,
     }

@@ -13,6 +13,10 @@ from thinmat._compress.replay import visiting
 from thinmat._compress.sampling import Writer, context_of, writes_text
 from thinmat._compress.text import SAMPLES, WINDOW, calibration_batches
 
+# Windows and their length, where recovery follows. It makes up for less text, and a GPU writes many short
+# windows in the time of a few.
+BRIEF = {"cuda": (256, 512), "cpu": (SAMPLES["cpu"], WINDOW["cpu"])}
+
 
 def best_method(pattern: Pattern, has_data: bool) -> str:
     return "refit" if has_data and not pattern.is_blocks else "magnitude"
@@ -32,12 +36,14 @@ def own_text(
     samples: int | None = None,
     window: int | None = None,
     tokenizer: Any = None,
+    is_brief: bool = False,
 ) -> list[torch.Tensor]:
     """This process's batches of text that the model writes: on `device` if it fits, and else where it is."""
     fits = device is not None and fit_on(device, [model])
     with visiting(model, device if fits else None):
         place = device_of(model)
-        sizes = [(samples or SAMPLES[place.type], window or context_of(model, WINDOW[place.type]))]
+        usual = BRIEF[place.type] if is_brief else (SAMPLES[place.type], WINDOW[place.type])
+        sizes = [(samples or usual[0], window or context_of(model, usual[1]))]
         rank, processes = 0, 1
         if group is not None:
             rank, processes = dist.get_rank(group), dist.get_world_size(group)
