@@ -75,3 +75,9 @@ void tile_of(const char *kernel, int64_t *rows, int64_t *tokens);
 static inline bool is_for_fp8_alone(const char *kernel) {
   return strstr(kernel, "promoted") || strstr(kernel, "256x176");
 }
+
+/* The parts that a kernel cuts K into. */
+static inline int64_t splits_of(const char *kernel) {
+  const char *word = strstr(kernel, "split");
+  return word ? strtol(word + strlen("split"), NULL, 10) : 1;
+}

@@ -20,9 +20,9 @@ PROPERTY_TEST(linear_property, 12) { check_case(draw_linear_case(), draw_tested_
 static int check_seams(const char *kernel) {
   int64_t rows, tokens;
   tile_of(kernel, &rows, &tokens);
-  /* Enough columns to go round the deepest pipeline that fits in shared memory, even when split in four. */
+  /* Enough columns to go round the deepest pipeline that fits in shared memory, even when it is split. */
   int64_t deep =
-      64 * (1 + (strstr(kernel, "split") ? 4 : 2) * (232448 / (72 * larger(rows, 64) + 128 * tokens))) + 8;
+      64 * (1 + larger(splits_of(kernel), 2) * (232448 / (72 * larger(rows, 64) + 128 * tokens))) + 8;
   const linear_case cases[] = {
       {rows, 512, tokens, TIGHT, TIGHT, false, THIN_IDENTITY},
       {1, 30, 1, TIGHT, TIGHT, true, THIN_SILU},

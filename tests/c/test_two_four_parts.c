@@ -1,9 +1,11 @@
 /* thin_joined_linear and thin_gated_linear, with every kind of 2:4 weight. */
 #include <inttypes.h>
 
+#include "cuda/host/device.h"
 #include "draws.h"
 #include "linear_layers.h"
 #include "planned_call.h"
+#include "two_four/gpu/hopper/params.h"
 #include "weights.h"
 
 typedef struct {
@@ -90,11 +92,24 @@ PROPERTY_TEST(linear_parts_property, 12) {
   CHECK(check_product(make_product(shape, rows, count, is_gated, kind), NULL));
 }
 
+/* A wave of whole tiles, and then one that is cut into low ones, for each height that those can have. */
+static void check_low_tiles(const char *kernel, layer_kind kind, int64_t tile_rows) {
+  const int64_t blocks = context->cuda->sm_count;
+  const linear_case shape = {0, 72, 2, TIGHT, PLAIN, true, THIN_RELU};
+  for (int64_t low = 64; low < tile_rows; low += 64) {
+    const int64_t rows = blocks * (tile_rows + low) - 24;
+    const bool is_gated = tile_rows == 256 && low == 128;
+    const int64_t parts[] = {is_gated ? rows / 2 : 64, is_gated ? rows / 2 : rows - 64};
+    CHECK(check_product(make_product(shape, parts, 2, is_gated, kind), kernel));
+  }
+}
+
 /* Parts end inside a tile, and gate's last tile is short. */
 static int check_seams(const char *kernel, layer_kind kind) {
   int64_t rows, tokens;
   tile_of(kernel, &rows, &tokens);
-  const int64_t splits = strstr(kernel, "split") ? 4 : 1, gated_rows = rows / 2 + 8;
+  const int64_t splits = splits_of(kernel), gated_rows = rows / 2 + 8;
+  if (strstr(kernel, "sm90") && splits == 1 && SM90_CUTS(rows, tokens)) check_low_tiles(kernel, kind, rows);
   const linear_case shape = {0, 128 * splits - 8, tokens > 64 ? 19 : 3, TIGHT, PLAIN, true, THIN_SILU};
   check_product(make_product(shape, (int64_t[]){gated_rows, gated_rows}, 2, true, kind), kernel);
   return check_product(make_product(shape, (int64_t[]){64, 128, 9}, 3, false, kind), kernel);

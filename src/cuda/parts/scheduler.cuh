@@ -23,12 +23,13 @@ struct work_tile {
   int tokens;             // those that exist. A token peer past the edge has none, and only helps to load.
   int first_step, steps;  // along K
   int split;
-  int expert = 0;  // whose weight it is, in a stack
+  int expert = 0;        // whose weight it is, in a stack
+  int rows = INT32_MAX;  // what a low tile has of the block's
 };
 
 // Clusters are persistent, and take the tiles in turn. Every warp of a block must be shown the same tiles in
 // the same order, since producers and consumers meet only through the pipeline.
-template <int ROWS, int TOKENS>
+template <int ROWS, int TOKENS, bool CUTS>
 struct banded_scheduler {
   const tile_schedule &plan;
   const int all_tokens, all_steps;
@@ -44,12 +45,22 @@ struct banded_scheduler {
   DEVICE void for_each_tile(Visit visit) const {
     const int stride = grid_blocks() / cluster;
     const int row_peer = rank & (plan.row_peers - 1), token_peer = rank & (plan.token_peers - 1);
-    for (int tile = block_index() / cluster; tile < plan.row_tiles * plan.token_tiles; tile += stride) {
-      const tile_place place = place_in_bands(tile, plan.row_tiles, plan.token_tiles, plan.band);
+    const int whole_tiles = plan.row_tiles * plan.token_tiles - plan.cut_tiles;
+    for (int tile = block_index() / cluster; tile < whole_tiles + plan.low_tiles; tile += stride) {
+      const bool is_low = CUTS && tile >= whole_tiles;
+      tile_place place =
+          place_in_bands(is_low ? whole_tiles : tile, plan.row_tiles, plan.token_tiles, plan.band);
+      int row = (place.row * plan.row_peers + row_peer) * ROWS;
+      if (is_low) {
+        const int width = plan.token_tiles - place.column, within = tile - whole_tiles;
+        row =
+            place.row * plan.row_peers * ROWS + (within / width * plan.row_peers + row_peer) * plan.low_rows;
+        place.column += within % width;
+      }
       const int token = (place.column * plan.token_peers + token_peer) * TOKENS;
       const int left = token < all_tokens ? all_tokens - token : 0;
-      visit(work_tile{(place.row * plan.row_peers + row_peer) * ROWS, token, left < TOKENS ? left : TOKENS,
-                      first_step, steps, split});
+      visit(work_tile{row, token, left < TOKENS ? left : TOKENS, first_step, steps, split, 0,
+                      is_low ? plan.low_rows : ROWS});
     }
   }
 };

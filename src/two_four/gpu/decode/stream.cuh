@@ -28,6 +28,8 @@ struct stream_kernel {
   using piece = packet<uint32_t, 4>;
 
   static constexpr int METADATA_AT = QUARTERS * VALUE_BYTES, X_AT = QUARTERS * F::BYTES / 4;
+  static_assert(TOKENS * (ROWS + 4) * 4 <= DEPTH * (X_AT + X_PITCH),
+                "partial_bytes fit even one token's stages");
 
   const linear_params &p;
   const int lane = thread_index() % WARP, warp = uniform_warp_index();

@@ -9,7 +9,7 @@
 #define SM80_W8A8_STREAM_TILES(X) X(16, 16, 8, 3)
 #define SM90_W8A8_STREAM_TILES(X) X(16, 8, 8, 4)
 #define SM80_W4_STREAM_TILES(X) X(32, 16, 8, 2)
-#define SM90_W4_STREAM_TILES(X) X(16, 8, 8, 4) X(32, 8, 8, 3) X(64, 8, 8, 2)
+#define SM90_W4_STREAM_TILES(X) X(16, 8, 16, 3) X(32, 8, 16, 2) X(32, 8, 8, 4) X(64, 8, 8, 2)
 
 /* The padding spreads the tokens over all banks. */
 #define STREAM_X_PITCH(form) (X_TILES_OF(form) * X_STEP_BYTES + 16)

@@ -12,6 +12,7 @@ struct sm90_block {
   static constexpr bool IS_GROUPED = IS_GROUPED_;  // so a short tile is followed by another expert's tokens
   static constexpr int ROWS = ROWS_, TOKENS = TOKENS_, SLABS = ROWS / SLAB_ROWS;
   static constexpr int CONSUMERS = SM90_CONSUMERS(ROWS), OWN_SLABS = SLABS / CONSUMERS;
+  static constexpr bool CUTS = !IS_GROUPED && SM90_CUTS(ROWS, TOKENS);
   static constexpr int DEPTH = SM90_DEPTH(F::FORM, ROWS, TOKENS);
   static constexpr int X_TILES = DEPTH * F::X_TILES;    // in a stage
   static constexpr int STRIP_BYTES = DEPTH * F::BYTES;  // 64 rows of a stage
@@ -29,4 +30,12 @@ struct sm90_block {
   const shared_address weight_stages = store_buffers + CONSUMERS * store_buffer_bytes;
   const shared_address barriers = weight_stages + params.stages * WEIGHT_BYTES;
   const int warp = uniform_warp_index(), warpgroup = warp / 4, thread = thread_index() % WARPGROUP;
+
+  // A low tile fills the first consumers, and leaves the others one slab or none.
+  static DEVICE bool has_slab(const work_tile &tile, int slab) {
+    return !CUTS || slab * SLAB_ROWS < tile.rows;
+  }
+  DEVICE bool has_own_slab(const work_tile &tile, int own) const {
+    return has_slab(tile, warpgroup * OWN_SLABS + own);
+  }
 };

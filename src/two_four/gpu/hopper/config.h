@@ -1,4 +1,4 @@
-/* A row of Hopper's kernel table, as launch.c and cost.c both see it. */
+/* A row of Hopper's kernel table, as launch.c, schedule.c and cost.c see it. */
 #pragma once
 
 #include "two_four/gpu/hopper/params.h"
@@ -9,6 +9,7 @@ typedef struct {
   int rows, tokens;
   int row_peers, token_peers, splits;
   bool promotes;
+  bool cuts; /* its last wave may have low tiles */
 } sm90_config;
 
 static inline int peers_of(const sm90_config *config) { return config->row_peers * config->token_peers; }
@@ -35,6 +36,8 @@ static inline int64_t token_tiles(const kernel_job *job) {
   const sm90_config *config = job->config;
   return divide_up(p->tokens, (int64_t)config->tokens * config->token_peers);
 }
+
+tile_schedule sm90_schedule(const kernel_job *job);
 
 /* Fills in the parameters, and lowers `shared_bytes` from what the kernel may take to what it needs. `x` is
  * as for gpu_linear_prepare. */

@@ -23,6 +23,8 @@ COST_TERMS powered_output = 10.7e-6, powered_l2_byte = 1.22e-6, powered_stage_by
  * fixed part, its outputs, and their scales. */
 COST_TERMS two_slab_output = 5.39e-6, epilogue_output = 71e-6, reduction_start = 0.905,
            reduction_output = 137e-6, reduction_scale = 64.5e-6;
+/* The share of the rows that a low tile lacks which it pays for all the same. */
+COST_TERMS low_tile_share = 0.15;
 /* How many times as long a step takes if its sums are promoted. */
 COST_TERMS promoted_factor = 1.2;
 /* Copying x to rows that start on cache lines: the launch, and each byte. */
@@ -52,14 +54,20 @@ static double product_cost(const kernel_job *job, double x_factor) {
       (config->promotes ? promoted_factor : 1);
   const double waves = (double)divide_up(tiles, slots_for(job));
   const double full_waves = (double)(tiles * cluster_of(config)) / job->context->cuda->sm_count;
+  /* Low tiles take less time, and together read more of x. */
+  const tile_schedule plan = config->cuts ? sm90_schedule(job) : (tile_schedule){0};
+  const double row_waves =
+      plan.low_tiles ? waves - (1 - low_tile_share) * (1 - (double)plan.low_rows / config->rows) : waves;
+  const double x_reads = 1 + (double)(plan.low_tiles - plan.cut_tiles) / (double)tiles;
   /* Large products run at the card's power limit, so idle SMs in the last wave give some time back. */
   const double powered_waves =
-      waves > 1 ? (1 - powered_idle_share) * waves + powered_idle_share * full_waves : full_waves;
+      waves > 1 ? (1 - powered_idle_share) * row_waves + powered_idle_share * full_waves : full_waves;
 
   const double tokens = (double)smaller(config->tokens, p->tokens), area = config->rows * config->tokens;
   const double weight_bytes = (double)stage_bytes(p->form, config->rows, 0) / halves,
                x_bytes = tokens * X_STEP_BYTES;
-  const double l2_weights = weight_bytes / config->token_peers, l2_x = x_factor * x_bytes / config->row_peers;
+  const double l2_weights = weight_bytes / config->token_peers,
+               l2_x = x_reads * x_factor * x_bytes / config->row_peers;
   const bool widens = p->form == FORM_W8_SLABS || p->form == FORM_W4_SLABS;
   const double least_step =
       widens ? widening_stage / depth + widening_row * config->rows + widening_token * config->tokens
@@ -67,10 +75,11 @@ static double product_cost(const kernel_job *job, double x_factor) {
   const double memory = gpu_linear_memory_cost(job);
   const double bounds[] = {
       memory,
-      waves * steps * least_step,
-      waves * steps * wgmma_stage_byte * (weight_bytes + x_bytes * (1 + straddled_sm_share * (x_factor - 1))),
-      waves * steps * (wgmma_output * area + (widens ? 0 : wgmma_slab * config->rows / SLAB_ROWS)),
-      gpu_linear_crowding_cost(full_waves, waves * steps * weight_bytes,
+      row_waves * steps * least_step,
+      steps * wgmma_stage_byte *
+          (row_waves * weight_bytes + waves * x_bytes * (1 + straddled_sm_share * (x_factor - 1))),
+      row_waves * steps * (wgmma_output * area + (widens ? 0 : wgmma_slab * config->rows / SLAB_ROWS)),
+      gpu_linear_crowding_cost(full_waves, row_waves * steps * weight_bytes,
                                token_tiles(job) * config->token_peers),
       full_waves * steps * (l2_weight_byte * l2_weights + l2_x_byte * l2_x),
       powered_waves * steps *
@@ -85,7 +94,7 @@ static double product_cost(const kernel_job *job, double x_factor) {
   }
   const double steps_cost =
       longest_of(bounds, COUNT_OF(bounds)) * (widens && config->rows == 256 ? two_slab_widening_factor : 1);
-  return (peers_of(config) > 1 ? wgmma_peer_launch : wgmma_launch) + steps_cost + waves * epilogue;
+  return (peers_of(config) > 1 ? wgmma_peer_launch : wgmma_launch) + steps_cost + row_waves * epilogue;
 }
 
 typedef struct {

@@ -86,20 +86,25 @@ struct sm90_epilogue {
 
   // Each split leaves its accumulators where its stages were, then adds up its share of the tile in a fixed
   // order.
+  template <int MOST = SM90_USUAL_SPLITS>
   DEVICE void add_splits(const tile_acc &acc, const work_tile &tile) const {
     constexpr int THREADS = CONSUMERS * WARPGROUP;
     const int splits = params.schedule.splits;
+    if constexpr (MOST < SM90_MOST_SPLITS(F::FORM, ROWS, TOKENS)) {
+      if (splits > MOST) return add_splits<SM90_MOST_SPLITS(F::FORM, ROWS, TOKENS)>(acc, tile);
+    }
     sync_threads(ALL_CONSUMERS_BARRIER, THREADS);
     UNROLL for (int slab = 0; slab < OWN_SLABS; slab++) {
       store_partials<ROWS>(shared_base(), 0, slab_row(slab) + block.warp % 4 * 16, acc[slab]);
     }
     sync_cluster();
-    constexpr int BATCH = ROWS * TOKENS / THREADS >= 32 ? 4 : 1;  // hides the trip across the cluster
+    // A batch hides the trip across the cluster.
+    constexpr int BATCH = ROWS * TOKENS / THREADS / MOST >= 8 ? 4 : 1;
     finish_partials<F, ROWS, BATCH>(
         p, tile.token, tile.row, tile.tokens, tile.split * THREADS + thread_index(), splits * THREADS,
         [&](uint32_t offset) {
           four_acc<F> total = {};
-          UNROLL for (int part = 0; part < SM90_MAX_SPLITS; part++) {
+          UNROLL for (int part = 0; part < MOST; part++) {
             const bool exists = part < splits;
             const int rank = exists ? part : 0;
             accumulate(total, __builtin_bit_cast(
@@ -137,6 +142,7 @@ struct sm90_epilogue {
     }
     const bool is_gated = OWN_SLABS == 2 && p.is_gated;
     UNROLL for (int slab = 0; slab < OWN_SLABS; slab++) {
+      if (slab > 0 && !block.has_own_slab(tile, slab)) break;
       activate(results[slab], p.activation);
       if (slab == 0 && is_gated) {
         UNROLL for (int at = 0; at < TOKENS / 2; at++) results[0][at] *= results[OWN_SLABS - 1][at];

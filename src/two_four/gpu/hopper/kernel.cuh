@@ -48,6 +48,7 @@ DEVICE void run_sm90_linear(const sm90_params &params, const Scheduler &schedule
     epilogue.start();
     wait_for_previous_kernel();
     scheduler.for_each_tile([&](const work_tile &tile) {
+      if (!block.has_own_slab(tile, 0)) return mainloop.sit_out(tile);
       epilogue.compute(tile, [&](auto &acc) { mainloop.multiply(acc, tile); });
     });
     epilogue.drain();
@@ -56,8 +57,9 @@ DEVICE void run_sm90_linear(const sm90_params &params, const Scheduler &schedule
 }
 
 template <class Block>
-DEVICE banded_scheduler<Block::ROWS, Block::TOKENS> banded_scheduler_for(const sm90_params &params) {
-  return {params.schedule, params.linear.tokens, params.linear.steps / Block::DEPTH};
+DEVICE auto banded_scheduler_for(const sm90_params &params) {
+  return banded_scheduler<Block::ROWS, Block::TOKENS, Block::CUTS>{params.schedule, params.linear.tokens,
+                                                                   params.linear.steps / Block::DEPTH};
 }
 
 #define SM90_LINEAR_KERNEL(F, rows, tokens)                                                                  \

@@ -1,7 +1,7 @@
 /* Launching Hopper's wgmma kernel (kernel.cuh). */
 #include "two_four/gpu/hopper/config.h"
 
-enum { BAND_TOKENS = 2048, LEAST_STAGES = 4 };
+enum { LEAST_STAGES = 4 };
 
 static const char *refuses(const kernel_job *job) {
   const linear_problem *p = job->problem;
@@ -35,7 +35,8 @@ static int divide_shared_memory(const kernel_job *job, int all, sm90_params *par
   const int stage = depth_of(job) * stage_bytes(p->form, config->rows, config->tokens) + STAGE_BARRIER_BYTES;
   const int rounds = config->tokens > 128 ? 2 : 1;
   const int wanted = config->splits > 1 ? 0 : (int)round_up(config->tokens / rounds, STORE_STEP);
-  params->stages = (int)larger(LEAST_STAGES, (all - wanted * per_token) / stage);
+  const int least = (int)smaller(LEAST_STAGES, all / stage); /* int4's widest tile has room for three */
+  params->stages = (int)larger(least, (all - wanted * per_token) / stage);
   if (wanted > 0) {
     const int most = (all - params->stages * stage) / per_token / STORE_STEP * STORE_STEP;
     params->store_tokens =
@@ -46,11 +47,7 @@ static int divide_shared_memory(const kernel_job *job, int all, sm90_params *par
 
 thin_status sm90_linear_prepare(const kernel_job *job, sm90_params *params, int *shared_bytes,
                                 thin_tensor *x) {
-  const sm90_config *config = job->config;
-  *params =
-      (sm90_params){.schedule = {config->row_peers, config->token_peers, config->splits, (int)row_tiles(job),
-                                 (int)token_tiles(job),
-                                 (int)divide_up(BAND_TOKENS, (int64_t)config->tokens * config->token_peers)}};
+  *params = (sm90_params){.schedule = sm90_schedule(job)};
   *shared_bytes = divide_shared_memory(job, *shared_bytes, params);
   TRY(gpu_linear_prepare(job, &params->linear, x));
   if (job->workspace && sm90_realigned_x_bytes(job) > 0) TRY(cuda_realign_rows(job, x));
@@ -66,7 +63,8 @@ static thin_status launch(const kernel_job *job) {
   TRY(sm90_linear_prepare(job, &params, &shared_bytes, &x));
 
   /* Adding splits overwrites the stages, so then a cluster takes only one tile. */
-  const int64_t tiles = (int64_t)params.schedule.row_tiles * params.schedule.token_tiles;
+  const tile_schedule *plan = &params.schedule;
+  const int tiles = plan->row_tiles * plan->token_tiles - plan->cut_tiles + plan->low_tiles;
   const entry_name entry = gpu_linear_entry(config->stem, p);
   cuda_grid grid = {
       .entry = entry.text,
@@ -86,16 +84,16 @@ static thin_status launch(const kernel_job *job) {
 #define FP8_KIND "wgmma", "", DTYPE_BIT(THIN_F8_E4M3), false
 #define PROMOTED_KIND "promoted", "_promoted", DTYPE_BIT(THIN_F8_E4M3), true
 
-#define ROW(name, entry, dtypes, promotes, suffix, rows, tokens, ...)                               \
-  {"sm90_" name "_" #rows "x" #tokens suffix,                                                       \
-   TARGET_SM90,                                                                                     \
-   dtypes,                                                                                          \
-   refuses,                                                                                         \
-   sm90_linear_cost,                                                                                \
-   gpu_linear_workspace,                                                                            \
-   launch,                                                                                          \
-   &(const sm90_config){"sm90_two_four_linear_" #rows "x" #tokens entry, rows, tokens, __VA_ARGS__, \
-                        promotes},                                                                  \
+#define ROW(name, entry, dtypes, promotes, suffix, rows, tokens, row_peers, token_peers, splits)  \
+  {"sm90_" name "_" #rows "x" #tokens suffix,                                                     \
+   TARGET_SM90,                                                                                   \
+   dtypes,                                                                                        \
+   refuses,                                                                                       \
+   sm90_linear_cost,                                                                              \
+   gpu_linear_workspace,                                                                          \
+   launch,                                                                                        \
+   &(const sm90_config){"sm90_two_four_linear_" #rows "x" #tokens entry, rows, tokens, row_peers, \
+                        token_peers, splits, promotes, SM90_CUTS(rows, tokens) && (splits) == 1}, \
    sm90_realigned_x_bytes},
 #define ROW_OF(...) ROW(__VA_ARGS__)
 /* A pair shares its tokens, and twins share their rows. */
@@ -107,20 +105,21 @@ static thin_status launch(const kernel_job *job) {
 // clang-format off
 #define KIND W16_KIND
 const kernel two_four_sm90_linear[] = {
-                                    SPLIT(64, 16, 2)    SPLIT(64, 16, 4)
+                                    SPLIT(64, 16, 4)
     ALONE(64, 64)                   SPLIT(64, 64, 2)    SPLIT(64, 64, 3)
     ALONE(128, 16)                  SPLIT(128, 16, 2)   SPLIT(128, 16, 4)
     ALONE(128, 32)                  SPLIT(128, 32, 2)   SPLIT(128, 32, 3)   SPLIT(128, 32, 4)
-    ALONE(128, 64)                  SPLIT(128, 64, 2)   SPLIT(128, 64, 4)
-    ALONE(128, 128) TWINS(128, 128) SPLIT(128, 128, 2)  SPLIT(128, 128, 3)
-    ALONE(128, 208)                 SPLIT(128, 208, 2)
+    ALONE(128, 64)  PAIR(128, 64)   SPLIT(128, 64, 2)   SPLIT(128, 64, 4)   SPLIT(128, 64, 8)
+    ALONE(128, 96)  PAIR(128, 96)   SPLIT(128, 96, 2)
+    ALONE(128, 128) PAIR(128, 128)  SPLIT(128, 128, 2)  TWINS(128, 128)
+    ALONE(128, 176)                 SPLIT(128, 176, 2)
     ALONE(128, 256) PAIR(128, 256)
                                     SPLIT(192, 16, 2)   SPLIT(192, 16, 4)
     ALONE(192, 64)                  SPLIT(192, 64, 2)   SPLIT(192, 64, 4)
     ALONE(192, 128) PAIR(192, 128)  SPLIT(192, 128, 2)  SPLIT(192, 128, 4)
-                    PAIR(192, 192)
+    ALONE(192, 192) PAIR(192, 192)
     ALONE(256, 64)
-    ALONE(256, 128) PAIR(256, 128)  SPLIT(256, 128, 4)
+    ALONE(256, 128) PAIR(256, 128)
     ALONE(256, 176) PAIR(256, 176)
                     PAIR(256, 192)
     {0},
@@ -129,12 +128,13 @@ const kernel two_four_sm90_linear[] = {
 #undef KIND
 #define KIND W8_KIND
 const kernel two_four_sm90_linear_w8[] = {
-    ALONE(64, 32)                   SPLIT(64, 32, 2)    SPLIT(64, 32, 4)
+                                    SPLIT(64, 32, 2)    SPLIT(64, 32, 4)
     ALONE(64, 64)                   SPLIT(64, 64, 2)
     ALONE(128, 32)                  SPLIT(128, 32, 2)   SPLIT(128, 32, 4)
-    ALONE(128, 64)                  SPLIT(128, 64, 2)   SPLIT(128, 64, 3)
+    ALONE(128, 64)                  SPLIT(128, 64, 2)
     ALONE(128, 96)
     ALONE(128, 128)                 SPLIT(128, 128, 2)
+    ALONE(128, 176) PAIR(128, 176)
     ALONE(128, 256) PAIR(128, 256)  SPLIT(128, 256, 2)
     ALONE(192, 16)                  SPLIT(192, 16, 2)   SPLIT(192, 16, 3)   SPLIT(192, 16, 4)
     ALONE(192, 128) PAIR(192, 128)  SPLIT(192, 128, 2)
@@ -146,10 +146,13 @@ const kernel two_four_sm90_linear_w8[] = {
 #undef KIND
 #define KIND W4_KIND
 const kernel two_four_sm90_linear_w4[] = {
-    ALONE(128, 32)                  SPLIT(128, 32, 2)   SPLIT(128, 32, 3)   SPLIT(128, 32, 4)
-    ALONE(128, 64)                  SPLIT(128, 64, 2)   SPLIT(128, 64, 3)
+    ALONE(64, 64)                   SPLIT(64, 64, 2)
+    ALONE(128, 32)                  SPLIT(128, 32, 2)   SPLIT(128, 32, 4)
+    ALONE(128, 64)                  SPLIT(128, 64, 2)
     ALONE(128, 128)                 SPLIT(128, 128, 2)
-    ALONE(192, 16)                  SPLIT(192, 16, 2)   SPLIT(192, 16, 3)   SPLIT(192, 16, 4)
+    ALONE(128, 256) PAIR(128, 256)
+    ALONE(192, 16)                  SPLIT(192, 16, 4)
+    ALONE(192, 64)                  SPLIT(192, 64, 4)
     ALONE(192, 128) PAIR(192, 128)  SPLIT(192, 128, 2)
     ALONE(256, 64)
     ALONE(256, 128) PAIR(256, 128)

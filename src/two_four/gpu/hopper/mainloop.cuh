@@ -60,11 +60,11 @@ struct sm90_mainloop {
       const part_row row = locate<Block::ROWS>(p, tile.row + (first + at) * SLAB_ROWS, tile.expert);
       from[at] = row.slab<F>(p) + int64_t(tile.first_step) * strip_bytes();
     }
+    const int bytes = int(smaller(SLABS, tile.rows / SLAB_ROWS)) * strip_bytes();
     KEEP_ROLLED for (int step = 0; step < tile.steps; step++, stages.advance()) {
-      const shared_address to = weight_stage() + first * STRIP_BYTES,
-                           full = stages.acquire(SLABS * strip_bytes());
+      const shared_address to = weight_stage() + first * STRIP_BYTES, full = stages.acquire(bytes);
       UNROLL for (int at = 0; at < COUNT; at++) {
-        copy(to + at * STRIP_BYTES, from[at], full);
+        if (Block::has_slab(tile, first + at)) copy(to + at * STRIP_BYTES, from[at], full);
         from[at] += strip_bytes();
       }
     }
@@ -144,10 +144,12 @@ struct sm90_mainloop {
     return first >> 32 << 32 | uint32_t(uint32_t(first) + stages.stage * (stage_bytes / 16));
   }
 
+  // From here on, USED counts the slabs that this consumer has in the tile.
+  template <int USED>
   DEVICE void fetch(step_operands &step) const {
     step.a = in_stage(first_a, WEIGHT_BYTES);
     step.b = in_stage(first_b, X_TILES * Block::X_BYTES);
-    UNROLL for (int at = 0; at < DEPTH * OWN_SLABS; at++) {
+    UNROLL for (int at = 0; at < DEPTH * USED; at++) {
       const shared_address slab = own_strips + stages.stage * WEIGHT_BYTES + at * F::BYTES;
       if constexpr (F::IS_INT4) {
         step.int4[at].load(p, slab + block.warp % 4 * p.quarter_bytes);
@@ -160,11 +162,11 @@ struct sm90_mainloop {
   }
 
   // A wgmma covers half of a tile of x. This issues the step's halves from FIRST up to END.
-  template <int FIRST, int END, bool OVERWRITES>
+  template <int USED, int FIRST, int END, bool OVERWRITES>
   static DEVICE void issue(tile_acc &acc, const step_operands &step) {
     constexpr int DEEP = FIRST / 2, HALF = FIRST % 2;
     const uint64_t b = advance_descriptor(step.b, DEEP * Block::X_BYTES + HALF * X_STEP_BYTES / 2);
-    UNROLL for (int slab = 0; slab < OWN_SLABS; slab++) {
+    UNROLL for (int slab = 0; slab < USED; slab++) {
       const uint32_t &metadata = F::IS_INT4 ? step.int4[slab].metadata.at[DEEP]
                                             : step.metadata[DEEP % DEPTH][slab].at[HALF % F::METADATA_WORDS];
       const uint64_t a =
@@ -178,14 +180,14 @@ struct sm90_mainloop {
         wgmma_sparse<typename F::number, HALF, OVERWRITES>(acc[slab], a, b, metadata);
       }
     }
-    if constexpr (FIRST + 1 < END) issue<FIRST + 1, END, false>(acc, step);
+    if constexpr (FIRST + 1 < END) issue<USED, FIRST + 1, END, false>(acc, step);
   }
 
-  template <int FIRST, int END, bool OVERWRITES>
+  template <int USED, int FIRST, int END, bool OVERWRITES>
   DEVICE void start_batch(tile_acc &acc, step_operands &step) const {
     if constexpr (F::IS_NARROW) {
       UNROLL for (int half = FIRST; half < END; half++) {
-        UNROLL for (int slab = 0; slab < OWN_SLABS; slab++) {
+        UNROLL for (int slab = 0; slab < USED; slab++) {
           if constexpr (F::IS_INT4) {
             const int4_operands &own = step.int4[slab];
             own.widen<typename F::number>(p, half, step.values[half][slab]);
@@ -193,23 +195,23 @@ struct sm90_mainloop {
             const uint32_t *narrow = step.narrow[half / 2][slab].at + half % 2 * 2;
             F::widen_half(p, narrow[0], narrow[1], step.values[half][slab]);
           }
+          pin_registers(step.values[half][slab]);
         }
-        pin_registers(step.values[half]);
       }
     }
     wgmma_fence();
-    issue<FIRST, END, OVERWRITES>(acc, step);
+    issue<USED, FIRST, END, OVERWRITES>(acc, step);
     wgmma_commit();
   }
 
   // Starts a step's products and waits for the previous step's, whose stage is then free.
-  template <bool IS_FIRST, int HALVES = 2 * X_TILES>
+  template <int USED, bool IS_FIRST, int HALVES = 2 * X_TILES>
   DEVICE void multiply_step(tile_acc &acc, step_operands &step) {
     const int previous = stages.stage;
     if constexpr (!IS_FIRST) stages.advance();
     stages.wait_until_full();
-    fetch(step);
-    start_batch<0, HALVES, IS_FIRST>(acc, step);
+    fetch<USED>(step);
+    start_batch<USED, 0, HALVES, IS_FIRST>(acc, step);
     if constexpr (!IS_FIRST) {
       wgmma_wait<1>();
       stages.release_by_all(previous, block.peers);
@@ -218,13 +220,13 @@ struct sm90_mainloop {
 
   // These tiles leave registers for only one step's widened values, so its two ends take turns instead.
   static constexpr bool IS_CRAMPED =
-      F::IS_NARROW && (OWN_SLABS > 1 || (F::IS_INT4 && Block::CONSUMERS == 3 && TOKENS >= 128));
+      F::IS_NARROW && (OWN_SLABS > 1 || (F::IS_INT4 && Block::CONSUMERS == 3 && TOKENS >= 64));
 
-  template <bool IS_FIRST>
+  template <int USED, bool IS_FIRST>
   DEVICE void multiply_halves(tile_acc &acc, step_operands &first, step_operands &second) {
-    multiply_step<IS_FIRST, X_TILES>(acc, first);
-    fetch(second);
-    start_batch<X_TILES, 2 * X_TILES, false>(acc, second);
+    multiply_step<USED, IS_FIRST, X_TILES>(acc, first);
+    fetch<USED>(second);
+    start_batch<USED, X_TILES, 2 * X_TILES, false>(acc, second);
     wgmma_wait<1>();
   }
 
@@ -240,7 +242,7 @@ struct sm90_mainloop {
     KEEP_ROLLED for (int left = tile.steps; left > 0; left--) {
       tile_acc part;
       step_operands step;
-      multiply_step<true>(part, step);
+      multiply_step<OWN_SLABS, true>(part, step);
       end_products(part);
       UNROLL for (int slab = 0; slab < OWN_SLABS; slab++) {
         UNROLL for (int at = 0; at < TOKENS / 2; at++) acc[slab][at] += part[slab][at];
@@ -248,20 +250,37 @@ struct sm90_mainloop {
     }
   }
 
-  DEVICE void multiply(tile_acc &acc, const work_tile &tile) {
-    if constexpr (F::PROMOTES) return multiply_promoting(acc, tile);
+  template <int USED>
+  DEVICE void multiply_slabs(tile_acc &acc, const work_tile &tile) {
     step_operands even, odd;
     if constexpr (IS_CRAMPED) {
-      multiply_halves<true>(acc, even, odd);
-      KEEP_ROLLED for (int left = tile.steps - 1; left > 0; left--) multiply_halves<false>(acc, even, odd);
+      multiply_halves<USED, true>(acc, even, odd);
+      KEEP_ROLLED for (int left = tile.steps - 1; left > 0; left--)
+          multiply_halves<USED, false>(acc, even, odd);
     } else {
-      multiply_step<true>(acc, even);
+      multiply_step<USED, true>(acc, even);
       KEEP_ROLLED for (int left = tile.steps - 1; left > 0; left -= 2) {
-        multiply_step<false>(acc, odd);
+        multiply_step<USED, false>(acc, odd);
         if (left == 1) break;
-        multiply_step<false>(acc, even);
+        multiply_step<USED, false>(acc, even);
       }
     }
     end_products(acc);
+  }
+
+  DEVICE void multiply(tile_acc &acc, const work_tile &tile) {
+    if constexpr (F::PROMOTES) return multiply_promoting(acc, tile);
+    if constexpr (Block::CUTS && OWN_SLABS > 1) {
+      if (!block.has_own_slab(tile, 1)) return multiply_slabs<1>(acc, tile);
+    }
+    multiply_slabs<OWN_SLABS>(acc, tile);
+  }
+
+  // A consumer with no slab must still release the stages.
+  DEVICE void sit_out(const work_tile &tile) {
+    KEEP_ROLLED for (int left = tile.steps; left > 0; left--, stages.advance()) {
+      stages.wait_until_full();
+      stages.release_by_all(stages.stage, block.peers);
+    }
   }
 };

@@ -8,16 +8,17 @@
 /* The tiles that are compiled: X(rows, tokens). */
 // clang-format off
 #define SM90_TILES(X) \
-  X(64, 16) X(64, 64) X(128, 16) X(128, 32) X(128, 64) X(128, 128) X(128, 208) X(128, 256) X(192, 16) \
-  X(192, 64) X(192, 128) X(192, 192) X(256, 64) X(256, 128) X(256, 176) X(256, 192)
+  X(64, 16) X(64, 64) X(128, 16) X(128, 32) X(128, 64) X(128, 96) X(128, 128) X(128, 176) X(128, 256) \
+  X(192, 16) X(192, 64) X(192, 128) X(192, 192) X(256, 64) X(256, 128) X(256, 176) X(256, 192)
 #define SM90_W8_TILES(X) \
-  X(64, 32) X(64, 64) X(128, 32) X(128, 64) X(128, 96) X(128, 128) X(128, 256) X(192, 16) X(192, 128) \
-  X(256, 64) X(256, 176)
+  X(64, 32) X(64, 64) X(128, 32) X(128, 64) X(128, 96) X(128, 128) X(128, 176) X(128, 256) X(192, 16) \
+  X(192, 128) X(256, 64) X(256, 176)
 #define SM90_W8A8_TILES(X) \
   X(64, 32) X(64, 64) X(128, 16) X(128, 64) X(128, 96) X(128, 128) X(128, 256) X(192, 16) X(192, 128) \
   X(256, 16) X(256, 64) X(256, 128)
 #define SM90_W4_TILES(X) \
-  X(128, 32) X(128, 64) X(128, 128) X(192, 16) X(192, 128) X(256, 64) X(256, 128)
+  X(64, 64) X(128, 32) X(128, 64) X(128, 128) X(128, 256) X(192, 16) X(192, 64) X(192, 128) X(256, 64) \
+  X(256, 128)
 #define SM90_FP8_TILES(X) X(256, 176) /* ptxas cannot turn so many int32 sums to fp32 in place */
 #define SM90_PROMOTED_TILES(X) X(64, 16) X(128, 64) X(128, 128) X(256, 64)
 // clang-format on
@@ -27,11 +28,19 @@ enum {
   RESULT_BYTES = SLAB_ROWS * 2, /* one token's results for a slab */
   STAGE_BARRIER_BYTES = 16,
   SM90_PRODUCERS = 2, /* warps */
-  SM90_MAX_SPLITS = 4,
+  SM90_USUAL_SPLITS = 4,
 };
 
 /* Whether a tile's partial sums fit where its stages were. */
 #define SM90_CAN_SPLIT(rows, tokens) ((rows) * (tokens) <= 128 * 256)
+
+/* One tile can be split further, for layers with few rows and many columns. */
+#define SM90_MOST_SPLITS(form, rows, tokens) \
+  ((form) == FORM_SLABS && (rows) == 128 && (tokens) == 64 ? 8 : SM90_USUAL_SPLITS)
+
+/* Whether the last wave may have lower tiles (schedule.h). Small tiles have their choice of height instead.
+ */
+#define SM90_CUTS(rows, tokens) ((rows) * (tokens) >= 128 * 176)
 
 /* Warpgroups that multiply. Each takes one slab, or two in the tallest tile. */
 #define SM90_CONSUMERS(rows) ((rows) == 256 ? 2 : (rows) / SLAB_ROWS)
@@ -41,7 +50,7 @@ enum {
   ((form) == FORM_W8_SLABS && (rows) < 256 && (rows) * (tokens) <= 128 * 128 ? 2 : 1)
 
 /* Large tiles need the producers' registers, and only a whole warpgroup can give them up. */
-#define SM90_MOVES_REGISTERS(rows, tokens) ((rows) * (tokens) >= 128 * 256)
+#define SM90_MOVES_REGISTERS(rows, tokens) ((rows) * (tokens) >= 128 * 256 || (tokens) > 128)
 #define SM90_THREADS(rows, tokens) \
   (128 * SM90_CONSUMERS(rows) + (SM90_MOVES_REGISTERS(rows, tokens) ? 128 : 32 * SM90_PRODUCERS))
 

@@ -116,12 +116,12 @@ static thin_status sm80_launch(const kernel_job *job) {
   return cuda_launch(job, &grid, &params);
 }
 
-#define SM90_ROW(name, entry, dtypes, tokens, outputs, peers, promotes)                          \
-  {                                                                                              \
-    name, TARGET_SM90, dtypes, sm90_refuses, sm90_cost, workspace, sm90_launch,                  \
-        .config = &(const sm90_config) {                                                         \
-      "sm90_two_four_inputs_" #tokens "x" #outputs entry, tokens, outputs, peers, 1, 1, promotes \
-    }                                                                                            \
+#define SM90_ROW(name, entry, dtypes, tokens, outputs, peers, promotes)                                 \
+  {                                                                                                     \
+    name, TARGET_SM90, dtypes, sm90_refuses, sm90_cost, workspace, sm90_launch,                         \
+        .config = &(const sm90_config) {                                                                \
+      "sm90_two_four_inputs_" #tokens "x" #outputs entry, tokens, outputs, peers, 1, 1, promotes, false \
+    }                                                                                                   \
   }
 
 /* The blocks of a pair share their rows of the weight. */
