@@ -37,13 +37,15 @@ struct pipeline {
   DEVICE void wait_until_full() const { mbarrier_wait(full(stage), phase); }
 
   // For a stage that threads read with ordinary loads. Each then releases it for itself, which is no slower
-  // than gathering them first, and is what racecheck can follow. `peers` is 1, or 2 if a pair of blocks
-  // shares it.
-  static DEVICE int releases_by_all(int peers) { return WARPGROUP + peers - 1; }  // for each warpgroup
+  // than gathering them first, and is what racecheck can follow. The count is for each warpgroup. `peers` is
+  // 1, or 2 if a pair of blocks shares it. Then every warp tells the peer too. If one spoke for a warpgroup,
+  // a peer whose loads do not wait for this block could go round, and release the stage again before a
+  // stalled warp here had done so once.
+  static DEVICE int releases_by_all(int peers) { return WARPGROUP + (peers - 1) * WARPGROUP / WARP; }
 
   DEVICE void release_by_all(int at, int peers) const {
     mbarrier_arrive(empty(at));
-    if (peers > 1 && thread_index() % WARPGROUP == 0)
+    if (peers > 1 && thread_index() % WARP == 0)
       mbarrier_arrive_remote(in_block(empty(at), ~block_index() & 1));
   }
 
