@@ -1,18 +1,9 @@
 #include "cuda/ptx/all.cuh"
 #include "probes.h"
 
-// Warp 0 hands its least word to warp 1 without waiting, and every thread takes a work id from the last word.
+// Each warp finds its least word, and every thread takes a work id from the last word.
 KERNEL(probe_turns, probe_params, 64, 1) {
-  const int least = warp_min(int(load_global(params.in + thread_index())));
-  if (thread_index() < WARP) {
-    store_shared(shared_base() + 4 * thread_index(), least);
-    arrive_threads(1, 64);
-  } else {
-    sync_threads(1, 64);
-    store_global(params.out + thread_index() - WARP,
-                 load_shared<uint32_t>(shared_base() + 4 * (thread_index() - WARP)));
-    store_global(params.out + thread_index(), uint32_t(least));
-  }
+  store_global(params.out + thread_index(), uint32_t(warp_min(int(load_global(params.in + thread_index())))));
   store_global(params.out + 64 + thread_index(), uint32_t(atomic_increment((int *)params.out + 128)));
 }
 

@@ -34,8 +34,7 @@ void thread_main() {
   fiber_yield(thread.context);
 }
 
-void meet(meeting &place, int expected, const char *purpose, uint32_t number, collective_action action,
-          bool waits = true) {
+void meet(meeting &place, int expected, const char *purpose, uint32_t number, collective_action action) {
   if (place.arrived++ == 0) {
     place.expected = expected;
     place.purpose = purpose;
@@ -43,7 +42,7 @@ void meet(meeting &place, int expected, const char *purpose, uint32_t number, co
              (place.purpose != purpose && strcmp(place.purpose, purpose) != 0)) {
     fail("%s for %d threads met %s for %d", purpose, expected, place.purpose, place.expected);
   }
-  if (place.arrived < expected) return waits ? sleep_until_changed(place.held, purpose, number) : void();
+  if (place.arrived < expected) return sleep_until_changed(place.held, purpose, number);
   if (action) action(place.arguments);
   place.arrived = 0;
   place.held++;
@@ -202,10 +201,6 @@ void sync_threads(int barrier, int threads) {
   if (barrier < 0 || barrier >= NAMED_BARRIERS || threads % WARP != 0)
     fail("barrier %d for %d threads", barrier, threads);
   meet(self().home->barriers[barrier], threads, "barrier", barrier, nullptr);
-}
-
-void arrive_threads(int barrier, int threads) {
-  meet(self().home->barriers.at(barrier), threads, "barrier", barrier, nullptr, false);
 }
 
 void sync_cluster() {

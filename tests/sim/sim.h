@@ -32,7 +32,6 @@ int block_threads();
 int block_index();
 int grid_blocks();
 void sync_threads(int barrier, int threads);
-void arrive_threads(int barrier, int threads);
 void sync_cluster();
 uint32_t shuffle(uint32_t value, int from_lane);
 void wait_for_previous_kernel();

@@ -23,11 +23,6 @@ DEVICE void sync_threads(int barrier, int threads) {
   asm volatile("bar.sync %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
 }
 
-// Counts towards a sync_threads of the same barrier and number, and goes on.
-DEVICE void arrive_threads(int barrier, int threads) {
-  asm volatile("bar.arrive %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
-}
-
 // ---- The rest need sm_90 ----
 
 // Every thread of the cluster meets. No memory is ordered.

@@ -3,7 +3,6 @@
 
 #include "sim.h"
 
-using sim::arrive_threads;
 using sim::block_index;
 using sim::block_threads;
 using sim::grid_blocks;
