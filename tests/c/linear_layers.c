@@ -227,3 +227,8 @@ void tile_of(const char *kernel, int64_t *rows, int64_t *tokens) {
     *tokens = strtol(end + 1, NULL, 10);
   }
 }
+
+int64_t splits_of(const char *kernel) {
+  const char *word = strstr(kernel, "split");
+  return word ? strtol(word + strlen("split"), NULL, 10) : 1;
+}

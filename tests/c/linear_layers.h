@@ -77,7 +77,4 @@ static inline bool is_for_fp8_alone(const char *kernel) {
 }
 
 /* The parts that a kernel cuts K into. */
-static inline int64_t splits_of(const char *kernel) {
-  const char *word = strstr(kernel, "split");
-  return word ? strtol(word + strlen("split"), NULL, 10) : 1;
-}
+int64_t splits_of(const char *kernel);

@@ -11,6 +11,8 @@ COST_TERMS wgmma_least_step = 0.137, wgmma_stage_byte = 7.62e-6, wgmma_slab = 0.
 COST_TERMS widening_stage = 0.0511, widening_row = 884e-6, widening_token = 552e-6;
 /* How many times as long a step takes if a consumer widens two slabs, and so waits in the middle. */
 COST_TERMS two_slab_widening_factor = 1.1;
+/* How many times as long int4 takes to widen. */
+COST_TERMS int4_widening_factor = 1;
 /* Each byte of weights and of x from L2, and how many times that x takes if its rows straddle cache lines, or
  * also sectors. The SM itself is slowed by a share of that. */
 COST_TERMS l2_weight_byte = 15.8e-6, l2_x_byte = 10.4e-6, straddled_line_factor = 1.43,
@@ -70,7 +72,9 @@ static double product_cost(const kernel_job *job, double x_factor) {
                l2_x = x_reads * x_factor * x_bytes / config->row_peers;
   const bool widens = p->form == FORM_W8_SLABS || p->form == FORM_W4_SLABS;
   const double least_step =
-      widens ? widening_stage / depth + widening_row * config->rows + widening_token * config->tokens
+      widens ? widening_stage / depth +
+                   widening_row * config->rows * (p->group_size ? int4_widening_factor : 1) +
+                   widening_token * config->tokens
              : wgmma_least_step;
   const double memory = gpu_linear_memory_cost(job);
   const double bounds[] = {

@@ -77,8 +77,9 @@ static thin_status sm90_launch(const kernel_job *job) {
   TRY(prepare(job, true, &product, &params.linear, &weight));
   const kernel_job swapped = job_of(job, &product);
   TRY(map_operands(&swapped, &weight, &params));
-  params.schedule = (tile_schedule){
-      config->row_peers, 1, 1, (int)row_tiles(&swapped), (int)token_tiles(&swapped), band_of(&swapped)};
+  params.schedule =
+      (tile_schedule){config->row_peers,        1, 1, (int)row_tiles(&swapped), (int)token_tiles(&swapped),
+                      .band = band_of(&swapped)};
   const int stores = SM90_CONSUMERS(config->rows) * params.store_tokens * RESULT_BYTES;
   const int stage = stage_bytes(product.form, config->rows, config->tokens) + STAGE_BARRIER_BYTES;
   params.stages = (job->context->cuda->shared_bytes - stores) / stage;
