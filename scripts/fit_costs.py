@@ -16,7 +16,8 @@ NAME = re.compile(rf"(?:block(\d+)_)?({'|'.join(OPERATIONS)})(?:_(fp8|int8|int4)
 GROUPED = re.compile(r"grouped_(\d+)_of_(\d+)")
 TERM = re.compile(r"(\w+) = ([\d.e+-]+)")
 # How hard a term is held to its present value, in rows. A term that no row depends on then stays as it is.
-INERTIA = 0.05
+INERTIA = 0.005
+SHARED_ERROR_FORGIVEN = 0.7
 
 
 class Card(ctypes.Structure):
@@ -81,18 +82,29 @@ class Models:
             raise ValueError(self.library.thin_last_error().decode())
         return [each.us for each in self.requests]
 
-    def loss(self) -> float:
-        return sum(
-            math.log(us / row["sparse_us"]) ** 2 for us, row in zip(self.estimates(), self.rows, strict=True)
-        )
-
-    def summary(self) -> str:
-        """Regret is how much slower the chosen kernel is than the fastest."""
+    def by_case(self) -> list[list[tuple[float, float]]]:
+        """Each case's kernels, as their estimated and their measured time."""
         cases = defaultdict(list)
         for us, row in zip(self.estimates(), self.rows, strict=True):
             cases[row["case"]].append((us, row["sparse_us"]))
-        regrets = [min(each)[1] / min(us for _, us in each) - 1 for each in cases.values()]
-        error = math.expm1(math.sqrt(self.loss() / len(self.rows)))
+        return list(cases.values())
+
+    def loss(self) -> float:
+        """Only the choice matters. So slow kernels count less, and so does an error that a case's kernels share."""
+        total = 0.0
+        for case in self.by_case():
+            best = min(us for _, us in case)
+            errors = [((best / us) ** 4, math.log(estimate / us)) for estimate, us in case]
+            shared = sum(weight * error for weight, error in errors) / sum(weight for weight, _ in errors)
+            total += sum(weight * (error - SHARED_ERROR_FORGIVEN * shared) ** 2 for weight, error in errors)
+        return total
+
+    def summary(self) -> str:
+        """Regret is how much slower the chosen kernel is than the fastest."""
+        cases = self.by_case()
+        regrets = [min(case)[1] / min(us for _, us in case) - 1 for case in cases]
+        squares = [math.log(estimate / us) ** 2 for case in cases for estimate, us in case]
+        error = math.expm1(math.sqrt(statistics.mean(squares)))
         return f"error {error:.1%}, regret {statistics.mean(regrets):.1%}, worst {max(regrets):.1%}"
 
     def fit(self, names: list[str]) -> None:

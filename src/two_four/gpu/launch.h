@@ -45,13 +45,13 @@ double gpu_linear_memory_cost(const kernel_job *job);
  * about half the rate once the blocks, which are `waves` times the SMs, leave few of its neighbours idle. */
 double gpu_linear_crowding_cost(double waves, double bytes, int64_t readers);
 
-/* The time of work that has several bounds. It is a little above the longest, since they never overlap fully.
+/* The time of work that has several bounds. It is above the longest, since they never overlap fully.
  */
 static inline double longest_of(const double *times, size_t count) {
   double total = 0;
   for (size_t at = 0; at < count; at++) {
     double square = times[at] * times[at];
-    total += square * square * square * square;
+    total += square * square;
   }
-  return sqrt(sqrt(sqrt(total)));
+  return sqrt(sqrt(total));
 }

@@ -24,12 +24,14 @@ static const char *refuses(const kernel_job *job) {
 /* The cost models of the two kernels, in microseconds. */
 
 /* Starting the kernel with and without dependent launch, and each wave of blocks. */
-COST_TERMS decode_dependent_launch = 0.336, decode_launch = 2.2, decode_wave = 1,
-           stream_dependent_launch = 0.909, stream_launch = 3, stream_wave = 0.971;
+COST_TERMS decode_dependent_launch = 0.0993, decode_launch = 2.2, decode_wave = 1.08,
+           stream_dependent_launch = 0.303, stream_launch = 3, stream_wave = 1.31;
+/* More if the blocks leave the next kernel no room to start in. */
+COST_TERMS few_token_full_launch = 0.365;
 /* An SM's loads in one step, for each row and each token. */
-COST_TERMS decode_row = 0.00071, decode_token = 0.0065, stream_row = 0.000814, stream_token = 0.00224;
+COST_TERMS decode_row = 0.00112, decode_token = 0.00133, stream_row = 860e-6, stream_token = 0.00268;
 /* One warp's pace: a trip to memory, and widening a row's 8-bit values in one step. */
-COST_TERMS decode_latency = 0.948, stream_latency = 1.43, stream_widening_row = 0.0056;
+COST_TERMS decode_latency = 0.862, stream_latency = 0.563, stream_widening_row = 0.00503;
 
 static double crowding_cost(const kernel_job *job) {
   const linear_problem *p = job->problem;
@@ -38,6 +40,12 @@ static double crowding_cost(const kernel_job *job) {
   const double bytes = (double)gpu_linear_steps(p) * SLAB_BYTES_OF(p->form) * config->rows / SLAB_ROWS;
   return gpu_linear_crowding_cost((double)blocks / (double)sms, (double)divide_up(blocks, sms) * bytes,
                                   divide_up(p->tokens, config->tokens));
+}
+
+static double full_launch_cost(const kernel_job *job) {
+  const decode_config *config = job->config;
+  return block_count(job) * config->warps > INT64_C(8) * job->context->cuda->sm_count ? few_token_full_launch
+                                                                                      : 0;
 }
 
 static double decode_cost(const kernel_job *job) {
@@ -55,8 +63,8 @@ static double decode_cost(const kernel_job *job) {
       /* A trip to memory for each refill of the registers. */
       waves * (double)divide_up(steps, (int64_t)config->warps * config->depth) * decode_latency,
   };
-  return (config->dependent ? decode_dependent_launch : decode_launch) + decode_wave * waves +
-         longest_of(bounds, COUNT_OF(bounds));
+  return (config->dependent ? decode_dependent_launch : decode_launch) + full_launch_cost(job) +
+         decode_wave * waves + longest_of(bounds, COUNT_OF(bounds));
 }
 
 static double stream_cost(const kernel_job *job) {
@@ -71,11 +79,11 @@ static double stream_cost(const kernel_job *job) {
           (stream_row * config->rows +
            stream_token * X_TILES_OF(p->form) * (double)smaller(p->tokens, config->tokens)),
       /* One warp's pace: its trips to memory, and its widening. */
-      waves * steps / config->warps *
+      waves * ceil(steps / config->warps) *
           (stream_latency / config->depth + stream_widening_row * X_TILES_OF(p->form) * config->rows),
   };
-  return (config->dependent ? stream_dependent_launch : stream_launch) + stream_wave * waves +
-         longest_of(bounds, COUNT_OF(bounds));
+  return (config->dependent ? stream_dependent_launch : stream_launch) + full_launch_cost(job) +
+         stream_wave * waves + longest_of(bounds, COUNT_OF(bounds));
 }
 
 static int bytes_for_a_warp(const linear_problem *p, const decode_config *config) {

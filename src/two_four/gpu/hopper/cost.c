@@ -2,35 +2,34 @@
  * K, or half of a W4 slab, which takes about as many instructions to widen as a W8 slab. */
 #include "two_four/gpu/hopper/config.h"
 
-/* Starting the kernel, with single blocks or with peers. */
-COST_TERMS wgmma_launch = 1.28, wgmma_peer_launch = 1.81;
+/* Starting the kernel, with single blocks or with peers; more if the next kernel finds too few SMs free to
+ * start on; and each further wave of splits, whose blocks are not persistent. */
+COST_TERMS wgmma_launch = 1.77, wgmma_peer_launch = 2.13, wgmma_full_launch = 0.669, split_wave = 2.25;
 /* One SM's pace in a step: the least, each byte that it takes in, and the products of each slab and output.
  */
-COST_TERMS wgmma_least_step = 0.137, wgmma_stage_byte = 7.62e-6, wgmma_slab = 0.0199, wgmma_output = 11.1e-6;
+COST_TERMS wgmma_least_step = 0.0986, wgmma_stage_byte = 6.07e-6, wgmma_slab = 0.0208, wgmma_output = 9.84e-6;
 /* Widening values: each stage, and in a step each row and token of the tile. */
-COST_TERMS widening_stage = 0.0511, widening_row = 884e-6, widening_token = 552e-6;
+COST_TERMS widening_stage = 0.00858, widening_row = 702e-6, widening_token = 730e-6;
 /* How many times as long a step takes if a consumer widens two slabs, and so waits in the middle. */
-COST_TERMS two_slab_widening_factor = 1.1;
-/* How many times as long int4 takes to widen. */
-COST_TERMS int4_widening_factor = 1;
+COST_TERMS two_slab_widening_factor = 1.07;
 /* Each byte of weights and of x from L2, and how many times that x takes if its rows straddle cache lines, or
  * also sectors. The SM itself is slowed by a share of that. */
-COST_TERMS l2_weight_byte = 15.8e-6, l2_x_byte = 10.4e-6, straddled_line_factor = 1.43,
-           straddled_sector_factor = 2.53, straddled_sm_share = 0.103;
-/* At the power limit: each output of a step, each byte from L2 and into a stage, the share of the time in
- * device memory that adds to them, and the share of idle SMs' time that the others win back. */
-COST_TERMS powered_output = 10.7e-6, powered_l2_byte = 1.22e-6, powered_stage_byte = 0.462e-6,
-           powered_memory_share = 0.306, powered_idle_share = 0.233;
-/* The epilogue: each output, and more where a consumer has two slabs. With split-K, also the reduction's
- * fixed part, its outputs, and their scales. */
-COST_TERMS two_slab_output = 5.39e-6, epilogue_output = 71e-6, reduction_start = 0.905,
-           reduction_output = 137e-6, reduction_scale = 64.5e-6;
+COST_TERMS l2_weight_byte = 12.3e-6, l2_x_byte = 5.37e-6, straddled_line_factor = 1.92,
+           straddled_sector_factor = 3.48, straddled_sm_share = 0.0458;
+/* At the power limit: each output and each widened row of a step, each byte from L2 and into a stage, the
+ * share of the time in device memory that adds to them, and the share of idle SMs' time that the others win
+ * back. */
+COST_TERMS powered_output = 9.59e-6, powered_widening_row = 370e-6, powered_l2_byte = 0.176e-6,
+           powered_stage_byte = 2.16e-6, powered_memory_share = 0.055, powered_idle_share = 0.684;
+/* The epilogue: each output. With split-K, also the reduction's fixed part, its outputs, and their scales. */
+COST_TERMS epilogue_output = 38.6e-6, reduction_start = 0.244, reduction_output = 115e-6,
+           reduction_scale = 81.2e-6;
 /* The share of the rows that a low tile lacks which it pays for all the same. */
-COST_TERMS low_tile_share = 0.15;
+COST_TERMS low_tile_share = 0.404;
 /* How many times as long a step takes if its sums are promoted. */
 COST_TERMS promoted_factor = 1.2;
 /* Copying x to rows that start on cache lines: the launch, and each byte. */
-COST_TERMS realign_launch = 0.847, realign_byte = 0.756e-6;
+COST_TERMS realign_launch = 0.986, realign_byte = 0.583e-6;
 
 static int64_t x_row_bytes(const linear_problem *p) { return p->columns * dtype_bytes(p->x.dtype); }
 
@@ -72,9 +71,7 @@ static double product_cost(const kernel_job *job, double x_factor) {
                l2_x = x_reads * x_factor * x_bytes / config->row_peers;
   const bool widens = p->form == FORM_W8_SLABS || p->form == FORM_W4_SLABS;
   const double least_step =
-      widens ? widening_stage / depth +
-                   widening_row * config->rows * (p->group_size ? int4_widening_factor : 1) +
-                   widening_token * config->tokens
+      widens ? widening_stage / depth + widening_row * config->rows + widening_token * config->tokens
              : wgmma_least_step;
   const double memory = gpu_linear_memory_cost(job);
   const double bounds[] = {
@@ -87,18 +84,21 @@ static double product_cost(const kernel_job *job, double x_factor) {
                                token_tiles(job) * config->token_peers),
       full_waves * steps * (l2_weight_byte * l2_weights + l2_x_byte * l2_x),
       powered_waves * steps *
-              (powered_output * area + powered_l2_byte * (l2_weights + l2_x) +
-               powered_stage_byte * (weight_bytes + x_bytes)) +
+              (powered_output * area + (widens ? powered_widening_row * config->rows : 0) +
+               powered_l2_byte * (l2_weights + l2_x) + powered_stage_byte * (weight_bytes + x_bytes)) +
           powered_memory_share * memory,
   };
-  double epilogue = (epilogue_output + (config->rows == 256 ? two_slab_output : 0)) * config->rows * tokens;
+  double epilogue = epilogue_output * config->rows * tokens;
   if (config->splits > 1) {
     epilogue +=
         reduction_start + (reduction_output + (p->quantizes_x ? reduction_scale : 0)) * config->rows * tokens;
   }
   const double steps_cost =
       longest_of(bounds, COUNT_OF(bounds)) * (widens && config->rows == 256 ? two_slab_widening_factor : 1);
-  return (peers_of(config) > 1 ? wgmma_peer_launch : wgmma_launch) + steps_cost + row_waves * epilogue;
+  const double launch = (peers_of(config) > 1 ? wgmma_peer_launch : wgmma_launch) +
+                        (full_waves > 0.5 ? wgmma_full_launch : 0) +
+                        (config->splits > 1 ? split_wave * (waves - 1) : 0);
+  return launch + steps_cost + row_waves * epilogue;
 }
 
 typedef struct {
