@@ -23,24 +23,30 @@ static const char *refuses(const kernel_job *job) {
   return most_tiles(job) > THIN_MAX_SIZE ? "there are too many tiles" : NULL;
 }
 
+/* Stages keep room for a whole tile of x, and so hold fewer weights. This is what an empty tile would add. */
+COST_TERMS unused_width_share = 0.1;
+
 /* The estimate for a plain product whose tiles are as wide as this kernel would make them. */
 static double narrowed_cost(const kernel_job *job) {
   const linear_problem *p = job->problem;
   sm90_config config = *(const sm90_config *)job->config;
   const int needed = even_width((int)p->tokens, (int)token_tiles(job));
+  const double unused = 1 - (double)needed / config.tokens;
   while (NARROWER_WIDTH(p->form, config.tokens) >= needed)
     config.tokens = NARROWER_WIDTH(p->form, config.tokens);
-  return sm90_linear_cost(&(kernel_job){job->context, p, .config = &config});
+  return (1 + unused_width_share * unused) *
+         sm90_linear_cost(&(kernel_job){job->context, p, .config = &config});
 }
 
 /* With two blocks to an SM: what that adds at the start, and how many times as long the rest takes. */
-COST_TERMS doubled_launch = 1.2, doubled_factor = 0.95, doubled_int4_launch = 2.5, doubled_int4_factor = 0.79;
+COST_TERMS doubled_launch = 0.7, doubled_factor = 0.95, doubled_int4_launch = 2.5, doubled_int4_factor = 0.79;
 
 static double cost(const kernel_job *job) {
   const linear_problem *p = job->problem;
   const grouped_config *config = job->config;
   const double us = grouped_cost(job, config->plain.rows, narrowed_cost);
   if (config->blocks_per_sm == 1) return us;
+  if (most_tiles(job) <= slots_for(job)) return doubled_launch + us; /* no SM needs a second block */
   return p->group_size ? doubled_int4_launch + doubled_int4_factor * us
                        : doubled_launch + doubled_factor * us;
 }
