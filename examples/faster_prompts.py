@@ -12,9 +12,6 @@ import argparse
 import copy
 import functools
 import json
-import random
-import statistics
-import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -24,6 +21,7 @@ import torch.nn.functional as F
 import transformers
 
 import thinmat
+from thinmat._bench.timing import take_turns, wall_clock
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 DTYPE = torch.bfloat16 if DEVICE.type == "cuda" else torch.float32
@@ -120,20 +118,10 @@ def prefills(shape: Path, layers: Path | None, tokens: int) -> dict[str, Callabl
     return calls
 
 
-def race(calls: dict[str, Callable[[], object]], rounds: int = 7) -> None:
-    """They take turns in shuffled order, so that all meet the same clocks."""
-    times: dict[str, list[float]] = {label: [] for label in calls}
-    wait = torch.get_device_module(DEVICE).synchronize
-    for _ in range(rounds):
-        for label in random.sample(list(calls), len(calls)):
-            wait()
-            start = time.perf_counter()
-            calls[label]()
-            wait()
-            times[label].append(time.perf_counter() - start)
-    for label, seconds in times.items():
-        median = statistics.median(seconds)
-        print(f"{label}: {1e3 * median:.1f} ms, {statistics.median(times['dense']) / median:.3f}x")
+def race(calls: dict[str, Callable[[], object]]) -> None:
+    times = take_turns({label: functools.partial(wall_clock, call, DEVICE) for label, call in calls.items()})
+    for label, time in times.items():
+        print(f"{label}: {time.us / 1e3:.1f} ms +-{time.spread / 2:.1%}, {times['dense'].us / time.us:.3f}x")
 
 
 @torch.no_grad()

@@ -93,12 +93,18 @@ def test_a_gated_mlp_is_gated_by_the_pass_that_prunes_unless_a_hook_would_miss_i
 
 
 @pytest.mark.gpu
-def test_a_gpu_leaves_narrow_layers_dense_unless_told_when_to_prune():
+@torch.no_grad()
+def test_a_gpu_prunes_only_where_it_gains_unless_told_when_to_prune():
     model = nn.Sequential(nn.Linear(64, 4096), nn.Linear(4096, 64)).to("cuda", torch.bfloat16)
     data = [torch.randn(64, 64, dtype=torch.bfloat16)]
     report = thinmat.sparsify_inputs(model, data, share=1, include=["*"])
     assert report.layers == ("0",)
     assert "outputs" in report.dense["1"]
+    assert report.min_tokens > 2048  # so small a layer needs more
+    for count in (report.min_tokens - 1, report.min_tokens):
+        with thinmat.record_kernels() as kernels:
+            model[0](torch.randn(count, 64, dtype=torch.bfloat16, device="cuda"))
+        assert (kernels == ["dense"]) == (count < report.min_tokens)
     assert not thinmat.sparsify_inputs(model, data, skip=["0"], include=["1"]).layers
     assert thinmat.sparsify_inputs(model, data, share=1, include=["*"], min_tokens=8).layers == ("0", "1")
 
@@ -248,7 +254,7 @@ def test_the_search_ends_soon_within_the_budget_however_wrong_the_estimate(true_
     tried = []
     count = _most_within(0.1, [0.004 * n for n in range(225)], lambda n: tried.append(n) or true_loss(n))
     assert count == 0 or true_loss(count) <= 0.1
-    assert count == 224 or true_loss(count + 1) > 0.08
+    assert count == 224 or true_loss(count + 1) > 0.09
     assert len(tried) <= 11
 
 

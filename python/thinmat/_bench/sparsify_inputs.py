@@ -17,20 +17,20 @@ from thinmat._compress.prune.defaults import language_model_in
 from thinmat._compress.sampling import context_of
 from thinmat._models.sparse_inputs import Setting, obstacles_in, set_choice
 from thinmat._nn.kinds import dense_weight_of
-from thinmat._nn.sparse_inputs import LEAST_GPU_OUTPUTS, LEAST_TOKENS, least_tokens
+from thinmat._nn.sparse_inputs import LEAST_GPU_OUTPUTS, LEAST_TOKENS, SparseInputLinear, least_tokens
 
-TIMED_PROMPT = 4  # as a multiple of the shortest that is pruned by default
+TIMED_PROMPT = {"cpu": 1024, "cuda": 8192}
 
 
 @dataclass(frozen=True, kw_only=True)
 class InputReport:
     """What `thinmat.sparsify_inputs` chose, and what it measured on the data. Print it for a summary.
 
-    `layers` names those that prune their inputs, and `share` is their part of the linear layers' arithmetic.
-    `dense` says of each other layer why it does not. `loss` is the `measure`, which is "KL divergence" or
-    "relative error". For a language model it is that of the tokens after a prompt, and `prompt_loss` is that
-    of the predictions within one. `speedup` is for one eager pass: over a prompt of `timed_tokens`, or else
-    over the first batch.
+    `layers` names those that prune their inputs, which all do in a call of `min_tokens` tokens. `share` is
+    their part of the linear layers' arithmetic. `dense` says of each other layer why it does not. `loss` is
+    the `measure`, which is "KL divergence" or "relative error". For a language model it is that of the tokens
+    after a prompt, and `prompt_loss` is that of the predictions within one. `speedup` is for one eager pass:
+    over a prompt of `timed_tokens`, or else over the first batch.
     """
 
     layers: tuple[str, ...]
@@ -52,12 +52,12 @@ class InputReport:
             *((kind, f"{chosen[kind]} of {every[kind]}") for kind in every),
         ]
         is_prompt = self.prompt_loss is not None
+        when = f", in {'prompts' if is_prompt else 'calls'} of {self.min_tokens:,} tokens or more"
         timed = f"A prompt of {self.timed_tokens:,} tokens" if self.timed_tokens else "The first batch"
         lines = [
             table(rows),
             *(f"{count} dense: {reason}" for reason, count in Counter(self.dense.values()).items()),
-            f"{self.share:.0%} of the linear layers' arithmetic is sparse, "
-            f"in {'prompts' if is_prompt else 'calls'} of {self.min_tokens:,} tokens or more",
+            f"{self.share:.0%} of the linear layers' arithmetic is sparse" + (when if self.layers else ""),
             f"The {self.measure} is {self.loss:.4f}"
             + (f" after a prompt, and {self.prompt_loss:.2f} within it" if is_prompt else ""),
             f"{timed} runs {self.speedup:.2f}x as fast as dense, eagerly"
@@ -82,11 +82,13 @@ def _too_narrow(layer: nn.Module) -> str | None:
     return f"a GPU gains only from {LEAST_GPU_OUTPUTS:,} outputs; give min_tokens to prune anyway"
 
 
-def _timed(model: nn.Module, sample: Sample, min_tokens: int | None) -> tuple[Batch, int | None]:
+def _timed(model: nn.Module, sample: Sample, min_tokens: int) -> tuple[Batch, int | None]:
     """A language model's text is repeated to make a long prompt, of which only the last logits are wanted."""
     if (writer := language_model_in(model)) is None:
         return sample.batch, None
-    length = context_of(writer, max(TIMED_PROMPT * least_tokens(None, device_of(model)), min_tokens or 0))
+    length = context_of(
+        writer, max(TIMED_PROMPT["cuda" if device_of(model).type == "cuda" else "cpu"], min_tokens)
+    )
     ids = sample.batch["input_ids"][:1]  # type: ignore[index]
     prompt = {"input_ids": ids.repeat(1, math.ceil(length / ids.shape[1]))[:, :length]}
     return prompt | ({"logits_to_keep": 1} if "logits_to_keep" in arguments_of(writer) else {}), length
@@ -109,11 +111,11 @@ def sparsify_inputs(
 
     `data` is a few small batches, each the model's first argument or a dict of its arguments. With none, a
     causal language model writes its own. Layers are taken while the loss on it stays within `error`: a KL
-    divergence where the model gives logits, by default 0.015, and else a relative error, by default 0.05.
+    divergence where the model gives logits, by default 0.01, and else a relative error, by default 0.05.
     `share` instead asks for that much of the linear layers' arithmetic, whatever it costs.
 
-    A call is long from `min_tokens` tokens. By default that is 256 on a CPU and 2,048 on a GPU, where layers
-    that are too narrow to gain also stay dense. `skip` and `include` are as for `sparsify`.
+    A call is long from `min_tokens` tokens. By default that is 256 on a CPU. On a GPU it is 2,048, or more
+    for a small layer, and layers too narrow to gain stay dense. `skip` and `include` are as for `sparsify`.
     """
     if error is not None and share is not None:
         raise ValueError("give a budget of error or a share, not both")
@@ -141,14 +143,22 @@ def sparsify_inputs(
         ends = ends_for(min_tokens or min(LEAST_TOKENS.values())) if samples[0].scored else (0, 0)
         layers = {name: Setting(min_tokens, ends) for name, reason in choice.reasons.items() if not reason}
         set_choice(trial := dense_twin(dense), layers)
-        batch, timed_tokens = _timed(dense, samples[0], min_tokens)
+        least = max(
+            (
+                least_tokens(min_tokens, each._matrix)
+                for each in trial.modules()
+                if isinstance(each, SparseInputLinear)
+            ),
+            default=min_tokens or 0,
+        )
+        batch, timed_tokens = _timed(dense, samples[0], least)
         times = milliseconds_of({"dense": dense, "sparse": trial}, batch)
         set_choice(model, layers)
     return InputReport(
         layers=tuple(layers),
         dense={name: reason for name, reason in choice.reasons.items() if reason},
         share=choice.share,
-        min_tokens=least_tokens(min_tokens, weights[0].device),
+        min_tokens=least,
         measure="KL divergence" if choice.is_kl else "relative error",
         loss=choice.loss,
         prompt_loss=choice.prompt_loss,

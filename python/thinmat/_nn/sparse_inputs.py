@@ -13,12 +13,17 @@ from thinmat._ops.transposable import compute_dtype
 
 # From about this many tokens, the faster product repays pruning them, and multiplying a prompt's ends apart.
 LEAST_TOKENS = {"cpu": 256, "cuda": 2048}
-# On a GPU, pruning a token takes about as long as this many outputs save.
-LEAST_GPU_OUTPUTS = 2048
+# On a GPU, pruning a token takes as long as about 1,024 outputs save. The other outputs' multiply-adds must
+# repay the extra launches too, as those of 4096 x 4096 do from 2,048 tokens.
+PRUNING_OUTPUTS, LEAST_GPU_OUTPUTS, LEAST_GPU_WORK = 1024, 1536, 3072 * 4096 * 2048
 
 
-def least_tokens(min_tokens: int | None, device: torch.device) -> int:
-    return min_tokens or LEAST_TOKENS["cuda" if device.type == "cuda" else "cpu"]
+def least_tokens(min_tokens: int | None, weight: Tensor) -> int:
+    """`weight` is [out, in]."""
+    if min_tokens or not weight.is_cuda:
+        return min_tokens or LEAST_TOKENS["cpu"]
+    outputs, inputs = weight.shape
+    return max(LEAST_TOKENS["cuda"], LEAST_GPU_WORK // max((outputs - PRUNING_OUTPUTS) * inputs, 1))
 
 
 def importance_of(layer: nn.Module) -> Tensor:
@@ -33,8 +38,9 @@ class SparseInputLinear(nn.Linear):
     """An nn.Linear in whose long calls each token drops two of each four inputs. The weight stays dense.
 
     `sparsify_inputs` makes it. A call is long if it has `min_tokens` tokens, where None stands for a number
-    that suits the device. `dense_tokens` counts those at the start and at the end of each sequence that are
-    not pruned; if there are any, each sequence must be long by itself. Sequences of one token never are.
+    that suits the device and the layer's size. `dense_tokens` counts those at the start and at the end of
+    each sequence that are not pruned; if there are any, each sequence must be long by itself. Sequences of
+    one token never are.
     """
 
     origin: Origin  # the layer that `densify` gives back
@@ -59,7 +65,7 @@ class SparseInputLinear(nn.Linear):
     def _prunes(self, x: Tensor) -> bool:
         if x.dim() < 2 or x.shape[-2] < 2 or (x.is_cuda and compute_dtype(x) == torch.float32):
             return False
-        least = least_tokens(self.min_tokens, x.device)
+        least = least_tokens(self.min_tokens, self._matrix)
         return x.shape[-2] >= least if any(self.dense_tokens) else x.numel() >= least * self.in_features
 
     def extra_repr(self) -> str:

@@ -17,8 +17,8 @@ from thinmat._compress.quality import score
 from thinmat._models.roles import linear_roles
 from thinmat._models.sparse_inputs import Setting, set_choice
 
-KL_BUDGET, ERROR_BUDGET = 0.015, 0.05
-AIM, NEAR_ENOUGH = 0.93, 0.8  # shares of the budget
+KL_BUDGET, ERROR_BUDGET = 0.01, 0.05
+AIM, NEAR_ENOUGH = 0.96, 0.9  # shares of the budget
 GUIDED_TRIES = 3  # after these, the search halves its range
 
 

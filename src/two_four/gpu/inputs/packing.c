@@ -22,11 +22,13 @@ static thin_status align_rows_at(const kernel_job *job, size_t offset, const thi
   return cuda_align_rows(&copy, matrix, aligned);
 }
 
+enum { ROUNDING_LEAST_THREADS = 128 };
+
 /* Longer tokens leave room for fewer blocks on an SM, so each needs more threads to keep memory busy. */
 static cuda_grid rounding_grid(const packing_params *params) {
   const int columns = params->steps * SLAB_COLUMNS_OF(FORM_W8A8_SLABS);
-  int threads = PACKING_THREADS;
-  while (threads < ROUNDING_MOST_THREADS && 48 * threads < columns) threads *= 2;
+  int threads = ROUNDING_LEAST_THREADS;
+  while (threads < ROUNDING_MOST_THREADS && 72 * threads < columns) threads *= 2;
   return (cuda_grid){.blocks = round_up(params->tokens, SLAB_ROWS) / ROUNDING_TOKENS,
                      .threads = threads,
                      .shared_bytes = ROUNDING_PEAK_BYTES + ROUNDING_TOKENS * columns};
