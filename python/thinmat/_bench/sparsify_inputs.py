@@ -86,9 +86,8 @@ def _timed(model: nn.Module, sample: Sample, min_tokens: int) -> tuple[Batch, in
     """A language model's text is repeated to make a long prompt, of which only the last logits are wanted."""
     if (writer := language_model_in(model)) is None:
         return sample.batch, None
-    length = context_of(
-        writer, max(TIMED_PROMPT["cuda" if device_of(model).type == "cuda" else "cpu"], min_tokens)
-    )
+    usual = TIMED_PROMPT["cuda" if device_of(model).type == "cuda" else "cpu"]
+    length = context_of(writer, max(usual, min_tokens))
     ids = sample.batch["input_ids"][:1]  # type: ignore[index]
     prompt = {"input_ids": ids.repeat(1, math.ceil(length / ids.shape[1]))[:, :length]}
     return prompt | ({"logits_to_keep": 1} if "logits_to_keep" in arguments_of(writer) else {}), length
@@ -143,14 +142,8 @@ def sparsify_inputs(
         ends = ends_for(min_tokens or min(LEAST_TOKENS.values())) if samples[0].scored else (0, 0)
         layers = {name: Setting(min_tokens, ends) for name, reason in choice.reasons.items() if not reason}
         set_choice(trial := dense_twin(dense), layers)
-        least = max(
-            (
-                least_tokens(min_tokens, each._matrix)
-                for each in trial.modules()
-                if isinstance(each, SparseInputLinear)
-            ),
-            default=min_tokens or 0,
-        )
+        chosen = (each for each in trial.modules() if isinstance(each, SparseInputLinear))
+        least = max((least_tokens(min_tokens, each._matrix) for each in chosen), default=min_tokens or 0)
         batch, timed_tokens = _timed(dense, samples[0], least)
         times = milliseconds_of({"dense": dense, "sparse": trial}, batch)
         set_choice(model, layers)

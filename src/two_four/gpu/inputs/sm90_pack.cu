@@ -11,10 +11,12 @@ struct rounding_packer : token_pruner<T, ROUNDING_TOKENS / 2> {
   using base = token_pruner<T, ROUNDING_TOKENS / 2>;
   using base::lane, base::line, base::own_chunk, base::p, base::token, base::LINE_LANES;
   using piece = typename base::piece;
-  using peaks = packet<uint32_t, 2>;  // of a thread's two tokens, in the high halves
+  using peaks = packet<uint32_t, 2>;  // of a thread's two tokens, in the top 15 bits
 
-  const int chunks = p.steps * (SLAB_COLUMNS_OF(FORM_W8A8_SLABS) / CHUNK_COLUMNS);
-  const int block_chunks = block_threads() / 2;
+  static constexpr int SLAB_CHUNKS = SLAB_COLUMNS_OF(FORM_W8A8_SLABS) / CHUNK_COLUMNS;
+  const int chunks = p.steps * SLAB_CHUNKS, block_chunks = block_threads() / 2;
+  // From one of a thread's chunks to its next. Instructions set this kernel's pace, so it steps its pointers.
+  const int stride = block_chunks / SLAB_CHUNKS * SLAB_BYTES_OF(FORM_W8A8_SLABS);
 
   static DEVICE int first_token_of_block() {
     return block_index() / 4 * QUARTER_ROWS + block_index() % 4 * 2;
@@ -31,23 +33,24 @@ struct rounding_packer : token_pruner<T, ROUNDING_TOKENS / 2> {
   static DEVICE void raise(uint32_t &peak, uint32_t other) { peak = peak > other ? peak : other; }
 
   // A word of metadata is two chunks of one token, so neighbours trade.
-  DEVICE void store_metadata(uint32_t nibbles, int chunk) const {
+  DEVICE void store_metadata(uint32_t nibbles, int chunk, char *to) const {
     const uint32_t theirs = shuffle(nibbles, lane ^ 1);
     if (chunk >= chunks) return;
-    store_global((uint32_t *)place(lane % 2, chunk & ~1).nibbles,
-                 byte_permute(nibbles, theirs, lane % 2 ? 0x3276 : 0x5410));
+    store_global((uint32_t *)to, byte_permute(nibbles, theirs, lane % 2 ? 0x3276 : 0x5410));
   }
 
   DEVICE peaks prune_and_hold() const {
     peaks largest = {};
+    char *metadata = (char *)place(lane % 2, own_chunk & ~1).nibbles;
     KEEP_ROLLED for (int chunk = own_chunk; chunk - lane % LINE_LANES < chunks; chunk += block_chunks) {
       const auto kept = base::prune(chunk);
-      store_metadata(kept.nibbles, chunk);
+      store_metadata(kept.nibbles, chunk, metadata);
+      metadata += stride;
       UNROLL for (int half = 0; half < 2; half++) {
         if (chunk < chunks) store_shared(held(half, chunk), kept.values[half]);
         UNROLL for (uint32_t pair : kept.values[half].at) {
-          raise(largest.at[half], pair & 0x7FFF7FFF);
-          raise(largest.at[half], (pair & 0x7FFF7FFF) << 16);
+          raise(largest.at[half], pair << 1);
+          raise(largest.at[half], pair << 17);
         }
       }
     }
@@ -73,19 +76,21 @@ struct rounding_packer : token_pruner<T, ROUNDING_TOKENS / 2> {
   }
 
   DEVICE void round_token(int half, uint32_t peak) const {
-    const row_scaling scaling = scaling_for(magnitude_bits(widen<T>(uint16_t(peak >> 16))), THIN_F8_E4M3);
+    const row_scaling scaling = scaling_for(magnitude_bits(widen<T>(uint16_t(peak >> 17))), THIN_F8_E4M3);
     if (own_chunk == 0 && token + 8 * half < p.tokens)
       store_global(p.scales + token + 8 * half, scaling.scale);
-    KEEP_ROLLED for (int chunk = own_chunk; chunk < chunks; chunk += block_chunks) {
+    const uint32_t finite = scaling.inverse == 0 ? 0 : ~0U;
+    char *to = (char *)place(half, own_chunk).values;
+    KEEP_ROLLED for (int chunk = own_chunk; chunk < chunks; chunk += block_chunks, to += stride) {
       const piece kept = load_shared<piece>(held(half, chunk));
       packet<uint32_t, 2> bytes;
       UNROLL for (int word = 0; word < 2; word++) {
         float values[4];
         UNROLL for (int at = 0; at < 4; at++) values[at] =
             base::value_at(kept.at, 4 * word + at) * scaling.inverse;
-        bytes.at[word] = scaling.inverse == 0 ? 0 : round_to_e4m3(values);
+        bytes.at[word] = round_to_e4m3(values) & finite;
       }
-      store_global((packet<uint32_t, 2> *)place(half, chunk).values, bytes);
+      store_global((packet<uint32_t, 2> *)to, bytes);
     }
   }
 
