@@ -90,7 +90,7 @@ class Models:
         return list(cases.values())
 
     def loss(self) -> float:
-        """Only the choice matters. So slow kernels count less, and so does an error that a case's kernels share."""
+        """Only the choice matters, so slow kernels count less, as does an error that all kernels share."""
         total = 0.0
         for case in self.by_case():
             best = min(us for _, us in case)
