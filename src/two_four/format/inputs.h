@@ -20,7 +20,8 @@ typedef struct {
 HOST_DEVICE kept_places places_of_best_two(const uint32_t *scores) {
   const uint32_t a = scores[0], b = scores[1], c = scores[2], d = scores[3];
   const bool is_all_low = (a < b ? a : b) >= (c > d ? c : d), is_all_high = (c < d ? c : d) > (a > b ? a : b);
-  const uint32_t first_of_low = is_all_low | (a >= b) ? 0 : 1, last_of_high = is_all_high | (d > c) ? 3 : 2;
+  const uint32_t first_of_low = (is_all_low | (a >= b)) ? 0 : 1;
+  const uint32_t last_of_high = (is_all_high | (d > c)) ? 3 : 2;
   const kept_places places = {is_all_high ? 2 : first_of_low, is_all_low ? 1 : last_of_high};
   return places;
 }
