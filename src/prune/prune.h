@@ -1,4 +1,4 @@
-/* Pruning by score: any n:m, unstructured sparsity, Wanda, and SparseGPT's sweep. */
+/* Pruning by score (any n:m, unstructured sparsity, Wanda and SparseGPT's sweep), and applying a mask. */
 #pragma once
 
 #include "core/kernel.h"

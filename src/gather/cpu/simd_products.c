@@ -178,9 +178,9 @@ static void widen(int64_t begin, int64_t end, void *argument) {
   }
 }
 
-/* ---- Combining. The list is cut into shares by the problem's sizes alone, so any threads give the same
- * bits.
- */
+/* ---- Combining ----
+ *
+ * The list is cut into shares by the problem's sizes alone, so any threads give the same bits. */
 
 typedef struct {
   int64_t first_token, tokens, first_column, end_column;

@@ -71,8 +71,7 @@ static const wide_block *widen_int4_blocks(const tiled_problem *job, int64_t pan
 }
 
 /* Adds a slice's products to TILE_ROWS rows of accumulators, and meanwhile fetches a share of the weights at
- * `next`.
- */
+ * `next`. */
 ALWAYS_INLINE void multiply_tile(const wide_block *blocks, int64_t count, int first_row, const float *x,
                                  vec (*band_acc)[VECTORS], const char *next) {
   vec acc[TILE_ROWS][VECTORS];

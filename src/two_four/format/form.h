@@ -65,10 +65,10 @@ enum {
 /* A W4 slab holds int4 values for 128 columns, with their scales. Its size depends on how many those are, so
  * SLAB_BYTES_OF is only the most that it takes. Its quarters lie one after another, each of:
  *
- *   values     [32 lanes][4 words]   A word is the fragment for 32 columns. Register i's two values, plus 8,
- * are the nibbles at bit 8 * (i % 2) + 4 * (i / 2) of its halves. metadata   [32 lanes][2 words]   Each as in
- * a 16-bit slab. scales     [1, 2 or 4][8 words]  Word g is for rows g and g + 8. A row's only scale is in
- * every slab. */
+ *   values     [32 lanes][4 words]    A word is the fragment for 32 columns. Register i's two values, plus 8,
+ *                                     are the nibbles at bit 8 * (i % 2) + 4 * (i / 2) of its halves.
+ *   metadata   [32 lanes][2 words]    Each as in a 16-bit slab.
+ *   scales     [1, 2 or 4][8 words]   Word g is for rows g and g + 8. A row's only scale is in all slabs. */
 enum {
   W4_COLUMNS = 2 * SLAB_COLUMNS,
   W4_METADATA_AT = 512,

@@ -11,9 +11,9 @@
 //
 // Shared memory:
 //   store buffers   [consumers][2][STORE_BUFFER_BYTES]
-//   stages          [stages] of `other` [SWEEP_WIDTH][SWEEP_DEPTH], and then `own`
-//   [SWEEP_HEIGHT][SWEEP_DEPTH] line_info       [2 * stages][MAX_LINES], which tells the consumers where a
-//   patch's blocks go mbarriers       [stages] {full, empty}
+//   stages          [stages] of `other` [SWEEP_WIDTH][SWEEP_DEPTH] and `own` [SWEEP_HEIGHT][SWEEP_DEPTH]
+//   line_info       [2 * stages][MAX_LINES], which tells the consumers where a patch's blocks go
+//   mbarriers       [stages] {full, empty}
 #include "block/gpu/hopper/mainloop.cuh"
 
 // What one line keeps of a patch.

@@ -1,5 +1,5 @@
 // The grouped product on Hopper: the kernel that hopper/kernel.cuh draws, under grouped_scheduler. The list
-// of a block's tiles follows the mbarriers in shared memory. Blocks have no peers: sharing x gained nothing.
+// of a block's tiles follows the mbarriers in shared memory. Blocks have no peers: sharing x gains nothing.
 #pragma once
 
 #include "two_four/gpu/grouped/params.h"
