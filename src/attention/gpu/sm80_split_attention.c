@@ -4,7 +4,7 @@
 #include "core/dtype.h"
 #include "core/status.h"
 
-enum { MOST_WARPS_PER_SM = 8, RESERVED_SHARED_BYTES = 1024, LEAST_SLICES = 2 };
+enum { MOST_WARPS_PER_SM = 8, LEAST_SLICES = 2 };
 
 static const char *refuses(const kernel_job *job) {
   const attention_problem *p = job->problem;

@@ -7,6 +7,7 @@
 #include "cuda/host/images.h"
 
 enum { MAX_CLUSTER = 8, MAX_IMAGES = 64 };
+enum { RESERVED_SHARED_BYTES = 1024 }; /* the driver takes this much for each block */
 
 typedef struct {
   const char *name;
@@ -33,6 +34,11 @@ typedef struct cuda_device {
   pthread_mutex_t fault_lock;
   void *first_fault;
 } cuda_device;
+
+/* The shared memory that each block can have, if an SM is to hold this many. */
+static inline int cuda_shared_bytes_each(const cuda_device *device, int blocks) {
+  return (device->shared_bytes + RESERVED_SHARED_BYTES) / blocks - RESERVED_SHARED_BYTES;
+}
 
 thin_status cuda_open(thin_context *context, int index);
 void cuda_close(thin_context *context);

@@ -2,7 +2,7 @@
 #include "block/gpu/launch.h"
 #include "cuda/host/stack.h"
 
-enum { MAX_STAGES = 16, LONG_SUM = 1024, BARRIER_BYTES = 16, RESERVED_SHARED_BYTES = 1024 };
+enum { MAX_STAGES = 16, LONG_SUM = 1024, BARRIER_BYTES = 16 };
 
 typedef struct {
   int width, peers;
@@ -101,8 +101,7 @@ static thin_status launch_lines(const kernel_job *job) {
   const int residents = width == CONSUMER_WIDTH ? 2 : is_short ? 1 : LINE_RESIDENTS(block);
   const bool persists = residents == 1 && (!p->is_sampled || is_short);
   const int store_buffers = width / CONSUMER_WIDTH * STORE_BUFFERS(block) * STORE_BUFFER_BYTES;
-  const int budget = (job->context->cuda->shared_bytes + RESERVED_SHARED_BYTES) / residents -
-                     RESERVED_SHARED_BYTES - store_buffers;
+  const int budget = cuda_shared_bytes_each(job->context->cuda, residents) - store_buffers;
   const int stage_bytes = 2 * depth * (width + block) + BARRIER_BYTES;
   sm90_product_params params = {.stages = (int)smaller(budget / stage_bytes, MAX_STAGES),
                                 .peers = config->peers};

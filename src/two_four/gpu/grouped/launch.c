@@ -7,8 +7,6 @@
 /* A product with more tiles than this for each block gets more blocks than run at once. */
 enum { MOST_LISTED_TILES = 127 };
 
-enum { RESERVED_BYTES = 1024 }; /* of shared memory, which the driver takes for each block */
-
 typedef struct {
   sm90_config plain;
   int blocks_per_sm; /* With two, one multiplies while the other stores or widens. */
@@ -63,8 +61,7 @@ static thin_status launch(const kernel_job *job) {
   const bool hands_over = p->is_gated && config->rows == 2 * SLAB_ROWS;
   const int handed_bytes = hands_over ? 2 * config->tokens * RESULT_BYTES : 0;
   sm90_grouped_params params;
-  const int room = (job->context->cuda->shared_bytes + RESERVED_BYTES) / blocks_per_sm;
-  int shared_bytes = room - RESERVED_BYTES - list_bytes - handed_bytes;
+  int shared_bytes = cuda_shared_bytes_each(job->context->cuda, blocks_per_sm) - list_bytes - handed_bytes;
   thin_tensor x;
   TRY(sm90_linear_prepare(job, &params.plain, &shared_bytes, &x));
   if (hands_over) params.plain.store_tokens *= 2;

@@ -39,6 +39,9 @@ static inline int64_t token_tiles(const kernel_job *job) {
 
 tile_schedule sm90_schedule(const kernel_job *job);
 
+/* Describes x to TMA: its whole tiles, and the short last one. */
+thin_status sm90_map_x(const kernel_job *job, const thin_tensor *x, sm90_params *params);
+
 /* Fills in the parameters, and lowers `shared_bytes` from what the kernel may take to what it needs. `x` is
  * as for gpu_linear_prepare. */
 thin_status sm90_linear_prepare(const kernel_job *job, sm90_params *params, int *shared_bytes,

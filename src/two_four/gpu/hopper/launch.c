@@ -13,13 +13,18 @@ static const char *refuses(const kernel_job *job) {
   return gpu_linear_refusal(job, config->rows == 256 || (config->rows == 128 && config->splits > 1));
 }
 
-static thin_status map_operands(const kernel_job *job, const thin_tensor *x, sm90_params *params) {
+thin_status sm90_map_x(const kernel_job *job, const thin_tensor *x, sm90_params *params) {
   const linear_problem *p = job->problem;
   const sm90_config *config = job->config;
-  int tail = (int)(p->tokens % config->tokens);
+  const int tail = (int)(p->tokens % config->tokens);
   if (p->tokens >= config->tokens)
     TRY(cuda_map_matrix(&params->x_map, x, config->tokens / config->row_peers));
-  if (tail > 0) TRY(cuda_map_matrix(&params->x_tail_map, x, tail));
+  return tail > 0 ? cuda_map_matrix(&params->x_tail_map, x, tail) : THIN_OK;
+}
+
+static thin_status map_y(const kernel_job *job, sm90_params *params) {
+  const linear_problem *p = job->problem;
+  const sm90_config *config = job->config;
   if (!params->linear.y_is_aligned || config->splits > 1) return THIN_OK;
   const int rest = config->tokens % params->store_tokens;
   TRY(cuda_map_matrix(&params->y_map, &p->y, params->store_tokens));
@@ -51,7 +56,8 @@ thin_status sm90_linear_prepare(const kernel_job *job, sm90_params *params, int 
   *shared_bytes = divide_shared_memory(job, *shared_bytes, params);
   TRY(gpu_linear_prepare(job, &params->linear, x));
   if (job->workspace && sm90_realigned_x_bytes(job) > 0) TRY(cuda_realign_rows(job, x));
-  return map_operands(job, x, params);
+  TRY(sm90_map_x(job, x, params));
+  return map_y(job, params);
 }
 
 static thin_status launch(const kernel_job *job) {

@@ -59,16 +59,6 @@ static int band_of(const kernel_job *swapped) {
   return (int)divide_up(tiles, divide_up(tiles, larger(fit, LEAST_BAND_TOKENS / tokens)));
 }
 
-static thin_status map_operands(const kernel_job *swapped, const thin_tensor *weight, sm90_params *params) {
-  const linear_problem *product = swapped->problem;
-  const sm90_config *config = swapped->config;
-  const int tail = (int)(product->tokens % config->tokens);
-  if (product->tokens >= config->tokens)
-    TRY(cuda_map_matrix(&params->x_map, weight, config->tokens / config->row_peers));
-  if (tail > 0) TRY(cuda_map_matrix(&params->x_tail_map, weight, tail));
-  return params->linear.y_is_aligned ? cuda_map_matrix(&params->y_map, &product->y, QUARTER_ROWS) : THIN_OK;
-}
-
 static thin_status sm90_launch(const kernel_job *job) {
   const sm90_config *config = job->config;
   linear_problem product;
@@ -76,7 +66,8 @@ static thin_status sm90_launch(const kernel_job *job) {
   thin_tensor weight;
   TRY(prepare(job, true, &product, &params.linear, &weight));
   const kernel_job swapped = job_of(job, &product);
-  TRY(map_operands(&swapped, &weight, &params));
+  TRY(sm90_map_x(&swapped, &weight, &params));
+  if (params.linear.y_is_aligned) TRY(cuda_map_matrix(&params.y_map, &product.y, QUARTER_ROWS));
   params.schedule =
       (tile_schedule){config->row_peers,        1, 1, (int)row_tiles(&swapped), (int)token_tiles(&swapped),
                       .band = band_of(&swapped)};
