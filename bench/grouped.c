@@ -1,6 +1,7 @@
 /* The grouped product under random routing. A case's tokens are the model's, and each has a row of x for
  * every expert that it chooses. The dense libraries have no such product, so only `thinmat bench` has a
  * baseline. */
+#include "core/tensor.h"
 #include "linear.h"
 #include "product_check.h"
 #include "reference/numbers.h"
@@ -42,11 +43,6 @@ static thin_status route(grouped_case *state, int64_t tokens, int64_t active) {
   state->offsets = thin_vector(NULL, THIN_I32, c->experts);
   TRY(case_allocate(c->run, sizeof state->ends, &state->offsets.data));
   return device_copy(c->run->context, state->offsets.data, state->ends, sizeof state->ends);
-}
-
-static thin_tensor rows_of(const thin_tensor *matrix, int64_t first, int64_t count) {
-  char *data = (char *)matrix->data + first * matrix->strides[0] * dtype_bytes(matrix->dtype);
-  return thin_matrix(data, matrix->dtype, count, matrix->shape[1]);
 }
 
 static const char *operation_of(linear_format format) {

@@ -141,6 +141,13 @@ bool tensors_are_the_same(const thin_tensor *a, const thin_tensor *b) {
   return true;
 }
 
+thin_tensor rows_of(const thin_tensor *tensor, int64_t first, int64_t count) {
+  thin_tensor part = *tensor;
+  if (part.data) part.data = (char *)part.data + first * part.strides[0] * dtype_bytes(part.dtype);
+  part.shape[0] = count;
+  return part;
+}
+
 bool rows_are_aligned(const thin_tensor *matrix, int bytes) {
   if (!is_aligned(matrix->data, (size_t)bytes) || (matrix->shape[1] > 1 && matrix->strides[1] != 1))
     return false;

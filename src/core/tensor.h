@@ -1,4 +1,4 @@
-/* Checks on tensor views. `name` is what the message calls the argument. */
+/* Tensor views on the host, and checks on them. `name` is what the message calls the argument. */
 #pragma once
 
 #include "core/common.h"
@@ -23,6 +23,9 @@ thin_status check_activation(thin_activation activation);
 
 bool tensor_is_empty(const thin_tensor *tensor);
 bool tensors_are_the_same(const thin_tensor *a, const thin_tensor *b);
+
+/* Some rows of a matrix, or elements of a vector. A view without data stays without. */
+thin_tensor rows_of(const thin_tensor *tensor, int64_t first, int64_t count);
 
 /* Whether a matrix's rows are contiguous, in rising order, and each start on a multiple of `bytes`. */
 bool rows_are_aligned(const thin_tensor *matrix, int bytes);

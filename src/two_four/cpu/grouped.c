@@ -1,22 +1,17 @@
 /* The grouped product on the CPU. Each expert is a plain product, by the kernel that suits its tokens. */
 #include "core/dtype.h"
 #include "core/status.h"
+#include "core/tensor.h"
 #include "core/view.h"
 #include "two_four/two_four.h"
-
-static void keep_rows(thin_tensor *tensor, int64_t begin, int64_t end) {
-  if (tensor->data)
-    tensor->data = (char *)tensor->data + begin * tensor->strides[0] * dtype_bytes(tensor->dtype);
-  tensor->shape[0] = end - begin;
-}
 
 static linear_problem product_of(const linear_problem *all, int64_t expert, int64_t begin, int64_t end) {
   linear_problem p = *all;
   p.experts = 0;
   p.tokens = end - begin;
-  keep_rows(&p.x, begin, end);
-  keep_rows(&p.x_scale, begin, end);
-  keep_rows(&p.y, begin, end);
+  p.x = rows_of(&all->x, begin, p.tokens);
+  p.x_scale = rows_of(&all->x_scale, begin, p.tokens);
+  p.y = rows_of(&all->y, begin, p.tokens);
   const int64_t skipped = expert * all->expert_bytes;
   for (linear_part *part = p.parts; part < p.parts + p.part_count; part++) {
     part->weight += skipped;

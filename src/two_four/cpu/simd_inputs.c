@@ -1,6 +1,7 @@
 /* 2:4 inputs on the CPU. The tokens are packed as panels, and the many-token kernel (simd_gemm.c) multiplies
  * them by one band of the weight's rows at a time, so that the workspace stays small. */
 #include "core/status.h"
+#include "core/tensor.h"
 #include "core/view.h"
 #include "cpu/activation.h"
 #include "cpu/cpu.h"
@@ -120,18 +121,13 @@ static void finish_tokens(int64_t begin, int64_t end, void *argument) {
   }
 }
 
-/* The rows of a matrix, or the elements of a vector, that belong to the band which starts at `first`. */
-static thin_tensor band_of(thin_tensor whole, int64_t first) {
-  if (whole.data) whole.data = (char *)whole.data + first * whole.strides[0] * dtype_bytes(whole.dtype);
-  whole.shape[0] = smaller(BAND_OUTPUTS, whole.shape[0] - first);
-  return whole;
-}
-
 static void choose_band(input_job *job, int64_t first) {
+  const input_problem *p = job->problem;
+  const int64_t outputs = smaller(BAND_OUTPUTS, p->weight.shape[0] - first);
   job->first_output = first;
-  job->product.x = band_of(job->problem->weight, first);
-  job->product.x_scale = band_of(job->problem->weight_scale, first);
-  job->product.tokens = job->product.x.shape[0];
+  job->product.tokens = outputs;
+  job->product.x = rows_of(&p->weight, first, outputs);
+  job->product.x_scale = rows_of(&p->weight_scale, first, outputs);
 }
 
 static input_job first_band(const kernel_job *call) {
