@@ -57,14 +57,18 @@ extern const bench_operation linear_operation, inputs_operation, inputs_fp8_oper
 extern const bench_operation prune_and_pack_operation, training_forward_operation, training_step_operation,
     activation_step_operation;
 
-/* Activation sparsity (gather_suites.c) */
+/* ---- Linear layers (linear.c) ---- */
+
+thin_status run_linear_case(bench *run, const bench_case *shape, thin_pattern pattern);
+
+/* ---- Activation sparsity (gather_suites.c) ---- */
+
 void gather_suite(case_list *list);
 void threshold_suite(case_list *list);
 void gather_cpu_suite(case_list *list);
 
 /* ---- Block sparsity (block.c) ---- */
 
-thin_status run_linear_case(bench *run, const bench_case *shape, thin_pattern pattern);
 void add_block_suite(case_list *list);
 void add_block_80_suite(case_list *list);
 void add_block_random_suite(case_list *list);
@@ -91,6 +95,9 @@ enum { COPY_ALIGNMENT = 256 };
 
 thin_status case_allocate(bench *run, size_t bytes, void **data);
 void case_release(bench *run);
+
+/* Allocates a contiguous `matrix`, and fills it with `count` elements from the host, again and again. */
+thin_status case_repeating_matrix(bench *run, const void *elements, int64_t count, thin_tensor *matrix);
 
 /* Standard normal values. */
 thin_status case_random_matrix(bench *run, int64_t rows, int64_t columns, thin_tensor *matrix);

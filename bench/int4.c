@@ -3,23 +3,9 @@
 #include <stdlib.h>
 
 #include "linear.h"
-#include "reference/device_memory.h"
 #include "reference/numbers.h"
 
 enum { DRAWN_ROWS = 257 }; /* the rest repeat them, since drawing takes longer than timing */
-
-/* Allocates `matrix`, and fills it with its first rows, which are on the host, again and again. */
-static thin_status repeat_rows(bench *run, const void *first_rows, int64_t count, thin_tensor *matrix) {
-  const size_t row_bytes = (size_t)matrix->shape[1] * dtype_bytes(matrix->dtype),
-               bytes = (size_t)matrix->shape[0] * row_bytes;
-  TRY(case_allocate(run, bytes, &matrix->data));
-  TRY(device_copy(run->context, matrix->data, first_rows, (size_t)count * row_bytes));
-  for (size_t filled = (size_t)count * row_bytes; filled < bytes; filled *= 2) {
-    TRY(device_copy(run->context, (char *)matrix->data + filled, matrix->data,
-                    bytes - filled < filled ? bytes - filled : filled));
-  }
-  return THIN_OK;
-}
 
 static void draw_rows(thin_dtype dtype, int64_t rows, int64_t columns, void *weight, void *scale,
                       int8_t *values) {
@@ -50,7 +36,7 @@ thin_status case_int4_weight(bench *run, int64_t rows, int64_t columns, thin_ten
   thin_tensor *made[] = {weight, scale, values};
   thin_status status = THIN_OK;
   for (int at = 0; at < 3 && status == THIN_OK; at++)
-    status = repeat_rows(run, host + at * count, drawn, made[at]);
+    status = case_repeating_matrix(run, host + at * count, drawn * made[at]->shape[1], made[at]);
   free(host);
   return status;
 }

@@ -28,14 +28,25 @@ void case_release(bench *run) {
   while (run->owned_count > 0) device_free(run->context, run->owned[--run->owned_count]);
 }
 
+thin_status case_repeating_matrix(bench *run, const void *elements, int64_t count, thin_tensor *matrix) {
+  const size_t element = (size_t)dtype_bytes(matrix->dtype), given = (size_t)count * element;
+  const size_t bytes = (size_t)(matrix->shape[0] * matrix->shape[1]) * element;
+  TRY(case_allocate(run, bytes, &matrix->data));
+  TRY(device_copy(run->context, matrix->data, elements, given));
+  for (size_t filled = given; filled < bytes; filled *= 2) {
+    const size_t left = bytes - filled;
+    TRY(device_copy(run->context, (char *)matrix->data + filled, matrix->data,
+                    left < filled ? left : filled));
+  }
+  return THIN_OK;
+}
+
 /* Drawing billions of values would take longer than the benchmark, so a pool of them is repeated. */
 thin_status case_grid_matrix(bench *run, int64_t rows, int64_t columns, thin_dtype value_dtype,
                              thin_tensor *matrix) {
   static uint64_t seed = 1;
   static float pool[POOL_ELEMENTS];
-  size_t element = (size_t)dtype_bytes(run->dtype), bytes = (size_t)(rows * columns) * element;
   *matrix = thin_matrix(NULL, run->dtype, rows, columns);
-  TRY(case_allocate(run, bytes, &matrix->data));
   int64_t drawn = smaller(rows * columns, POOL_ELEMENTS);
   for (int64_t at = 0; at < drawn; at++) {
     float value = random_normal(&seed);
@@ -44,13 +55,7 @@ thin_status case_grid_matrix(bench *run, int64_t rows, int64_t columns, thin_dty
     if (value_dtype) value = on_8_bit_grid(value, value_dtype);
     store_float(pool, run->dtype, at, value);
   }
-  TRY(device_copy(run->context, matrix->data, pool, (size_t)drawn * element));
-  for (size_t filled = (size_t)drawn * element; filled < bytes; filled *= 2) {
-    size_t left = bytes - filled;
-    TRY(device_copy(run->context, (char *)matrix->data + filled, matrix->data,
-                    left < filled ? left : filled));
-  }
-  return THIN_OK;
+  return case_repeating_matrix(run, pool, drawn, matrix);
 }
 
 thin_status case_random_matrix(bench *run, int64_t rows, int64_t columns, thin_tensor *matrix) {
