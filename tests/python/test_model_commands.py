@@ -247,6 +247,10 @@ def test_bench_refuses_the_flags_that_a_model_cannot_use(inputs, capsys, flags):
     assert flags.split()[0] in refusal(capsys, "bench", inputs / "gpt2", *flags.split())
 
 
+def test_bench_says_that_a_config_needs_random_weights(inputs, capsys):
+    assert "--random" in refusal(capsys, "bench", inputs / "gpt2/config.json")
+
+
 # ---- Interruptions, and several processes ----
 
 

@@ -145,6 +145,28 @@ def test_recovery_can_round(dense, tmp_path, capsys):
     assert "needs 2:4 layers" in refusal(capsys, "recover", dense, "--out", tmp_path / "no", *flags)
 
 
+@pytest.mark.parametrize(("first", "then"), [((), ("--dtype", "int8")), (("--dtype", "int8"), ())])
+def test_recovery_can_train_through_rounded_inputs(dense, tmp_path, capsys, first, then):
+    flags = "--teacher", dense, "--device", "cpu", "--tokens", "1k", "--no-compare", *then
+    arguments = "recover", pruned(capsys, dense, *first), *flags
+    plain = command(capsys, *arguments, "--out", tmp_path / "plain")["recovery"]
+    rounded = command(capsys, *arguments, "--out", tmp_path / "out", "--quantize-x")["recovery"]
+    assert rounded["loss_before"] != plain["loss_before"]
+    layers = command(capsys, "inspect", tmp_path / "out", "--device", "cpu")["layers"]
+    assert [each["quantizes_x"] for each in layers] == [True] * 7 + [False]
+    unfit = "--out", tmp_path / "no", "--quantize-x", "--dtype", "int4"
+    assert "needs 8-bit weights" in refusal(capsys, *arguments, *unfit)
+
+
+def test_a_teacher_with_other_tokens_is_refused(dense, tmp_path, capsys):
+    arguments = "recover", pruned(capsys, dense), "--out", tmp_path / "out", "--tokens", "1k", "--teacher"
+    larger = save_tiny_model(tmp_path / "larger", **SMALL, vocab_size=300)
+    assert "different vocabularies" in refusal(capsys, *arguments, larger)
+    file = dense / "tokenizer.json"
+    file.write_text(file.read_text().replace('"a":', '"aa":'))
+    assert "different vocabularies" in refusal(capsys, *arguments, dense)
+
+
 def test_pruning_saves_the_format_for_serving_at_once(dense, tmp_path, capsys):
     source = pruned(capsys, dense, "--dtype", "fp8", "--quantize-x")
     layers = command(capsys, "inspect", source, "--device", "cpu")["layers"]

@@ -81,7 +81,7 @@ def _add_output(parser: argparse.ArgumentParser, dtypes: Iterable[str] = DTYPES)
 
 def _add_text_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "--field", default="text", help="which field of a row has the text or the conversation"
+        "--field", default="text", help="which field of a row of JSON has the text or the conversation"
     )
     parser.add_argument(
         "--window", type=at_least(2), help="tokens in a window; default: 2048, or 512 on the CPU"
@@ -125,7 +125,7 @@ def add_model_commands(commands: Any) -> None:
         action="append",
         default=[],
         metavar="GLOB",
-        help="prune even a head or router of this name",
+        help="prune a layer of this name, even if it is a head",
     )
     prune.add_argument(
         "--keep-dense",
@@ -178,7 +178,7 @@ def add_model_commands(commands: Any) -> None:
     convert = _add_command(commands, "convert", "save a pruned model packed, or dense with zeros")
     _add_output(convert)
     convert.add_argument("--to", choices=("packed", "dense"), default="packed", help="default: packed")
-    for each in (prune, convert):
+    for each in (prune, recover, convert):
         each.add_argument(
             "--quantize-x",
             action="store_true",

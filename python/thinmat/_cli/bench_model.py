@@ -1,6 +1,7 @@
 """thinmat bench MODEL"""
 
 import argparse
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -60,6 +61,8 @@ def _as_text(results: dict[str, Any]) -> str:
 @torch.no_grad()
 def run(options: argparse.Namespace) -> int:
     device = choose_device(options.device or ("cpu" if options.dtype == "fp32" else None))
+    if Path(options.model).is_file() and not options.random:
+        raise ValueError(f"'{options.model}' is a file; give a model's folder, or a config with --random")
     source = Source(options.model, config_only=options.random)
     if not source.is_causal and (unfit := set(options.measure) & set(MEASURES[2:])):
         raise ValueError(f"--measure {unfit.pop()} is for causal language models, and this is another kind")

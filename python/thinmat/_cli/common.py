@@ -63,6 +63,13 @@ def processes(options: argparse.Namespace) -> Iterator[tuple[torch.device, int, 
         dist.destroy_process_group()
 
 
+def check_vocabularies(one: Source, other: Source) -> None:
+    """Two models' predictions can be compared only if their ids stand for the same tokens."""
+    tokens = [each.tokenizer.get_vocab() for each in (one, other) if each.tokenizer is not None]
+    if one.vocabulary != other.vocabulary or tokens[:1] != tokens[-1:]:
+        raise ValueError(f"'{one.name}' and '{other.name}' have different vocabularies")
+
+
 def float_dtype(name: str | None, source: Source) -> torch.dtype:
     """The type of everything but 8-bit weights."""
     return DTYPES[name] if name and DTYPES[name] in FLOAT_DTYPES else source.dtype

@@ -21,7 +21,7 @@ from thinmat._compress.recover.world import World, shape_of
 from thinmat._compress.sampling import context_of
 from thinmat._compress.text import CHARACTERS_PER_TOKEN, LEAST_CHARACTERS, choose_sizes, read_windows
 from thinmat._integrations.source import Source
-from thinmat._weights.formats import DTYPES, ROUNDINGS
+from thinmat._weights.formats import DTYPES, EIGHT_BIT, ROUNDINGS
 
 STEPS = 1000  # with no budget
 MOST_PASSES = 6  # over a user's text, before a language model adds its own
@@ -133,7 +133,7 @@ def distil(
         seconds=seconds,
         tokenizer=source.tokenizer,
         dtype=dtype if (dtype := DTYPES.get(options.dtype)) in ROUNDINGS else None,
-        quantize_x=vars(options).get("quantize_x", False),
+        quantize_x=options.quantize_x and dtype in EIGHT_BIT,
         group_size=options.group_size,
         resume=world.each(destination.scratch if destination else None)[0],
         device=device,

@@ -34,9 +34,7 @@ def run(options: argparse.Namespace) -> int:
     choose_sizes(
         baseline, device, sizes.window if options.text and "text" in source.reads else None, None, None
     )
-    vocabularies = [each.tokenizer.get_vocab() for each in (source, baseline) if each.tokenizer is not None]
-    if baseline.vocabulary != source.vocabulary or vocabularies[:1] != vocabularies[-1:]:
-        raise ValueError(f"'{options.model}' and '{options.baseline}' have different vocabularies")
+    common.check_vocabularies(source, baseline)
     verdict = judge(baseline, baseline.load(dtype), source, source.load(dtype), batches, device)
     if not verdict.batches:
         raise ValueError("there is no data to compare on; give --text, or use thinmat.compare from Python")

@@ -148,7 +148,8 @@ def run(options: argparse.Namespace) -> int:
         fingerprint = _fingerprint(options, source, recipe, dtype, sizes[:2], is_brief, _digest(batches))
         group = dist.group.WORLD if processes > 1 else None
         if sizes.samples and options.calibration is None:
-            tell("the model is writing its own calibration text")
+            if destination:
+                tell("the model is writing its own calibration text")
             own = {"samples": options.samples, "window": options.window, "tokenizer": source.tokenizer}
             batches = list(own_text(model, device, group, **own, is_brief=is_brief))
         journal = FolderJournal(destination.scratch if destination else None, fingerprint)
@@ -179,7 +180,7 @@ def run(options: argparse.Namespace) -> int:
     }
     if options.no_compare:
         lines.append(
-            f"It takes {out.file_bytes / 1e6:.1f} MB, and the dense model {source.file_bytes / 1e6:.1f} MB."
+            f"It takes {out.file_bytes / 1e6:.1f} MB, and the original {source.file_bytes / 1e6:.1f} MB."
         )
     else:
         tell(f"saved {options.out}; comparing it with the dense model")
