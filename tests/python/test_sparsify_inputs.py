@@ -176,6 +176,13 @@ def test_a_layer_that_could_not_tell_decoding_from_a_prompt_stays_dense():
     assert "sequences apart" in report.dense["model.decoder.layers.0.fc1"]
 
 
+def test_experts_count_as_dense_arithmetic():
+    report = thinmat.sparsify_inputs(language_model("mixtral"), DATA, share=1)
+    attention, experts = 32 * (32 + 16 + 16 + 32), 2 * 3 * 32 * 48  # a token goes to two experts
+    assert report.share == pytest.approx(attention / (attention + experts))
+    assert "experts" in report.dense["model.layers.0.mlp.experts.down_proj"]
+
+
 @each(
     "name",
     [
@@ -201,6 +208,7 @@ def test_the_choice_is_saved_and_densify_undoes_it(name, tmp_path):
     ):
         assert chosen_in(twin) == set(report.layers)
         assert distance(twin(**batch)[0], sparse) < 1e-5
+    assert not chosen_in(Source(str(tmp_path / "sparse")).load(None))  # the commands work on the weights
     thinmat.densify(loaded)
     assert [type(each) for each in loaded.modules()] == kinds
     assert distance(loaded(**batch)[0], dense) < 1e-5
@@ -214,7 +222,6 @@ def test_loading_follows_another_head_and_refuses_a_damaged_note(tmp_path):
     assert {f"model.{name}" for name in chosen_in(transformers.AutoModel.from_pretrained(tmp_path))} == set(
         report.layers
     )
-    assert not chosen_in(Source(str(tmp_path)).load(None))  # the commands work on the weights
     config = json.loads((tmp_path / "config.json").read_text())
     for note in ({"version": 2, "layers": {}}, {"version": 1, "layers": {"a": [None, -1, 0]}}):
         (tmp_path / "config.json").write_text(json.dumps(config | {"_thinmat_sparse_inputs": note}))

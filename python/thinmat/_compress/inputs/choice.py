@@ -16,6 +16,7 @@ from thinmat._compress.inputs.samples import Sample
 from thinmat._compress.quality import score
 from thinmat._models.roles import linear_roles
 from thinmat._models.sparse_inputs import Setting, set_choice
+from thinmat._nn.stacks import stacks_in
 
 KL_BUDGET, ERROR_BUDGET = 0.01, 0.05
 AIM, NEAR_ENOUGH = 0.96, 0.9  # shares of the budget
@@ -90,7 +91,7 @@ def choose(
     }
     with calibrating(dense), calibrating(trial):
         found = estimate(dense, counted, candidates, samples)
-        reasons = dict(obstacles)
+        reasons = dict(obstacles) | dict.fromkeys(stacks_in(dense), "it is a stack of experts")
         for name in candidates:
             if not math.isfinite(found.harm[name]):
                 raise ValueError(f"the input of {name}, or its gradient, holds NaN or infinity")

@@ -19,6 +19,7 @@ from thinmat._compress.inputs.samples import Sample
 from thinmat._compress.quality import main_output, run_seeded
 from thinmat._compress.replay import intercepted
 from thinmat._nn.sparse_inputs import importance_of
+from thinmat._nn.stacks import stacks_in
 
 
 class Estimate(NamedTuple):
@@ -46,7 +47,7 @@ def _direction(sample: Sample, output: Any, generator: torch.Generator) -> tuple
 def estimate(
     model: nn.Module, layers: Mapping[str, nn.Module], candidates: Collection[str], samples: Sequence[Sample]
 ) -> Estimate:
-    """The work is counted for all the `layers`."""
+    """The work is counted for all the `layers`, and for the model's stacks of experts."""
     names, importance = list(layers), {name: importance_of(layers[name]) for name in candidates}
     squares, total, generator = dict.fromkeys(candidates, 0.0), 0.0, torch.Generator().manual_seed(0)
     found = Estimate(False, {}, Counter(), set())
@@ -65,7 +66,15 @@ def estimate(
         probes.append((name, x.new_zeros(*x.shape[:-1], 1, requires_grad=True)))
         return forward(x + probes[-1][1] * dropped.to(x.device))
 
-    with intercepted(layers.values(), probed), torch.enable_grad():
+    stacks = list(stacks_in(model).items())
+    holders = [model.get_submodule(name.rpartition(".")[0]) for name, _ in stacks]
+
+    def counted(index: int, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
+        (name, stack), expert_ids = stacks[index], (*args, *kwargs.values())[1]
+        found.work[name] += expert_ids.numel() * stack.weight.shape[1:].numel()
+        return forward(*args, **kwargs)
+
+    with intercepted(layers.values(), probed), intercepted(holders, counted), torch.enable_grad():
         for sample in progress(samples, "measuring layers"):
             is_kl, value, size = _direction(sample, run_seeded(model, sample.batch), generator)
             total += size

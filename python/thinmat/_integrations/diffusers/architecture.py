@@ -11,6 +11,7 @@ import torch
 from thinmat._checkpoint.files import STEMS
 from thinmat._checkpoint.rewrite import Route
 from thinmat._integrations.architecture import Architecture
+from thinmat._models.sparse_inputs import set_choice
 
 
 class DiffusersArchitecture(Architecture):
@@ -32,9 +33,11 @@ class DiffusersArchitecture(Architecture):
     ) -> tuple[Any, Mapping[str, Any]]:
         if not isinstance(weights, Path):
             raise ValueError("diffusers does not read compressed-tensors; start from the 16-bit model")
-        return self.kind.from_pretrained(  # type: ignore[no-any-return]
+        model, loading = self.kind.from_pretrained(
             weights, torch_dtype=dtype, use_safetensors=True, output_loading_info=True
         )
+        set_choice(model, {})  # the commands work on the weights, so no layer prunes its inputs
+        return model, loading
 
     def routes(self, model: Any, keys: Any, names: Collection[str]) -> dict[str, Route]:
         renamed = {key: key for key in keys}
