@@ -177,6 +177,74 @@ def test_other_experts_stay_dense_and_say_why():
     assert all(".1." in name for name in packed_stacks(model))
 
 
+# ---- Fine-tuning ----
+
+
+@pytest.mark.parametrize(
+    ("kind", "targets"),
+    [
+        ("DeepseekV3", {"target_modules": "all-linear"}),
+        ("GptOss", {"target_modules": ["o_proj", "down_proj"], "target_parameters": ["gate_up_proj"]}),
+    ],
+)
+def test_lora_on_packed_experts_is_as_on_dense_ones(kind, targets, tmp_path):
+    peft = pytest.importorskip("peft")
+
+    def packed():
+        thinmat.sparsify(model := pruned_model(kind))
+        return model
+
+    models = []
+    for model in (pruned_model(kind), packed()):
+        torch.manual_seed(1)
+        models.append(peft.get_peft_model(model, peft.LoraConfig(r=4, init_lora_weights=False, **targets)))
+        models[-1](IDS, labels=IDS).loss.backward()
+    torch.testing.assert_close(
+        *({name: each.grad for name, each in one.named_parameters() if "lora_" in name} for one in models)
+    )
+    models[0].save_pretrained(tmp_path)
+    expected = exact_logits(models[0].merge_and_unload())
+    loaded = peft.PeftModel.from_pretrained(packed(), tmp_path)
+    (native := packed()).load_adapter(str(tmp_path))
+    assert max(error_of(each, expected) for each in (models[1], loaded, native)) < 1e-5
+    assert len(packed_stacks(loaded)) == len(stacks_in(loaded))
+    with loaded.disable_adapter():
+        assert error_of(loaded, exact_logits(pruned_model(kind))) < 1e-5
+    thinmat.densify(models[1])
+    assert error_of(models[1].merge_and_unload(), expected) < 1e-5
+
+
+def test_an_adapter_is_not_merged_into_packed_experts():
+    peft = pytest.importorskip("peft")
+    thinmat.sparsify(model := pruned_model(), skip=["*attn*"])
+    settings = {"target_modules": ["q_proj"], "target_parameters": ["down_proj"], "init_lora_weights": False}
+    model = peft.get_peft_model(model, peft.LoraConfig(**settings))
+    before = model(IDS).logits
+    with pytest.raises(ValueError, match="lose its pattern"):
+        model.merge_and_unload()
+    assert model(IDS).logits.equal(before)
+
+
+@pytest.mark.parametrize("skip", [[], ["*attn*"]])
+@pytest.mark.parametrize("is_packed", [False, True])
+def test_sparse_training_keeps_the_zeros_of_experts(skip, is_packed, tmp_path):
+    pytest.importorskip("accelerate")
+    thinmat.prune_model(model := dense_model().requires_grad_(), method="magnitude", skip=skip)
+    before = copy.deepcopy(model)
+    if is_packed:
+        thinmat.sparsify(model)
+    thinmat.train_sparse(model)
+    assert error_of(model, expected := exact_logits(before)) < 1e-5
+    settings = {"max_steps": 1, "learning_rate": 0.01, "save_strategy": "no", "report_to": []}
+    arguments = transformers.TrainingArguments(tmp_path, use_cpu=True, disable_tqdm=True, **settings)
+    rows = [{"input_ids": row, "labels": row} for row in IDS]
+    transformers.Trainer(model, arguments, train_dataset=rows).train()
+    assert error_of(model.eval(), expected) > 1e-3
+    thinmat.densify(model)
+    for name, stack in stacks_in(before).items():
+        assert model.get_parameter(name).eq(0).equal(stack.weight == 0)
+
+
 # ---- Calibration ----
 
 

@@ -10,7 +10,7 @@ from thinmat._backend.calls import calls_only_forward
 from thinmat._backend.imports import after_import
 from thinmat._models.experts import IMPLEMENTATION
 from thinmat._nn.grouped import GroupedLinear
-from thinmat._nn.stacks import activated, bias_of, dense_product, experts_of_rows, stack_names
+from thinmat._nn.stacks import activated, bias_of, dense_stack_product, experts_of_rows, stack_names
 from thinmat._ops.experts import expert_mlp, expert_mlp_of_fields
 from thinmat._ops.routing import combine_tokens, sort_tokens
 
@@ -44,7 +44,7 @@ def _step_by_step(module: Any, x: Tensor, expert_ids: Tensor, routing_weights: T
         stack, bias = getattr(module, name), bias_of(module, name)
         if isinstance(stack, nn.Module):
             return stack(rows, offsets, bias)
-        return dense_product(rows, stack.mT if module.is_transposed else stack, offsets, bias)
+        return dense_stack_product(rows, stack.mT if module.is_transposed else stack, offsets, bias)
 
     rows = product(down, activated(module, product(up, rows)))
     if getattr(module, "has_post_expert_norm", False):

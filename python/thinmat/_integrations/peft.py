@@ -5,6 +5,7 @@ from typing import Any
 
 from torch import nn
 
+from thinmat._integrations.expert_adapters import packed_stack_under, posing_as_parameters
 from thinmat._integrations.wrapping import around
 from thinmat._models.survey import packed_layers
 from thinmat._nn.kinds import is_transposed
@@ -25,7 +26,8 @@ def _inject(original: Callable[..., Any], tuner: Any, model: Any, *args: Any, **
     for layer in packed:
         layer.__class__ = _PosingAsLinear
     try:
-        return original(tuner, model, *args, **kwargs)
+        with posing_as_parameters(model):
+            return original(tuner, model, *args, **kwargs)
     except NotImplementedError as error:
         if "PackedWeight" not in str(error):
             raise
@@ -46,7 +48,7 @@ def _merge(original: Callable[..., Any], owner: nn.Module, *args: Any, **kwargs:
     for name, module in owner.named_modules():
         base = module._modules.get("base_layer")
         has_mask = isinstance(base, TrainingLinear) and (base._keeps_its_mask or base._moves_its_mask)
-        if has_mask or isinstance(getattr(base, "weight", None), PackedWeight):
+        if has_mask or packed_stack_under(module) or isinstance(getattr(base, "weight", None), PackedWeight):
             raise ValueError(
                 f"cannot merge an adapter into {name or 'this layer'}: their sum is dense, "
                 "so it would lose its pattern. Serve the adapter beside the sparse model, "

@@ -36,8 +36,8 @@ def _begin(original: Callable[..., Any], handler: Any, settings: Any, *args: Any
 
 def _would_train_only_the_rest(model: nn.Module) -> bool:
     """A user who froze the norms or the embeddings, or who added adapters, chose what to train."""
-    if not any(isinstance(each, PackedWeight) for each in model.parameters()):
-        return False
+    if not any(isinstance(each, PackedWeight) and each.dim() == 2 for each in model.parameters()):
+        return False  # packed experts stay frozen even in sparse training
     others = list(other_matrices(model))
     if "adapter" in (*linear_roles(model).values(), *(role for _, _, role in others)):
         return False

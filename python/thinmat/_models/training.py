@@ -14,6 +14,7 @@ from thinmat._models.swap import change_class, swapping
 from thinmat._nn import steps
 from thinmat._nn.kinds import is_transposed, origin_of
 from thinmat._nn.masks import is_pruned
+from thinmat._nn.stacks import DenseStack, stacks_in
 from thinmat._nn.training import TrainingLinear, check_settings
 
 MASKS = ("fixed", "moving")
@@ -42,7 +43,8 @@ def train_sparse(
 
     A model that is pruned already, packed or not, gets mask="fixed": each pruned layer keeps its zeros, and
     the others stay dense. Any other gets mask="moving", which is chosen afresh at every call. Packed layers
-    get new weights, so make the optimiser afterwards; all other parameters stay the same objects.
+    get new weights, so make the optimiser afterwards; all other parameters stay the same objects. Pruned
+    stacks of experts are frozen, so that they keep their zeros.
 
     `sparse` is "weight" or "activations", and `decay` is as for TrainingLinear. `skip` and `include` are as
     for `sparsify`. What is left out stays as an earlier call set it, and is at first "weight", 0 and none.
@@ -64,6 +66,8 @@ def train_sparse(
         for site in sites
     }
     pruned = {name for name, layer in layers.items() if not reasons[name] and _has_mask(layer, mask)}
+    stacks = {name: stack for name, stack in stacks_in(model).items() if _has_mask(stack, mask)}
+    pruned |= stacks.keys()
     if mask == "fixed" and not pruned:
         raise ValueError("mask is 'fixed', but no layer is pruned; call prune_model first")
     for name, layer in layers.items():
@@ -83,6 +87,10 @@ def train_sparse(
                 layer.decay = (layer.decay if decay is None else decay) * (layer.sparse == "weight")
             elif isinstance(layer, TrainingLinear) and layer.sparse:  # as an earlier call left it
                 reasons[name] = None
+    for name, stack in stacks.items():
+        if isinstance(stack, DenseStack):
+            stack.weight.requires_grad_(False)
+            layers[name], reasons[name] = stack, "it is frozen, so that its experts keep their zeros"
     return report_on(
         model, (describe_layer(name, layer, _pattern(layer), reasons[name]) for name, layer in layers.items())
     )

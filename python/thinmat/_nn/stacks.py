@@ -89,7 +89,7 @@ def experts_of_rows(rows: Tensor, offsets: Tensor) -> Tensor:
     return torch.searchsorted(offsets[:-1], torch.arange(len(rows), device=rows.device), right=True)
 
 
-def dense_product(x: Tensor, weight: Tensor, offsets: Tensor, bias: Tensor | None) -> Any:
+def dense_stack_product(x: Tensor, weight: Tensor, offsets: Tensor, bias: Tensor | None) -> Any:
     """`grouped_linear` for a dense [experts, out, in] weight, as transformers would compute it."""
     from transformers.integrations.moe import _grouped_linear
 

@@ -22,7 +22,7 @@ from thinmat._nn.kinds import dense_weight_of
 from thinmat._nn.masks import groups_of_four
 from thinmat._nn.packed import PackedLayer, frozen
 from thinmat._nn.sparse import SparseLinear
-from thinmat._nn.stacks import dense_product, layer_at, put_at, stacks_in
+from thinmat._nn.stacks import dense_stack_product, layer_at, put_at, stacks_in
 from thinmat._ops.activations import activate
 from thinmat._weights.formats import ROUNDINGS, Rounding, find_format
 from thinmat._weights.packed import pack
@@ -74,7 +74,7 @@ class UnpackedStack(nn.Module):
         self.weight, self.x_rounding = weight, x_rounding
 
     def forward(self, x: torch.Tensor, offsets: torch.Tensor, bias: torch.Tensor | None) -> Any:
-        return dense_product(_as_taken(x, self.x_rounding), self.weight, offsets, bias)
+        return dense_stack_product(_as_taken(x, self.x_rounding), self.weight, offsets, bias)
 
 
 def _as_taken(x: torch.Tensor, rounding: Rounding | None) -> torch.Tensor:
