@@ -13,7 +13,7 @@ from thinmat._nn.masks import placed_like, whole
 from thinmat._nn.training import PRUNED_KEY, TrainingLinear
 from thinmat._weights.packed import PackedWeight
 
-INPUTS_KEY = "thinmat_sparse_activations"  # in config.json: the layers that prune their inputs
+ACTIVATIONS_KEY = "thinmat_sparse_activations"  # in config.json: the layers that train with 2:4 inputs
 
 
 @around("transformers.trainer", "Trainer.train")
@@ -71,7 +71,7 @@ def _save(original: Callable[..., Any], model: Any, *args: Any, **kwargs: Any) -
                 f"{inputs[0]} prunes its inputs, which this model's config cannot say; "
                 "save its state_dict with torch.save, or call thinmat.train_dense first"
             )
-        setattr(model.config, INPUTS_KEY, inputs)
+        setattr(model.config, ACTIVATIONS_KEY, inputs)
     if kwargs.get("state_dict") is not None:
         kwargs["state_dict"] = dict(kwargs["state_dict"])
         _split_weights(model, kwargs["state_dict"])
@@ -80,14 +80,14 @@ def _save(original: Callable[..., Any], model: Any, *args: Any, **kwargs: Any) -
             return original(model, *args, **kwargs)
     finally:
         if inputs:
-            delattr(model.config, INPUTS_KEY)
+            delattr(model.config, ACTIVATIONS_KEY)
 
 
 @around("transformers.modeling_utils", "PreTrainedModel.from_pretrained")
 def _load(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     result = original(*args, **kwargs)
     model = result[0] if isinstance(result, tuple) else result
-    if names := vars(model.config).pop(INPUTS_KEY, None):
+    if names := vars(model.config).pop(ACTIVATIONS_KEY, None):
         base = f"{model.base_model_prefix}."  # the saved model may have had another head, or none
         wanted = {name.removeprefix(base) for name in names}
         chosen = {name: name.removeprefix(base) in wanted for name in linear_roles(model)}

@@ -22,7 +22,7 @@ from thinmat._weights.formats import ROUNDINGS
 class LayerReport:
     """One layer. It has either a `pattern`, or the `reason` why it was left dense.
 
-    A sparse layer that is likely to be slower than dense, or that could not be rounded to 8 bits as asked,
+    A sparse layer that is likely to be slower than dense, or that could not be quantised as asked,
     has a `warning`. Its `role` is "linear", "head", "router", "embedding", "adapter", "experts",
     "convolution" or "other". `fusion` names the layers with which it runs as one product.
     """

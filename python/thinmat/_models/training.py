@@ -142,8 +142,8 @@ def train_dense(model: nn.Module) -> None:
 def freeze(model: nn.Module, dtype: torch.dtype | None = None) -> Report:
     """Swaps in a SparseLinear for each TrainingLinear whose weight is sparse. An error changes nothing.
 
-    Each keeps the mask that it trained with, and its 8-bit format if it had one. Only these layers are
-    converted to `dtype`, and they still take and give the type of the rest.
+    Each keeps the mask that it trained with, and its 8-bit or int4 format if it had one. Only these layers
+    are converted to `dtype`, and they still take and give the type of the rest.
     """
     if isinstance(model, TrainingLinear):
         raise TypeError("a single layer cannot be swapped in place; use its freeze method")

@@ -13,7 +13,7 @@ from thinmat._weights.packed import PackedWeight
 class GroupedLinear(PackedLayer):
     """Holds a frozen, packed [experts, out, in] `weight`, and calls `grouped_linear` with it.
 
-    `sparsify` puts one in the place of each stack of experts. It is saved and loaded as a SparseLinear is.
+    `sparsify` puts one in the place of each stack of experts. Its `state_dict` holds the stored form.
     """
 
     def __init__(self, weight: PackedWeight) -> None:

@@ -46,9 +46,7 @@ def layer_at(model: nn.Module, name: str) -> Any:
     """The module of that name, or else the dense stack."""
     parent, _, attribute = name.rpartition(".")
     holder = model.get_submodule(parent)
-    is_dense_stack = attribute in stack_names(holder) and not isinstance(
-        getattr(holder, attribute), nn.Module
-    )
+    is_dense_stack = attribute in stack_names(holder) and attribute not in holder._modules
     return DenseStack(holder, attribute) if is_dense_stack else model.get_submodule(name)
 
 

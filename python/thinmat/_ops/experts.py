@@ -13,6 +13,7 @@ from thinmat._ops.grouped import Fields, check_stack_operands, grouped_of_fields
 from thinmat._ops.linear import needs_gradient
 from thinmat._ops.quantize import quantize
 from thinmat._ops.routing import combine_tokens, sort_scaled_tokens, sort_tokens
+from thinmat._ops.transposable import as_matrix
 from thinmat._weights.packed import PackedWeight
 
 Activation = str | Callable[[Tensor], Tensor] | None
@@ -73,7 +74,7 @@ def expert_mlp_of_fields(
     if x.dtype != first.dtype:
         raise TypeError(f"x is {x.dtype}, and the weight is {first.dtype}")
 
-    tokens, ids, scale = _as_matrix(x), _as_matrix(expert_ids), None
+    tokens, ids, scale = as_matrix(x), as_matrix(expert_ids), None
     if first.quantizes_x and not (needs_gradient(x) or is_exporting()):  # once a token, and not once a choice
         values, token_scale = quantize(tokens, rounded_dtype(first))
         rows, offsets, places, scale = sort_scaled_tokens(values, token_scale, ids, first.experts)
@@ -90,12 +91,8 @@ def expert_mlp_of_fields(
             f"up and the activation give {rows.shape[-1]} columns, and down takes {second.columns}"
         )
     rows = grouped_of_fields(rows, down, offsets, down_bias, None, False)
-    y = combine_tokens(rows, places, _as_matrix(routing_weights))
+    y = combine_tokens(rows, places, as_matrix(routing_weights))
     return cast(y if x.dim() == 2 else y.view(*x.shape[:-1], y.shape[1]), autocast)
-
-
-def _as_matrix(tensor: Tensor) -> Tensor:
-    return tensor if tensor.dim() == 2 else tensor.unsqueeze(0).flatten(0, -2)
 
 
 def _check_routing(x: Tensor, expert_ids: Tensor, routing_weights: Tensor) -> None:

@@ -58,9 +58,8 @@ def overwrite(data: Tensor, descriptor: Descriptor, parts: Parts) -> None:
         return
     run(_native.import_stored, data.device, packed_view(data, descriptor), *_operands(parts))
     if descriptor.quantizes_x:  # the form depends on the values, so it goes where every alias of them sees it
-        vars(data)["_form"] = run(_native.import_stored, data.device, (None, descriptor), *_operands(parts))[
-            3
-        ]
+        *_, form, _ = run(_native.import_stored, data.device, (None, descriptor), *_operands(parts))
+        vars(data)["_form"] = form
     torch.autograd.graph.increment_version(data)
 
 

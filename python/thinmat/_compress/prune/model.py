@@ -206,8 +206,8 @@ def prune_model(
 
     Layers whose full name matches one of the `skip` patterns, such as "*.down_proj", are left alone. So are
     heads, routers, embeddings and adapters, unless `include` names them, and the most sensitive layers, up to
-    the share `keep_dense` of the weights. An 8-bit or int4 `dtype` needs scales, so its layers become
-    SparseLinear. `group_size` is as for `pack`.
+    the share `keep_dense` of the weights. An 8-bit or int4 `dtype` needs scales, so its layers are packed
+    at once. `group_size` is as for `pack`.
 
     `permute` first reorders each MLP's neurons to suit 2:4. That changes no output and loses a little less,
     but adapters that were trained on the dense model no longer fit.
