@@ -232,7 +232,9 @@ def test_loading_follows_another_head_and_refuses_a_damaged_note(tmp_path):
 def test_it_compiles_and_follows_new_weights():
     model, other, x = Branches(), Branches(), torch.randn(256, 32)
     report = thinmat.sparsify_inputs(model, [x], share=1, include=["*"])
-    model.load_state_dict(other.state_dict())
+    with torch.inference_mode():
+        model.load_state_dict(other.state_dict())
+    model(x).sum().backward()
     compiled = torch.compile(model, fullgraph=True, backend="aot_eager")
     assert distance(compiled(x), hooked_twin(other, report.layers)(x.double())) < 1e-5
 

@@ -30,7 +30,8 @@ def importance_of(layer: nn.Module) -> Tensor:
     """Dropping an input costs the layer's result that input times the norm of its column."""
     weight = dense_weight_of(layer)
     assert weight is not None
-    norms: Tensor = torch.linalg.vector_norm(weight.detach(), dim=0, dtype=torch.float32)
+    with torch.inference_mode(False):  # it may later be saved for a backward pass
+        norms: Tensor = torch.linalg.vector_norm(weight.detach(), dim=0, dtype=torch.float32)
     return norms
 
 
