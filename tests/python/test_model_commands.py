@@ -247,6 +247,14 @@ def test_bench_refuses_the_flags_that_a_model_cannot_use(inputs, capsys, flags):
     assert flags.split()[0] in refusal(capsys, "bench", inputs / "gpt2", *flags.split())
 
 
+def test_converting_too_few_empty_blocks_says_why_they_stay_dense(inputs, tmp_path, capsys):
+    flags = "--pattern", "block16", "--sparsity", 0.1, "--no-compare", "--device", "cpu"
+    command(capsys, "prune", inputs / "gpt2", "--out", tmp_path / "blocks", *flags)
+    plain = command(capsys, "convert", tmp_path / "blocks", "--to", "dense", "--out", tmp_path / "plain")
+    assert "break-even" not in plain["text"]
+    assert "break-even" in refusal(capsys, "convert", tmp_path / "plain", "--out", tmp_path / "no")
+
+
 def test_bench_says_that_a_config_needs_random_weights(inputs, capsys):
     assert "--random" in refusal(capsys, "bench", inputs / "gpt2/config.json")
 

@@ -101,7 +101,7 @@ def _introduce(header: output.Row, device: torch.device) -> str:
     peer = f", with cuSPARSELt {peer_version} as a peer" if peer_version else ""
     return (
         f"thinmat {header['thinmat']}, {header['dtype']}\n"
-        f"device: {header['device']}, {header['threads']} threads\n"
+        f"device: {header['device']}, {header['threads']} thread{'s' * (header['threads'] > 1)}\n"
         f"dense:  {header['dense']}{peer}\n"
         "the last three times are wall clock: thinmat, dense, and PyTorch's own sparse layer\n\n"
         f"{output.heading()}"

@@ -2,6 +2,7 @@
 
 import argparse
 import dataclasses
+from typing import Any
 
 from thinmat._backend.runtime import FLOAT_DTYPES
 from thinmat._cli import common
@@ -25,16 +26,13 @@ def run(options: argparse.Namespace) -> int:
         report = pack_as(model, dtype, group_size=options.group_size)
         if options.to == "dense":
             densify(model)
-            layers = (
-                dataclasses.replace(
-                    each, bytes=each.dense_bytes, value_dtype=dtype or source.dtype, fusion=None
-                )
-                for each in report.layers
-            )
+            plain: dict[str, Any] = {"value_dtype": dtype or source.dtype, "fusion": None, "warning": None}
+            layers = (dataclasses.replace(each, bytes=each.dense_bytes, **plain) for each in report.layers)
             report = dataclasses.replace(report, layers=tuple(layers))
         elif not any(layer.pattern for layer in report.layers):
+            why = "".join(f" ({each.name}: {each.reason})" for each in report.layers[:1])
             raise ValueError(
-                f"no layer of '{options.model}' is 2:4 or block-sparse; `thinmat prune` makes them so"
+                f"no layer of '{options.model}' can be packed{why}; `thinmat prune` makes a sparse model"
             )
         if options.quantize_x:
             round_inputs_too(model)

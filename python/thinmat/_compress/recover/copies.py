@@ -141,7 +141,9 @@ def find_targets(
             Target(name, tuple(weight.shape), _size_of(weight), is_two_four, rounding, quantizes_x)
         )
     if not targets:
-        raise ValueError("the model has no pruned layer of its own; call thinmat.prune_model first")
+        raise ValueError(
+            "the model has no pruned layer of its own; prune it first, with prune_model or `thinmat prune`"
+        )
     return targets + [
         Target(name, tuple(each.shape), _size_of(each.detach()))
         for name, each in model.named_parameters()

@@ -30,7 +30,9 @@ class Recovery:
         return min(loss for _, loss, _ in self.curve)
 
     def __str__(self) -> str:
-        work = f"{self.steps:,} steps on {self.tokens:,} tokens in {self.seconds:.0f} s"
+        work = (
+            f"{self.steps:,} step{'s' * (self.steps != 1)} on {self.tokens:,} tokens in {self.seconds:.0f} s"
+        )
         if self.loss_after == self.loss_before:
             stayed = f"Held-out {self.measure} stayed at {self.loss_before:.4g}"
             return f"{stayed} after {work}: the training was dropped"
