@@ -1,7 +1,9 @@
 """Checkpoints in vLLM's own models, on the CPU. The plug-in is found through its entry point."""
 
+import gc
 import json
 import logging
+import re
 from pathlib import Path
 
 import host
@@ -147,6 +149,7 @@ def test_two_ranks(tmp_path):
     good[saved(tmp_path / "rounds_x", dtype=FP8, quantize_x=True)] = 0.08
     folders = {"good": good, "uneven": saved(tmp_path / "uneven", pruned(intermediate_size=20))}
     folders["experts"] = [tmp_path / "qwen2_moe", tmp_path / "gpt_oss"]
+    gc.freeze()  # a child that collected an earlier test's process group would wait for its threads forever
     torch.multiprocessing.start_processes(as_rank, (folders, tmp_path / "store"), 2, start_method="fork")
 
 
@@ -188,6 +191,16 @@ def test_experts_that_cannot_be_served(folder):
         host.Served(folder)
     with pytest.raises(ValueError, match="need vLLM's default load format"):
         host.Served(folder, load_format="dummy")
+
+
+def test_experts_that_no_layer_takes(folder):
+    tensors = load_file(file := saved(folder, pruned("mixtral"), skip=["*attn*"]) / "model.safetensors")
+    file.unlink()
+    save_file({re.sub(r"layers(?=.*experts)", "blocks", name): tensors[name] for name in tensors}, file)
+    config = folder / "config.json"
+    config.write_text(config.read_text().replace("model.layers.", "model.blocks."))
+    with pytest.raises(ValueError, match=r"model.blocks.0.mlp.experts.down_proj is packed, and no layer"):
+        host.Served(folder)
 
 
 def test_another_type_of_x(folder):

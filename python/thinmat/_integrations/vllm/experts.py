@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from vllm.config import get_current_vllm_config
+from vllm.distributed import get_pp_group
 from vllm.model_executor.layers.activation import SwigluOAIAndMul
 from vllm.model_executor.layers.fused_moe.fused_moe_method_base import FusedMoEMethodBase
 
@@ -33,6 +34,12 @@ def _divert_stacks(
     stacks = set(settings.get("experts", ())) if method_of(settings) == METHOD else set()
     methods = (getattr(each, "quant_method", None) for each in model.modules())
     takers = {stem: each for each in methods if isinstance(each, ThinmatMoEMethod) for stem in each.stems}
+    is_whole = get_pp_group().world_size == 1 and model_config.runner_type != "draft"
+    if stacks and not takers and is_whole:  # or vLLM would serve experts that were never loaded
+        raise ValueError(
+            f"{min(stacks)} is packed, and no layer of vLLM's model has such a name; "
+            "leave the experts dense when you prune"
+        )
     for name, tensor in original(loader, model_config, model):
         part = re.search(PARTS_PATTERN, name)
         if (stem := name[: part.start()] if part else name) not in stacks:
