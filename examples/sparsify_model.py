@@ -63,7 +63,9 @@ def main() -> int:
     ids = words.repeat(count // len(words) + 1)[:count].view(options.batch, -1).to(device)
 
     # Both models round, and deep models magnify that, so each is measured against the same weights in fp64.
-    exact = copy.deepcopy(dense).double()(ids)[0]
+    twin = copy.deepcopy(dense).double()
+    twin.set_experts_implementation("eager")  # the others have no fp64
+    exact = twin(ids)[0]
     with thinmat.record_kernels() as kernels:
         errors = [((model(ids)[0] - exact).norm() / exact.norm()).item() for model in (dense, sparse)]
 

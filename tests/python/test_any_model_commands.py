@@ -1,6 +1,7 @@
 """The commands take any kind of model, copy what they do not change, and judge it by a measure that fits."""
 
 import json
+import math
 
 import pytest
 import torch
@@ -87,7 +88,8 @@ def test_what_is_not_pruned_is_copied(tmp_path, capsys, name):
         key: each.dtype for key, each in before.items()
     }
     changed = [key for key in before if not after[key].equal(before[key])]
-    assert len(changed) == sum(each["pattern"] is not None for each in report["layers"]) > 0
+    pruned = sum(math.prod(each["shape"]) for each in report["layers"] if each["pattern"])
+    assert sum(before[key].numel() for key in changed) == pruned > 0  # a stack is many tensors in the files
     for key in changed:
         largest = before[key].abs().unflatten(1, (-1, 4)).topk(2).values
         assert after[key].abs().unflatten(1, (-1, 4)).topk(2).values.equal(largest)

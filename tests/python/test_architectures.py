@@ -12,6 +12,8 @@ from thinmat._compress.batches import tensors_in
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
+PACKED = thinmat.SparseLinear, thinmat.GroupedLinear
+
 
 @torch.no_grad()
 def output_of(model, batch):
@@ -25,7 +27,7 @@ def distance(actual, expected):
 
 
 def packed_in(model):
-    return {name for name, each in model.named_modules() if isinstance(each, thinmat.SparseLinear)}
+    return {name for name, each in model.named_modules() if isinstance(each, PACKED)}
 
 
 @pytest.mark.parametrize("name", [*TRANSFORMERS, *DIFFUSERS])
