@@ -1,1 +1,1 @@
-"""`thinmat bench`: the cases of thinmat-bench, run through PyTorch beside more peers."""
+"""What times things: `thinmat bench`, and `compare` and `sparsify_inputs`, whose reports give a speed-up."""

@@ -71,7 +71,7 @@ def check_vocabularies(one: Source, other: Source) -> None:
 
 
 def float_dtype(name: str | None, source: Source) -> torch.dtype:
-    """The type of everything but 8-bit weights."""
+    """The type of everything but quantised weights."""
     return DTYPES[name] if name and DTYPES[name] in FLOAT_DTYPES else source.dtype
 
 

@@ -87,7 +87,7 @@ def totals(report: Report) -> str:
     sparse = sum(layer.pattern is not None for layer in report.layers)
     lines = [
         f"{sparse} of {len(report.layers)} linear layers are sparse; "
-        f"their weights take {report.bytes / 1e6:.1f} MB, and {report.dense_bytes / 1e6:.1f} MB when dense"
+        f"all of them take {report.bytes / 1e6:.1f} MB, and {report.dense_bytes / 1e6:.1f} MB when dense"
     ]
     if report.parameters:
         lines.append(f"Sparse layers hold {report.sparse_share:.1%} of the model's parameters")
