@@ -73,11 +73,16 @@ ALWAYS_INLINE vec load_values(const char *values, thin_dtype dtype, int64_t at) 
 }
 
 /* The scales of LANES rows of an int4 weight, for one block. `row` starts a vector of a panel. */
+ALWAYS_INLINE const char *int4_scales_at(const tiled_problem *job, int64_t row, int64_t block) {
+  const linear_problem *p = job->problem;
+  const int64_t number = row / PANEL_ROWS * job->scales + (block >> job->scale_shift);
+  return (const char *)job->part.int4_scales +
+         (number * PANEL_ROWS + row % PANEL_ROWS) * (p->dtype == THIN_F32 ? 4 : 2);
+}
+
 ALWAYS_INLINE vec load_int4_scales(const tiled_problem *job, int64_t row, int64_t block) {
   const linear_problem *p = job->problem;
-  if (p->columns == 0) return vec_splat(0);
-  const int64_t number = row / PANEL_ROWS * job->scales + (block >> job->scale_shift);
-  return vec_load_as(job->part.int4_scales, p->dtype, number * PANEL_ROWS + row % PANEL_ROWS);
+  return p->columns ? vec_load_as(int4_scales_at(job, row, block), p->dtype, 0) : vec_splat(0);
 }
 
 /* Products of int8 numbers add up exactly in fp32 over this many blocks. Their accumulators then move to

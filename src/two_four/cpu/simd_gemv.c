@@ -103,18 +103,22 @@ ALWAYS_INLINE void multiply_int4_vectors(const tiled_problem *job, int64_t first
   vec totals[MAX_WIDTH];
   memset(totals, 0, (size_t)vectors * width * sizeof(vec));
 
+  const int64_t other_panels = (vectors * LANES - 1) / PANEL_ROWS;
   const float *x = x_block(job, tile, 0);
   for (int64_t first = 0, end; first < job->blocks; first = end) {
     end = smaller(first + (INT64_C(1) << job->scale_shift), job->blocks);
     vec acc[MAX_VECTORS][MAX_WIDTH];
     UNROLL for (int at = 0; at < vectors * width; at++) acc[at / width][at % width] = vec_splat(0);
     for (int64_t half = 2 * first; half < 2 * end; half++) {
+      /* At a panel's end, prefetching passes over the panels that the other vectors have read. */
+      const bool is_at_end = (job->blocks - half / 2) * INT4_BLOCK_BYTES <= PREFETCH_BYTES;
+      const int64_t ahead = PREFETCH_BYTES + (is_at_end ? other_panels * job->blocks * INT4_BLOCK_BYTES : 0);
       uvec metadata[MAX_VECTORS], values[MAX_VECTORS];
       UNROLL for (int vector = 0; vector < vectors; vector++) {
         const char *block = blocks[vector] + (half >> 1) * INT4_BLOCK_BYTES;
         const char *words = block + (1 + (half & 1)) * BLOCK_METADATA_BYTES;
-        __builtin_prefetch(block + PREFETCH_BYTES);
-        __builtin_prefetch(words + PREFETCH_BYTES);
+        __builtin_prefetch(block + ahead);
+        __builtin_prefetch(words + ahead);
         metadata[vector] = (uvec)vec_load(block + 2 * (half & 1)); /* the low halves count */
         values[vector] = (uvec)vec_load(words);
       }
@@ -135,6 +139,7 @@ ALWAYS_INLINE void multiply_int4_vectors(const tiled_problem *job, int64_t first
     }
     UNROLL for (int vector = 0; vector < vectors; vector++) {
       const vec scales = load_int4_scales(job, rows[vector], first);
+      __builtin_prefetch(int4_scales_at(job, rows[vector] + (int64_t)vectors * LANES, first));
       UNROLL for (int token = 0; token < width; token++) {
         totals[vector * width + token] = vec_fma(acc[vector][token], scales, totals[vector * width + token]);
       }
