@@ -121,6 +121,29 @@ ALWAYS_INLINE vec vec_pick_second(vec four, uvec index) {
 #endif
 }
 
+/* The lanes of a and b in turn, from their low halves or their high ones. */
+ALWAYS_INLINE vec vec_interleave(vec a, vec b, bool is_high) {
+#if defined(VECTOR_AVX512)
+  const ivec low = {0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23};
+  return _mm512_permutex2var_ps(a, (__m512i)(is_high ? low + 8 : low), b);
+#elif defined(VECTOR_AVX2)
+  const vec first = _mm256_unpacklo_ps(a, b), second = _mm256_unpackhi_ps(a, b);
+  return is_high ? _mm256_permute2f128_ps(first, second, 0x31) : _mm256_permute2f128_ps(first, second, 0x20);
+#else
+  return is_high ? (vec){a[2], b[2], a[3], b[3]} : (vec){a[0], b[0], a[1], b[1]};
+#endif
+}
+
+/* Each round moves one bit of an element's row number to its column number, and one back. */
+ALWAYS_INLINE void vec_transpose(vec rows[LANES]) {
+  UNROLL for (int round = 0; round < __builtin_ctz(LANES); round++) {
+    vec mixed[LANES];
+    UNROLL for (int at = 0; at < LANES; at++) mixed[at] =
+        vec_interleave(rows[at / 2], rows[(at + LANES) / 2], at % 2);
+    UNROLL for (int at = 0; at < LANES; at++) rows[at] = mixed[at];
+  }
+}
+
 /* Nibble 0 to 7 of each lane, less 8. */
 ALWAYS_INLINE vec vec_from_nibble(uvec words, int nibble) {
 #if defined(VECTOR_AVX512)

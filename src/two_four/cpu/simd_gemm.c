@@ -9,7 +9,15 @@ enum {
   TILE_ROWS = VECTOR_REGISTERS / 2 / VECTORS, /* accumulators take half of the registers */
   SLICE_BLOCKS = 16384 / (BLOCK_COLUMNS * WIDTH * sizeof(float)),
   BAND_PANELS = 16,
+  AHEAD_BLOCKS = 2,
 };
+
+/* A tile reads more rows at once than the processor's own prefetcher follows. */
+ALWAYS_INLINE void prefetch_x(const linear_problem *p, int64_t token, int64_t column) {
+  if (token >= p->tokens || column >= p->columns) return;
+  __builtin_prefetch((const char *)p->x.data + matrix_offset(&p->x, token, column) * dtype_bytes(p->x.dtype),
+                     0, 2);
+}
 
 /* Inside a block, x is [column][token]. */
 static void widen(int64_t begin, int64_t end, void *argument) {
@@ -17,10 +25,16 @@ static void widen(int64_t begin, int64_t end, void *argument) {
   for (int64_t item = begin; item < end; item++) {
     int64_t tile = item / job->blocks, block = item % job->blocks;
     float *to = x_block(job, tile, block);
-    for (int64_t token = 0; token < WIDTH; token++) {
+    for (int64_t token = 0; token < WIDTH; token += LANES) {
       for (int64_t column = 0; column < BLOCK_COLUMNS; column += LANES) {
-        vec values = load_x(job->problem, tile * WIDTH + token, block * BLOCK_COLUMNS + column);
-        UNROLL for (int lane = 0; lane < LANES; lane++) to[(column + lane) * WIDTH + token] = values[lane];
+        vec square[LANES];
+        for (int at = 0; at < LANES; at++) {
+          square[at] = load_x(job->problem, tile * WIDTH + token + at, block * BLOCK_COLUMNS + column);
+          prefetch_x(job->problem, tile * WIDTH + token + at,
+                     (block + AHEAD_BLOCKS) * BLOCK_COLUMNS + column);
+        }
+        vec_transpose(square);
+        UNROLL for (int at = 0; at < LANES; at++) vec_store(to + (column + at) * WIDTH + token, square[at]);
       }
     }
   }
@@ -138,12 +152,14 @@ static void multiply_band(const tiled_problem *job, int64_t tile, int64_t first_
   }
 
   for (int64_t row = 0; row < panels * PANEL_ROWS; row += LANES) {
-    for (int64_t token = 0; token < smaller(WIDTH, p->tokens - tile * WIDTH); token++) {
-      vec column = {0};
-      UNROLL for (int lane = 0; lane < LANES; lane++) column[lane] =
-          acc[row + lane][token / LANES][token % LANES];
-      if (is_exact) column = __builtin_convertvector((ivec)column, vec);
-      finish_rows(job, tile * WIDTH + token, first_panel * PANEL_ROWS + row, column);
+    for (int64_t token = 0; token < smaller(WIDTH, p->tokens - tile * WIDTH); token += LANES) {
+      vec square[LANES];
+      UNROLL for (int at = 0; at < LANES; at++) square[at] = acc[row + at][token / LANES];
+      vec_transpose(square);
+      for (int at = 0; at < LANES; at++) {
+        finish_rows(job, tile * WIDTH + token + at, first_panel * PANEL_ROWS + row,
+                    is_exact ? __builtin_convertvector((ivec)square[at], vec) : square[at]);
+      }
     }
   }
 }
