@@ -15,6 +15,7 @@ from safetensors.torch import load_file, save_file
 import thinmat
 from architectures import of_transformers
 from thinmat._compress.prune import experts as pruning
+from thinmat._compress.prune.defaults import openings
 from thinmat._nn.kinds import dense_weight_of
 from thinmat._nn.stacks import stack_names, stacks_in
 from tiny_models import command, prose, save_tiny_model, tokens, transformers
@@ -332,6 +333,19 @@ def test_memory_does_not_grow_with_the_experts(monkeypatch):
     thinmat.prune_model(model, method="sparsegpt", calibration=BATCHES[:1])
     assert len(most) == 1 + 2 * 128  # the one is the layer's
     assert max(most) < 2 * 8
+
+
+def test_a_language_model_is_also_calibrated_on_first_tokens():
+    ids, seen = tokens(2, 48), []
+    model = dense_model()
+    model.model.embed_tokens.register_forward_pre_hook(lambda _, given: seen.append(given[0]))
+    thinmat.prune_model(model, calibration=[ids])
+    expected = ids[:, 8::16].reshape(-1, 1)
+    assert any(torch.equal(each, expected) for each in seen)
+
+    padded = torch.cat([ids[:, :5], ids], 1)
+    mask = (torch.arange(53) >= 5).expand(2, -1)
+    assert torch.equal(*openings([{"input_ids": padded, "attention_mask": mask}]), expected)
 
 
 def test_padding_is_left_out():

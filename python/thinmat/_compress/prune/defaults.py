@@ -1,5 +1,6 @@
-"""The method and the calibration text, where the user chose none."""
+"""The method and the calibration text that the user need not choose."""
 
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -7,7 +8,7 @@ import torch.distributed as dist
 from torch import nn
 
 from thinmat._backend.devices import fit_on
-from thinmat._compress.batches import device_of
+from thinmat._compress.batches import Batch, device_of
 from thinmat._compress.prune.pattern import Pattern
 from thinmat._compress.replay import visiting
 from thinmat._compress.sampling import Writer, context_of, writes_text
@@ -16,6 +17,9 @@ from thinmat._compress.text import SAMPLES, WINDOW, calibration_batches
 # Windows and their length, where recovery follows. It makes up for less text, and a GPU writes many short
 # windows in the time of a few.
 BRIEF = {"cuda": (256, 512), "cpu": (SAMPLES["cpu"], WINDOW["cpu"])}
+
+# A state-space layer pads each text to a whole chunk, so a batch of openings is kept small.
+TOKENS_PER_OPENING, OPENINGS_AT_ONCE = 16, 128
 
 
 def best_method(pattern: Pattern, has_data: bool) -> str:
@@ -26,6 +30,23 @@ def language_model_in(model: nn.Module) -> nn.Module | None:
     """The model, if it can write its own text, or such a model that it merely wraps, as peft does."""
     found = next(filter(writes_text, model.modules()), None)
     return found if found is not None and len([*found.parameters()]) == len([*model.parameters()]) else None
+
+
+def openings(batches: Sequence[Batch]) -> list[torch.Tensor]:
+    """Some of the batches' tokens, each as a text of its own.
+
+    A language model makes a text's first token into an attention sink, and may route it to one expert for
+    that. Windows hold too few first tokens to keep that route, and without its sink the model falls apart.
+    """
+    chosen = []
+    for batch in batches:
+        given = batch if isinstance(batch, Mapping) else {"input_ids": batch}
+        if (ids := given.get("input_ids")) is not None:
+            mask = given.get("attention_mask")
+            is_real = mask != 0 if mask is not None and mask.shape == ids.shape else torch.ones_like(ids) > 0
+            is_due = is_real.cumsum(-1) % TOKENS_PER_OPENING == TOKENS_PER_OPENING // 2 + 1
+            chosen += ids[is_real & is_due].tolist()
+    return list(torch.tensor(chosen)[:, None].split(OPENINGS_AT_ONCE)) if chosen else []
 
 
 def own_text(

@@ -10,7 +10,7 @@ from torch import nn
 
 from thinmat._compress.batches import Batch, batches_for, batches_of, device_of, inferring
 from thinmat._compress.prune.calibration import Calibration
-from thinmat._compress.prune.defaults import best_method, language_model_in, own_text
+from thinmat._compress.prune.defaults import best_method, language_model_in, openings, own_text
 from thinmat._compress.prune.journal import Journal
 from thinmat._compress.prune.kernels import keep_largest
 from thinmat._compress.prune.layer import rounded
@@ -26,7 +26,7 @@ from thinmat._models.swap import swapping
 from thinmat._nn.grouped import packed_layer
 from thinmat._nn.kinds import is_linear
 from thinmat._nn.packed import PackedLayer, frozen
-from thinmat._nn.stacks import called_for, layer_at
+from thinmat._nn.stacks import DenseStack, called_for, layer_at
 from thinmat._weights.packed import pack
 
 
@@ -136,6 +136,8 @@ class Pruning:
         journal: Journal,
     ) -> None:
         layers = {name: layer for block in self.layers_by_block for name, layer in block.items()}
+        if language_model_in(reader) and any(isinstance(each, DenseStack) for each in layers.values()):
+            batches = [*batches, *openings(batches)]
         with scheduled(reader, batches, [*map(called_for, layers.values())], device, group) as schedule:
             groups, unreached = _grouped(layers, schedule.blocks)
             self.outcomes |= dict.fromkeys(unreached, Outcome(reason=UNREACHED))
