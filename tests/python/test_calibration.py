@@ -9,6 +9,7 @@ from torch import nn
 import thinmat
 from thinmat._compress.prune import calibration
 from thinmat._nn.kinds import dense_weight_of
+from thinmat._nn.stacks import stacks_in
 from tiny_models import SETTINGS, tiny_model, tokens
 
 BATCHES = tokens(12).split(4)
@@ -24,6 +25,8 @@ def input_of(model, name):
     hook = model.get_submodule(name).register_forward_pre_hook(lambda _, args: seen.append(args[0]))
     for batch in BATCHES:
         model(batch)
+        if stacks_in(model):  # a mixture of experts also gets some tokens as first ones
+            model(batch[:, 8::16].reshape(-1, 1))
     hook.remove()
     return torch.cat([x.flatten(0, -2) for x in seen])
 

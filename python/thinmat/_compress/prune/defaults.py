@@ -38,7 +38,7 @@ def openings(batches: Sequence[Batch]) -> list[torch.Tensor]:
     A language model makes a text's first token into an attention sink, and may route it to one expert for
     that. Windows hold too few first tokens to keep that route, and without its sink the model falls apart.
     """
-    chosen = []
+    chosen: list[int] = []
     for batch in batches:
         given = batch if isinstance(batch, Mapping) else {"input_ids": batch}
         if (ids := given.get("input_ids")) is not None:
