@@ -38,17 +38,21 @@ static void widen_other(int64_t begin, int64_t end, void *argument) {
                   k_left = from->shape[3] - k;
     const int64_t start = offset_in(from, plane / job->p->heads, plane % job->p->heads, first_j, k);
     float *to = job->panels + item * LANES * job->width;
-    for (int64_t at = 0; at < job->width; at++) {
+    for (int64_t j = 0; j < job->width; j += LANES) {
+      vec square[LANES];
       if (from->strides[2] == 1) {
-        int64_t row = at % LANES, j = at - row;
-        vec_store(to + row * job->width + j,
-                  vec_load_strided(from->data, from->dtype, start + row * from->strides[3] + j, 1,
-                                   row < k_left ? j_left - j : 0));
+        for (int at = 0; at < LANES; at++) {
+          square[at] = vec_load_strided(from->data, from->dtype, start + at * from->strides[3] + j, 1,
+                                        at < k_left ? j_left - j : 0);
+        }
       } else {
-        vec values = vec_load_strided(from->data, from->dtype, start + at * from->strides[2],
-                                      from->strides[3], at < j_left ? k_left : 0);
-        UNROLL for (int lane = 0; lane < LANES; lane++) to[lane * job->width + at] = values[lane];
+        for (int at = 0; at < LANES; at++) {
+          square[at] = vec_load_strided(from->data, from->dtype, start + (j + at) * from->strides[2],
+                                        from->strides[3], j + at < j_left ? k_left : 0);
+        }
+        vec_transpose(square);
       }
+      UNROLL for (int at = 0; at < LANES; at++) vec_store(to + at * job->width + j, square[at]);
     }
   }
 }
@@ -134,11 +138,13 @@ static void store_tile(const gemm_job *job, vec (*acc)[VECTORS], int batch, int 
     }
     return;
   }
-  for (int64_t j = 0; j < width; j++) {
+  for (int64_t j = 0; j < width; j += LANES) {
     for (int i = 0; i < p->layout.block; i += LANES) {
-      vec column = {0};
-      UNROLL for (int lane = 0; lane < LANES; lane++) column[lane] = acc[i + lane][j / LANES][j % LANES];
-      finish_along_i(p, batch, plane, first_i + i, first_j + j, column);
+      vec square[LANES];
+      UNROLL for (int at = 0; at < LANES; at++) square[at] = acc[i + at][j / LANES];
+      vec_transpose(square);
+      for (int64_t at = 0; at < smaller(LANES, width - j); at++)
+        finish_along_i(p, batch, plane, first_i + i, first_j + j + at, square[at]);
     }
   }
 }
