@@ -15,7 +15,7 @@ from safetensors.torch import load_file, save_file
 import thinmat
 from architectures import of_transformers
 from thinmat._compress.prune import experts as pruning
-from thinmat._compress.prune.defaults import openings
+from thinmat._compress.prune.defaults import first_tokens
 from thinmat._nn.kinds import dense_weight_of
 from thinmat._nn.stacks import stack_names, stacks_in
 from tiny_models import command, prose, save_tiny_model, tokens, transformers
@@ -345,7 +345,7 @@ def test_a_language_model_is_also_calibrated_on_first_tokens():
 
     padded = torch.cat([ids[:, :5], ids], 1)
     mask = (torch.arange(53) >= 5).expand(2, -1)
-    assert torch.equal(*openings([{"input_ids": padded, "attention_mask": mask}]), expected)
+    assert torch.equal(*first_tokens([{"input_ids": padded, "attention_mask": mask}]), expected)
 
 
 def test_padding_is_left_out():

@@ -18,8 +18,8 @@ from thinmat._compress.text import SAMPLES, WINDOW, calibration_batches
 # windows in the time of a few.
 BRIEF = {"cuda": (256, 512), "cpu": (SAMPLES["cpu"], WINDOW["cpu"])}
 
-# A state-space layer pads each text to a whole chunk, so a batch of openings is kept small.
-TOKENS_PER_OPENING, OPENINGS_AT_ONCE = 16, 128
+# A state-space layer pads each text to a whole chunk, so a batch of first tokens is kept small.
+TOKENS_PER_FIRST, FIRSTS_AT_ONCE = 16, 128
 
 
 def best_method(pattern: Pattern, has_data: bool) -> str:
@@ -32,7 +32,7 @@ def language_model_in(model: nn.Module) -> nn.Module | None:
     return found if found is not None and len([*found.parameters()]) == len([*model.parameters()]) else None
 
 
-def openings(batches: Sequence[Batch]) -> list[torch.Tensor]:
+def first_tokens(batches: Sequence[Batch]) -> list[torch.Tensor]:
     """Some of the batches' tokens, each as a text of its own.
 
     A language model makes a text's first token into an attention sink, and may route it to one expert for
@@ -44,9 +44,10 @@ def openings(batches: Sequence[Batch]) -> list[torch.Tensor]:
         if (ids := given.get("input_ids")) is not None:
             mask = given.get("attention_mask")
             is_real = mask != 0 if mask is not None and mask.shape == ids.shape else torch.ones_like(ids) > 0
-            is_due = is_real.cumsum(-1) % TOKENS_PER_OPENING == TOKENS_PER_OPENING // 2 + 1
+            # Counted along each row, so that the choice is the same however the rows are batched.
+            is_due = is_real.cumsum(-1) % TOKENS_PER_FIRST == TOKENS_PER_FIRST // 2 + 1
             chosen += ids[is_real & is_due].tolist()
-    return list(torch.tensor(chosen)[:, None].split(OPENINGS_AT_ONCE)) if chosen else []
+    return list(torch.tensor(chosen)[:, None].split(FIRSTS_AT_ONCE)) if chosen else []
 
 
 def own_text(

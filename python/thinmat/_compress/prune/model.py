@@ -10,7 +10,7 @@ from torch import nn
 
 from thinmat._compress.batches import Batch, batches_for, batches_of, device_of, inferring
 from thinmat._compress.prune.calibration import Calibration
-from thinmat._compress.prune.defaults import best_method, language_model_in, openings, own_text
+from thinmat._compress.prune.defaults import best_method, first_tokens, language_model_in, own_text
 from thinmat._compress.prune.journal import Journal
 from thinmat._compress.prune.kernels import keep_largest
 from thinmat._compress.prune.layer import rounded
@@ -137,7 +137,7 @@ class Pruning:
     ) -> None:
         layers = {name: layer for block in self.layers_by_block for name, layer in block.items()}
         if language_model_in(reader) and any(isinstance(each, DenseStack) for each in layers.values()):
-            batches = [*batches, *openings(batches)]
+            batches = [*batches, *first_tokens(batches)]
         with scheduled(reader, batches, [*map(called_for, layers.values())], device, group) as schedule:
             groups, unreached = _grouped(layers, schedule.blocks)
             self.outcomes |= dict.fromkeys(unreached, Outcome(reason=UNREACHED))
