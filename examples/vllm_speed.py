@@ -1,11 +1,11 @@
 """Times a model in vLLM, with its own bf16 and fp8 and with 2:4 weights.
 
     python examples/vllm_speed.py [MODE ...]
-    python examples/vllm_speed.py --shape qwen3_30b_a3b --distinct-layers 6
+    python examples/vllm_speed.py --shape qwen3_30b_a3b --distinct-layers 3
 
 The weights are random. The engines start side by side, which needs 70 GB, and are then timed one at a time.
 On a smaller GPU, name fewer modes. One mixture of experts would fill the card, so `--distinct-layers` has its
-layers take turns with a few sets of experts. Six are far larger than the L2 cache, so no work is saved.
+layers take turns with a few sets of experts. Three are far larger than the L2, so no work is saved.
 """
 
 import argparse
