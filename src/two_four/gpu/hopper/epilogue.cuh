@@ -120,8 +120,9 @@ struct sm90_epilogue {
   DEVICE void store_gated_by_two(float (&results)[TOKENS / 2], const work_tile &tile) const {
     const bool is_up = block.warpgroup == 1;
     const shared_address handed = block.store_buffers + block.store_buffer_bytes + 4 * thread;
+    // The buffer may have held scales. Only up's consumer must wait, but racecheck then reports hazards.
+    sync_threads(ALL_CONSUMERS_BARRIER, 2 * WARPGROUP);
     if (is_up) {
-      sync_warpgroup();  // the buffer may have held scales
       UNROLL for (int at = 0; at < TOKENS / 2; at++) store_shared(handed + 4 * WARPGROUP * at, results[at]);
     } else {
       activate(results, p.activation);
