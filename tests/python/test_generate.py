@@ -12,7 +12,7 @@ import thinmat
 from test_architectures import distance
 from thinmat._bench import speed
 from thinmat._bench.dense_fusion import fused_like
-from thinmat._integrations.transformers import steps
+from thinmat._integrations.transformers import step_attention, steps
 from tiny_models import save_tiny_model, tiny_model, tokens, transformers
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -30,6 +30,21 @@ def both(model, **settings):
         torch.manual_seed(1)
         results.append(generate(**settings))
     return results
+
+
+def full_layout(places, _):
+    return thinmat.BlockLayout.from_mask(torch.ones(1, places // 64), 64)
+
+
+def traced_graphs(monkeypatch):
+    """Steps are then traced but not compiled, which is quick. Gives the list that their graphs will join."""
+    graphs = []
+    torch.compiler.reset()
+    tracing = torch.compile(
+        steps._call_block, fullgraph=True, backend=lambda graph, _: graphs.append(graph) or graph
+    )
+    monkeypatch.setattr(steps, "_compiled_call", lambda: tracing)
+    return graphs
 
 
 def assert_same_logits(model, **settings):
@@ -71,6 +86,31 @@ def test_the_cache_grows(device, monkeypatch):
     monkeypatch.setattr(steps, "SPARE_PLACES", 1)
     model = tiny_model("qwen2", initializer_range=0.2, max_position_embeddings=128).to(device)
     assert_same_logits(model, max_new_tokens=60, min_new_tokens=60)
+
+
+@pytest.mark.parametrize("is_compiled", [False, True])
+@torch.no_grad()
+def test_16_bit_steps_use_the_attention_kernel(device, is_compiled, monkeypatch, capsys):
+    """With padding, a sliding window, shared key heads and a cache that grows."""
+    monkeypatch.setattr(steps, "SPARE_PLACES", 1)
+    monkeypatch.setattr(step_attention, "LEAST_PLACES", 0)
+    if device.type == "cpu":  # it stands in for a GPU
+        monkeypatch.setattr(steps, "layout_for", full_layout)
+        traced_graphs(monkeypatch)
+    model = tiny_model("qwen2", initializer_range=0.1, max_position_embeddings=128).half()
+    ids, mask = tokens(2, 68), torch.ones(2, 68, dtype=torch.long)
+    mask[0, :20] = 0
+    expected = copy.deepcopy(model).double()(ids, attention_mask=mask).logits
+    decoder = steps.Steps(model.to(device), 68, is_compiled)
+    decoder.prefill(ids[:, :60], mask[:, :60])
+    with thinmat.record_kernels() as kernels:
+        errors = [
+            distance(decoder.next(ids[:, at].to(device)).cpu(), expected[:, at]) for at in range(60, 68)
+        ]
+    assert max(errors) < 5e-3
+    runs = 8 if device.type == "cpu" else 4  # each size of the cache runs once, and is captured
+    assert sum("attention" in each for each in kernels) == 3 * runs
+    assert "slow" not in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(
@@ -148,11 +188,7 @@ def test_autocast():
 
 @torch.no_grad()
 def test_one_compilation_serves_every_block_and_the_benchmark_checks_it(monkeypatch):
-    graphs, sparse = [], tiny_model(initializer_range=0.1, hidden_size=128)
-    counting = torch.compile(
-        steps._call_block, fullgraph=True, backend=lambda graph, _: graphs.append(graph) or graph
-    )
-    monkeypatch.setattr(steps, "_compiled_call", lambda: counting)
+    graphs, sparse = traced_graphs(monkeypatch), tiny_model(initializer_range=0.1, hidden_size=128)
     thinmat.prune_model(sparse, method="magnitude")
     dense = copy.deepcopy(sparse)
     expected = dense(ids := tokens(2, 8)).logits
@@ -162,12 +198,27 @@ def test_one_compilation_serves_every_block_and_the_benchmark_checks_it(monkeypa
             decoder = steps.Steps(model, 8, is_compiled=True)
             decoder.prefill(ids[:, :5])
             assert max(distance(decoder.next(ids[:, at]), expected[:, at]) for at in (5, 6, 7)) < 1e-5
-    assert len(graphs) == 2
-    assert graphs[0].code.count("thinmat.fused_linear") == 2
-    assert graphs[1].code.count("_nn.linear(") == 4
-    monkeypatch.setattr(steps, "_compiled_call", lambda: lambda block, args, kwargs: args[0])
+    rotary, sparse_block, norm, dense_block = (each.code for each in graphs)
+    assert (".cos()" in rotary, "rsqrt" in norm) == (True, True)
+    assert sparse_block.count("thinmat.fused_linear") == 2
+    assert dense_block.count("_nn.linear(") == 4
+    monkeypatch.setattr(
+        steps,
+        "_compiled_call",
+        lambda: lambda part, args, kwargs: steps._call_block(part, (-args[0], *args[1:]), kwargs),
+    )
     with pytest.raises(RuntimeError, match="from the eager ones"):
         speed._decode(sparse, is_compiled=True)
+
+
+@torch.no_grad()
+def test_a_new_layout_needs_no_new_compilation(monkeypatch):
+    graphs, model = traced_graphs(monkeypatch), tiny_model().half()
+    monkeypatch.setattr(steps, "layout_for", full_layout)
+    for most in (64, 64, 128, 192, 256):
+        decoder = steps.Steps(model, most, is_compiled=True)
+        decoder.next(decoder.prefill(tokens(1, 5)).argmax(-1))
+    assert sum("thinmat.attention" in each.code for each in graphs) == 2, "the first size, and then any"
 
 
 @pytest.mark.gpu

@@ -7,6 +7,7 @@ import contextlib
 import functools
 import inspect
 import threading
+import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -14,14 +15,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 from transformers import cache_utils as caches
-from transformers.integrations.sdpa_attention import sdpa_attention_forward
-from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from thinmat._backend.calls import forward_hooks, recompiling
 from thinmat._backend.console import tell
 from thinmat._compress.capture import Replayed
-from thinmat._compress.replay import find_blocks, intercepted
+from thinmat._compress.replay import find_blocks, find_parts, intercepted
 from thinmat._integrations.transformers import auto_attention
+from thinmat._integrations.transformers.step_attention import BLOCK, in_place_of_sdpa, layout_for
 
 SPARE_PLACES = 1024  # a step reads the whole cache, so that grows by this many at a time, with a new graph
 MOST_COMPILATIONS = 64  # of blocks of any model, shape and type in a process
@@ -74,7 +74,9 @@ class _Layer(caches.StaticLayer):
 
     def update(self, key_states: Tensor, value_states: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
         place = self.cumulative_length.view(1)
-        return self.keys.index_copy_(2, place, key_states), self.values.index_copy_(2, place, value_states)
+        # Under autocast, some releases of transformers keep the prompt's values in the type of its keys.
+        self.values.index_copy_(2, place, value_states.to(self.values.dtype))
+        return self.keys.index_copy_(2, place, key_states), self.values
 
 
 class _BlockCache:
@@ -92,37 +94,6 @@ class _BlockCache:
         return self.layer.cumulative_length
 
 
-def _attend(module: Any, q: Tensor, k: Tensor, v: Tensor, attention_mask: Any, **options: Any) -> Any:
-    """One query on the cache, as two products. Heads that share keys become the rows of one.
-
-    PyTorch's kernels that take a mask walk a head's keys in one thread block, and take up to twelve times as
-    long. cuDNN's are faster still, but it compiles for most of a second at each new length.
-    """
-    is_plain = all(options.get(name) is None for name in ("position_bias", "softcap", "s_aux"))
-    is_shared = attention_mask is not None and attention_mask.shape[1] == 1
-    if q.shape[2] != 1 or not is_plain or not is_shared or options.get("dropout"):
-        return sdpa_attention_forward(module, q, k, v, attention_mask, **options)
-    queries, keys = q.reshape(len(q) * k.shape[1], -1, q.shape[3]), k.flatten(0, 1).mT
-    is_narrow = q.is_cuda and q.dtype != torch.float32
-    scores = torch.bmm(queries, keys, torch.float32) if is_narrow else queries.float() @ keys.float()
-    scores = scores.view(len(q), k.shape[1], -1, k.shape[2]) * (options.get("scaling") or q.shape[3] ** -0.5)
-    is_bool = attention_mask.dtype == torch.bool
-    scores = torch.where(attention_mask, scores, -torch.inf) if is_bool else scores + attention_mask
-    return (scores.softmax(-1).to(v.dtype) @ v).reshape(len(q), 1, q.shape[1], -1), None
-
-
-@contextlib.contextmanager
-def _grouping_heads() -> Iterator[None]:
-    if ALL_ATTENTION_FUNCTIONS["sdpa"] is not sdpa_attention_forward:  # it is the user's own
-        yield
-        return
-    ALL_ATTENTION_FUNCTIONS["sdpa"] = _attend
-    try:
-        yield
-    finally:
-        del ALL_ATTENTION_FUNCTIONS["sdpa"]
-
-
 def _call_block(block: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     return type(block).forward(block, *args, **kwargs)
 
@@ -137,6 +108,7 @@ def compiling_blocks(model: Any, cache: Any = None) -> Callable[[], contextlib.A
     """Makes contexts in which blocks are compiled. Like ones share a compilation, which saves minutes.
 
     A block runs as it is if it has a `forward` of its own, or does not use the cache's layer of its number.
+    In a step every launch counts, so with a cache the last norm and the rotary positions are compiled too.
     """
     blocks, thread = list(find_blocks(model.get_decoder()).values()), threading.get_ident()
     fit = [
@@ -144,22 +116,31 @@ def compiling_blocks(model: Any, cache: Any = None) -> Callable[[], contextlib.A
         and (cache is None or (len(blocks) == len(cache.layers) and _numbers_in(block) == {index}))
         for index, block in enumerate(blocks)
     ]
+    parts = blocks + ([] if cache is None else _small_parts(model.get_decoder()))
+    fit += [True] * (len(parts) - len(blocks))
 
     def run(index: int, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
         if not fit[index] or threading.get_ident() != thread:
             return forward(*args, **kwargs)
-        if cache is not None:
+        if cache is not None and index < len(blocks):
             own = _BlockCache(cache.layers[index])
             args = tuple(own if each is cache else each for each in args)
             kwargs = {name: own if each is cache else each for name, each in kwargs.items()}
-        return _compiled_call()(blocks[index], args, kwargs)
+        return _compiled_call()(parts[index], args, kwargs)
 
     @contextlib.contextmanager
     def compiling() -> Iterator[None]:
-        with _standing_in, intercepted(blocks, run), recompiling(MOST_COMPILATIONS):
+        with _standing_in, intercepted(parts, run), recompiling(MOST_COMPILATIONS), warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "TensorFloat32")  # bad advice for the angles of positions
             yield
 
     return compiling
+
+
+def _small_parts(decoder: Any) -> list[Any]:
+    """Those around the blocks that hold no matrix."""
+    parts = (each for each in find_parts(decoder) if "forward" not in vars(each))
+    return [each for each in parts if all(weight.dim() < 2 for weight in each.parameters())]
 
 
 def _numbers_in(block: Any) -> set[object]:
@@ -172,10 +153,11 @@ class _Step:
     def __init__(self, model: Any, is_compiled: bool, state: dict[str, Tensor], cache: Any) -> None:
         self.model, self.state, self.cache = model, state, cache
         self.compiling = compiling_blocks(model, cache) if is_compiled else None
+        self.layout = layout_for(state["mask"].shape[1], model.device)
 
     def __call__(self) -> None:
         state = self.state
-        with _standing_in, _grouping_heads():
+        with _standing_in, in_place_of_sdpa(self.layout):
             try:
                 with (self.compiling or contextlib.nullcontext)():
                     logits = self._logits()
@@ -253,7 +235,7 @@ class Steps:
     def _grow(self) -> None:
         if self.size and self.model.device.type == "cuda":
             torch.cuda.synchronize(self.model.device)  # the old graph may be running
-        self.size = -(-min(self.length + SPARE_PLACES, self.most) // 64) * 64
+        self.size = -(-min(self.length + SPARE_PLACES, self.most) // BLOCK) * BLOCK
         layers, mask = self.cache.layers, self.state["mask"]
         for index, earlier in enumerate(layers):  # one at a time, so that there are never two whole caches
             layers[index] = _Layer(earlier, self.size, self.state["place"])
