@@ -22,10 +22,7 @@ PAGE, RESULTS = ROOT / "docs/performance.md", ROOT / "bench/results"
 
 # A suite is read from the first of its device's folders that has it.
 GPU, CPU = ("h100", "h200", "h100-0.1.0"), ("cpu", ".")
-NOTES = {
-    "h100-older-tiles": ", beside cuBLASLt, with an older choice of tiles",
-    "h100-0.1.0": ", in {dtype}, with the kernels of release 0.1.0",
-}
+NOTES = {"h100-0.1.0": ", in {dtype}, with the kernels of release 0.1.0"}
 
 MODELS = {"qwen3-14b": "Qwen3-14B", "gemma2-9b": "Gemma-2-9B", "phi3-mini": "Phi-3-mini"}
 MODELS |= {"neox-20b": "GPT-NeoX-20B"}
@@ -247,7 +244,7 @@ def cpu(rows: Sequence[Row]) -> str:
 
 # (what makes it, the folders, the suites)
 TABLES: dict[str, tuple[Callable[[Sequence[Row]], str], Sequence[str], Iterable[str]]] = {
-    "formats": (formats, (*GPU, "h100-older-tiles"), report.FORMAT_SUITES),
+    "formats": (formats, GPU, report.FORMAT_SUITES),
     "models": (models, GPU, MODELS),
     "random": (random_shapes, GPU, ["random"]),
     "eager": (eager, GPU, ["qwen3-14b"]),
