@@ -144,6 +144,15 @@ ALWAYS_INLINE void vec_transpose(vec rows[LANES]) {
   }
 }
 
+/* Sets the upper half of each lane. Four nibbles share a blend, whereas GCC would repeat an OR for each. */
+ALWAYS_INLINE uvec under_ones(uvec words) {
+#if defined(VECTOR_AVX2)
+  return (uvec)_mm256_blend_epi16((__m256i)words, _mm256_set1_epi32(-1), 0xAA);
+#else
+  return words | 0xFFFF0000;
+#endif
+}
+
 /* Nibble 0 to 7 of each lane, less 8. */
 ALWAYS_INLINE vec vec_from_nibble(uvec words, int nibble) {
 #if defined(VECTOR_AVX512)
@@ -153,7 +162,8 @@ ALWAYS_INLINE vec vec_from_nibble(uvec words, int nibble) {
   /* It stays where it is in its half of the word, in a float in which its last bit counts one. */
   const int place = nibble % 4 * 4;
   const float power = (float)(1 << (23 - place));
-  return (vec)((words >> nibble / 4 * 16 & 15U << place) | float_to_bits(power)) - (power + 8);
+  const uvec half = under_ones(words >> nibble / 4 * 16); /* so that one mask also cuts out the exponent */
+  return (vec)(half & (float_to_bits(power) | 15U << place)) - (power + 8);
 #endif
 }
 
