@@ -104,6 +104,15 @@ def test_each_contender_is_compared_with_the_dense_time_of_its_own_run():
     }
 
 
+def test_int4_on_the_cpu_is_timed_beside_int8_which_is_not_called_dense(tmp_path):
+    assert bench(tmp_path, SHAPES[0] + "-int4") == 0
+    (row,) = report.read_rows(tmp_path)
+    assert row["peer"] == "2:4 int8"
+    assert row["peer_speedup"] == pytest.approx(row["peer_us"] / row["sparse_us"], rel=1e-3)
+    assert list(tables.contenders_by_tokens([row])) == ["thinmat 2:4, int4 weights"]
+    assert "Dense, int4 weights" in tables.contenders_by_tokens([row | {"peer": "humming int4"}])
+
+
 @pytest.mark.parametrize(
     ("name", "text", "words"),
     [

@@ -1,4 +1,4 @@
-"""int4 2:4 layers, beside F.linear in 16 bits and, if it is installed, humming-kernels' dense int4."""
+"""int4 2:4 layers, beside F.linear, and humming-kernels' dense int4 on a GPU or our int8 on the CPU."""
 
 import copy
 import importlib
@@ -39,6 +39,13 @@ def _humming_calls(case: Case, x: Tensor, weight: Tensor) -> Calls:
     return [partial(each, x) for each in copies]
 
 
+def _int8_calls(case: Case, x: Tensor, weight: Tensor) -> Calls:
+    """A shared CPU's speed drifts too much to compare the rows of two suites."""
+    packed = thinmat.pack(weight, dtype=torch.int8)
+    multiply = partial(thinmat.linear, x, kernel=case.kernel)
+    return [partial(multiply, packed.clone()) for _ in case.cold_copies(packed.nbytes)]
+
+
 def prepare(case: Case) -> Contest:
     x, weight = case.randn(case.tokens, case.inputs), thinmat.prune(case.randn(case.out, case.inputs))
     packed, multiply = thinmat.pack(weight, dtype=INT4), partial(thinmat.linear, x, kernel=case.kernel)
@@ -52,7 +59,9 @@ def prepare(case: Case) -> Contest:
         sparse=[partial(multiply, packed.clone()) for _ in case.cold_copies(packed.nbytes)],
         dense=case.dense_linear(x, weight),
     )
-    if case.with_peers and case.device.type == "cuda" and importlib.util.find_spec("humming"):
+    if case.with_peers and case.device.type == "cpu":
+        contest.peers = {"2:4 int8": _int8_calls(case, x, weight)}
+    elif case.with_peers and importlib.util.find_spec("humming"):
         with trying_a_peer("humming-kernels"):
             contest.peers = {"humming int4": _humming_calls(case, x, weight)}
     return contest

@@ -144,7 +144,7 @@ def _summary(header: Row, rows: Sequence[Row], pictures: Sequence[str]) -> Itera
     yield f"# thinmat {header['thinmat']} on {header['device']}\n"
     yield (
         f"{header['dtype']}, beside {header['dense']}. Times are medians, and means are geometric.\n"
-        "The peer is the fastest other library, or a plain copy.\n"
+        "The peer is the fastest other library or format, or a plain copy.\n"
         + (f"**{wrong} results were wrong.**" if wrong else "Every result was checked.")
         + " Losses are bold.\n"
     )

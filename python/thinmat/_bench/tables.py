@@ -33,6 +33,7 @@ class Contender(NamedTuple):
 
     operation: str
     column: str
+    peer: str | None = None  # needed if the operation has several kinds
 
     @property
     def is_ours(self) -> bool:
@@ -49,7 +50,7 @@ CONTENDERS = {
     "cuSPARSELt 2:4, fp8 weights and inputs": Contender("linear_fp8_fp8", "peer_us"),
     "cuSPARSELt 2:4, int8 weights and inputs": Contender("linear_int8_int8", "peer_us"),
     "Dense, fp8 weights and inputs": Contender("linear_fp8_fp8", "dense_fp8_us"),
-    "Dense, int4 weights": Contender("linear_int4", "peer_us"),
+    "Dense, int4 weights": Contender("linear_int4", "peer_us", "humming int4"),
 }
 
 
@@ -68,9 +69,9 @@ def contenders_by_tokens(rows: Sequence[Row]) -> Speedups:
     """Each contender's speed-up over the dense product of the same run."""
     return mean_speedups(
         (name, row["tokens"], row["dense_us"] / row[column])
-        for name, (operation, column) in CONTENDERS.items()
+        for name, (operation, column, peer) in CONTENDERS.items()
         for row in rows
-        if row["operation"] == operation and row.get(column)
+        if row["operation"] == operation and row.get(column) and peer in (None, row.get("peer"))
     )
 
 
