@@ -42,6 +42,18 @@ KERNEL(probe_cluster, probe_params, 32, 1) {
   }
 }
 
+// Two blocks send each other their data.
+KERNEL(probe_store_async, probe_params, 32, 1) {
+  const int other = 1 - block_index();
+  init_probe_barrier(1);
+  store_async(in_block(shared_base() + 16 * thread_index(), other),
+              load_global((const piece *)params.in + 32 * block_index() + thread_index()),
+              in_block(probe_barrier(), other));
+  if (elect_one()) mbarrier_arrive_expect_tx(probe_barrier(), 512);
+  mbarrier_wait(probe_barrier(), 0);
+  dump_shared(params, 128);
+}
+
 // Each of two blocks loads 128 bytes of its own, streams 128 more, and streams 128 to both.
 KERNEL(probe_bulk, probe_params, 32, 1) {
   init_probe_barrier(1);

@@ -94,6 +94,11 @@ SM90_TEST(wrapper_cluster_memory_and_barriers, ON_GPU) {
   for (int at = 0; at < 256; at++) CHECK(p.got[at] == p.given[at ^ 128]);
 }
 
+SM90_TEST(wrapper_store_async, ON_GPU) {
+  probe p = run_random_probe("probe_store_async", 2, 32, 2);
+  for (int at = 0; at < 256; at++) CHECK(p.got[at] == p.given[at ^ 128]);
+}
+
 SM90_TEST(wrapper_bulk_load, ON_GPU) {
   probe p = run_random_probe("probe_bulk", 2, 32, 2);
   for (int at = 0; at < 2 * 128; at++) CHECK(p.got[at] == p.given[at % 128 < 64 ? at : at % 128]);

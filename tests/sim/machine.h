@@ -75,6 +75,11 @@ struct box_copy {
   shared_address shared;
 };
 
+struct sent_piece {
+  shared_address to;
+  uint8_t bytes[16];
+};
+
 struct pending_product {
   wgmma_operands operands;
   uint32_t metadata_at_issue;
@@ -115,7 +120,8 @@ struct memory_barrier {
   uint64_t phases = 0;
   int arrivals = 0, missing = 0;
   int64_t bytes = 0;
-  std::vector<box_copy> loads;  // issued, and not yet landed
+  std::vector<box_copy> loads;     // issued, and not yet landed
+  std::vector<sent_piece> pieces;  // likewise
 };
 
 struct block {

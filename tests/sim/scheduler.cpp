@@ -27,7 +27,8 @@ void thread_main() {
   if (!thread.stores.issued.empty()) fail("exit while a bulk store may still read shared memory");
   if (--thread.home->running == 0) {
     for (auto &[offset, barrier] : thread.home->memory_barriers) {
-      if (!barrier.loads.empty()) fail("exit with loads in flight to mbarrier 0x%x", offset);
+      if (!barrier.loads.empty() || !barrier.pieces.empty())
+        fail("exit with loads in flight to mbarrier 0x%x", offset);
     }
   }
   thread.finished = true;

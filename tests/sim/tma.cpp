@@ -1,4 +1,4 @@
-// mbarriers, and bulk and tensor copies.
+// mbarriers, and what reports to them: bulk and tensor copies, and st.async.
 //
 // A load spoils its destination when it is issued, and lands only when nothing else can run and some thread
 // waits on its barrier. A store reads shared memory only when it is waited for. So both ends of the window
@@ -72,6 +72,11 @@ void issue_load(const box_copy &copy, shared_address barrier, unsigned blocks) {
 void land(memory_barrier &barrier) {
   // One at a time, so that a barrier which expects too few bytes opens on a half-filled stage.
   uint64_t phase = barrier.phases;
+  for (; !barrier.pieces.empty() && barrier.phases == phase; barrier.pieces.pop_back()) {
+    memcpy(shared_bytes(barrier.pieces.back().to, 16, 16), barrier.pieces.back().bytes, 16);
+    barrier.bytes -= 16;
+    end_phase_if_complete(barrier);
+  }
   while (!barrier.loads.empty() && barrier.phases == phase) {
     box_copy copy = barrier.loads.front();
     barrier.loads.erase(barrier.loads.begin());
@@ -92,7 +97,7 @@ void mbarrier_init(shared_address barrier, int arrivals) {
   require_sm90("mbarrier");
   if (arrivals < 1 || arrivals > MAX_BARRIER_COUNT) fail("an mbarrier cannot count %d arrivals", arrivals);
   memset(shared_bytes(barrier, 8, 8), 0, 8);
-  self().home->memory_barriers[local_part(barrier)] = {0, arrivals, arrivals, 0, {}};
+  self().home->memory_barriers[local_part(barrier)] = {0, arrivals, arrivals, 0, {}, {}};
 }
 
 void mbarrier_arrive(shared_address barrier, int expected_bytes) {
@@ -109,6 +114,13 @@ void mbarrier_arrive(shared_address barrier, int expected_bytes) {
 void mbarrier_wait(shared_address barrier, int parity) {
   memory_barrier &state = barrier_at(barrier);
   while (int(state.phases & 1) == parity) sleep_until_changed(state.phases, "mbarrier", local_part(barrier));
+}
+
+void store_async(shared_address to, const void *piece, shared_address barrier) {
+  if (&block_of(to) != &block_of(barrier))
+    fail("st.async reports to mbarrier 0x%x, in another block", barrier);
+  memset(shared_bytes(to, 16, 16), POISON, 16);
+  memcpy(barrier_at(barrier).pieces.emplace_back(sent_piece{to, {}}).bytes, piece, 16);
 }
 
 void tma_load_bytes(shared_address to, const void *from, int bytes, shared_address barrier, unsigned blocks) {
@@ -163,7 +175,7 @@ bool land_awaited_loads() {
     for (const gpu_thread &thread : home.threads) {
       auto found = thread.watched ? home.memory_barriers.find(thread.waiting_at) : home.memory_barriers.end();
       if (found == home.memory_barriers.end() || thread.watched != &found->second.phases) continue;
-      if (!found->second.loads.empty()) awaited.push_back(&found->second);
+      if (!found->second.loads.empty() || !found->second.pieces.empty()) awaited.push_back(&found->second);
     }
   }
   if (awaited.empty()) return false;

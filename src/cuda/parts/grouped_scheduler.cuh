@@ -21,7 +21,6 @@ struct alignas(8) grouped_totals {
 
 template <int ROWS, int TOKENS, bool IS_DEPENDENT>
 struct grouped_scheduler {
-  static constexpr int cluster = 1;
   static constexpr int HELD = 4;  // experts for each lane at a time
   struct alignas(LISTED_TILE_BYTES) listed_tile {
     int row, token, tokens, expert;

@@ -17,6 +17,8 @@
  * Unlike stream-K, that needs no partial sums, and no block waits for another. */
 #pragma once
 
+#include "cuda/parts/divisor.h"
+
 typedef struct {
   int row_peers, token_peers; /* 1 or 2. Row peers share their x, and token peers their weights. */
   int splits;
@@ -24,4 +26,14 @@ typedef struct {
   int band;                   /* token tiles that are walked together, so that their x stays in L2 */
   int cut_tiles, low_tiles;   /* the last so many whole tiles give way to so many low ones */
   int low_rows;               /* in each of those */
+  divisor by_cluster, by_band_tiles, by_band, by_last_band;
 } tile_schedule;
+
+/* The last step, since estimates can do without it. */
+static inline void add_divisors(tile_schedule *plan) {
+  const int band = (int)smaller(plan->band, plan->token_tiles);
+  plan->by_cluster = divisor_of(plan->row_peers * plan->token_peers * plan->splits);
+  plan->by_band_tiles = divisor_of(band * plan->row_tiles);
+  plan->by_band = divisor_of(band);
+  plan->by_last_band = divisor_of((plan->token_tiles - 1) % band + 1);
+}

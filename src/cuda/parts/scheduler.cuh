@@ -33,29 +33,37 @@ template <int ROWS, int TOKENS, bool CUTS>
 struct banded_scheduler {
   const tile_schedule &plan;
   const int all_tokens, all_steps;
-  const int cluster = plan.row_peers * plan.token_peers * plan.splits, rank = block_index() % cluster;
-  const int split = plan.splits > 1 ? rank : 0;
-  const int first_step = all_steps * split / plan.splits;
-  const int steps = all_steps * (split + 1) / plan.splits - first_step;
+  const int rank = remainder_of(block_index(), plan.by_cluster), split = plan.splits > 1 ? rank : 0;
+  const int first_step = quotient(all_steps * split, plan.by_cluster);
+  const int steps = plan.splits > 1 ? quotient(all_steps *(split + 1), plan.by_cluster) - first_step
+                                    : all_steps;
 
   // Every thread of the block calls this first.
   DEVICE void start() const {}
 
+  // As place_in_bands.
+  DEVICE tile_place place_of(int tile) const {
+    const int first_column = quotient(tile, plan.by_band_tiles) * plan.by_band.value;
+    const int within = remainder_of(tile, plan.by_band_tiles);
+    const divisor by_width =
+        first_column + plan.by_band.value < plan.token_tiles ? plan.by_band : plan.by_last_band;
+    return {quotient(within, by_width), first_column + remainder_of(within, by_width)};
+  }
+
   template <class Visit>
   DEVICE void for_each_tile(Visit visit) const {
-    const int stride = grid_blocks() / cluster;
+    const int stride = quotient(grid_blocks(), plan.by_cluster);
     const int row_peer = rank & (plan.row_peers - 1), token_peer = rank & (plan.token_peers - 1);
     const int whole_tiles = plan.row_tiles * plan.token_tiles - plan.cut_tiles;
-    for (int tile = block_index() / cluster; tile < whole_tiles + plan.low_tiles; tile += stride) {
+    for (int tile = quotient(block_index(), plan.by_cluster); tile < whole_tiles + plan.low_tiles;
+         tile += stride) {
       const bool is_low = CUTS && tile >= whole_tiles;
-      tile_place place =
-          place_in_bands(is_low ? whole_tiles : tile, plan.row_tiles, plan.token_tiles, plan.band);
+      tile_place place = place_of(is_low ? whole_tiles : tile);
       int row = (place.row * plan.row_peers + row_peer) * ROWS;
       if (is_low) {
-        const int width = plan.token_tiles - place.column, within = tile - whole_tiles;
-        row =
-            place.row * plan.row_peers * ROWS + (within / width * plan.row_peers + row_peer) * plan.low_rows;
-        place.column += within % width;
+        const int lower = quotient(tile - whole_tiles, plan.by_last_band);
+        row = place.row * plan.row_peers * ROWS + (lower * plan.row_peers + row_peer) * plan.low_rows;
+        place.column += remainder_of(tile - whole_tiles, plan.by_last_band);
       }
       const int token = (place.column * plan.token_peers + token_peer) * TOKENS;
       const int left = token < all_tokens ? all_tokens - token : 0;

@@ -38,3 +38,13 @@ DEVICE void mbarrier_wait(shared_address barrier, int parity) {
 DEVICE void mbarrier_arrive_many(shared_address barrier, int count) {
   asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0], %1;" ::"r"(barrier), "r"(count) : "memory");
 }
+
+// Writes to another block's shared memory, and reports the bytes to an mbarrier there. Both come from
+// in_block().
+DEVICE void store_async(shared_address to, packet<uint32_t, 4> value, shared_address barrier) {
+  asm volatile(
+      "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.b32 [%0], {%1, %2, %3, %4}, [%5];" ::"r"(
+          to),
+      "r"(value.at[0]), "r"(value.at[1]), "r"(value.at[2]), "r"(value.at[3]), "r"(barrier)
+      : "memory");
+}

@@ -95,9 +95,8 @@ DEVICE void store_four(const linear_params &p, int token, int row, const packet<
 }
 
 // Finishes the first `tokens` of a tile whose corner is at (first_token, first_row). `workers` threads share
-// it, four outputs at a time. total(offset) gives the complete accumulators at that offset of the tile, and
-// is called for BATCH items between stores.
-template <class F, int ROWS, int BATCH = 1, class Total>
+// it, four outputs at a time. total(offset) gives the complete accumulators at that offset of the tile.
+template <class F, int ROWS, class Total>
 DEVICE void finish_partials(const linear_params &p, int first_token, int first_row, int tokens, int worker,
                             int workers, Total total, int expert = 0) {
   constexpr unsigned TURN = TURN_ROWS<ROWS>;
@@ -108,24 +107,17 @@ DEVICE void finish_partials(const linear_params &p, int first_token, int first_r
                                     total(partial_offset<ROWS>(token, row)));
   };
   const int items = tokens * ROWS / 4 >> p.is_gated;
-  KEEP_ROLLED for (int first = worker; first < items; first += BATCH * workers) {
-    packet<float, 4> values[BATCH];
-    UNROLL for (int at = 0; at < BATCH; at++) {
-      const unsigned place = place_of(int(smaller(first + at * workers, items - 1)));
-      values[at] = finished(place / ROWS, place % ROWS);
+  KEEP_ROLLED for (int item = worker; item < items; item += workers) {
+    const unsigned place = place_of(item);
+    const int column = y_column_of<ROWS>(p, first_row + place % ROWS);
+    if (column >= p.y_columns) continue;
+    packet<float, 4> results = finished(place / ROWS, place % ROWS);
+    activate(results.at, p.activation);
+    if (p.is_gated) {
+      const packet<float, 4> up = finished(place / ROWS, place % ROWS + TURN);
+      UNROLL for (int own = 0; own < 4; own++) results.at[own] *= up.at[own];
     }
-    UNROLL for (int at = 0; at < BATCH; at++) {
-      const unsigned place = place_of(first + at * workers);
-      const int token = first_token + place / ROWS, row = first_row + place % ROWS;
-      if (first + at * workers >= items || y_column_of<ROWS>(p, row) >= p.y_columns) continue;
-      packet<float, 4> results = values[at];
-      activate(results.at, p.activation);
-      if (p.is_gated) {
-        const packet<float, 4> up = finished(place / ROWS, place % ROWS + TURN);
-        UNROLL for (int own = 0; own < 4; own++) results.at[own] *= up.at[own];
-      }
-      store_four<F>(p, token, y_column_of<ROWS>(p, row), results);
-    }
+    store_four<F>(p, first_token + place / ROWS, column, results);
   }
 }
 

@@ -25,10 +25,11 @@ struct sm90_block {
   const sm90_params &params;
   const int peers = params.schedule.row_peers * params.schedule.token_peers;
   const int store_buffer_bytes = params.store_tokens * RESULT_BYTES;
-  const shared_address x_stages = shared_base();
-  const shared_address store_buffers = x_stages + params.stages * X_TILES * X_BYTES;
-  const shared_address weight_stages = store_buffers + CONSUMERS * store_buffer_bytes;
+  const shared_address store_buffers = shared_base();
+  const shared_address x_stages = store_buffers + CONSUMERS * store_buffer_bytes;
+  const shared_address weight_stages = x_stages + params.stages * X_TILES * X_BYTES;
   const shared_address barriers = weight_stages + params.stages * WEIGHT_BYTES;
+  const shared_address inbox_barriers = barriers + params.stages * STAGE_BARRIER_BYTES;
   const int warp = uniform_warp_index(), warpgroup = warp / 4, thread = thread_index() % WARPGROUP;
 
   // A low tile fills the first consumers, and leaves the others one slab or none.

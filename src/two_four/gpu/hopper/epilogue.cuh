@@ -6,7 +6,7 @@
 #pragma once
 
 #include "two_four/gpu/epilogue.cuh"
-#include "two_four/gpu/hopper/block.cuh"
+#include "two_four/gpu/hopper/splits.cuh"
 
 template <class Block>
 struct sm90_epilogue {
@@ -23,7 +23,9 @@ struct sm90_epilogue {
   const linear_params &p = params.linear;
   const int thread = block.thread;
   const shared_address store_buffer = block.store_buffers + block.warpgroup * block.store_buffer_bytes;
+  int first_stored = 0;  // of the tile's tokens
 
+  DEVICE bool is_split() const { return CAN_SPLIT && params.schedule.splits > 1; }
   DEVICE void sync_warpgroup() const { sync_threads(OWN_BARRIERS + block.warpgroup, WARPGROUP); }
 
   DEVICE void wait_for_store_buffer() const {
@@ -65,7 +67,7 @@ struct sm90_epilogue {
     const int lane = thread % WARP;
     const shared_address own =
         store_buffer + swizzled(lane / 16 * 8 + lane % 8, block.warp % 4 * 2 + lane / 8 % 2);
-    KEEP_ROLLED for (int first = 0; first < tile.tokens; first += params.store_tokens) {
+    KEEP_ROLLED for (int first = first_stored; first < tile.tokens; first += params.store_tokens) {
       wait_for_store_buffer();
       UNROLL for (int token = 0; token < TOKENS; token += STORE_STEP) {
         if (unsigned(token - first) < unsigned(params.store_tokens))
@@ -84,48 +86,31 @@ struct sm90_epilogue {
     }
   }
 
-  // Each split leaves its accumulators where its stages were, then adds up its share of the tile in a fixed
-  // order.
-  template <int MOST = SM90_USUAL_SPLITS>
-  DEVICE void add_splits(const tile_acc &acc, const work_tile &tile) const {
-    constexpr int THREADS = CONSUMERS * WARPGROUP;
-    const int splits = params.schedule.splits;
-    if constexpr (MOST < SM90_MOST_SPLITS(F::FORM, ROWS, TOKENS)) {
-      if (splits > MOST) return add_splits<SM90_MOST_SPLITS(F::FORM, ROWS, TOKENS)>(acc, tile);
+  // Narrows the tile to the tokens whose whole sums this consumer has. False if there are none.
+  DEVICE bool add_splits(tile_acc &acc, work_tile &tile) {
+    if constexpr (CAN_SPLIT) {
+      if (is_split()) {
+        first_stored = sm90_splits<Block>{block}.add(acc, tile);
+        tile.tokens = int(smaller(tile.tokens, first_stored + params.store_tokens));
+        return first_stored < tile.tokens;
+      }
     }
-    sync_threads(ALL_CONSUMERS_BARRIER, THREADS);
-    UNROLL for (int slab = 0; slab < OWN_SLABS; slab++) {
-      store_partials<ROWS>(shared_base(), 0, slab_row(slab) + block.warp % 4 * 16, acc[slab]);
-    }
-    sync_cluster();
-    // A batch hides the trip across the cluster.
-    constexpr int BATCH = ROWS * TOKENS / THREADS / MOST >= 8 ? 4 : 1;
-    finish_partials<F, ROWS, BATCH>(
-        p, tile.token, tile.row, tile.tokens, tile.split * THREADS + thread_index(), splits * THREADS,
-        [&](uint32_t offset) {
-          four_acc<F> total = {};
-          UNROLL for (int part = 0; part < MOST; part++) {
-            const bool exists = part < splits;
-            const int rank = exists ? part : 0;
-            accumulate(total, __builtin_bit_cast(
-                                  four_acc<F>, load_cluster(in_block(shared_base() + offset, rank), exists)));
-          }
-          return total;
-        });
+    return true;
   }
 
   DEVICE int slab_row(int slab) const { return (block.warpgroup * OWN_SLABS + slab) * SLAB_ROWS; }
 
-  // With a slab each, up's consumer hands its results to gate's. Its store buffer must hold them in fp32.
-  DEVICE void store_gated_by_two(float (&results)[TOKENS / 2], const work_tile &tile) const {
-    const bool is_up = block.warpgroup == 1;
-    const shared_address handed = block.store_buffers + block.store_buffer_bytes + 4 * thread;
-    // The buffer may have held scales. Only up's consumer must wait, but racecheck then reports hazards.
+  // With a slab each, up's consumer hands its results to gate's. They pass in fp32, through its inbox or, in
+  // a grouped product, its store buffer.
+  DEVICE void gate_by_two(float (&results)[TOKENS / 2], bool is_up) const {
+    const shared_address handed =
+        4 * thread + (Block::IS_GROUPED ? block.store_buffers + block.store_buffer_bytes
+                                        : sm90_splits<Block>{block}.inbox(1));
+    // That memory may have held scales or sums. Only up's consumer must wait, but racecheck then reports
+    // hazards.
     sync_threads(ALL_CONSUMERS_BARRIER, 2 * WARPGROUP);
     if (is_up) {
       UNROLL for (int at = 0; at < TOKENS / 2; at++) store_shared(handed + 4 * WARPGROUP * at, results[at]);
-    } else {
-      activate(results, p.activation);
     }
     sync_threads(ALL_CONSUMERS_BARRIER, 2 * WARPGROUP);
     if (!is_up) {
@@ -133,21 +118,21 @@ struct sm90_epilogue {
           load_shared<float>(handed + 4 * WARPGROUP * at);
     }
     sync_threads(ALL_CONSUMERS_BARRIER, 2 * WARPGROUP);
-    if (!is_up) store_slab(results, y_column_of<ROWS>(p, tile.row), tile);
   }
 
   // A consumer with two slabs has gate and up in the same threads.
   DEVICE void store_tile(tile_results &results, const work_tile &tile) const {
-    if constexpr (Block::IS_GROUPED && ROWS == 2 * SLAB_ROWS) {
-      if (p.is_gated) return store_gated_by_two(results[0], tile);
-    }
     const bool is_gated = OWN_SLABS == 2 && p.is_gated;
+    const bool is_gated_by_two = ROWS == 2 * SLAB_ROWS && (Block::IS_GROUPED || CAN_SPLIT) && p.is_gated;
+    const bool is_up = is_gated_by_two && block.warpgroup == 1;
     UNROLL for (int slab = 0; slab < OWN_SLABS; slab++) {
       if (slab > 0 && !block.has_own_slab(tile, slab)) break;
-      activate(results[slab], p.activation);
+      activate(results[slab], is_up ? THIN_IDENTITY : p.activation);
       if (slab == 0 && is_gated) {
         UNROLL for (int at = 0; at < TOKENS / 2; at++) results[0][at] *= results[OWN_SLABS - 1][at];
       }
+      if (is_gated_by_two) gate_by_two(results[slab], is_up);
+      if (is_up) break;
       store_slab(results[slab], y_column_of<ROWS>(p, tile.row + slab_row(slab)), tile);
       if (is_gated) break;
     }
@@ -155,7 +140,7 @@ struct sm90_epilogue {
 
   // For a 16-bit x.
   template <class Multiply>
-  DEVICE void finish_wide(const work_tile &tile, Multiply multiply) {
+  DEVICE void finish_wide(work_tile tile, Multiply multiply) {
     constexpr bool HAS_ROOM =
         !F::IS_NARROW || OWN_SLABS * TOKENS < 320;  // for the terms, during the products
     row_terms<F> terms[OWN_SLABS];
@@ -163,18 +148,16 @@ struct sm90_epilogue {
       UNROLL for (int slab = 0; slab < OWN_SLABS; slab++) {
         const part_row first = locate<ROWS>(p, tile.row + slab_row(slab), tile.expert) + block.warp % 4 * 16;
         terms[slab].load_scales(first);
-        if (p.has_bias && tile.split == 0) terms[slab].load_bias(first);
+        if (p.has_bias) terms[slab].load_bias(first);
       }
     };
     if constexpr (HAS_ROOM) load_terms();
     tile_acc acc = {};
     multiply(acc);
+    if (!add_splits(acc, tile)) return;
     if constexpr (!HAS_ROOM) load_terms();
     if (F::WIDENS || p.has_bias) {
       UNROLL for (int slab = 0; slab < OWN_SLABS; slab++) terms[slab].apply(p, acc[slab]);
-    }
-    if constexpr (CAN_SPLIT) {
-      if (params.schedule.splits > 1) return add_splits(acc, tile);
     }
     store_tile(acc, tile);
   }
@@ -182,7 +165,7 @@ struct sm90_epilogue {
   // For an 8-bit x. A thread cannot hold all its scales through the products. So each holds those of two
   // tokens and of one row, and afterwards the warpgroup trades them through a store buffer.
   template <class Multiply>
-  DEVICE void finish_8_bit(const work_tile &tile, Multiply multiply) {
+  DEVICE void finish_8_bit(work_tile tile, Multiply multiply) {
     using two_floats = packet<float, 2>;
     two_floats token_scales;
     UNROLL for (int at = 0; at < 2; at++) {
@@ -195,9 +178,7 @@ struct sm90_epilogue {
     const uint16_t bias = own.bias();
     tile_acc acc = {};
     multiply(acc);
-    if constexpr (CAN_SPLIT) {
-      if (params.schedule.splits > 1) return add_splits(acc, tile);
-    }
+    if (!add_splits(acc, tile)) return;
 
     wait_for_store_buffer();
     const shared_address of_tokens = store_buffer, of_rows = of_tokens + 8 * WARPGROUP;
@@ -239,15 +220,16 @@ struct sm90_epilogue {
 
   // Each consumer thread calls these before its first tile and after its last.
   DEVICE void start() const {
-    if (thread > 0 || !p.y_is_aligned || params.schedule.splits > 1) return;
-    prefetch_tensor_map(&params.y_map);
+    if (thread > 0) return;
+    if (is_split()) sm90_splits<Block>{block}.start();
+    if (p.y_is_aligned) prefetch_tensor_map(&params.y_map);
   }
   DEVICE void drain() const {
     if (thread == 0) tma_store_wait<0>();
   }
 
-  // A cluster's barrier counts every thread, so the producers' warps must join the one in add_splits.
+  // A cluster's barrier counts every thread, so the producers' warps must join the one in splits.cuh.
   DEVICE void join_as_producer() const {
-    if (params.schedule.splits > 1) sync_cluster();
+    if (is_split()) sync_cluster_relaxed();
   }
 };

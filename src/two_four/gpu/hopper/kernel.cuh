@@ -18,11 +18,10 @@
 //   two more, in large tiles        idle; they complete the warpgroup that gives up its registers
 //
 // Shared memory, with what must be aligned to 1024 bytes first:
-//   x               [stages][X_TILES][TOKENS][128 bytes], swizzled
 //   store buffers   [CONSUMERS][store_tokens][128 bytes], swizzled
+//   x               [stages][X_TILES][TOKENS][128 bytes], swizzled
 //   weights         [stages][ROWS / 64][DEPTH] slabs, as they lie in global memory
-//   mbarriers       [stages] {full, empty}
-// With split-K, the partial accumulators overwrite the stages once the main loop has ended.
+//   mbarriers       [stages] {full, empty}; and with split-K, one for each consumer (splits.cuh)
 #pragma once
 
 #include "two_four/gpu/hopper/epilogue.cuh"
@@ -53,7 +52,7 @@ DEVICE void run_sm90_linear(const sm90_params &params, const Scheduler &schedule
     });
     epilogue.drain();
   }
-  if (scheduler.cluster > 1) sync_cluster_relaxed();  // others may still use this block's shared memory
+  if (block.peers > 1) sync_cluster_relaxed();  // the peer may still use this block's shared memory
 }
 
 template <class Block>

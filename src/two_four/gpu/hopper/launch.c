@@ -25,34 +25,42 @@ thin_status sm90_map_x(const kernel_job *job, const thin_tensor *x, sm90_params 
 static thin_status map_y(const kernel_job *job, sm90_params *params) {
   const linear_problem *p = job->problem;
   const sm90_config *config = job->config;
-  if (!params->linear.y_is_aligned || config->splits > 1) return THIN_OK;
+  if (!params->linear.y_is_aligned) return THIN_OK;
   const int rest = config->tokens % params->store_tokens;
   TRY(cuda_map_matrix(&params->y_map, &p->y, params->store_tokens));
   return rest > 0 ? cuda_map_matrix(&params->y_rest_map, &p->y, rest) : THIN_OK;
 }
 
 /* A store buffer that takes a slab's results in one round, or a wide slab's in two, is worth more than any
- * stage past the fourth. */
+ * stage past the fourth. With split-K, it takes the block's share. */
 static int divide_shared_memory(const kernel_job *job, int all, sm90_params *params) {
   const linear_problem *p = job->problem;
   const sm90_config *config = job->config;
   const int per_token = SM90_CONSUMERS(config->rows) * RESULT_BYTES;
   const int stage = depth_of(job) * stage_bytes(p->form, config->rows, config->tokens) + STAGE_BARRIER_BYTES;
-  const int rounds = config->tokens > 128 ? 2 : 1;
-  const int wanted = config->splits > 1 ? 0 : (int)round_up(config->tokens / rounds, STORE_STEP);
-  const int least = (int)smaller(LEAST_STAGES, all / stage); /* int4's widest tile has room for three */
-  params->stages = (int)larger(least, (all - wanted * per_token) / stage);
-  if (wanted > 0) {
-    const int most = (all - params->stages * stage) / per_token / STORE_STEP * STORE_STEP;
-    params->store_tokens =
-        (int)round_up(divide_up(config->tokens, divide_up(config->tokens, most)), STORE_STEP);
-  }
-  return params->stages * stage + params->store_tokens * per_token;
+  const int inbox_barriers = config->splits > 1 ? 8 * SM90_CONSUMERS(config->rows) : 0;
+  const int room = all - inbox_barriers, rounds = config->splits > 1     ? config->splits
+                                                  : config->tokens > 128 ? 2
+                                                                         : 1;
+  const int wanted = (int)round_up(divide_up(config->tokens, rounds), STORE_STEP);
+  const int least =
+      config->splits > 1
+          ? 0
+          : (int)smaller(LEAST_STAGES, room / stage); /* int4's widest tile has room for three */
+  params->stages = (int)larger(least, (room - wanted * per_token) / stage);
+  const int most = (room - params->stages * stage) / per_token / STORE_STEP * STORE_STEP;
+  params->store_tokens =
+      config->splits > 1
+          ? wanted
+          : (int)round_up(divide_up(config->tokens, divide_up(config->tokens, most)), STORE_STEP);
+  params->owner_step = (int)divide_up(config->tokens, params->store_tokens);
+  return params->stages * stage + params->store_tokens * per_token + inbox_barriers;
 }
 
 thin_status sm90_linear_prepare(const kernel_job *job, sm90_params *params, int *shared_bytes,
                                 thin_tensor *x) {
   *params = (sm90_params){.schedule = sm90_schedule(job)};
+  add_divisors(&params->schedule);
   *shared_bytes = divide_shared_memory(job, *shared_bytes, params);
   TRY(gpu_linear_prepare(job, &params->linear, x));
   if (job->workspace && sm90_realigned_x_bytes(job) > 0) TRY(cuda_realign_rows(job, x));
@@ -141,7 +149,7 @@ const kernel two_four_sm90_linear_w8[] = {
     ALONE(128, 96)
     ALONE(128, 128)                 SPLIT(128, 128, 2)
     ALONE(128, 176) PAIR(128, 176)
-    ALONE(128, 256) PAIR(128, 256)  SPLIT(128, 256, 2)
+    ALONE(128, 256) PAIR(128, 256)
     ALONE(192, 16)                  SPLIT(192, 16, 2)   SPLIT(192, 16, 3)   SPLIT(192, 16, 4)
     ALONE(192, 128) PAIR(192, 128)  SPLIT(192, 128, 2)
     ALONE(256, 64)

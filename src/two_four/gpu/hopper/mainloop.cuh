@@ -35,9 +35,12 @@ struct sm90_mainloop {
   // Every thread of the block calls this first.
   DEVICE void start() const {
     const int releases = Block::CONSUMERS * pipeline::releases_by_all(block.peers);
-    // Narrow tiles have dozens of stages, so each gets a thread.
-    if (thread_index() < params.stages)
-      pipeline{stages.full(thread_index()), 1}.init(SM90_PRODUCERS, releases);
+    // A warp takes long over each barrier, however many of its lanes help. So the warps share the stages.
+    if (elect_one()) {
+      KEEP_ROLLED for (int at = block.warp; at < params.stages; at += block_threads() / WARP) {
+        pipeline{stages.full(at), 1}.init(SM90_PRODUCERS, releases);
+      }
+    }
     sync_block();
     if (block.peers > 1) sync_cluster_relaxed();
   }

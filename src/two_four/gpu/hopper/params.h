@@ -28,15 +28,10 @@ enum {
   RESULT_BYTES = SLAB_ROWS * 2, /* one token's results for a slab */
   STAGE_BARRIER_BYTES = 16,
   SM90_PRODUCERS = 2, /* warps */
-  SM90_USUAL_SPLITS = 4,
 };
 
-/* Whether a tile's partial sums fit where its stages were. */
-#define SM90_CAN_SPLIT(rows, tokens) ((rows) * (tokens) <= 128 * 256)
-
-/* One tile can be split further, for layers with few rows and many columns. */
-#define SM90_MOST_SPLITS(form, rows, tokens) \
-  ((form) == FORM_SLABS && (rows) == 128 && (tokens) == 64 ? 8 : SM90_USUAL_SPLITS)
+/* Whether K may be split. Larger tiles have too many sums to send. */
+#define SM90_CAN_SPLIT(rows, tokens) ((rows) * (tokens) <= 192 * 128)
 
 /* Whether the last wave may have lower tiles (schedule.h). Small tiles have their choice of height instead.
  */
@@ -60,5 +55,6 @@ typedef struct {
   linear_params linear;
   int stages;
   int store_tokens; /* in a consumer's store buffer */
+  int owner_step;   /* with split-K, between the blocks that finish two consumers' first tokens */
   tile_schedule schedule;
 } sm90_params;

@@ -15,3 +15,7 @@ inline void mbarrier_arrive_expect_tx(shared_address barrier, int bytes) {
 inline void mbarrier_arrive_many(shared_address barrier, int count) {
   while (count-- > 0) mbarrier_arrive(barrier);
 }
+
+inline void store_async(shared_address to, packet<uint32_t, 4> value, shared_address barrier) {
+  sim::store_async(to, &value, barrier);
+}
