@@ -123,12 +123,13 @@ $(VENV)/clang-tidy: scripts/lint-requirements.txt | $(VENV)/uv
 	$(INSTALL) -r $<
 	@touch $@
 
+# The name holds THINMAT_CUDA, so that one setting's tools do not outlast it.
 build/%.mk: scripts/toolchain.py
 	@mkdir -p build
-	@$(PYTHON) $< $* >$@.tmp && mv $@.tmp $@
+	@$(PYTHON) $< $(basename $*) >$@.tmp && mv $@.tmp $@
 
 ifneq ($(MAKECMDGOALS),clean)
-include build/build.mk
+include build/build$(addprefix .,$(THINMAT_CUDA)).mk
 endif
 ifneq ($(filter run test test-c,$(MAKECMDGOALS)),)
 include build/baselines.mk

@@ -18,6 +18,8 @@ TERM = re.compile(r"(\w+) = ([\d.e+-]+)")
 # How hard a term is held to its present value, in rows. A term that no row depends on then stays as it is.
 INERTIA = 0.005
 SHARED_ERROR_FORGIVEN = 0.7
+# Regret counts too, smoothed so that estimates about this close make a toss-up.
+REGRET_WEIGHT, TOSS_UP = 1.0, 0.02
 
 
 class Card(ctypes.Structure):
@@ -42,7 +44,7 @@ class Models:
     """The library's estimates for measured rows, as its terms vary."""
 
     def __init__(self, library: Path, sources: Path, results: list[dict[str, Any]]) -> None:
-        self.library = ctypes.CDLL(str(library))
+        self.library = ctypes.CDLL(str(library.resolve()))
         self.library.thin_last_error.restype = ctypes.c_char_p
         lists = {
             path: "".join(re.findall(r"COST_TERMS\b[^;]*;", re.sub(r"(?s)/\*.*?\*/", "", path.read_text())))
@@ -97,6 +99,9 @@ class Models:
             errors = [((best / us) ** 4, math.log(estimate / us)) for estimate, us in case]
             shared = sum(weight * error for weight, error in errors) / sum(weight for weight, _ in errors)
             total += sum(weight * (error - SHARED_ERROR_FORGIVEN * shared) ** 2 for weight, error in errors)
+            least = min(estimate for estimate, _ in case)
+            odds = [((least / estimate) ** (1 / TOSS_UP), math.log(us / best)) for estimate, us in case]
+            total += REGRET_WEIGHT * sum(odd * regret for odd, regret in odds) / sum(odd for odd, _ in odds)
         return total
 
     def summary(self) -> str:

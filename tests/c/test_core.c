@@ -6,6 +6,7 @@
 #include "core/tensor.h"
 #include "cpu/cpu.h"
 #include "cuda/host/driver.h"
+#include "cuda/parts/divisor.h"
 #include "weights.h"
 
 static double value_of(uint32_t bits, int fraction_bits) {
@@ -32,6 +33,23 @@ static void check_conversions(float (*widen)(uint16_t), uint16_t (*narrow)(float
 TEST(every_16_bit_number_converts_and_rounds_to_even, ON_CPU) {
   check_conversions(f16_to_float, float_to_f16, 10, 0x7C00);
   check_conversions(bf16_to_float, float_to_bf16, 7, 0x7F80);
+}
+
+/* A reciprocal that is off shows first at the largest multiple, and just below it. */
+static void check_divisor(int value) {
+  const int last = INT32_MAX / value * value, numbers[] = {0, value - 1, value, last - 1, last, INT32_MAX};
+  for (size_t at = 0; at < COUNT_OF(numbers); at++) {
+    CHECK(quotient(numbers[at], divisor_of(value)) == numbers[at] / value);
+    CHECK(remainder_of(numbers[at], divisor_of(value)) == numbers[at] % value);
+  }
+}
+
+TEST(divisors_are_exact, ON_CPU) {
+  for (int near = 1; near < 5000; near++) {
+    check_divisor(near);
+    check_divisor(INT32_MAX / near);
+    check_divisor((1 << 30) / near + 1);
+  }
 }
 
 TEST(structs_of_other_releases, ON_CPU) {

@@ -63,6 +63,31 @@ static int check_repeats(const char *kernel) {
 
 TEST(linear_kernels_repeat_their_bits, ANYWHERE) { for_each_kernel("linear", check_repeats); }
 
+/* The first two splits' sums are huge and cancel, so adding in another order would lose the rest. */
+static int check_order_of_splits(const char *kernel) {
+  const int64_t columns = 64 * splits_of(kernel);
+  if (splits_of(kernel) < 3) return 1;
+  int64_t rows, tokens;
+  tile_of(kernel, &rows, &tokens);
+  layer l = make_layer((linear_case){rows, columns, tokens, TIGHT, TIGHT, false, THIN_IDENTITY}, THIN_BF16);
+  for (int64_t at = 0; at < l.weight.count; at++) {
+    if (at % columns / 64 == 1) set(&l.weight, at, get(&l.weight, at - 64));
+  }
+  for (int64_t at = 0; at < l.x.count; at++)
+    set(&l.x, at, at % columns < 64 ? 0x1p24F : at % columns < 128 ? -0x1p24F : 1);
+  upload(&l.weight);
+  upload(&l.x);
+  l.packed = pack(&l.weight, THIN_2_4);
+  CHECK(run_layer(&l, kernel));
+  for (int64_t at = rows; at < l.y.count; at++) CHECK(get(&l.y, at) == get(&l.y, at - rows));
+  free_test_memory();
+  return 1;
+}
+
+TEST(linear_kernels_give_equal_tokens_equal_bits, ON_GPU) {
+  for_each_kernel("linear", check_order_of_splits);
+}
+
 /* Enough tiles for several waves on a whole GPU, where races have room to show. */
 TEST(linear_kernels_on_a_full_gpu, ON_REAL_GPU) {
   layer l = make_layer((linear_case){4168, 1160, 2100, PLAIN, PLAIN, true, THIN_IDENTITY}, THIN_F16);

@@ -11,6 +11,7 @@ from torch import Tensor
 import thinmat
 from thinmat._backend.runtime import INT4
 from thinmat._bench.case import Case, Contest, trying_a_peer
+from thinmat._bench.tables import DENSE_INT4
 from thinmat._bench.timing import Calls
 from thinmat._reference import product_error
 from thinmat._weights.formats import GROUP_SIZES
@@ -63,7 +64,7 @@ def prepare(case: Case) -> Contest:
         contest.peers = {"2:4 int8": _int8_calls(case, x, weight)}
     elif case.with_peers and importlib.util.find_spec("humming"):
         with trying_a_peer("humming-kernels"):
-            contest.peers = {"humming int4": _humming_calls(case, x, weight)}
+            contest.peers = {DENSE_INT4: _humming_calls(case, x, weight)}
     return contest
 
 

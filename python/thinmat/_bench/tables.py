@@ -40,6 +40,7 @@ class Contender(NamedTuple):
         return self.column == "sparse_us"
 
 
+DENSE_INT4 = "humming int4"  # as the rows name that peer
 CONTENDERS = {
     "thinmat 2:4, 16-bit": Contender("linear", "sparse_us"),
     "thinmat 2:4, fp8 weights": Contender("linear_fp8", "sparse_us"),
@@ -50,7 +51,7 @@ CONTENDERS = {
     "cuSPARSELt 2:4, fp8 weights and inputs": Contender("linear_fp8_fp8", "peer_us"),
     "cuSPARSELt 2:4, int8 weights and inputs": Contender("linear_int8_int8", "peer_us"),
     "Dense, fp8 weights and inputs": Contender("linear_fp8_fp8", "dense_fp8_us"),
-    "Dense, int4 weights": Contender("linear_int4", "peer_us", "humming int4"),
+    "Dense, int4 weights": Contender("linear_int4", "peer_us", DENSE_INT4),
 }
 
 

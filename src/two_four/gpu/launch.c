@@ -97,7 +97,7 @@ double gpu_linear_memory_cost(const kernel_job *job) {
 }
 
 /* Each byte, for an SM whose neighbours are busy too. */
-COST_TERMS crowded_byte = 14.5e-6;
+COST_TERMS crowded_byte = 1.28e-05;
 
 double gpu_linear_crowding_cost(double waves, double bytes, int64_t readers) {
   return crowded_byte * bytes * fmin(2 * waves, 1) / (double)readers;

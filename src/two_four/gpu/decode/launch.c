@@ -24,14 +24,18 @@ static const char *refuses(const kernel_job *job) {
 /* The cost models of the two kernels, in microseconds. */
 
 /* Starting the kernel with and without dependent launch, and each wave of blocks. */
-COST_TERMS decode_dependent_launch = 0.0993, decode_launch = 2.2, decode_wave = 1.08,
-           stream_dependent_launch = 0.303, stream_launch = 3, stream_wave = 1.31;
+COST_TERMS decode_dependent_launch = 0.0166, decode_launch = 2.2, decode_wave = 0.855,
+           stream_dependent_launch = 0.282, stream_launch = 3, stream_wave = 1.35;
 /* More if the blocks leave the next kernel no room to start in. */
-COST_TERMS few_token_full_launch = 0.365;
+COST_TERMS few_token_full_launch = 0.139;
+/* Blocks start wherever the previous kernel leaves room, so where two fit on an SM, the busiest gets more
+ * than its share. This is how many more, for each block an SM. */
+COST_TERMS decode_extra_blocks = 0.294, stream_extra_blocks = 0.795;
 /* An SM's loads in one step, for each row and each token. */
-COST_TERMS decode_row = 0.00112, decode_token = 0.00133, stream_row = 860e-6, stream_token = 0.00268;
+COST_TERMS decode_row = 0.00123, decode_token = 0.0023, stream_row = 0.000617, stream_token = 0.00229,
+           stream_int4_row = 0.000797;
 /* One warp's pace: a trip to memory, and widening a row's 8-bit values in one step. */
-COST_TERMS decode_latency = 0.862, stream_latency = 0.563, stream_widening_row = 0.00503;
+COST_TERMS decode_latency = 0.929, stream_latency = 0.28, stream_widening_row = 0.00688;
 
 static double crowding_cost(const kernel_job *job) {
   const linear_problem *p = job->problem;
@@ -48,17 +52,23 @@ static double full_launch_cost(const kernel_job *job) {
                                                                                       : 0;
 }
 
+static double busiest_sm_blocks(const kernel_job *job, double extra) {
+  const double blocks = (double)block_count(job) / job->context->cuda->sm_count;
+  return ceil(blocks) + extra * fmin(blocks, 1);
+}
+
 static double decode_cost(const kernel_job *job) {
   const linear_problem *p = job->problem;
   const decode_config *config = job->config;
   int64_t blocks_per_sm = divide_up(block_count(job), job->context->cuda->sm_count),
           steps = gpu_linear_steps(p);
-  double waves = (double)divide_up(blocks_per_sm, config->warps > 8 || config->rows > 32 ? 1 : 2);
+  const bool fits_twice = config->warps <= 8 && config->rows <= 32;
+  double waves = (double)divide_up(blocks_per_sm, fits_twice ? 2 : 1);
   double bounds[] = {
       gpu_linear_memory_cost(job),
       crowding_cost(job),
       /* An SM's loads: those of x are the slow ones, at 16 bytes a token. */
-      (double)(blocks_per_sm * steps) *
+      busiest_sm_blocks(job, fits_twice && config->dependent ? decode_extra_blocks : 0) * (double)steps *
           (decode_row * config->rows + decode_token * (double)smaller(p->tokens, config->tokens)),
       /* A trip to memory for each refill of the registers. */
       waves * (double)divide_up(steps, (int64_t)config->warps * config->depth) * decode_latency,
@@ -75,8 +85,8 @@ static double stream_cost(const kernel_job *job) {
   double bounds[] = {
       gpu_linear_memory_cost(job),
       crowding_cost(job),
-      (double)blocks_per_sm * steps *
-          (stream_row * config->rows +
+      busiest_sm_blocks(job, config->dependent ? stream_extra_blocks : 0) * steps *
+          ((p->group_size ? stream_int4_row : stream_row) * config->rows +
            stream_token * X_TILES_OF(p->form) * (double)smaller(p->tokens, config->tokens)),
       /* One warp's pace: its trips to memory, and its widening. */
       waves * ceil(steps / config->warps) *

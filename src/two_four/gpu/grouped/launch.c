@@ -37,7 +37,7 @@ static double narrowed_cost(const kernel_job *job) {
 }
 
 /* With two blocks to an SM: what that adds at the start, and how many times as long the rest takes. */
-COST_TERMS doubled_launch = 0.7, doubled_factor = 0.95, doubled_int4_launch = 2.5, doubled_int4_factor = 0.79;
+COST_TERMS doubled_launch = 0.7, doubled_factor = 0.95, doubled_int4_launch = 2.5, doubled_int4_factor = 0.78;
 
 static double cost(const kernel_job *job) {
   const linear_problem *p = job->problem;

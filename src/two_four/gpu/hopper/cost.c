@@ -2,16 +2,18 @@
  * K, or half of a W4 slab, which takes about as many instructions to widen as a W8 slab. */
 #include "two_four/gpu/hopper/config.h"
 
-/* Starting the kernel, with single blocks or with peers; more if the next kernel finds too few SMs free to
+/* Starting the kernel, with single blocks or with peers; more as the next kernel finds too few SMs free to
  * start on; and each further wave of splits, whose blocks are not persistent. */
-COST_TERMS wgmma_launch = 1.77, wgmma_peer_launch = 2.13, wgmma_full_launch = 0.669, split_wave = 2.25;
+COST_TERMS wgmma_launch = 1.51, wgmma_peer_launch = 1.96, wgmma_full_launch = 0.344, split_wave = 1.59;
 /* One SM's pace in a step: the least, each byte that it takes in, and the products of each slab and output.
  */
-COST_TERMS wgmma_least_step = 0.0986, wgmma_stage_byte = 6.07e-6, wgmma_slab = 0.0208, wgmma_output = 9.84e-6;
+COST_TERMS wgmma_least_step = 0.104, wgmma_stage_byte = 5.18e-06, wgmma_slab = 0.0278,
+           wgmma_output = 1.05e-05;
 /* Widening values: each stage, and in a step each row and token of the tile. */
-COST_TERMS widening_stage = 0.00858, widening_row = 702e-6, widening_token = 730e-6;
-/* How many times as long a step takes if a consumer widens two slabs, and so waits in the middle. */
-COST_TERMS two_slab_widening_factor = 1.07;
+COST_TERMS widening_stage = 0.014, widening_row = 0.000746, widening_token = 0.00072;
+/* How many times as long a step takes if a consumer widens two slabs, and so waits in the middle; or if it
+ * looks ahead. */
+COST_TERMS two_slab_widening_factor = 1.08, look_ahead_factor = 0.963;
 /* Each byte of weights and of x from L2, and how many times that x takes if its rows straddle cache lines, or
  * also sectors. The SM itself is slowed by a share of that. */
 COST_TERMS l2_weight_byte = 12.3e-6, l2_x_byte = 5.37e-6, straddled_line_factor = 1.92,
@@ -21,11 +23,11 @@ COST_TERMS l2_weight_byte = 12.3e-6, l2_x_byte = 5.37e-6, straddled_line_factor 
  * back. */
 COST_TERMS powered_output = 9.59e-6, powered_widening_row = 370e-6, powered_l2_byte = 0.176e-6,
            powered_stage_byte = 2.16e-6, powered_memory_share = 0.055, powered_idle_share = 0.684;
-/* The epilogue: each output. With split-K, also the reduction's fixed part, its outputs, and their scales. */
-COST_TERMS epilogue_output = 38.6e-6, reduction_start = 0.244, reduction_output = 115e-6,
-           reduction_scale = 81.2e-6;
+/* The epilogue: each output. With split-K, also the reduction's fixed part, and each sum that a block sends.
+ */
+COST_TERMS epilogue_output = 38.6e-6, reduction_start = 0.404, reduction_output = 0.000247;
 /* The share of the rows that a low tile lacks which it pays for all the same. */
-COST_TERMS low_tile_share = 0.404;
+COST_TERMS low_tile_share = 0.386;
 /* How many times as long a step takes if its sums are promoted. */
 COST_TERMS promoted_factor = 1.2;
 /* Copying x to rows that start on cache lines: the launch, and each byte. */
@@ -67,8 +69,11 @@ static double product_cost(const kernel_job *job, double x_factor) {
   const double tokens = (double)smaller(config->tokens, p->tokens), area = config->rows * config->tokens;
   const double weight_bytes = (double)stage_bytes(p->form, config->rows, 0) / halves,
                x_bytes = tokens * X_STEP_BYTES;
+  /* A pair does not share a short tile of x. */
+  const double shared_x =
+      config->row_peers > 1 ? floor((double)p->tokens / config->tokens) / (double)token_tiles(job) : 0;
   const double l2_weights = weight_bytes / config->token_peers,
-               l2_x = x_reads * x_factor * x_bytes / config->row_peers;
+               l2_x = x_reads * x_factor * x_bytes * (1 - shared_x / 2);
   const bool widens = p->form == FORM_W8_SLABS || p->form == FORM_W4_SLABS;
   const double least_step =
       widens ? widening_stage / depth + widening_row * config->rows + widening_token * config->tokens
@@ -88,15 +93,16 @@ static double product_cost(const kernel_job *job, double x_factor) {
                powered_l2_byte * (l2_weights + l2_x) + powered_stage_byte * (weight_bytes + x_bytes)) +
           powered_memory_share * memory,
   };
-  double epilogue = epilogue_output * config->rows * tokens;
-  if (config->splits > 1) {
-    epilogue +=
-        reduction_start + (reduction_output + (p->quantizes_x ? reduction_scale : 0)) * config->rows * tokens;
-  }
-  const double steps_cost =
-      longest_of(bounds, COUNT_OF(bounds)) * (widens && config->rows == 256 ? two_slab_widening_factor : 1);
+  const double outputs = config->rows * tokens / config->splits;
+  const double epilogue =
+      epilogue_output * outputs +
+      (config->splits > 1 ? reduction_start + reduction_output * outputs * (config->splits - 1) : 0);
+  const double factor = widens && config->rows == 256                             ? two_slab_widening_factor
+                        : SM90_LOOKS_AHEAD(p->form, config->rows, config->tokens) ? look_ahead_factor
+                                                                                  : 1;
+  const double steps_cost = factor * longest_of(bounds, COUNT_OF(bounds));
   const double launch = (peers_of(config) > 1 ? wgmma_peer_launch : wgmma_launch) +
-                        (full_waves > 0.5 ? wgmma_full_launch : 0) +
+                        wgmma_full_launch * fmin(fmax(2 * full_waves - 1, 0), 1) +
                         (config->splits > 1 ? split_wave * (waves - 1) : 0);
   return launch + steps_cost + row_waves * epilogue;
 }

@@ -1,142 +1,31 @@
-// The main loop of Hopper's kernel: producers fill the pipeline's stages through TMA, and consumers multiply
-// them with wgmma.sp. It is told which tile to compute, and leaves the result in the accumulators.
+// The main loop of Hopper's kernel: consumers multiply the stages that the producers fill, with wgmma.sp. It
+// is told which tile to compute, and leaves the result in the accumulators.
 #pragma once
 
-#include "cuda/parts/pipeline.cuh"
-#include "two_four/gpu/hopper/block.cuh"
-#include "two_four/gpu/parts.cuh"
+#include "two_four/gpu/hopper/producers.cuh"
 
-// Slabs are usually packed weights. HAS_FRESH_SLABS says that the previous kernel writes them, as it does
-// with pruned inputs.
 template <class Block, bool HAS_FRESH_SLABS = false>
-struct sm90_mainloop {
+struct sm90_mainloop : sm90_producers<Block, HAS_FRESH_SLABS> {
+  using producers = sm90_producers<Block, HAS_FRESH_SLABS>;
+  using producers::block, producers::p, producers::stages;
   using F = typename Block::format;
   using tile_acc = typename Block::tile_acc;
-  static constexpr int TOKENS = Block::TOKENS, SLABS = Block::SLABS, OWN_SLABS = Block::OWN_SLABS;
+  static constexpr int TOKENS = Block::TOKENS, OWN_SLABS = Block::OWN_SLABS;
   static constexpr int DEPTH = Block::DEPTH, X_TILES = Block::X_TILES, STRIP_BYTES = Block::STRIP_BYTES,
                        WEIGHT_BYTES = Block::WEIGHT_BYTES;
+
+  static constexpr bool LOOKS_AHEAD = SM90_LOOKS_AHEAD(F::FORM, Block::ROWS, TOKENS);
+  using narrow_values = packet<uint32_t, 4>[DEPTH][OWN_SLABS];
 
   // What a consumer takes from a stage. A wgmma reads its metadata while it runs, and ptxas lets a loop's
   // next turn overwrite that, so even and odd steps each have their own.
   struct step_operands {
     uint64_t a, b;  // descriptors of this warpgroup's first strip, and of x
     typename F::metadata metadata[DEPTH][OWN_SLABS];
-    packet<uint32_t, 4> narrow[DEPTH][OWN_SLABS];  // only for W8
-    int4_operands int4[OWN_SLABS];                 // for W4, in place of the last two
-    uint32_t values[2 * X_TILES][OWN_SLABS][4];    // what either is widened to
+    narrow_values narrow;                        // only for W8
+    int4_operands int4[OWN_SLABS];               // for W4, in place of the last two
+    uint32_t values[2 * X_TILES][OWN_SLABS][4];  // what either is widened to
   };
-
-  const Block &block;
-  const sm90_params &params = block.params;
-  const linear_params &p = params.linear;
-  const tile_schedule &plan = params.schedule;
-  pipeline stages = {block.barriers, params.stages};
-
-  // Every thread of the block calls this first.
-  DEVICE void start() const {
-    const int releases = Block::CONSUMERS * pipeline::releases_by_all(block.peers);
-    // A warp takes long over each barrier, however many of its lanes help. So the warps share the stages.
-    if (elect_one()) {
-      KEEP_ROLLED for (int at = block.warp; at < params.stages; at += block_threads() / WARP) {
-        pipeline{stages.full(at), 1}.init(SM90_PRODUCERS, releases);
-      }
-    }
-    sync_block();
-    if (block.peers > 1) sync_cluster_relaxed();
-  }
-
-  DEVICE shared_address x_stage() const { return block.x_stages + stages.stage * X_TILES * Block::X_BYTES; }
-  DEVICE shared_address weight_stage() const { return block.weight_stages + stages.stage * WEIGHT_BYTES; }
-
-  // ---- The producers ----
-
-  static constexpr uint16_t BOTH_PEERS = 0b11;
-
-  // What a strip's copy moves, which is less than its room if it is W4.
-  DEVICE int strip_bytes() const { return DEPTH * F::packed_bytes(p); }
-
-  // Calls copy(destination, source, barrier) for COUNT slabs of each step, from `first` on.
-  template <int COUNT, class Copy>
-  DEVICE void for_each_strip(const work_tile &tile, int first, Copy copy) {
-    const char *from[COUNT];
-    UNROLL for (int at = 0; at < COUNT; at++) {
-      const part_row row = locate<Block::ROWS>(p, tile.row + (first + at) * SLAB_ROWS, tile.expert);
-      from[at] = row.slab<F>(p) + int64_t(tile.first_step) * strip_bytes();
-    }
-    const int bytes = int(smaller(SLABS, tile.rows / SLAB_ROWS)) * strip_bytes();
-    KEEP_ROLLED for (int step = 0; step < tile.steps; step++, stages.advance()) {
-      const shared_address to = weight_stage() + first * STRIP_BYTES, full = stages.acquire(bytes);
-      UNROLL for (int at = 0; at < COUNT; at++) {
-        if (Block::has_slab(tile, first + at)) copy(to + at * STRIP_BYTES, from[at], full);
-        from[at] += strip_bytes();
-      }
-    }
-  }
-
-  // Packed weights never change, so these loads start while the previous kernel is still writing x.
-  DEVICE void load_weights(const work_tile &tile) {
-    if constexpr (SLABS % 2 == 0 && !HAS_FRESH_SLABS) {
-      if (plan.token_peers > 1) {
-        return for_each_strip<SLABS / 2>(tile, block_index() % 2 * (SLABS / 2),
-                                         [&](shared_address to, const char *from, shared_address full) {
-                                           tma_stream_multicast(to, from, strip_bytes(), full, BOTH_PEERS);
-                                         });
-      }
-    }
-    for_each_strip<SLABS>(tile, 0, [&](shared_address to, const char *from, shared_address full) {
-      if constexpr (HAS_FRESH_SLABS) {
-        tma_load_bytes(to, from, strip_bytes(), full);  // they will be read again, so L2 should keep them
-      } else {
-        tma_stream_bytes(to, from, strip_bytes(), full);
-      }
-    });
-  }
-
-  // Calls copy(destination, column, barrier) for each tile of x, which must bring the tile's tokens.
-  template <class Copy>
-  DEVICE void for_each_x_step(const work_tile &tile, Copy copy) {
-    int column = tile.first_step * X_TILES * SLAB_COLUMNS;
-    KEEP_ROLLED for (int step = 0; step < tile.steps; step++, stages.advance()) {
-      const shared_address full = stages.acquire(X_TILES * tile.tokens * X_STEP_BYTES);
-      UNROLL for (int at = 0; at < X_TILES; at++, column += SLAB_COLUMNS) {
-        copy(x_stage() + at * Block::X_BYTES, column, full);
-      }
-    }
-  }
-
-  // TMA is slow to fill rows with zeros, so a short last tile has a map of its own. The rest of its stage
-  // holds leftovers, which only reach results that are dropped.
-  DEVICE void load_x(const work_tile &tile) {
-    if (tile.tokens == TOKENS && plan.row_peers > 1) {
-      const int skipped = block_index() % 2 * (TOKENS / 2);
-      for_each_x_step(tile, [&](shared_address to, int column, shared_address full) {
-        tma_multicast(to + skipped * X_STEP_BYTES, &params.x_map, tile.token + skipped, column, full,
-                      BOTH_PEERS);
-      });
-    } else {
-      const tensor_map *map = tile.tokens == TOKENS ? &params.x_map : &params.x_tail_map;
-      for_each_x_step(tile, [&](shared_address to, int column, shared_address full) {
-        if (tile.tokens > 0) tma_load(to, map, tile.token, column, full);
-      });
-    }
-  }
-
-  // Issuing a copy is slow enough to set the pace, so the weights and x have a producer each.
-  template <class Scheduler>
-  DEVICE void produce(int producer, const Scheduler &scheduler) {
-    if (producer == 0) {
-      if constexpr (HAS_FRESH_SLABS) wait_for_previous_kernel();
-      scheduler.for_each_tile([&](const work_tile &tile) { load_weights(tile); });
-      if (block.peers > 1) stages.wait_for_releases();
-    } else {
-      if (p.tokens >= TOKENS) prefetch_tensor_map(&params.x_map);
-      if (p.tokens % TOKENS != 0) prefetch_tensor_map(&params.x_tail_map);
-      wait_for_previous_kernel();
-      scheduler.for_each_tile([&](const work_tile &tile) { load_x(tile); });
-    }
-  }
-
-  // ---- The consumers ----
 
   const shared_address own_strips = block.weight_stages + block.warpgroup * OWN_SLABS * STRIP_BYTES;
   const uint64_t first_a = core_matrix_descriptor(own_strips, CORE_BYTES, ROW_GROUP_BYTES);
@@ -147,21 +36,30 @@ struct sm90_mainloop {
     return first >> 32 << 32 | uint32_t(uint32_t(first) + stages.stage * (stage_bytes / 16));
   }
 
+  DEVICE shared_address own_slab(int at) const {
+    return own_strips + stages.stage * WEIGHT_BYTES + at * F::BYTES;
+  }
+
   // From here on, USED counts the slabs that this consumer has in the tile.
+  template <int USED>
+  DEVICE void fetch_narrow(narrow_values &narrow) const {
+    UNROLL for (int at = 0; at < DEPTH * USED; at++) {
+      narrow[at % DEPTH][at / DEPTH] = load_shared<packet<uint32_t, 4>>(own_slab(at) + 16 * block.thread);
+    }
+  }
+
   template <int USED>
   DEVICE void fetch(step_operands &step) const {
     step.a = in_stage(first_a, WEIGHT_BYTES);
     step.b = in_stage(first_b, X_TILES * Block::X_BYTES);
     UNROLL for (int at = 0; at < DEPTH * USED; at++) {
-      const shared_address slab = own_strips + stages.stage * WEIGHT_BYTES + at * F::BYTES;
       if constexpr (F::IS_INT4) {
-        step.int4[at].load(p, slab + block.warp % 4 * p.quarter_bytes);
+        step.int4[at].load(p, own_slab(at) + block.warp % 4 * p.quarter_bytes);
       } else {
-        step.metadata[at % DEPTH][at / DEPTH] = load_metadata<F>(slab, block.thread);
+        step.metadata[at % DEPTH][at / DEPTH] = load_metadata<F>(own_slab(at), block.thread);
       }
-      if constexpr (F::WIDENS)
-        step.narrow[at % DEPTH][at / DEPTH] = load_shared<packet<uint32_t, 4>>(slab + 16 * block.thread);
     }
+    if constexpr (F::WIDENS && !LOOKS_AHEAD) fetch_narrow<USED>(step.narrow);
   }
 
   // A wgmma covers half of a tile of x. This issues the step's halves from FIRST up to END.
@@ -186,8 +84,8 @@ struct sm90_mainloop {
     if constexpr (FIRST + 1 < END) issue<USED, FIRST + 1, END, false>(acc, step);
   }
 
-  template <int USED, int FIRST, int END, bool OVERWRITES>
-  DEVICE void start_batch(tile_acc &acc, step_operands &step) const {
+  template <int USED, int FIRST, int END>
+  DEVICE void widen(step_operands &step) const {
     if constexpr (F::IS_NARROW) {
       UNROLL for (int half = FIRST; half < END; half++) {
         UNROLL for (int slab = 0; slab < USED; slab++) {
@@ -202,6 +100,10 @@ struct sm90_mainloop {
         }
       }
     }
+  }
+
+  template <int USED, int FIRST, int END, bool OVERWRITES>
+  static DEVICE void start_batch(tile_acc &acc, const step_operands &step) {
     wgmma_fence();
     issue<USED, FIRST, END, OVERWRITES>(acc, step);
     wgmma_commit();
@@ -214,6 +116,7 @@ struct sm90_mainloop {
     if constexpr (!IS_FIRST) stages.advance();
     stages.wait_until_full();
     fetch<USED>(step);
+    widen<USED, 0, HALVES>(step);
     start_batch<USED, 0, HALVES, IS_FIRST>(acc, step);
     if constexpr (!IS_FIRST) {
       wgmma_wait<1>();
@@ -221,14 +124,36 @@ struct sm90_mainloop {
     }
   }
 
+  // As multiply_step, for a step whose values are fetched already. It leaves the pipeline at the next stage,
+  // and the one to release then in `previous`.
+  template <bool IS_FIRST>
+  DEVICE void multiply_ahead(tile_acc &acc, step_operands &step, narrow_values &next, int &previous,
+                             bool has_next) {
+    const int current = stages.stage;
+    fetch<1>(step);
+    widen<1, 0, 2 * X_TILES>(step);
+    if (has_next) {
+      stages.advance();
+      stages.wait_until_full();
+    }
+    fetch_narrow<1>(next);
+    start_batch<1, 0, 2 * X_TILES, IS_FIRST>(acc, step);
+    if constexpr (!IS_FIRST) {
+      wgmma_wait<1>();
+      stages.release_by_all(previous, block.peers);
+    }
+    previous = current;
+  }
+
   // These tiles leave registers for only one step's widened values, so its two ends take turns instead.
   static constexpr bool IS_CRAMPED =
-      F::IS_NARROW && (OWN_SLABS > 1 || (F::IS_INT4 && Block::CONSUMERS == 3 && TOKENS >= 64));
+      F::IS_NARROW && (OWN_SLABS > 1 || (X_TILES > 1 && Block::CONSUMERS == 3 && TOKENS >= 64));
 
   template <int USED, bool IS_FIRST>
   DEVICE void multiply_halves(tile_acc &acc, step_operands &first, step_operands &second) {
     multiply_step<USED, IS_FIRST, X_TILES>(acc, first);
     fetch<USED>(second);
+    widen<USED, X_TILES, 2 * X_TILES>(second);
     start_batch<USED, X_TILES, 2 * X_TILES, false>(acc, second);
     wgmma_wait<1>();
   }
@@ -260,6 +185,16 @@ struct sm90_mainloop {
       multiply_halves<USED, true>(acc, even, odd);
       KEEP_ROLLED for (int left = tile.steps - 1; left > 0; left--)
           multiply_halves<USED, false>(acc, even, odd);
+    } else if constexpr (LOOKS_AHEAD) {
+      int previous;
+      stages.wait_until_full();
+      fetch_narrow<1>(even.narrow);
+      multiply_ahead<true>(acc, even, odd.narrow, previous, tile.steps > 1);
+      KEEP_ROLLED for (int left = tile.steps - 1; left > 0; left -= 2) {
+        multiply_ahead<false>(acc, odd, even.narrow, previous, left > 1);
+        if (left == 1) break;
+        multiply_ahead<false>(acc, even, odd.narrow, previous, left > 2);
+      }
     } else {
       multiply_step<USED, true>(acc, even);
       KEEP_ROLLED for (int left = tile.steps - 1; left > 0; left -= 2) {

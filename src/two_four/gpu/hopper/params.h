@@ -12,13 +12,13 @@
   X(192, 16) X(192, 64) X(192, 128) X(192, 192) X(256, 64) X(256, 128) X(256, 176) X(256, 192)
 #define SM90_W8_TILES(X) \
   X(64, 32) X(64, 64) X(128, 32) X(128, 64) X(128, 96) X(128, 128) X(128, 176) X(128, 256) X(192, 16) \
-  X(192, 128) X(256, 64) X(256, 176)
+  X(192, 64) X(192, 128) X(256, 64) X(256, 176)
 #define SM90_W8A8_TILES(X) \
   X(64, 32) X(64, 64) X(128, 16) X(128, 64) X(128, 96) X(128, 128) X(128, 256) X(192, 16) X(192, 128) \
   X(256, 16) X(256, 64) X(256, 128)
 #define SM90_W4_TILES(X) \
-  X(64, 64) X(128, 32) X(128, 64) X(128, 128) X(128, 256) X(192, 16) X(192, 64) X(192, 128) X(256, 64) \
-  X(256, 128)
+  X(64, 64) X(128, 16) X(128, 32) X(128, 64) X(128, 128) X(128, 256) X(192, 16) X(192, 64) X(192, 128) \
+  X(256, 64) X(256, 128)
 #define SM90_FP8_TILES(X) X(256, 176) /* ptxas cannot turn so many int32 sums to fp32 in place */
 #define SM90_PROMOTED_TILES(X) X(64, 16) X(128, 64) X(128, 128) X(256, 64)
 // clang-format on
@@ -41,8 +41,12 @@ enum {
 #define SM90_CONSUMERS(rows) ((rows) == 256 ? 2 : (rows) / SLAB_ROWS)
 
 /* Slabs along K in a stage. In a small tile, one W8 slab is too little work to pay for a stage's barriers. */
-#define SM90_DEPTH(form, rows, tokens) \
-  ((form) == FORM_W8_SLABS && (rows) < 256 && (rows) * (tokens) <= 128 * 128 ? 2 : 1)
+#define SM90_DEPTH(form, rows, tokens) ((form) == FORM_W8_SLABS && (rows) < 256 && (tokens) <= 128 ? 2 : 1)
+
+/* Whether W8 values are fetched a step ahead. In these tiles the other consumer's products are too short to
+ * hide the wait for them, but wider ones lose by it. */
+#define SM90_LOOKS_AHEAD(form, rows, tokens) \
+  ((form) == FORM_W8_SLABS && (rows) == 128 && (tokens) >= 64 && (tokens) <= 96)
 
 /* Large tiles need the producers' registers, and only a whole warpgroup can give them up. */
 #define SM90_MOVES_REGISTERS(rows, tokens) ((rows) * (tokens) >= 128 * 256 || (tokens) > 128)
