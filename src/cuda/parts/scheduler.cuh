@@ -34,9 +34,10 @@ struct banded_scheduler {
   const tile_schedule &plan;
   const int all_tokens, all_steps;
   const int rank = remainder_of(block_index(), plan.by_cluster), split = plan.splits > 1 ? rank : 0;
-  const int first_step = quotient(all_steps * split, plan.by_cluster);
-  const int steps = plan.splits > 1 ? quotient(all_steps *(split + 1), plan.by_cluster) - first_step
-                                    : all_steps;
+  const int first_step = first_step_of(split);
+  const int steps = plan.splits > 1 ? first_step_of(split + 1) - first_step : all_steps;
+
+  DEVICE int first_step_of(int part) const { return quotient(all_steps * part, plan.by_cluster); }
 
   // Every thread of the block calls this first.
   DEVICE void start() const {}

@@ -21,8 +21,8 @@ struct narrowed_block : Block {
 // Most tiles are short, by a length that the host cannot know. Loading a whole tile for one would waste L2's
 // bandwidth, so it takes the lowest of several boxes that covers it.
 template <class Block>
-struct grouped_mainloop : sm90_mainloop<Block> {
-  using plain = sm90_mainloop<Block>;
+struct grouped_producers : sm90_producers<Block> {
+  using plain = sm90_producers<Block>;
 
   DEVICE const tensor_map *short_map(int at) const { return &grouped_params(this->block).short_maps[at]; }
 
@@ -44,6 +44,16 @@ struct grouped_mainloop : sm90_mainloop<Block> {
     });
   }
 
+  template <class Scheduler>
+  DEVICE void produce(int producer, const Scheduler &scheduler) {
+    if (producer == 0) return plain::produce(producer, scheduler);
+    wait_for_previous_kernel();
+    scheduler.for_each_tile([&](const work_tile &tile) { load_x(tile); });
+  }
+};
+
+template <class Block>
+struct grouped_mainloop : sm90_mainloop<Block> {
   // The epilogue has chosen the width, by the accumulators that it gives.
   template <class Acc, int COUNT>
   DEVICE void multiply(Acc (&acc)[Block::OWN_SLABS][COUNT], const work_tile &tile) {
@@ -52,13 +62,6 @@ struct grouped_mainloop : sm90_mainloop<Block> {
     loop.stages = this->stages;
     loop.multiply(acc, tile);
     this->stages = loop.stages;
-  }
-
-  template <class Scheduler>
-  DEVICE void produce(int producer, const Scheduler &scheduler) {
-    if (producer == 0) return plain::produce(producer, scheduler);
-    wait_for_previous_kernel();
-    scheduler.for_each_tile([&](const work_tile &tile) { load_x(tile); });
   }
 };
 
@@ -86,7 +89,8 @@ DEVICE void run_sm90_grouped(const sm90_grouped_params &params) {
   const linear_params &p = params.plain.linear;
   const grouped_scheduler<Block::ROWS, Block::TOKENS, true> scheduler = {params.schedule, p.tokens,
                                                                          p.steps / Block::DEPTH};
-  run_sm90_linear<Block, grouped_mainloop<Block>, grouped_epilogue<Block>>(params.plain, scheduler);
+  run_sm90_linear<Block, grouped_producers<Block>, grouped_mainloop<Block>, grouped_epilogue<Block>>(
+      params.plain, scheduler);
 }
 
 #define SM90_GROUPED_KERNEL(F, rows, tokens, blocks_per_sm)                                              \

@@ -23,8 +23,7 @@ COST_TERMS l2_weight_byte = 12.3e-6, l2_x_byte = 5.37e-6, straddled_line_factor 
  * back. */
 COST_TERMS powered_output = 9.59e-6, powered_widening_row = 370e-6, powered_l2_byte = 0.176e-6,
            powered_stage_byte = 2.16e-6, powered_memory_share = 0.055, powered_idle_share = 0.684;
-/* The epilogue: each output. With split-K, also the reduction's fixed part, and each sum that a block sends.
- */
+/* The epilogue: each output. With split-K, also a fixed part, and each sum that a block sends. */
 COST_TERMS epilogue_output = 38.6e-6, reduction_start = 0.404, reduction_output = 0.000247;
 /* The share of the rows that a low tile lacks which it pays for all the same. */
 COST_TERMS low_tile_share = 0.386;
@@ -97,9 +96,8 @@ static double product_cost(const kernel_job *job, double x_factor) {
   const double epilogue =
       epilogue_output * outputs +
       (config->splits > 1 ? reduction_start + reduction_output * outputs * (config->splits - 1) : 0);
-  const double factor = widens && config->rows == 256                             ? two_slab_widening_factor
-                        : SM90_LOOKS_AHEAD(p->form, config->rows, config->tokens) ? look_ahead_factor
-                                                                                  : 1;
+  const double factor = (widens && config->rows == 256 ? two_slab_widening_factor : 1) *
+                        (SM90_LOOKS_AHEAD(p->form, config->rows, config->tokens) ? look_ahead_factor : 1);
   const double steps_cost = factor * longest_of(bounds, COUNT_OF(bounds));
   const double launch = (peers_of(config) > 1 ? wgmma_peer_launch : wgmma_launch) +
                         wgmma_full_launch * fmin(fmax(2 * full_waves - 1, 0), 1) +

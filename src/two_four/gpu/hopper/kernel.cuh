@@ -1,6 +1,6 @@
-// 2:4 linear on Hopper, put together from three parts that know nothing of each other: a scheduler says which
-// tiles a block takes, a main loop multiplies one, and an epilogue finishes it. Blocks are persistent, so the
-// next tile's loads overlap this tile's store.
+// 2:4 linear on Hopper, put together from four parts that know nothing of each other: a scheduler says which
+// tiles a block takes, producers load one, a main loop multiplies it, and an epilogue finishes it. Blocks are
+// persistent, so the next tile's loads overlap this tile's store.
 //
 // The tile is ROWS of the weight by TOKENS of x. A step is one stage along K, which is one slab
 // (format/form.h) or for W8 sometimes two:
@@ -26,20 +26,22 @@
 
 #include "two_four/gpu/hopper/epilogue.cuh"
 #include "two_four/gpu/hopper/mainloop.cuh"
+#include "two_four/gpu/hopper/producers.cuh"
 
-template <class Block, class Mainloop, class Epilogue, class Scheduler>
+template <class Block, class Producers, class Mainloop, class Epilogue, class Scheduler>
 DEVICE void run_sm90_linear(const sm90_params &params, const Scheduler &scheduler) {
   constexpr bool MOVES_REGISTERS = SM90_MOVES_REGISTERS(Block::ROWS, Block::TOKENS);
   const Block block = {params};
+  Producers producers = {block};
   Mainloop mainloop = {block};
   Epilogue epilogue = {block};
   allow_next_kernel();
-  mainloop.start();
+  producers.start();
   scheduler.start();
 
   if (block.warpgroup == Block::CONSUMERS) {
     if constexpr (MOVES_REGISTERS) shrink_registers<Block::CONSUMERS == 2 ? 40 : 32>();
-    if (block.warp % 4 < SM90_PRODUCERS && elect_one()) mainloop.produce(block.warp % 4, scheduler);
+    if (block.warp % 4 < SM90_PRODUCERS && elect_one()) producers.produce(block.warp % 4, scheduler);
     sync_warp();
     epilogue.join_as_producer();
   } else {
@@ -61,9 +63,9 @@ DEVICE auto banded_scheduler_for(const sm90_params &params) {
                                                                    params.linear.steps / Block::DEPTH};
 }
 
-#define SM90_LINEAR_KERNEL(F, rows, tokens)                                                                  \
-  KERNEL(sm90_two_four_linear_##rows##x##tokens##_##F, sm90_params, SM90_THREADS(rows, tokens), 1) {         \
-    using block = sm90_block<formats::F, rows, tokens>;                                                      \
-    run_sm90_linear<block, sm90_mainloop<block>, sm90_epilogue<block>>(params,                               \
-                                                                       banded_scheduler_for<block>(params)); \
+#define SM90_LINEAR_KERNEL(F, rows, tokens)                                                          \
+  KERNEL(sm90_two_four_linear_##rows##x##tokens##_##F, sm90_params, SM90_THREADS(rows, tokens), 1) { \
+    using block = sm90_block<formats::F, rows, tokens>;                                              \
+    run_sm90_linear<block, sm90_producers<block>, sm90_mainloop<block>, sm90_epilogue<block>>(       \
+        params, banded_scheduler_for<block>(params));                                                \
   }

@@ -31,37 +31,44 @@ static thin_status map_y(const kernel_job *job, sm90_params *params) {
   return rest > 0 ? cuda_map_matrix(&params->y_rest_map, &p->y, rest) : THIN_OK;
 }
 
-/* A store buffer that takes a slab's results in one round, or a wide slab's in two, is worth more than any
- * stage past the fourth. With split-K, it takes the block's share. */
-static int divide_shared_memory(const kernel_job *job, int all, sm90_params *params) {
+static int bytes_of_a_stage(const kernel_job *job) {
   const linear_problem *p = job->problem;
   const sm90_config *config = job->config;
-  const int per_token = SM90_CONSUMERS(config->rows) * RESULT_BYTES;
-  const int stage = depth_of(job) * stage_bytes(p->form, config->rows, config->tokens) + STAGE_BARRIER_BYTES;
-  const int inbox_barriers = config->splits > 1 ? 8 * SM90_CONSUMERS(config->rows) : 0;
-  const int room = all - inbox_barriers, rounds = config->splits > 1     ? config->splits
-                                                  : config->tokens > 128 ? 2
-                                                                         : 1;
-  const int wanted = (int)round_up(divide_up(config->tokens, rounds), STORE_STEP);
-  const int least =
-      config->splits > 1
-          ? 0
-          : (int)smaller(LEAST_STAGES, room / stage); /* int4's widest tile has room for three */
-  params->stages = (int)larger(least, (room - wanted * per_token) / stage);
-  const int most = (room - params->stages * stage) / per_token / STORE_STEP * STORE_STEP;
-  params->store_tokens =
-      config->splits > 1
-          ? wanted
-          : (int)round_up(divide_up(config->tokens, divide_up(config->tokens, most)), STORE_STEP);
-  params->owner_step = (int)divide_up(config->tokens, params->store_tokens);
-  return params->stages * stage + params->store_tokens * per_token + inbox_barriers;
+  return depth_of(job) * stage_bytes(p->form, config->rows, config->tokens) + STAGE_BARRIER_BYTES;
+}
+
+static int share_of(int tokens, int64_t parts) { return (int)round_up(divide_up(tokens, parts), STORE_STEP); }
+
+/* A store buffer that takes a slab's results in one round, or a wide slab's in two, is worth more than any
+ * stage past the fourth. */
+static int divide_shared_memory(const kernel_job *job, int all, sm90_params *params) {
+  const sm90_config *config = job->config;
+  const int per_token = SM90_CONSUMERS(config->rows) * RESULT_BYTES, stage = bytes_of_a_stage(job);
+  const int wanted = share_of(config->tokens, config->tokens > 128 ? 2 : 1);
+  const int least = (int)smaller(LEAST_STAGES, all / stage); /* int4's widest tile has room for three */
+  params->stages = (int)larger(least, (all - wanted * per_token) / stage);
+  const int most = (all - params->stages * stage) / per_token / STORE_STEP * STORE_STEP;
+  params->store_tokens = share_of(config->tokens, divide_up(config->tokens, most));
+  return params->stages * stage + params->store_tokens * per_token;
+}
+
+/* With split-K, a consumer stores only its block's share, and has a barrier for its inbox. */
+static int divide_for_splits(const kernel_job *job, int all, sm90_params *params) {
+  const sm90_config *config = job->config;
+  params->store_tokens = share_of(config->tokens, config->splits);
+  params->shares = (int)divide_up(config->tokens, params->store_tokens);
+  const int fixed =
+      SM90_CONSUMERS(config->rows) * (params->store_tokens * RESULT_BYTES + INBOX_BARRIER_BYTES);
+  params->stages = (all - fixed) / bytes_of_a_stage(job);
+  return params->stages * bytes_of_a_stage(job) + fixed;
 }
 
 thin_status sm90_linear_prepare(const kernel_job *job, sm90_params *params, int *shared_bytes,
                                 thin_tensor *x) {
   *params = (sm90_params){.schedule = sm90_schedule(job)};
   add_divisors(&params->schedule);
-  *shared_bytes = divide_shared_memory(job, *shared_bytes, params);
+  *shared_bytes =
+      (params->schedule.splits > 1 ? divide_for_splits : divide_shared_memory)(job, *shared_bytes, params);
   TRY(gpu_linear_prepare(job, &params->linear, x));
   if (job->workspace && sm90_realigned_x_bytes(job) > 0) TRY(cuda_realign_rows(job, x));
   TRY(sm90_map_x(job, x, params));

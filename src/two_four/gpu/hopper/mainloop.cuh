@@ -2,12 +2,11 @@
 // is told which tile to compute, and leaves the result in the accumulators.
 #pragma once
 
-#include "two_four/gpu/hopper/producers.cuh"
+#include "cuda/parts/pipeline.cuh"
+#include "two_four/gpu/hopper/block.cuh"
 
-template <class Block, bool HAS_FRESH_SLABS = false>
-struct sm90_mainloop : sm90_producers<Block, HAS_FRESH_SLABS> {
-  using producers = sm90_producers<Block, HAS_FRESH_SLABS>;
-  using producers::block, producers::p, producers::stages;
+template <class Block>
+struct sm90_mainloop {
   using F = typename Block::format;
   using tile_acc = typename Block::tile_acc;
   static constexpr int TOKENS = Block::TOKENS, OWN_SLABS = Block::OWN_SLABS;
@@ -27,6 +26,9 @@ struct sm90_mainloop : sm90_producers<Block, HAS_FRESH_SLABS> {
     uint32_t values[2 * X_TILES][OWN_SLABS][4];  // what either is widened to
   };
 
+  const Block &block;
+  const linear_params &p = block.params.linear;
+  pipeline stages = {block.barriers, block.params.stages};
   const shared_address own_strips = block.weight_stages + block.warpgroup * OWN_SLABS * STRIP_BYTES;
   const uint64_t first_a = core_matrix_descriptor(own_strips, CORE_BYTES, ROW_GROUP_BYTES);
   const uint64_t first_b = swizzled_descriptor(block.x_stages);

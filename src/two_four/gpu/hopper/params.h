@@ -27,6 +27,7 @@ enum {
   STORE_STEP = 16,              /* the tokens that one stmatrix turns */
   RESULT_BYTES = SLAB_ROWS * 2, /* one token's results for a slab */
   STAGE_BARRIER_BYTES = 16,
+  INBOX_BARRIER_BYTES = 8,
   SM90_PRODUCERS = 2, /* warps */
 };
 
@@ -59,6 +60,6 @@ typedef struct {
   linear_params linear;
   int stages;
   int store_tokens; /* in a consumer's store buffer */
-  int owner_step;   /* with split-K, between the blocks that finish two consumers' first tokens */
+  int shares;       /* of that many in a tile, with split-K */
   tile_schedule schedule;
 } sm90_params;

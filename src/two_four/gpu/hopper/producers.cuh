@@ -7,7 +7,7 @@
 
 // Slabs are usually packed weights. HAS_FRESH_SLABS says that the previous kernel writes them, as it does
 // with pruned inputs.
-template <class Block, bool HAS_FRESH_SLABS>
+template <class Block, bool HAS_FRESH_SLABS = false>
 struct sm90_producers {
   using F = typename Block::format;
   static constexpr int TOKENS = Block::TOKENS, SLABS = Block::SLABS, DEPTH = Block::DEPTH,

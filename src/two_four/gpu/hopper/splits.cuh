@@ -23,7 +23,7 @@ struct sm90_splits {
 
   const Block &block;
   const int splits = block.params.schedule.splits, share = block.params.store_tokens;
-  const shared_address arrived = block.inbox_barriers + 8 * block.warpgroup;
+  const shared_address arrived = block.inbox_barriers + INBOX_BARRIER_BYTES * block.warpgroup;
 
   DEVICE shared_address inbox(int consumer) const {
     return block.x_stages + consumer * splits * share * TOKEN_BYTES;
@@ -58,7 +58,7 @@ struct sm90_splits {
     const auto end_of = [&](int first) { return int(smaller(first + share, tile.tokens)); };
 
     // Consumers start at different blocks, in case there are few shares. But gate and up must meet.
-    int owner = block.params.linear.is_gated ? 0 : block.warpgroup * block.params.owner_step;
+    int owner = block.params.linear.is_gated ? 0 : block.warpgroup * block.params.shares;
     while (owner >= splits) owner -= splits;
     int kept = tile.tokens;
     sync_cluster_relaxed();  // no block needs its stages any more

@@ -104,7 +104,7 @@ struct input_epilogue {
 #define INPUT_KERNEL(F, rows, outputs)                                                                       \
   KERNEL(sm90_two_four_inputs_##rows##x##outputs##_##F, sm90_params, SM90_THREADS(rows, outputs), 1) {       \
     using block = sm90_block<formats::F, rows, outputs>;                                                     \
-    run_sm90_linear<block, sm90_mainloop<block, true>, input_epilogue<block>>(                               \
+    run_sm90_linear<block, sm90_producers<block, true>, sm90_mainloop<block>, input_epilogue<block>>(        \
         params, input_scheduler<rows, outputs>{params.schedule, params.linear.tokens, params.linear.steps}); \
   }
 
