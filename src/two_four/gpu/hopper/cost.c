@@ -5,6 +5,8 @@
 /* Starting the kernel, with single blocks or with peers; more as the next kernel finds too few SMs free to
  * start on; and each further wave of splits, whose blocks are not persistent. */
 COST_TERMS wgmma_launch = 1.51, wgmma_peer_launch = 1.96, wgmma_full_launch = 0.344, split_wave = 1.59;
+/* More for a gated product. In a model it follows a norm, which does not let it start early. */
+COST_TERMS gated_launch = 2;
 /* One SM's pace in a step: the least, each byte that it takes in, and the products of each slab and output.
  */
 COST_TERMS wgmma_least_step = 0.104, wgmma_stage_byte = 5.18e-06, wgmma_slab = 0.0278,
@@ -17,7 +19,7 @@ COST_TERMS two_slab_widening_factor = 1.08, look_ahead_factor = 0.963;
 /* Each byte of weights and of x from L2, and how many times that x takes if its rows straddle cache lines, or
  * also sectors. The SM itself is slowed by a share of that. */
 COST_TERMS l2_weight_byte = 12.3e-6, l2_x_byte = 5.37e-6, straddled_line_factor = 1.92,
-           straddled_sector_factor = 3.48, straddled_sm_share = 0.0458;
+           straddled_sector_factor = 3.48, straddled_sm_share = 0.103;
 /* At the power limit: each output and each widened row of a step, each byte from L2 and into a stage, the
  * share of the time in device memory that adds to them, and the share of idle SMs' time that the others win
  * back. */
@@ -101,7 +103,8 @@ static double product_cost(const kernel_job *job, double x_factor) {
   const double steps_cost = factor * longest_of(bounds, COUNT_OF(bounds));
   const double launch = (peers_of(config) > 1 ? wgmma_peer_launch : wgmma_launch) +
                         wgmma_full_launch * fmin(fmax(2 * full_waves - 1, 0), 1) +
-                        (config->splits > 1 ? split_wave * (waves - 1) : 0);
+                        (config->splits > 1 ? split_wave * (waves - 1) : 0) +
+                        (p->is_gated ? gated_launch : 0);
   return launch + steps_cost + row_waves * epilogue;
 }
 
