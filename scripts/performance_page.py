@@ -21,8 +21,7 @@ ROOT = Path(__file__).resolve().parent.parent
 PAGE, RESULTS = ROOT / "docs/performance.md", ROOT / "bench/results"
 
 # A suite is read from the first of its device's folders that has it.
-GPU, CPU = ("h100", "h200", "h100-0.1.0"), ("cpu", ".")
-NOTES = {"h100-0.1.0": ", in {dtype}, with the kernels of release 0.1.0"}
+GPU, CPU = ("h100", "h200"), ("cpu", ".")
 
 MODELS = {"qwen3-14b": "Qwen3-14B", "gemma2-9b": "Gemma-2-9B", "phi3-mini": "Phi-3-mini"}
 MODELS |= {"neox-20b": "GPT-NeoX-20B"}
@@ -287,8 +286,7 @@ def _table(name: str) -> str:
         if not all(map(output.is_right, own)):
             sys.exit(f"{file} has a wrong result")
         device = re.sub(r" \(sm_.*|NVIDIA | 80GB HBM3", "", own[0]["device"])
-        setting = f"On an {device}" + NOTES.get(file.parent.name, "").format(**own[0])
-        sources.setdefault(setting, []).append(f"[`{suite}`](../{file.relative_to(ROOT)})")
+        sources.setdefault(f"On an {device}", []).append(f"[`{suite}`](../{file.relative_to(ROOT)})")
     line = " ".join(f"{setting}: {', '.join(links)}." for setting, links in sources.items())
     return f"{make(rows)}\n{line}\n" if rows else f"{line}\n"
 
