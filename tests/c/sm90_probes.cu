@@ -54,20 +54,16 @@ KERNEL(probe_store_async, probe_params, 32, 1) {
   dump_shared(params, 128);
 }
 
-// Each of two blocks loads 128 bytes of its own, streams 128 more, and streams 128 to both.
+// Loads 128 bytes, and streams 128 more.
 KERNEL(probe_bulk, probe_params, 32, 1) {
   init_probe_barrier(1);
-  int rank = block_index();
   if (elect_one()) {
-    mbarrier_arrive_expect_tx(probe_barrier(), 512);
-    tma_load_bytes(shared_base(), params.in + 128 * rank, 128, probe_barrier());
-    tma_stream_bytes(shared_base() + 128, params.in + 128 * rank + 32, 128, probe_barrier());
-    tma_stream_multicast(shared_base() + 256 + 128 * rank, params.in + 64 + 32 * rank, 128, probe_barrier(),
-                         3);
+    mbarrier_arrive_expect_tx(probe_barrier(), 256);
+    tma_load_bytes(shared_base(), params.in, 128, probe_barrier());
+    tma_stream_bytes(shared_base() + 128, params.in + 32, 128, probe_barrier());
   }
   mbarrier_wait(probe_barrier(), 0);
-  dump_shared(params, 128);
-  sync_cluster_relaxed();
+  dump_shared(params, 64);
 }
 
 // Each of two blocks loads a box of 8 rows from column 24, and multicasts another. Box 0 starts at row

@@ -86,8 +86,7 @@ static int check_exact_sum(const char *kernel) {
   const test_tensor *changed[] = {&l.weight, &l.scale, &l.x, &l.x_scale};
   for (size_t at = 0; at < COUNT_OF(changed); at++) upload(changed[at]);
   l.packed = pack_quantized(&l.weight, &l.scale, THIN_F16, true);
-  if (on_simulator() && (strstr(kernel, "_pair") || strstr(kernel, "_twins")))
-    return 1; /* slow there, and it adds as a lone block does */
+  if (on_simulator() && strstr(kernel, "_pair")) return 1; /* slow there, and it adds as a lone block does */
   CHECK(run_layer(&l, kernel));
   CHECK(get(&l.y, 0) == 1);
   return 1;

@@ -100,8 +100,8 @@ SM90_TEST(wrapper_store_async, ON_GPU) {
 }
 
 SM90_TEST(wrapper_bulk_load, ON_GPU) {
-  probe p = run_random_probe("probe_bulk", 2, 32, 2);
-  for (int at = 0; at < 2 * 128; at++) CHECK(p.got[at] == p.given[at % 128 < 64 ? at : at % 128]);
+  probe p = run_random_probe("probe_bulk", 1, 32, 1);
+  for (int at = 0; at < 64; at++) CHECK(p.got[at] == p.given[at]);
 }
 
 /* Where element (row, column) of a swizzled tile lies, in elements. */

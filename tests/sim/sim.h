@@ -61,7 +61,7 @@ void mbarrier_init(shared_address barrier, int arrivals);
 void mbarrier_arrive(shared_address barrier, int expected_bytes);
 void mbarrier_wait(shared_address barrier, int parity);
 void store_async(shared_address to, const void *piece, shared_address barrier);
-void tma_load_bytes(shared_address to, const void *from, int bytes, shared_address barrier, unsigned blocks);
+void tma_load_bytes(shared_address to, const void *from, int bytes, shared_address barrier);
 void tma_load(shared_address to, const tensor_map *map, int row, int column, shared_address barrier,
               unsigned blocks);
 tensor_map matrix_of_stack(const tensor_map *map, int batch, int plane);

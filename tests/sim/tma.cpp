@@ -123,7 +123,7 @@ void store_async(shared_address to, const void *piece, shared_address barrier) {
   memcpy(barrier_at(barrier).pieces.emplace_back(sent_piece{to, {}}).bytes, piece, 16);
 }
 
-void tma_load_bytes(shared_address to, const void *from, int bytes, shared_address barrier, unsigned blocks) {
+void tma_load_bytes(shared_address to, const void *from, int bytes, shared_address barrier) {
   require_sm90("cp.async.bulk");
   if (bytes <= 0 || bytes % 16 != 0) fail("a bulk copy of %d bytes is not a multiple of 16", bytes);
   check_global(from, bytes, 16, access::early_read);
@@ -133,7 +133,7 @@ void tma_load_bytes(shared_address to, const void *from, int bytes, shared_addre
                         1,         bytes,
                         false,     {},
                         {}};
-  issue_load({one_row, 0, 0, to}, barrier, blocks);
+  issue_load({one_row, 0, 0, to}, barrier, 0);
 }
 
 void tma_load(shared_address to, const tensor_map *map, int row, int column, shared_address barrier,

@@ -24,6 +24,16 @@ struct pipeline {
     fence_mbarrier_init();
   }
 
+  // As init, for every thread of the block to call. A warp takes long over each barrier, however many of its
+  // lanes help, so the warps share the stages.
+  DEVICE void init_together(int producers, int releases) const {
+    const int warp = uniform_warp_index();
+    if (!elect_one()) return;
+    KEEP_ROLLED for (int at = warp; at < stages; at += block_threads() / WARP) {
+      pipeline{full(at), 1}.init(producers, releases);
+    }
+  }
+
   DEVICE void wait_until_empty() const { mbarrier_wait(empty(stage), phase ^ 1); }
 
   // A producer waits for the stage to be free, and says how many bytes it adds. Gives the barrier to report

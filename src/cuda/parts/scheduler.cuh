@@ -20,7 +20,7 @@ DEVICE tile_place place_in_bands(int tile, int rows, int columns, int band) {
 // What a scheduler gives a main loop and an epilogue: a tile's corner, and this block's part in computing it.
 struct work_tile {
   int row, token;
-  int tokens;             // those that exist. A token peer past the edge has none, and only helps to load.
+  int tokens;             // those that exist
   int first_step, steps;  // along K
   int split;
   int expert = 0;        // whose weight it is, in a stack
@@ -54,20 +54,19 @@ struct banded_scheduler {
   template <class Visit>
   DEVICE void for_each_tile(Visit visit) const {
     const int stride = quotient(grid_blocks(), plan.by_cluster);
-    const int row_peer = rank & (plan.row_peers - 1), token_peer = rank & (plan.token_peers - 1);
+    const int peer = rank & (plan.peers - 1);
     const int whole_tiles = plan.row_tiles * plan.token_tiles - plan.cut_tiles;
     for (int tile = quotient(block_index(), plan.by_cluster); tile < whole_tiles + plan.low_tiles;
          tile += stride) {
       const bool is_low = CUTS && tile >= whole_tiles;
       tile_place place = place_of(is_low ? whole_tiles : tile);
-      int row = (place.row * plan.row_peers + row_peer) * ROWS;
+      int row = (place.row * plan.peers + peer) * ROWS;
       if (is_low) {
         const int lower = quotient(tile - whole_tiles, plan.by_last_band);
-        row = place.row * plan.row_peers * ROWS + (lower * plan.row_peers + row_peer) * plan.low_rows;
+        row = place.row * plan.peers * ROWS + (lower * plan.peers + peer) * plan.low_rows;
         place.column += remainder_of(tile - whole_tiles, plan.by_last_band);
       }
-      const int token = (place.column * plan.token_peers + token_peer) * TOKENS;
-      const int left = token < all_tokens ? all_tokens - token : 0;
+      const int token = place.column * TOKENS, left = all_tokens - token;
       visit(work_tile{row, token, left < TOKENS ? left : TOKENS, first_step, steps, split, 0,
                       is_low ? plan.low_rows : ROWS});
     }

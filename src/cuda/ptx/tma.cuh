@@ -24,16 +24,6 @@ DEVICE void tma_stream_bytes(shared_address to, const void *from, int bytes, sha
       : "memory");
 }
 
-DEVICE void tma_stream_multicast(shared_address to, const void *from, int bytes, shared_address barrier,
-                                 uint16_t blocks) {
-  asm volatile(
-      "{ .reg .b64 policy; createpolicy.fractional.L2::evict_first.b64 policy;\n"
-      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster.L2::cache_hint"
-      " [%0], [%1], %2, [%3], %4, policy; }" ::"r"(to),
-      "l"(from), "r"(bytes), "r"(barrier), "h"(blocks)
-      : "memory");
-}
-
 DEVICE void tma_prefetch_bytes(const void *from, int bytes) {
   asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes) : "memory");
 }

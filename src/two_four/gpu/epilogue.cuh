@@ -97,8 +97,8 @@ DEVICE void store_four(const linear_params &p, int token, int row, const packet<
 // Finishes the first `tokens` of a tile whose corner is at (first_token, first_row). `workers` threads share
 // it, four outputs at a time. total(offset) gives the complete accumulators at that offset of the tile.
 template <class F, int ROWS, class Total>
-DEVICE void finish_partials(const linear_params &p, int first_token, int first_row, int tokens, int worker,
-                            int workers, Total total, int expert = 0) {
+DEVICE void finish_partials(const linear_params &p, int first_token, int first_row, int tokens, int workers,
+                            Total total, int expert = 0) {
   constexpr unsigned TURN = TURN_ROWS<ROWS>;
   // An item's place in the tile, as token * ROWS + row. Items skip up's turns.
   const auto place_of = [&](unsigned item) { return 4 * item + (p.is_gated ? 4 * item / TURN * TURN : 0); };
@@ -107,7 +107,7 @@ DEVICE void finish_partials(const linear_params &p, int first_token, int first_r
                                     total(partial_offset<ROWS>(token, row)));
   };
   const int items = tokens * ROWS / 4 >> p.is_gated;
-  KEEP_ROLLED for (int item = worker; item < items; item += workers) {
+  KEEP_ROLLED for (int item = thread_index(); item < items; item += workers) {
     const unsigned place = place_of(item);
     const int column = y_column_of<ROWS>(p, first_row + place % ROWS);
     if (column >= p.y_columns) continue;
@@ -136,12 +136,11 @@ DEVICE void add_warps(const linear_params &p, int first_token, int first_row, in
   }
   sync_block();
   const int tokens = int(smaller(TOKENS, p.tokens - first_token));
-  finish_partials<F, ROWS>(
-      p, first_token, first_row, tokens, thread_index(), WARPS * WARP, [&](uint32_t offset) {
-        four_acc<F> total = {};
-        UNROLL for (int from = 0; from < WARPS; from++) {
-          accumulate(total, load_shared<four_acc<F>>(shared_base() + from * warp_bytes + offset));
-        }
-        return total;
-      });
+  finish_partials<F, ROWS>(p, first_token, first_row, tokens, WARPS * WARP, [&](uint32_t offset) {
+    four_acc<F> total = {};
+    UNROLL for (int from = 0; from < WARPS; from++) {
+      accumulate(total, load_shared<four_acc<F>>(shared_base() + from * warp_bytes + offset));
+    }
+    return total;
+  });
 }

@@ -48,8 +48,7 @@ struct sm80_linear_kernel {
     }
     sync_block();
     const auto total = [](uint32_t offset) { return load_shared<four_acc<F>>(shared_base() + offset); };
-    finish_partials<F, ROWS>(p, tile.token, tile.row, tile.tokens, thread_index(), THREADS, total,
-                             tile.expert);
+    finish_partials<F, ROWS>(p, tile.token, tile.row, tile.tokens, THREADS, total, tile.expert);
   }
 };
 

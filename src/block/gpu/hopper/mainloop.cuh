@@ -102,7 +102,7 @@ DEVICE void for_each_task(const sm90_product_params &params, Visit visit) {
 // The `peers` blocks of a cluster share stages, so each waits for the others' barriers.
 DEVICE void start_block(const pipeline &stages, int producers, int releases, int peers) {
   allow_next_kernel();
-  if (thread_index() == 0) stages.init(producers, releases);
+  stages.init_together(producers, releases);
   sync_block();
   if (peers > 1) sync_cluster_relaxed();
   wait_for_previous_kernel();

@@ -79,16 +79,16 @@ static thin_status launch(const kernel_job *job) {
   return cuda_launch(job, &grid, &params);
 }
 
-#define ROW(name, entry, dtypes, promotes, suffix, rows, tokens, blocks_per_sm)                    \
-  {"sm90_" name "_" #rows "x" #tokens suffix,                                                      \
-   TARGET_SM90,                                                                                    \
-   dtypes,                                                                                         \
-   refuses,                                                                                        \
-   cost,                                                                                           \
-   gpu_linear_workspace,                                                                           \
-   launch,                                                                                         \
-   .config = &(const grouped_config){                                                              \
-       {"sm90_two_four_grouped_" #rows "x" #tokens entry, rows, tokens, 1, 1, 1, promotes, false}, \
+#define ROW(name, entry, dtypes, promotes, suffix, rows, tokens, blocks_per_sm)                 \
+  {"sm90_" name "_" #rows "x" #tokens suffix,                                                   \
+   TARGET_SM90,                                                                                 \
+   dtypes,                                                                                      \
+   refuses,                                                                                     \
+   cost,                                                                                        \
+   gpu_linear_workspace,                                                                        \
+   launch,                                                                                      \
+   .config = &(const grouped_config){                                                           \
+       {"sm90_two_four_grouped_" #rows "x" #tokens entry, rows, tokens, 1, 1, promotes, false}, \
        blocks_per_sm}},
 #define ALONE(dtypes, rows, tokens) ROW("grouped", "", dtypes, false, "", rows, tokens, 1)
 #define DOUBLED(dtypes, rows, tokens) ROW("grouped", "", dtypes, false, "_doubled", rows, tokens, 2)

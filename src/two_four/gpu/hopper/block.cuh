@@ -23,7 +23,7 @@ struct sm90_block {
                 "swizzled tiles, and a peer's half of x, are aligned to 1024 bytes");
 
   const sm90_params &params;
-  const int peers = params.schedule.row_peers * params.schedule.token_peers;
+  const int peers = params.schedule.peers;
   const int store_buffer_bytes = params.store_tokens * RESULT_BYTES;
   const shared_address store_buffers = shared_base();
   const shared_address x_stages = store_buffers + CONSUMERS * store_buffer_bytes;

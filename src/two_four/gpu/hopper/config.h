@@ -7,13 +7,12 @@
 typedef struct {
   const char *stem;
   int rows, tokens;
-  int row_peers, token_peers, splits;
+  int peers, splits;
   bool promotes;
   bool cuts; /* its last wave may have low tiles */
 } sm90_config;
 
-static inline int peers_of(const sm90_config *config) { return config->row_peers * config->token_peers; }
-static inline int cluster_of(const sm90_config *config) { return peers_of(config) * config->splits; }
+static inline int cluster_of(const sm90_config *config) { return config->peers * config->splits; }
 
 static inline int depth_of(const kernel_job *job) {
   const linear_problem *p = job->problem;
@@ -28,13 +27,13 @@ static inline int slots_for(const kernel_job *job) {
 static inline int64_t row_tiles(const kernel_job *job) {
   const linear_problem *p = job->problem;
   const sm90_config *config = job->config;
-  return divide_up(p->rows, (int64_t)config->rows * config->row_peers);
+  return divide_up(p->rows, (int64_t)config->rows * config->peers);
 }
 
 static inline int64_t token_tiles(const kernel_job *job) {
   const linear_problem *p = job->problem;
   const sm90_config *config = job->config;
-  return divide_up(p->tokens, (int64_t)config->tokens * config->token_peers);
+  return divide_up(p->tokens, config->tokens);
 }
 
 tile_schedule sm90_schedule(const kernel_job *job);

@@ -72,9 +72,8 @@ static double product_cost(const kernel_job *job, double x_factor) {
                x_bytes = tokens * X_STEP_BYTES;
   /* A pair does not share a short tile of x. */
   const double shared_x =
-      config->row_peers > 1 ? floor((double)p->tokens / config->tokens) / (double)token_tiles(job) : 0;
-  const double l2_weights = weight_bytes / config->token_peers,
-               l2_x = x_reads * x_factor * x_bytes * (1 - shared_x / 2);
+      config->peers > 1 ? floor((double)p->tokens / config->tokens) / (double)token_tiles(job) : 0;
+  const double l2_x = x_reads * x_factor * x_bytes * (1 - shared_x / 2);
   const bool widens = p->form == FORM_W8_SLABS || p->form == FORM_W4_SLABS;
   const double least_step =
       widens ? widening_stage / depth + widening_row * config->rows + widening_token * config->tokens
@@ -86,12 +85,11 @@ static double product_cost(const kernel_job *job, double x_factor) {
       steps * wgmma_stage_byte *
           (row_waves * weight_bytes + waves * x_bytes * (1 + straddled_sm_share * (x_factor - 1))),
       row_waves * steps * (wgmma_output * area + (widens ? 0 : wgmma_slab * config->rows / SLAB_ROWS)),
-      gpu_linear_crowding_cost(full_waves, row_waves * steps * weight_bytes,
-                               token_tiles(job) * config->token_peers),
-      full_waves * steps * (l2_weight_byte * l2_weights + l2_x_byte * l2_x),
+      gpu_linear_crowding_cost(full_waves, row_waves * steps * weight_bytes, token_tiles(job)),
+      full_waves * steps * (l2_weight_byte * weight_bytes + l2_x_byte * l2_x),
       powered_waves * steps *
               (powered_output * area + (widens ? powered_widening_row * config->rows : 0) +
-               powered_l2_byte * (l2_weights + l2_x) + powered_stage_byte * (weight_bytes + x_bytes)) +
+               powered_l2_byte * (weight_bytes + l2_x) + powered_stage_byte * (weight_bytes + x_bytes)) +
           powered_memory_share * memory,
   };
   const double outputs = config->rows * tokens / config->splits;
@@ -101,7 +99,7 @@ static double product_cost(const kernel_job *job, double x_factor) {
   const double factor = (widens && config->rows == 256 ? two_slab_widening_factor : 1) *
                         (SM90_LOOKS_AHEAD(p->form, config->rows, config->tokens) ? look_ahead_factor : 1);
   const double steps_cost = factor * longest_of(bounds, COUNT_OF(bounds));
-  const double launch = (peers_of(config) > 1 ? wgmma_peer_launch : wgmma_launch) +
+  const double launch = (config->peers > 1 ? wgmma_peer_launch : wgmma_launch) +
                         wgmma_full_launch * fmin(fmax(2 * full_waves - 1, 0), 1) +
                         (config->splits > 1 ? split_wave * (waves - 1) : 0) +
                         (p->is_gated ? gated_launch : 0);

@@ -17,8 +17,7 @@ thin_status sm90_map_x(const kernel_job *job, const thin_tensor *x, sm90_params 
   const linear_problem *p = job->problem;
   const sm90_config *config = job->config;
   const int tail = (int)(p->tokens % config->tokens);
-  if (p->tokens >= config->tokens)
-    TRY(cuda_map_matrix(&params->x_map, x, config->tokens / config->row_peers));
+  if (p->tokens >= config->tokens) TRY(cuda_map_matrix(&params->x_map, x, config->tokens / config->peers));
   return tail > 0 ? cuda_map_matrix(&params->x_tail_map, x, tail) : THIN_OK;
 }
 
@@ -66,7 +65,6 @@ static int divide_for_splits(const kernel_job *job, int all, sm90_params *params
 thin_status sm90_linear_prepare(const kernel_job *job, sm90_params *params, int *shared_bytes,
                                 thin_tensor *x) {
   *params = (sm90_params){.schedule = sm90_schedule(job)};
-  add_divisors(&params->schedule);
   *shared_bytes =
       (params->schedule.splits > 1 ? divide_for_splits : divide_shared_memory)(job, *shared_bytes, params);
   TRY(gpu_linear_prepare(job, &params->linear, x));
@@ -82,6 +80,7 @@ static thin_status launch(const kernel_job *job) {
   int shared_bytes = job->context->cuda->shared_bytes;
   thin_tensor x;
   TRY(sm90_linear_prepare(job, &params, &shared_bytes, &x));
+  add_divisors(&params.schedule);
 
   /* Adding splits overwrites the stages, so then a cluster takes only one tile. */
   const tile_schedule *plan = &params.schedule;
@@ -105,23 +104,21 @@ static thin_status launch(const kernel_job *job) {
 #define FP8_KIND "wgmma", "", DTYPE_BIT(THIN_F8_E4M3), false
 #define PROMOTED_KIND "promoted", "_promoted", DTYPE_BIT(THIN_F8_E4M3), true
 
-#define ROW(name, entry, dtypes, promotes, suffix, rows, tokens, row_peers, token_peers, splits)  \
-  {"sm90_" name "_" #rows "x" #tokens suffix,                                                     \
-   TARGET_SM90,                                                                                   \
-   dtypes,                                                                                        \
-   refuses,                                                                                       \
-   sm90_linear_cost,                                                                              \
-   gpu_linear_workspace,                                                                          \
-   launch,                                                                                        \
-   &(const sm90_config){"sm90_two_four_linear_" #rows "x" #tokens entry, rows, tokens, row_peers, \
-                        token_peers, splits, promotes, SM90_CUTS(rows, tokens) && (splits) == 1}, \
+#define ROW(name, entry, dtypes, promotes, suffix, rows, tokens, peers, splits)                       \
+  {"sm90_" name "_" #rows "x" #tokens suffix,                                                         \
+   TARGET_SM90,                                                                                       \
+   dtypes,                                                                                            \
+   refuses,                                                                                           \
+   sm90_linear_cost,                                                                                  \
+   gpu_linear_workspace,                                                                              \
+   launch,                                                                                            \
+   &(const sm90_config){"sm90_two_four_linear_" #rows "x" #tokens entry, rows, tokens, peers, splits, \
+                        promotes, SM90_CUTS(rows, tokens) && (splits) == 1},                          \
    sm90_realigned_x_bytes},
 #define ROW_OF(...) ROW(__VA_ARGS__)
-/* A pair shares its tokens, and twins share their rows. */
-#define ALONE(rows, tokens) ROW_OF(KIND, "", rows, tokens, 1, 1, 1)
-#define PAIR(rows, tokens) ROW_OF(KIND, "_pair", rows, tokens, 2, 1, 1)
-#define TWINS(rows, tokens) ROW_OF(KIND, "_twins", rows, tokens, 1, 2, 1)
-#define SPLIT(rows, tokens, splits) ROW_OF(KIND, "_split" #splits, rows, tokens, 1, 1, splits)
+#define ALONE(rows, tokens) ROW_OF(KIND, "", rows, tokens, 1, 1)
+#define PAIR(rows, tokens) ROW_OF(KIND, "_pair", rows, tokens, 2, 1)
+#define SPLIT(rows, tokens, splits) ROW_OF(KIND, "_split" #splits, rows, tokens, 1, splits)
 
 // clang-format off
 #define KIND W16_KIND
@@ -132,7 +129,7 @@ const kernel two_four_sm90_linear[] = {
     ALONE(128, 32)                  SPLIT(128, 32, 2)   SPLIT(128, 32, 3)
     ALONE(128, 64)  PAIR(128, 64)   SPLIT(128, 64, 2)   SPLIT(128, 64, 4)   SPLIT(128, 64, 8)
     ALONE(128, 96)  PAIR(128, 96)   SPLIT(128, 96, 2)
-    ALONE(128, 128) PAIR(128, 128)  SPLIT(128, 128, 2)  TWINS(128, 128)
+    ALONE(128, 128) PAIR(128, 128)  SPLIT(128, 128, 2)
     ALONE(128, 176)                 SPLIT(128, 176, 2)
     ALONE(128, 256) PAIR(128, 256)
                                     SPLIT(192, 16, 2)   SPLIT(192, 16, 4)
@@ -188,9 +185,9 @@ const kernel two_four_sm90_linear_w8a8[] = {
     ALONE(64, 32)                   SPLIT(64, 32, 2)    SPLIT(64, 32, 4)
     ALONE(64, 64)                   SPLIT(64, 64, 2)
     ALONE(128, 16)                  SPLIT(128, 16, 2)   SPLIT(128, 16, 4)
-    ALONE(128, 64)  TWINS(128, 64)  SPLIT(128, 64, 2)   SPLIT(128, 64, 4)
+    ALONE(128, 64)                  SPLIT(128, 64, 2)   SPLIT(128, 64, 4)
     ALONE(128, 96)
-    ALONE(128, 128) TWINS(128, 128) SPLIT(128, 128, 2)  SPLIT(128, 128, 4)
+    ALONE(128, 128)                 SPLIT(128, 128, 2)  SPLIT(128, 128, 4)
     ALONE(128, 256) PAIR(128, 256)
                                     SPLIT(192, 16, 4)
     ALONE(192, 128) PAIR(192, 128)  SPLIT(192, 128, 2)
@@ -204,7 +201,7 @@ const kernel two_four_sm90_linear_w8a8[] = {
 #define KIND PROMOTED_KIND
     ALONE(64, 16)                   SPLIT(64, 16, 2)    SPLIT(64, 16, 4)
     ALONE(128, 64)                  SPLIT(128, 64, 2)   SPLIT(128, 64, 4)
-    ALONE(128, 128) TWINS(128, 128) SPLIT(128, 128, 2)
+    ALONE(128, 128)                 SPLIT(128, 128, 2)
     ALONE(256, 64)
     {0},
 };

@@ -17,18 +17,11 @@ struct sm90_producers {
   const Block &block;
   const sm90_params &params = block.params;
   const linear_params &p = params.linear;
-  const tile_schedule &plan = params.schedule;
   pipeline stages = {block.barriers, params.stages};
 
   // Every thread of the block calls this first.
   DEVICE void start() const {
-    const int releases = Block::CONSUMERS * pipeline::releases_by_all(block.peers);
-    // A warp takes long over each barrier, however many of its lanes help. So the warps share the stages.
-    if (elect_one()) {
-      KEEP_ROLLED for (int at = block.warp; at < params.stages; at += block_threads() / WARP) {
-        pipeline{stages.full(at), 1}.init(SM90_PRODUCERS, releases);
-      }
-    }
+    stages.init_together(SM90_PRODUCERS, Block::CONSUMERS * pipeline::releases_by_all(block.peers));
     sync_block();
     if (block.peers > 1) sync_cluster_relaxed();
   }
@@ -41,41 +34,23 @@ struct sm90_producers {
   // What a strip's copy moves, which is less than its room if it is W4.
   DEVICE int strip_bytes() const { return DEPTH * F::packed_bytes(p); }
 
-  // Calls copy(destination, source, barrier) for COUNT slabs of each step, from `first` on.
-  template <int COUNT, class Copy>
-  DEVICE void for_each_strip(const work_tile &tile, int first, Copy copy) {
-    const char *from[COUNT];
-    UNROLL for (int at = 0; at < COUNT; at++) {
-      const part_row row = locate<Block::ROWS>(p, tile.row + (first + at) * SLAB_ROWS, tile.expert);
-      from[at] = row.slab<F>(p) + int64_t(tile.first_step) * strip_bytes();
-    }
-    const int bytes = int(smaller(SLABS, tile.rows / SLAB_ROWS)) * strip_bytes();
-    KEEP_ROLLED for (int step = 0; step < tile.steps; step++, stages.advance()) {
-      const shared_address to = weight_stage() + first * STRIP_BYTES, full = stages.acquire(bytes);
-      UNROLL for (int at = 0; at < COUNT; at++) {
-        if (Block::has_slab(tile, first + at)) copy(to + at * STRIP_BYTES, from[at], full);
-        from[at] += strip_bytes();
-      }
-    }
-  }
-
   // Packed weights never change, so these loads start while the previous kernel is still writing x.
   DEVICE void load_weights(const work_tile &tile) {
-    if constexpr (SLABS % 2 == 0 && !HAS_FRESH_SLABS) {
-      if (plan.token_peers > 1) {
-        return for_each_strip<SLABS / 2>(tile, block_index() % 2 * (SLABS / 2),
-                                         [&](shared_address to, const char *from, shared_address full) {
-                                           tma_stream_multicast(to, from, strip_bytes(), full, BOTH_PEERS);
-                                         });
+    const char *from[SLABS];
+    UNROLL for (int slab = 0; slab < SLABS; slab++) {
+      const part_row row = locate<Block::ROWS>(p, tile.row + slab * SLAB_ROWS, tile.expert);
+      from[slab] = row.slab<F>(p) + int64_t(tile.first_step) * strip_bytes();
+    }
+    // Fresh slabs will be read again, so L2 should keep them.
+    constexpr auto load = HAS_FRESH_SLABS ? tma_load_bytes : tma_stream_bytes;
+    const int bytes = int(smaller(SLABS, tile.rows / SLAB_ROWS)) * strip_bytes();
+    KEEP_ROLLED for (int step = 0; step < tile.steps; step++, stages.advance()) {
+      const shared_address to = weight_stage(), full = stages.acquire(bytes);
+      UNROLL for (int slab = 0; slab < SLABS; slab++) {
+        if (Block::has_slab(tile, slab)) load(to + slab * STRIP_BYTES, from[slab], strip_bytes(), full);
+        from[slab] += strip_bytes();
       }
     }
-    for_each_strip<SLABS>(tile, 0, [&](shared_address to, const char *from, shared_address full) {
-      if constexpr (HAS_FRESH_SLABS) {
-        tma_load_bytes(to, from, strip_bytes(), full);  // they will be read again, so L2 should keep them
-      } else {
-        tma_stream_bytes(to, from, strip_bytes(), full);
-      }
-    });
   }
 
   // Calls copy(destination, column, barrier) for each tile of x, which must bring the tile's tokens.
@@ -93,7 +68,7 @@ struct sm90_producers {
   // TMA is slow to fill rows with zeros, so a short last tile has a map of its own. The rest of its stage
   // holds leftovers, which only reach results that are dropped.
   DEVICE void load_x(const work_tile &tile) {
-    if (tile.tokens == TOKENS && plan.row_peers > 1) {
+    if (tile.tokens == TOKENS && block.peers > 1) {
       const int skipped = block_index() % 2 * (TOKENS / 2);
       for_each_x_step(tile, [&](shared_address to, int column, shared_address full) {
         tma_multicast(to + skipped * X_STEP_BYTES, &params.x_map, tile.token + skipped, column, full,
@@ -102,7 +77,7 @@ struct sm90_producers {
     } else {
       const tensor_map *map = tile.tokens == TOKENS ? &params.x_map : &params.x_tail_map;
       for_each_x_step(tile, [&](shared_address to, int column, shared_address full) {
-        if (tile.tokens > 0) tma_load(to, map, tile.token, column, full);
+        tma_load(to, map, tile.token, column, full);
       });
     }
   }

@@ -53,7 +53,7 @@ static int band_of(const kernel_job *swapped) {
   enum { LEAST_BAND_TOKENS = 2048 };
   const linear_problem *product = swapped->problem;
   const sm90_config *config = swapped->config;
-  const int64_t tokens = (int64_t)config->rows * config->row_peers, tiles = row_tiles(swapped);
+  const int64_t tokens = (int64_t)config->rows * config->peers, tiles = row_tiles(swapped);
   const int64_t fit =
       swapped->context->cuda->l2_bytes / 2 / units_bytes(product->form, tokens, product->columns, 0);
   return (int)divide_up(tiles, divide_up(tiles, larger(fit, LEAST_BAND_TOKENS / tokens)));
@@ -68,9 +68,8 @@ static thin_status sm90_launch(const kernel_job *job) {
   const kernel_job swapped = job_of(job, &product);
   TRY(sm90_map_x(&swapped, &weight, &params));
   if (params.linear.y_is_aligned) TRY(cuda_map_matrix(&params.y_map, &product.y, QUARTER_ROWS));
-  params.schedule =
-      (tile_schedule){config->row_peers,        1, 1, (int)row_tiles(&swapped), (int)token_tiles(&swapped),
-                      .band = band_of(&swapped)};
+  params.schedule = (tile_schedule){config->peers, 1, (int)row_tiles(&swapped), (int)token_tiles(&swapped),
+                                    .band = band_of(&swapped)};
   const int stores = SM90_CONSUMERS(config->rows) * params.store_tokens * RESULT_BYTES;
   const int stage = stage_bytes(product.form, config->rows, config->tokens) + STAGE_BARRIER_BYTES;
   params.stages = (job->context->cuda->shared_bytes - stores) / stage;
@@ -108,12 +107,12 @@ static thin_status sm80_launch(const kernel_job *job) {
   return cuda_launch(job, &grid, &params);
 }
 
-#define SM90_ROW(name, entry, dtypes, tokens, outputs, peers, promotes)                                 \
-  {                                                                                                     \
-    name, TARGET_SM90, dtypes, sm90_refuses, sm90_cost, workspace, sm90_launch,                         \
-        .config = &(const sm90_config) {                                                                \
-      "sm90_two_four_inputs_" #tokens "x" #outputs entry, tokens, outputs, peers, 1, 1, promotes, false \
-    }                                                                                                   \
+#define SM90_ROW(name, entry, dtypes, tokens, outputs, peers, promotes)                              \
+  {                                                                                                  \
+    name, TARGET_SM90, dtypes, sm90_refuses, sm90_cost, workspace, sm90_launch,                      \
+        .config = &(const sm90_config) {                                                             \
+      "sm90_two_four_inputs_" #tokens "x" #outputs entry, tokens, outputs, peers, 1, promotes, false \
+    }                                                                                                \
   }
 
 /* The blocks of a pair share their rows of the weight. */

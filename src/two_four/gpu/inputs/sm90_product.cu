@@ -13,7 +13,7 @@ template <int ROWS, int OUTPUTS>
 struct input_scheduler {
   const tile_schedule &plan;
   const int all_outputs, steps;
-  const int cluster = plan.row_peers;
+  const int cluster = plan.peers;
 
   DEVICE void start() const {}
 

@@ -3,19 +3,11 @@
 #include "sim.h"
 
 using sim::fence_proxy_async;
+using sim::tma_load_bytes;
 using sim::tma_store;
-
-inline void tma_load_bytes(shared_address to, const void *from, int bytes, shared_address barrier) {
-  sim::tma_load_bytes(to, from, bytes, barrier, 0);
-}
 
 inline void tma_stream_bytes(shared_address to, const void *from, int bytes, shared_address barrier) {
   tma_load_bytes(to, from, bytes, barrier);
-}
-
-inline void tma_stream_multicast(shared_address to, const void *from, int bytes, shared_address barrier,
-                                 uint16_t blocks) {
-  sim::tma_load_bytes(to, from, bytes, barrier, blocks);
 }
 
 inline void tma_prefetch_bytes(const void *from, int bytes) {
