@@ -4,7 +4,7 @@
 
 /* Starting the kernel, with single blocks or with peers; more as the next kernel finds too few SMs free to
  * start on; and each further wave of splits, whose blocks are not persistent. */
-COST_TERMS wgmma_launch = 1.51, wgmma_peer_launch = 1.96, wgmma_full_launch = 0.344, split_wave = 1.59;
+COST_TERMS wgmma_launch = 1.51, wgmma_peer_launch = 2.24, wgmma_full_launch = 0.344, split_wave = 1.59;
 /* More for a gated product. In a model it follows a norm, which does not let it start early. */
 COST_TERMS gated_launch = 2;
 /* One SM's pace in a step: the least, each byte that it takes in, and the products of each slab and output.
@@ -15,20 +15,20 @@ COST_TERMS wgmma_least_step = 0.104, wgmma_stage_byte = 5.18e-06, wgmma_slab = 0
 COST_TERMS widening_stage = 0.014, widening_row = 0.000746, widening_token = 0.00072;
 /* How many times as long a step takes if a consumer widens two slabs, and so waits in the middle; or if it
  * looks ahead. */
-COST_TERMS two_slab_widening_factor = 1.08, look_ahead_factor = 0.963;
+COST_TERMS two_slab_widening_factor = 1.13, look_ahead_factor = 0.963;
 /* Each byte of weights and of x from L2, and how many times that x takes if its rows straddle cache lines, or
  * also sectors. The SM itself is slowed by a share of that. */
-COST_TERMS l2_weight_byte = 12.3e-6, l2_x_byte = 5.37e-6, straddled_line_factor = 1.92,
+COST_TERMS l2_weight_byte = 12.3e-6, l2_x_byte = 7.99e-6, straddled_line_factor = 1.92,
            straddled_sector_factor = 3.48, straddled_sm_share = 0.103;
 /* At the power limit: each output and each widened row of a step, each byte from L2 and into a stage, the
  * share of the time in device memory that adds to them, and the share of idle SMs' time that the others win
  * back. */
-COST_TERMS powered_output = 9.59e-6, powered_widening_row = 370e-6, powered_l2_byte = 0.176e-6,
-           powered_stage_byte = 2.16e-6, powered_memory_share = 0.055, powered_idle_share = 0.684;
+COST_TERMS powered_output = 8.92e-6, powered_widening_row = 250e-6, powered_l2_byte = 0.39e-6,
+           powered_stage_byte = 2.3e-6, powered_memory_share = 0.055, powered_idle_share = 0.196;
 /* The epilogue: each output. With split-K, also a fixed part, and each sum that a block sends. */
 COST_TERMS epilogue_output = 38.6e-6, reduction_start = 0.404, reduction_output = 0.000247;
 /* The share of the rows that a low tile lacks which it pays for all the same. */
-COST_TERMS low_tile_share = 0.386;
+COST_TERMS low_tile_share = 0.364;
 /* How many times as long a step takes if its sums are promoted. */
 COST_TERMS promoted_factor = 1.2;
 /* Copying x to rows that start on cache lines: the launch, and each byte. */
