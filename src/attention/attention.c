@@ -9,8 +9,8 @@
 
 DECLARE_VECTOR_KERNELS(attention);
 
-/* Fastest first. Each kernel but the first serves both passes. */
-static const kernel *const files[] = {sm80_split_attention, sm90_attention, sm80_attention,
+/* Fastest first. Each file but the first serves both passes. */
+static const kernel *const files[] = {split_attention, sm90_attention, sm80_attention,
                                       VECTOR_VARIANTS(attention), NULL};
 
 const kernel_table attention_table = {"attention", files},

@@ -7,4 +7,4 @@
 extern const kernel_table attention_table, attention_backward_table, attention_select_table,
     attention_fill_table;
 
-extern const kernel sm90_attention[], sm80_attention[], sm80_split_attention[];
+extern const kernel sm90_attention[], sm80_attention[], split_attention[];

@@ -206,7 +206,7 @@ PROPERTY_TEST(attention_and_backward_property, 6) {
 }
 
 /* Rows that just fill a task or start another, and more splits than the merge adds at once. */
-TEST(attention_with_few_queries, ON_GPU) {
+static void check_few_queries(const char *kernel) {
   static const struct {
     int block, queries;
     attention_case c;
@@ -225,10 +225,13 @@ TEST(attention_with_few_queries, ON_GPU) {
     describe_case("case %d", at);
     test_call t = make_call(&c, few[at].block, tested_dtype(at % tested_dtypes()));
     if (on_simulator()) pretended_gpu(&t)->sm_count = 12;
-    CHECK(run_pass(&t, false, "sm80_split_attention"));
+    CHECK(run_pass(&t, false, kernel));
     check_tokens(&t, O, "o or lse", attention_output_error);
   }
 }
+
+TEST(attention_with_few_queries, ON_GPU) { check_few_queries("sm80_split_attention"); }
+SM90_TEST(attention_with_few_queries_on_hopper, ON_GPU) { check_few_queries("sm90_split_attention"); }
 
 TEST(attention_never_reads_a_block_that_only_another_head_keeps, ANYWHERE) {
   for (int queries = 1; queries <= 65; queries += 64) {

@@ -32,7 +32,7 @@ def both(model, **settings):
     return results
 
 
-def full_layout(places, _):
+def full_layout(places, *_):
     return thinmat.BlockLayout.from_mask(torch.ones(1, places // 64), 64)
 
 
@@ -88,12 +88,28 @@ def test_the_cache_grows(device, monkeypatch):
     assert_same_logits(model, max_new_tokens=60, min_new_tokens=60)
 
 
+@pytest.mark.gpu
+@torch.no_grad()
+def test_a_short_cache_uses_the_attention_kernel_only_beside_packed_layers():
+    model, ids = tiny_model(hidden_size=256, initializer_range=0.05).half().cuda(), tokens(1, 9).cuda()
+    thinmat.prune_model(model, method="magnitude")
+    expected = copy.deepcopy(model).double()(ids).logits[:, -1]
+    for is_packed in (False, True):
+        if is_packed:
+            thinmat.sparsify(model)
+        decoder = steps.Steps(model, 9, is_compiled=False)
+        decoder.prefill(ids[:, :-1])
+        with thinmat.record_kernels() as kernels:
+            assert distance(decoder.next(ids[:, -1]), expected) < 5e-3
+        assert any("split_attention" in each for each in kernels) == is_packed
+
+
 @pytest.mark.parametrize("is_compiled", [False, True])
 @torch.no_grad()
 def test_16_bit_steps_use_the_attention_kernel(device, is_compiled, monkeypatch, capsys):
     """With padding, a sliding window, shared key heads and a cache that grows."""
     monkeypatch.setattr(steps, "SPARE_PLACES", 1)
-    monkeypatch.setattr(step_attention, "LEAST_PLACES", 0)
+    monkeypatch.setattr(step_attention, "LEAST_DENSE_PLACES", 0)
     if device.type == "cpu":  # it stands in for a GPU
         monkeypatch.setattr(steps, "layout_for", full_layout)
         traced_graphs(monkeypatch)

@@ -19,12 +19,13 @@ from thinmat._weights.layout import BlockLayout, LayoutDescriptor
 
 BLOCK = 64  # a cache has a multiple of this many places
 # On an H200, the kernel and compiled products both take 7 us for 192 places. The kernel does for 1,088 too.
-LEAST_PLACES = 512
+# Packed layers gain from it at any length, since the next one fetches its weights meanwhile.
+LEAST_DENSE_PLACES = 512
 
 
-def layout_for(places: int, device: torch.device) -> BlockLayout | None:
+def layout_for(places: int, device: torch.device, is_packed: bool) -> BlockLayout | None:
     """One that keeps every block, where thinmat's attention kernel should serve."""
-    if device.type != "cuda" or places < LEAST_PLACES:
+    if device.type != "cuda" or (places < LEAST_DENSE_PLACES and not is_packed):
         return None
     mask = torch.ones(1, places // BLOCK, dtype=torch.bool, device=device)
     try:

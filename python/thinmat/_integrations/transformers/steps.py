@@ -22,6 +22,7 @@ from thinmat._compress.capture import Replayed
 from thinmat._compress.replay import find_blocks, find_parts, intercepted
 from thinmat._integrations.transformers import auto_attention
 from thinmat._integrations.transformers.step_attention import BLOCK, in_place_of_sdpa, layout_for
+from thinmat._models.survey import packed_layers
 
 SPARE_PLACES = 1024  # a step reads the whole cache, so that grows by this many at a time, with a new graph
 MOST_COMPILATIONS = 64  # of blocks of any model, shape and type in a process
@@ -153,7 +154,7 @@ class _Step:
     def __init__(self, model: Any, is_compiled: bool, state: dict[str, Tensor], cache: Any) -> None:
         self.model, self.state, self.cache = model, state, cache
         self.compiling = compiling_blocks(model, cache) if is_compiled else None
-        self.layout = layout_for(state["mask"].shape[1], model.device)
+        self.layout = layout_for(state["mask"].shape[1], model.device, bool(packed_layers(model)))
 
     def __call__(self) -> None:
         state = self.state

@@ -6,6 +6,10 @@
 
 enum { MOST_WARPS_PER_SM = 8, LEAST_SLICES = 2 };
 
+typedef struct {
+  int architecture;
+} split_config;
+
 static const char *refuses(const kernel_job *job) {
   const attention_problem *p = job->problem;
   return p->lengths[BY_ROW] > SPLIT_ROWS ? "it takes at most 16 queries" : refuses_attention_tasks(job);
@@ -49,22 +53,31 @@ static thin_status launch_side(const kernel_job *job, attention_params *common, 
   plan_splits(job, &params);
   const attention_problem *p = &params.problem;
   const int size = padded_head_size(p);
-  const entry_name split = name_entry(p->q.dtype, "sm80_attention_split_%d", size),
-                   merge = name_entry(p->q.dtype, "sm80_attention_merge");
+  const int architecture = ((const split_config *)job->config)->architecture;
+  const entry_name split = name_entry(p->q.dtype, "sm%d_attention_split_%d", architecture, size),
+                   merge = name_entry(p->q.dtype, "sm%d_attention_merge", architecture);
   const cuda_grid splitting = {.entry = split.text,
                                .blocks = count_tasks(&params) * params.splits,
                                .threads = 32,
-                               .shared_bytes = SPLIT_SHARED_BYTES(size)};
+                               .shared_bytes = SPLIT_SHARED_BYTES(size),
+                               .dependent = architecture == 90};
   const cuda_grid merging = {.entry = merge.text,
                              .blocks = count_rows(p) * (size / MERGE_COLUMNS / MERGE_WARPS),
-                             .threads = 32 * MERGE_WARPS};
+                             .threads = 32 * MERGE_WARPS,
+                             .dependent = splitting.dependent};
   TRY(cuda_launch(job, &splitting, &params));
   return cuda_launch(job, &merging, &params);
 }
 
 static thin_status launch(const kernel_job *job) { return run_attention_on_gpu(job, launch_side, false); }
 
-const kernel sm80_split_attention[] = {
-    {"sm80_split_attention", TARGET_SM80, DTYPES_16_BIT, refuses, .workspace = workspace, .launch = launch},
-    {0},
-};
+#define ROW(arch)                 \
+  {"sm" #arch "_split_attention", \
+   TARGET_SM##arch,               \
+   DTYPES_16_BIT,                 \
+   refuses,                       \
+   .workspace = workspace,        \
+   .launch = launch,              \
+   .config = &(const split_config){arch}},
+
+const kernel split_attention[] = {ROW(90) ROW(80){0}};
