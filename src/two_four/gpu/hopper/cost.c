@@ -18,13 +18,15 @@ COST_TERMS widening_stage = 0.014, widening_row = 0.000746, widening_token = 0.0
 COST_TERMS two_slab_widening_factor = 1.13, look_ahead_factor = 0.963;
 /* Each byte of weights and of x from L2, and how many times that x takes if its rows straddle cache lines, or
  * also sectors. The SM itself is slowed by a share of that. */
-COST_TERMS l2_weight_byte = 12.3e-6, l2_x_byte = 7.99e-6, straddled_line_factor = 1.92,
-           straddled_sector_factor = 3.48, straddled_sm_share = 0.103;
+COST_TERMS l2_weight_byte = 12.3e-6, l2_x_byte = 7.99e-6, straddled_line_factor = 1.5,
+           straddled_sector_factor = 2.5, straddled_sm_share = 0.26;
 /* At the power limit: each output and each widened row of a step, each byte from L2 and into a stage, the
  * share of the time in device memory that adds to them, and the share of idle SMs' time that the others win
  * back. */
 COST_TERMS powered_output = 8.92e-6, powered_widening_row = 250e-6, powered_l2_byte = 0.39e-6,
            powered_stage_byte = 2.3e-6, powered_memory_share = 0.055, powered_idle_share = 0.196;
+/* Also each byte of x that is read from device memory again. */
+COST_TERMS powered_spilled_byte = 0.4e-6;
 /* The epilogue: each output. With split-K, also a fixed part, and each sum that a block sends. */
 COST_TERMS epilogue_output = 38.6e-6, reduction_start = 0.404, reduction_output = 0.000247;
 /* The share of the rows that a low tile lacks which it pays for all the same. */
@@ -46,6 +48,16 @@ static double straddling(const kernel_job *job) {
   return is_copied ? 1 : pitch % 32 == 0 ? straddled_line_factor : straddled_sector_factor;
 }
 
+/* If a band's x does not fit in L2, every wave down that band reads it anew. So taller tiles read less. */
+static double spilled_x_bytes(const kernel_job *job, const tile_schedule *plan) {
+  const linear_problem *p = job->problem;
+  const sm90_config *config = job->config;
+  const int64_t band = smaller(plan->band, plan->token_tiles);
+  if (smaller(band * config->tokens, p->tokens) * x_row_bytes(p) <= job->context->cuda->l2_bytes) return 0;
+  const double waves = (double)(band * plan->row_tiles) / slots_for(job);
+  return fmax(waves - 1, 0) * (double)(p->tokens * x_row_bytes(p));
+}
+
 /* The longest of several bounds, plus what cannot overlap them: the launch, and each tile's epilogue. */
 static double product_cost(const kernel_job *job, double x_factor) {
   const linear_problem *p = job->problem;
@@ -59,7 +71,7 @@ static double product_cost(const kernel_job *job, double x_factor) {
   const double waves = (double)divide_up(tiles, slots_for(job));
   const double full_waves = (double)(tiles * cluster_of(config)) / job->context->cuda->sm_count;
   /* Low tiles take less time, and together read more of x. */
-  const tile_schedule plan = config->cuts ? sm90_schedule(job) : (tile_schedule){0};
+  const tile_schedule plan = sm90_schedule(job);
   const double row_waves =
       plan.low_tiles ? waves - (1 - low_tile_share) * (1 - (double)plan.low_rows / config->rows) : waves;
   const double x_reads = 1 + (double)(plan.low_tiles - plan.cut_tiles) / (double)tiles;
@@ -90,7 +102,7 @@ static double product_cost(const kernel_job *job, double x_factor) {
       powered_waves * steps *
               (powered_output * area + (widens ? powered_widening_row * config->rows : 0) +
                powered_l2_byte * (weight_bytes + l2_x) + powered_stage_byte * (weight_bytes + x_bytes)) +
-          powered_memory_share * memory,
+          powered_memory_share * memory + powered_spilled_byte * spilled_x_bytes(job, &plan),
   };
   const double outputs = config->rows * tokens / config->splits;
   const double epilogue =
