@@ -175,7 +175,7 @@ DEVICE void merge_splits(const split_attention_params &params) {
     store_global((float *)p.lse.data + token_offset(&p.lse, batch, head, query), (top + log2f(total)) * LN_2);
 }
 
-// In a decode step these kernels leave device memory almost idle. So on Hopper the next layer may start, and
+// On a short cache these kernels leave device memory almost idle. So on Hopper the next layer may start, and
 // fetch its weights meanwhile.
 template <bool DEPENDENT>
 DEVICE void follow_previous_kernel() {

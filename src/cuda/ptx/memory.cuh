@@ -68,12 +68,11 @@ DEVICE shared_address in_block(shared_address local, int rank) {
   return remote;
 }
 
-// Gives zeros, and reads nothing, unless `real`.
-DEVICE packet<float, 4> load_cluster(shared_address from, bool real = true) {
-  packet<float, 4> value = {};
-  asm volatile("{ .reg .pred p; setp.ne.b32 p, %5, 0; @p ld.shared::cluster.v4.f32 {%0, %1, %2, %3}, [%4]; }"
-               : "+f"(value.at[0]), "+f"(value.at[1]), "+f"(value.at[2]), "+f"(value.at[3])
-               : "r"(from), "r"(int(real)));
+DEVICE packet<float, 4> load_cluster(shared_address from) {
+  packet<float, 4> value;
+  asm volatile("ld.shared::cluster.v4.f32 {%0, %1, %2, %3}, [%4];"
+               : "=f"(value.at[0]), "=f"(value.at[1]), "=f"(value.at[2]), "=f"(value.at[3])
+               : "r"(from));
   return value;
 }
 

@@ -42,9 +42,9 @@ void store_shared(shared_address to, Value value) {
   sim::write_shared(to, &value, sizeof value);
 }
 
-inline packet<float, 4> load_cluster(shared_address from, bool real = true) {
+inline packet<float, 4> load_cluster(shared_address from) {
   packet<float, 4> value = {};
-  if (real) sim::read_cluster(&value, from, sizeof value);
+  sim::read_cluster(&value, from, sizeof value);
   return value;
 }
 
