@@ -247,5 +247,6 @@ def test_a_packed_model_decodes_as_a_graph(capfd):
         ours = thinmat.generate(model, tokens(1, 5).cuda(), max_new_tokens=30, **settings)
     layers = [each for each in kernels if "attention" not in each and "layout" not in each]
     assert len(layers) == 3 * 3 * 4, "the prompt, the first step and its capture"
+    assert len(kernels) == len(layers) + 2 * 3 + 1, "attention in the step and its capture, and one layout"
     assert "slow" not in capfd.readouterr().err
     assert distance(torch.stack(ours.logits, 1), model(ours.sequences).logits[:, 4:-1]) < 0.01
